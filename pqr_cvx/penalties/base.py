@@ -1,0 +1,129 @@
+"""What a penalty is, how penalties add, and a user's function as a penalty."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, fields
+from numbers import Real
+from typing import Any, Self
+
+import cvxpy as cp
+
+from pqr_cvx import arguments
+from pqr_cvx.arrays import Array
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import PenaltyError
+
+
+@dataclass(frozen=True, eq=False)
+class Penalty(ABC):
+    """``lam * P(effects)``, for a convex P. Subclass it and write ``expression``.
+
+    With ``on="slopes"`` the penalty receives the slopes (terms by quantiles, no intercept) in
+    place of the effects. Penalties add with ``+`` and scale with ``*``.
+
+    >>> class BySchooling(pq.Penalty):
+    ...     def expression(self, effects, panel):
+    ...         return cp.norm1(cp.multiply(panel.per_entity("educ") / 12, effects))
+    >>> BySchooling(0.5) + pq.L2(0.1)
+    BySchooling(0.5) + L2(0.1)
+    """
+
+    lam: float = 1.0
+    _: KW_ONLY
+    on: str = "effects"
+
+    def __post_init__(self) -> None:
+        lam = self.lam
+        if isinstance(lam, bool) or not isinstance(lam, Real) or not 0 <= lam < math.inf:
+            raise PenaltyError(f"λ must be a finite number, zero or more, not {lam!r}.")
+        arguments.choice("on", self.on, ["effects", "slopes"])
+
+    @abstractmethod
+    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        """P(effects) before λ, as a convex scalar. The effects are in the units of y."""
+
+    def bound(self, pull: Array, panel: Panel) -> float | None:
+        """A multiple of this penalty past which the fit stops changing, if one is known.
+
+        ``pull`` is the steepest slope that the loss can have in each individual's effect.
+        """
+        return None
+
+    @property
+    def parts(self) -> tuple["Penalty", ...]:
+        return (self,)
+
+    def __add__(self, other: "Penalty") -> "Sum":
+        if not isinstance(other, Penalty):
+            return NotImplemented
+        return Sum(terms=self.parts + other.parts)
+
+    def __mul__(self, factor: float) -> Self:
+        scaled = copy.copy(self)
+        object.__setattr__(scaled, "lam", self.lam * factor)
+        Penalty.__post_init__(scaled)
+        return scaled
+
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        shown = [f"{self.lam:.6g}"]
+        for spec in fields(self)[1:]:
+            value = getattr(self, spec.name)
+            if spec.repr and value is not spec.default:
+                brief = isinstance(value, str | Real)
+                shown.append(f"{spec.name}={value!r}" if brief else f"{spec.name}=...")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sum(Penalty):
+    """The result of adding penalties."""
+
+    terms: tuple[Penalty, ...] = field(default=(), kw_only=True)
+
+    @property
+    def parts(self) -> tuple[Penalty, ...]:
+        return tuple(term * self.lam for term in self.terms)
+
+    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        return sum(term.lam * term.expression(effects, panel) for term in self.terms)
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.parts))
+
+
+class Custom(Penalty):
+    """``lam * function(effects)``, for any function that returns a convex cvxpy scalar.
+
+    The function must treat individuals alike to be resampled. For per-individual data, subclass
+    ``Penalty`` and read the data from the panel.
+
+    >>> pq.Custom(lambda a: cp.sum(cp.huber(a, 0.1)), lam=2.0, name="Huber")
+    Huber(2)
+    """
+
+    function: Callable[[Any], Any]
+    name: str
+
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        lam: float = 1.0,
+        *,
+        on: str = "effects",
+        name: str | None = None,
+    ) -> None:
+        if not callable(function):
+            raise PenaltyError("Custom takes a function first: Custom(lambda a: cp.norm1(a), 0.5).")
+        super().__init__(lam, on=on)
+        own = getattr(function, "__name__", "<lambda>")
+        vars(self).update(function=function, name=name or own.replace("<lambda>", "Custom"))
+
+    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        return self.function(effects)
+
+    def __repr__(self) -> str:
+        return self.name + super().__repr__().removeprefix("Custom")

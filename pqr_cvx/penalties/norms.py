@@ -1,0 +1,106 @@
+"""Penalties that shrink towards zero."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+import pandas as pd
+
+from pqr_cvx import arguments
+from pqr_cvx.arrays import Array
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import PenaltyError
+from pqr_cvx.penalties.base import Penalty
+
+
+def _aligned(values: Any, on: str, panel: Panel) -> Array:
+    """One value per individual or, for a penalty on the slopes, per slope."""
+    if on == "effects":
+        return panel.per_entity(values)
+    slopes = panel.terms[panel.source.intercept :]
+    if not isinstance(values, dict | pd.Series):
+        raise PenaltyError("For a penalty on the slopes, give a dict or Series keyed by term.")
+    found = {arguments.position(str(term), slopes): value for term, value in values.items()}
+    if missing := [term for j, term in enumerate(slopes) if j not in found]:
+        raise PenaltyError(f"The penalty has no value for {arguments.listing(missing)}.")
+    return np.array([found[j] for j in range(len(slopes))])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Weighted(Penalty):
+    """A penalty with an optional weight v_i for each individual."""
+
+    weights: Any = field(default=None, kw_only=True)
+
+    def v(self, panel: Panel) -> Array:
+        v = pd.to_numeric(_aligned(self.weights, self.on, panel), errors="coerce").astype(float)
+        if not (np.isfinite(v) & (v >= 0)).all():
+            raise PenaltyError(f"The weights of {self!r} must be finite numbers, zero or more.")
+        return v
+
+    def weigh(self, effects: cp.Expression, panel: Panel, power: float = 1) -> cp.Expression:
+        if self.weights is None:
+            return effects
+        return cp.multiply(np.broadcast_to(self.v(panel) ** power, effects.shape[::-1]).T, effects)
+
+
+class L1(Weighted):
+    """The lasso, ``lam * Σ v_i |α_i|``: Koenker's (2004) penalty. R's rqpd uses twice this λ.
+
+    ``weights`` gives v as a column's name, or as a Series or dict keyed by entity.
+
+    >>> first = pq.PanelQR("lwage ~ union", wages, entity="nr").fit()
+    >>> pq.L1(0.1, weights=1 / (first.effects.abs() + 0.01))  # the adaptive lasso
+    L1(0.1, weights=...)
+    """
+
+    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        return cp.norm1(self.weigh(effects, panel))
+
+    def bound(self, pull: Array, panel: Panel) -> float | None:
+        if self.on != "effects":
+            return None
+        v = np.ones(len(pull)) if self.weights is None else self.v(panel)
+        return float((pull[v > 0] / v[v > 0]).max()) / self.lam if v.any() else None
+
+
+class L2(Weighted):
+    """Ridge, ``lam * Σ v_i α_i²``: a Gaussian prior on the effects. ``weights`` is as in ``L1``.
+
+    >>> pq.L2(2.0)
+    L2(2)
+    """
+
+    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        return cp.sum_squares(self.weigh(effects, panel, power=0.5))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GroupLasso(Penalty):
+    """``lam * Σ_g √(size of g) ‖α_g‖₂``, which sets whole groups of effects to zero.
+
+    ``groups`` is a column's name, or a Series or dict keyed by entity. Without it, each row of a
+    matrix is a group: an individual's effects by quantile, or one slope across the quantiles.
+
+    >>> pq.GroupLasso(0.5, groups="educ")
+    GroupLasso(0.5, groups='educ')
+    """
+
+    groups: Any = field(default=None, kw_only=True)
+
+    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        if self.groups is not None:
+            group = pd.factorize(_aligned(self.groups, self.on, panel))[0]
+        elif effects.ndim == 2:
+            group = np.arange(effects.shape[0])
+        else:
+            raise PenaltyError('GroupLasso needs groups=, or a model with effects="by_quantile".')
+        group = np.repeat(group, effects.size // len(group))
+        members, sizes = np.argsort(group, kind="stable"), np.bincount(group)
+        flat, total = cp.vec(effects, order="C"), 0
+        for size in np.unique(sizes):  # groups of one size make one cone block
+            block = flat[members[sizes[group[members]] == size]]
+            norms = cp.norm(cp.reshape(block, (block.size // size, size), order="C"), 2, axis=1)
+            total += np.sqrt(size) * cp.sum(norms)
+        return total
