@@ -1,0 +1,75 @@
+"""Clarabel and HiGHS, on the whole problem as cvxpy compiles it."""
+
+import clarabel
+import highspy
+import numpy as np
+from scipy import sparse
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.errors import SolverError
+from pqr_cvx.solvers.conic import LOCK, Conic, compile_problem
+from pqr_cvx.solvers.scaling import Scaled, leading
+
+ADVICE = "Check that the constraints can hold together, and that the penalty is bounded below."
+
+
+def solve(scaled: Scaled, solver: str) -> tuple[Array, float]:
+    """The scaled variables and the objective, in the user's units."""
+    program, s = scaled.program, scaled.scale
+    with LOCK:
+        v = scaled.variables()
+        c = compile_problem(program.objective(v, scaled.y), program.restrict(v), leading(v))
+    # Scaling the compiled problem, not the declared one, reaches cvxpy's own variables too.
+    c = Conic(c.P * (s * s / scaled.unit), c.q * (s / scaled.unit), c.offset, c.A, c.b / s, c.dims)
+    z = _clarabel(c) if solver == "clarabel" else _highs(c)
+    return z, float(z @ (c.P @ z) / 2 + c.q @ z) * scaled.unit + c.offset
+
+
+def _clarabel(c: Conic) -> Array:
+    upper = sparse.triu(c.P, format="csc")
+    # Iterative refinement is seldom needed, and costs a sixth of the time.
+    for refine, gap in ((False, 1e-9), (True, 1e-9), (True, 1e-8)):
+        settings = clarabel.DefaultSettings()
+        settings.verbose, settings.max_threads = False, 1
+        settings.iterative_refinement_enable = refine
+        settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = gap
+        solution = clarabel.DefaultSolver(upper, c.q, c.A, c.b, c.cones, settings).solve()
+        if solution.status == clarabel.SolverStatus.Solved:
+            return np.array(solution.x)
+    raise SolverError(f"Clarabel did not certify an optimum ({solution.status}). {ADVICE}")
+
+
+def _highs(c: Conic) -> Array:
+    """HiGHS is given an LP's dual, min b'y with A'y = -q, which it solves several times faster."""
+    rows, columns = c.A.shape
+    free = np.arange(rows) < c.dims.zero
+    highs, model = highspy.Highs(), highspy.HighsModel()
+    lp, quadratic = model.lp_, c.P.nnz > 0
+    if quadratic:
+        matrix, lp.col_cost_, lp.col_lower_ = c.A, c.q, np.full(columns, -np.inf)
+        lp.row_lower_, lp.row_upper_ = np.where(free, c.b, -np.inf), c.b
+        lower, hessian = sparse.tril(c.P, format="csc"), model.hessian_
+        hessian.dim_, hessian.format_ = columns, highspy.HessianFormat.kTriangular
+        hessian.start_, hessian.index_, hessian.value_ = lower.indptr, lower.indices, lower.data
+    else:
+        matrix, lp.col_cost_, lp.col_lower_ = c.A.T.tocsc(), c.b, np.where(free, -np.inf, 0.0)
+        lp.row_lower_ = lp.row_upper_ = -c.q
+    lp.num_row_, lp.num_col_ = matrix.shape
+    lp.col_upper_ = np.full(matrix.shape[1], np.inf)
+    stored = lp.a_matrix_
+    stored.start_, stored.index_, stored.value_ = matrix.indptr, matrix.indices, matrix.data
+    options = {
+        "output_flag": False,
+        "primal_feasibility_tolerance": 1e-7 if quadratic else 1e-9,
+        "dual_feasibility_tolerance": 1e-7 if quadratic else 1e-9,
+        "qp_iteration_limit": 20 * (rows + columns),  # its active-set method can cycle
+    }
+    for name, value in (options if quadratic else {**options, "solver": "ipx"}).items():
+        highs.setOptionValue(name, value)
+    highs.passModel(model)
+    highs.run()
+    if (status := highs.getModelStatus()) != highspy.HighsModelStatus.kOptimal:
+        advice = 'Its QP method is fragile: use solver="auto".' if quadratic else ADVICE
+        raise SolverError(f"HiGHS did not certify an optimum ({status.name[1:]}). {advice}")
+    solution = highs.getSolution()
+    return np.array(solution.col_value if quadratic else solution.row_dual)

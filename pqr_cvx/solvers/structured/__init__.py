@@ -1,0 +1,5 @@
+"""An interior-point method that uses the panel's structure, for any polyhedral or quadratic term."""
+
+from pqr_cvx.solvers.structured.driver import solve
+
+__all__ = ["solve"]
