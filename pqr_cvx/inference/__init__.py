@@ -1,0 +1,1 @@
+"""Standard errors, intervals and tests, on arrays and refit functions."""

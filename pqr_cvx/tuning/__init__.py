@@ -1,0 +1,1 @@
+"""Grids of λ, and rules that choose among them."""
