@@ -1,0 +1,1 @@
+"""Reproduced studies, one module each, written on the library's public names."""

@@ -1,0 +1,63 @@
+"""Penalized quantile regression for panel data, declared in cvxpy."""
+
+from importlib.metadata import version
+
+from pqr_cvx import datasets, simulate
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import (
+    CheckpointError,
+    DataError,
+    InferenceError,
+    PenaltyError,
+    PqrError,
+    PqrWarning,
+    SolverError,
+)
+from pqr_cvx.estimators.canay import Canay
+from pqr_cvx.estimators.grouped import GroupedQR
+from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
+from pqr_cvx.estimators.quantile import PanelQR, QuantReg
+from pqr_cvx.inference.hypotheses import TestResult
+from pqr_cvx.penalties import L1, L2, Custom, Fused, GroupLasso, Penalty
+from pqr_cvx.program import Variables
+from pqr_cvx.report.tables import Table
+from pqr_cvx.results.compare import plot, table
+from pqr_cvx.results.grouped import GroupedResult
+from pqr_cvx.results.result import Result
+from pqr_cvx.results.sequences import Choice, Path, Sweep
+
+__version__ = version("pqr_cvx")
+__all__ = [
+    "L1",
+    "L2",
+    "Canay",
+    "CheckpointError",
+    "Choice",
+    "Custom",
+    "DataError",
+    "Fused",
+    "GroupLasso",
+    "GroupedQR",
+    "GroupedResult",
+    "InferenceError",
+    "Panel",
+    "PanelLS",
+    "PanelQR",
+    "Path",
+    "Penalty",
+    "PenaltyError",
+    "PooledLS",
+    "PqrError",
+    "PqrWarning",
+    "QuantReg",
+    "Result",
+    "SolverError",
+    "Sweep",
+    "Table",
+    "TestResult",
+    "Variables",
+    "datasets",
+    "plot",
+    "simulate",
+    "table",
+]

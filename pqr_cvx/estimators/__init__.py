@@ -1,0 +1,1 @@
+"""The estimators. Each states which loss and which effects make its program."""

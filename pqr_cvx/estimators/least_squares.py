@@ -1,0 +1,53 @@
+"""Least squares, as the same program with another loss."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from pqr_cvx.data.sample import build
+from pqr_cvx.estimators.base import PenalizedModel
+from pqr_cvx.losses import SquaredLoss
+
+
+class _LeastSquares(PenalizedModel):
+    _effects: str
+
+    def __init__(
+        self,
+        formula: str,
+        data: Any,
+        entity: Hashable | None = None,
+        time: Hashable | None = None,
+        *,
+        weights: Hashable | None = None,
+        drop_absorbed: bool = False,
+        context: Mapping[str, Any] | None = None,
+    ) -> None:
+        effects = self._effects != "none"
+        sample = build(formula, data, entity, time, weights, drop_absorbed, context, effects)
+        super().__init__(sample, SquaredLoss(), self._effects)
+
+
+class PanelLS(_LeastSquares):
+    """Least squares with individual effects::
+
+        minimise over α, β    Σ_it ( y_it - α_i - x_it'β )²  +  λ P(α)
+
+    With no penalty it is the within estimator. With ``L2(σ²_u / σ²_α)`` it is random-effects GLS.
+    Its one column of coefficients is labelled "mean". The arguments are as in ``PanelQR``.
+
+    >>> within = pq.PanelLS("lwage ~ union + exper", wages, entity="nr").fit()
+    >>> round(float(within.params.loc["union", "mean"]), 4)
+    0.0856
+    """
+
+    name, _effects = "Panel least squares", "shared"
+
+
+class PooledLS(_LeastSquares):
+    """Ordinary least squares, ``minimise Σ_j (y_j - x_j'β)²``, with the arguments of ``PanelQR``.
+
+    >>> pq.PooledLS("foodexp ~ income", engel).fit().params.round(4)["mean"].tolist()
+    [147.4754, 0.4852]
+    """
+
+    name, _effects = "Pooled least squares", "none"

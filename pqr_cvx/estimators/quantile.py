@@ -1,0 +1,131 @@
+"""Koenker's (2004) panel estimator, and pooled quantile regression."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pqr_cvx import arguments
+from pqr_cvx.data.sample import build
+from pqr_cvx.errors import DataError
+from pqr_cvx.estimators.base import PenalizedModel
+from pqr_cvx.losses import CheckLoss
+from pqr_cvx.penalties import Penalty
+from pqr_cvx.program import Constraints
+from pqr_cvx.results.sequences import Sweep
+
+
+class PanelQR(PenalizedModel):
+    """Quantile regression with one effect per individual, shared by the quantiles::
+
+        minimise over α, β    Σ_k w_k Σ_it ρ_τk( y_it - α_i - x_it'β_k )  +  λ P(α)
+
+    formula
+        A formulaic formula, such as ``"y ~ x + I(x**2) + C(year)"``. It runs as Python, so it
+        must be trusted. ``context`` supplies any functions or constants of your own.
+    data, entity, time
+        A pandas or polars frame, and the columns or index levels that identify its rows.
+    quantiles, quantile_weights
+        τ and w. The weights default to equal, and are rescaled to sum to one.
+    weights
+        A column that multiplies each row's loss, but not the penalty.
+    effects
+        "shared", or "by_quantile" for an effect α_ik at each quantile.
+    correlated
+        ``True``, or a list of terms, adds individual means as regressors named ``mean(x)``.
+    constraints
+        A function from ``Variables`` to a list of cvxpy constraints.
+    drop_absorbed
+        Drop each column that the effects and the columns to its left explain.
+
+    >>> model = pq.PanelQR("lwage ~ union + educ", wages, entity="nr", quantiles=[0.25, 0.75])
+    >>> model.fit(pq.L1(0.5)).rests_on_penalty
+    ['educ']
+    """
+
+    name = "Panel quantile regression"
+
+    def __init__(
+        self,
+        formula: str,
+        data: Any,
+        entity: Hashable,
+        time: Hashable | None = None,
+        *,
+        quantiles: Any = 0.5,
+        quantile_weights: Any = None,
+        weights: Hashable | None = None,
+        effects: str = "shared",
+        correlated: bool | Sequence[str] = False,
+        constraints: Constraints | None = None,
+        drop_absorbed: bool = False,
+        context: Mapping[str, Any] | None = None,
+    ) -> None:
+        arguments.choice("effects", effects, ["shared", "by_quantile"])
+        loss = CheckLoss.checked(quantiles, quantile_weights)
+        sample = build(
+            formula, data, entity, time, weights, drop_absorbed, context, True, correlated
+        )
+        super().__init__(sample, loss, effects, constraints)
+
+    def sweep_weights(
+        self,
+        penalty: Penalty | None = None,
+        weights: Any = None,
+        *,
+        solver: str = "auto",
+        n_jobs: int | None = None,
+    ) -> Sweep:
+        """Refit under each row of quantile ``weights``, to see how much they matter.
+
+        By default the weight of the quantile nearest the median runs from 0.1 to 0.9, and the
+        others share the rest equally.
+        """
+        program = self._with(penalty)
+        taus = program.loss.labels.to_numpy()
+        if len(taus) < 2:
+            raise DataError("Quantile weights matter only with two or more quantiles.")
+        if weights is None:
+            own = np.linspace(0.1, 0.9, 17)[:, None]
+            middle = np.arange(len(taus)) == np.abs(taus - 0.5).argmin()
+            weights = np.where(middle, own, (1 - own) / (len(taus) - 1))
+        losses = [CheckLoss.checked(taus, row) for row in np.atleast_2d(weights)]
+        return Sweep(
+            self._fit_all([replace(program, loss=loss) for loss in losses], solver, n_jobs)
+        )
+
+
+class QuantReg(PenalizedModel):
+    """Pooled quantile regression (Koenker and Bassett 1978)::
+
+        minimise over β_k    Σ_j ρ_τk( y_j - x_j'β_k )
+
+    The objective reported is the mean over the quantiles, plus any penalty ``on="slopes"``. With
+    ``entity``, standard errors are clustered by individual. The arguments are as in ``PanelQR``.
+
+    >>> pq.QuantReg("foodexp ~ income", engel).fit().params.round(4)[0.5].tolist()
+    [81.4822, 0.5602]
+    """
+
+    name = "Pooled quantile regression"
+
+    def __init__(
+        self,
+        formula: str,
+        data: Any,
+        entity: Hashable | None = None,
+        time: Hashable | None = None,
+        *,
+        quantiles: Any = 0.5,
+        weights: Hashable | None = None,
+        correlated: bool | Sequence[str] = False,
+        constraints: Constraints | None = None,
+        drop_absorbed: bool = False,
+        context: Mapping[str, Any] | None = None,
+    ) -> None:
+        loss = CheckLoss.checked(quantiles)
+        sample = build(
+            formula, data, entity, time, weights, drop_absorbed, context, False, correlated
+        )
+        super().__init__(sample, loss, "none", constraints)

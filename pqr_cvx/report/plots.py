@@ -1,0 +1,129 @@
+"""Plots from plain frames. Each draws on the axes given, or on new ones, and returns them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Okabe and Ito's colour-blind-safe palette, with line styles that survive a grey print.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DASHES = ("-", "--", "-.", ":")
+MARKERS = "os^Dv<>"
+MOST_LINES = 1000  # more effects than this are thinned to evenly spaced ranks
+
+
+def text(label: object) -> str:
+    """A user's name as a label that matplotlib neither typesets as mathematics nor hides."""
+    escaped = str(label).replace("$", r"\$")
+    return "\N{ZERO WIDTH SPACE}" + escaped if escaped.startswith("_") else escaped
+
+
+def style(k: int) -> dict[str, Any]:
+    return {"color": COLOURS[k % len(COLOURS)], "linestyle": DASHES[k % len(DASHES)]}
+
+
+def axes(ax: "Axes | None", xlabel: str, ylabel: str) -> "Axes":
+    if ax is None:
+        import matplotlib.pyplot as plt  # slow to import, and most fits are never plotted
+
+        ax = plt.subplots(figsize=(6, 4), layout="constrained")[1]
+        ax.spines[["top", "right"]].set_visible(False)
+    ax.set(xlabel=text(xlabel), ylabel=text(ylabel))
+    return ax
+
+
+def lambda_axis(ax: "Axes", lams: Any) -> None:
+    """A logarithmic axis for a geometric grid, with room for λ = 0."""
+    lams = np.sort(lams)
+    positive = lams[lams > 0]
+    if len(positive) > 2 and np.median(positive) < positive[-1] / 6:
+        if lams[0] > 0:
+            ax.set_xscale("log")
+        else:
+            ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(positive[0])), linscale=0.3)
+            ax.set_xlim(0, positive[-1] * 1.1)
+
+
+def process(frames: Mapping[str, pd.DataFrame], term: str, ax: "Axes | None") -> "Axes":
+    """Coefficients against τ, from tidy frames. A least-squares fit is a horizontal line."""
+    ax = axes(ax, "Quantile τ", f"Coefficient on {term}")
+    for k, (name, frame) in enumerate(frames.items()):
+        banded = "conf_low" in frame
+        if frame["quantile"].iloc[0] == "mean":
+            row = frame.iloc[0]
+            ax.axhline(row.estimate, color="0.25", linestyle=DASHES[k % 4], lw=1, label=text(name))
+            if banded:
+                ax.axhspan(row.conf_low, row.conf_high, color="0.5", alpha=0.12, lw=0)
+            continue
+        frame = frame.sort_values("quantile")
+        taus, look = frame["quantile"].to_numpy(float), style(k)
+        marker = MARKERS[k % len(MARKERS)]
+        ax.plot(taus, frame.estimate, marker=marker, markersize=4, label=text(name), **look)
+        if banded and len(taus) > 1:
+            ax.fill_between(
+                taus, frame.conf_low, frame.conf_high, color=look["color"], alpha=0.15, lw=0
+            )
+        elif banded:
+            ax.vlines(taus, frame.conf_low, frame.conf_high, color=look["color"])
+    if len(frames) > 1:
+        ax.legend(frameon=False)
+    return ax
+
+
+def by_quantile(values: pd.DataFrame, x: Any, xlabel: str, term: str, ax: "Axes | None") -> "Axes":
+    """One line per column of values, against x: a vector, or one column for each line."""
+    ax = axes(ax, xlabel, f"Coefficient on {term}")
+    for k, (tau, own) in enumerate(zip(values, np.broadcast_to(x.T, values.T.shape), strict=True)):
+        order = np.argsort(own)
+        ax.plot(own[order], values[tau].to_numpy()[order], label=column_name(tau), **style(k))
+    ax.legend(frameon=False)
+    return ax
+
+
+def column_name(quantile: Any) -> str:
+    return "mean" if quantile == "mean" else f"τ = {quantile:g}"
+
+
+def effect_paths(lams: Any, effects: Any, ax: "Axes | None", groups: Any = None) -> "Axes":
+    """One line per row of effects (individuals by λ), coloured by group if there are any."""
+    from matplotlib.collections import LineCollection
+
+    ax, order = axes(ax, "λ", "Individual effect"), np.argsort(lams)
+    ranks = np.linspace(0, len(effects) - 1, min(len(effects), MOST_LINES)).astype(int)
+    shown = np.argsort(effects[:, order[0]])[ranks]
+    lines = np.stack(np.broadcast_arrays(lams[order], effects[shown][:, order]), axis=-1)
+    colours = [COLOURS[0 if groups is None else groups[i] % len(COLOURS)] for i in shown]
+    alpha = float(np.clip(60 / len(shown), 0.2, 0.8))
+    ax.add_collection(LineCollection(list(lines), colors=colours, linewidths=0.7, alpha=alpha))
+    ax.autoscale_view()
+    lambda_axis(ax, lams)
+    return ax
+
+
+def criterion(curve: pd.Series, chosen: float, label: str, ax: "Axes | None") -> "Axes":
+    ax, curve = axes(ax, "λ", label), curve.sort_index()
+    ax.plot(curve.index, curve.to_numpy(), marker="o", markersize=3, **style(0))
+    mark(ax, chosen)
+    lambda_axis(ax, curve.index.to_numpy())
+    return ax
+
+
+def mark(ax: "Axes", chosen: float) -> None:
+    ax.axvline(chosen, color="0.3", linestyle=":", label=f"chosen λ = {chosen:.3g}")
+    ax.legend(frameon=False)
+
+
+def histogram(effects: pd.DataFrame, bins: Any, ax: "Axes | None") -> "Axes":
+    ax = axes(ax, "Individual effect", "Individuals")
+    if effects.shape[1] == 1:
+        ax.hist(effects.iloc[:, 0], bins=bins, color=COLOURS[0], edgecolor="white", lw=0.4)
+        return ax
+    edges = np.histogram_bin_edges(effects, bins).tolist()
+    for k, tau in enumerate(effects):
+        ax.hist(effects[tau], bins=edges, histtype="step", label=column_name(tau), **style(k))
+    ax.legend(frameon=False)
+    return ax

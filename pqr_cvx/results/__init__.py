@@ -1,0 +1,1 @@
+"""Labelled, frozen views of fits."""

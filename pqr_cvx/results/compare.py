@@ -1,0 +1,94 @@
+"""Several fits side by side."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from pqr_cvx import arguments
+from pqr_cvx.errors import DataError
+from pqr_cvx.report import plots, tables
+from pqr_cvx.results.result import Result
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Fits = Result | Sequence[Result] | Mapping[str, Result]
+
+
+def _named(fits: Fits) -> dict[str, Result]:
+    if not isinstance(fits, Mapping):
+        listed = [fits] if isinstance(fits, Result) else fits
+        fits = {f"({k})": fit for k, fit in enumerate(listed, 1)}
+    if not fits or not all(isinstance(fit, Result) for fit in fits.values()):
+        raise DataError("Pass fitted results: one, a list, or a dict keyed by the names to show.")
+    return {str(name): fit for name, fit in fits.items()}
+
+
+def table(
+    fits: Fits,
+    terms: Sequence[str] | Mapping[str, str] | None = None,
+    *,
+    digits: int = 4,
+    stars: bool = True,
+) -> tables.Table:
+    """A regression table with one column per fit and quantile.
+
+    ``terms`` picks and orders the rows; as a dict it also relabels them. The ``Table`` has
+    ``to_text``, ``to_html``, ``to_markdown`` and ``to_latex``.
+
+    >>> model = pq.PanelQR("lwage ~ union + exper", wages, entity="nr")
+    >>> both = pq.table({"FE": model.fit(), "Lasso": model.fit(pq.L1(0.5))}, {"union": "Union"})
+    >>> both.to_markdown().splitlines()[0]
+    '|  | FE, τ = 0.5 | Lasso, τ = 0.5 |'
+    """
+    named = _named(fits)
+    known = list(dict.fromkeys(term for fit in named.values() for term in fit.sample.panel.terms))
+    asked = known if terms is None else [terms] if isinstance(terms, str) else terms
+    labels = asked if isinstance(asked, Mapping) else {term: term for term in asked}
+    rows = {known[arguments.position(term, known)]: str(label) for term, label in labels.items()}
+    columns = [(name, column) for name, fit in named.items() for column in fit.to_list()]
+    r2 = {name: fit.pseudo_r2 for name, fit in named.items()}
+    footer = [
+        ["Observations", *(f"{c.fit.nobs:,}" for _, c in columns)],
+        ["Individuals", *(f"{c.fit.n_entities:,}" * bool(c.fit.sample.entity) for _, c in columns)],
+        ["Penalty", *(repr(c.fit.penalty) if c.fit.penalty else "" for _, c in columns)],
+        ["(Pseudo-)R²", *(f"{r2[name][c.quantile]:.3f}" for name, c in columns)],
+    ]
+    methods: dict[str, list[str]] = {}
+    for name, fit in named.items():
+        if fit.uncertainty:
+            methods.setdefault(fit.uncertainty.description, []).append(name)
+    notes = ["Standard errors in parentheses."] * bool(methods)
+    notes += [f"{arguments.listing(names)}: {method}." for method, names in methods.items()]
+    notes += [
+        f"{name}: identified only by the penalty: {arguments.listing(resting)}."
+        for name, fit in named.items()
+        if (resting := [rows[term] for term in fit.rests_on_penalty if term in rows])
+    ]
+    return tables.Table(
+        header=[
+            ["", *(name for name, _ in columns)],
+            ["", *(plots.column_name(c.quantile) for _, c in columns)],
+        ],
+        body=tables.coefficient_rows([c.frame for _, c in columns], rows, digits, stars),
+        footer=[row for row in footer if any(row[1:])],
+        notes=notes + [tables.STAR_NOTE] * (stars and bool(methods)),
+    )
+
+
+def plot(
+    fits: Fits, term: str, *, level: float = 0.95, method: str = "normal", ax: "Axes | None" = None
+) -> "Axes":
+    """One coefficient across the quantiles, for several fits.
+
+    A fit that carries inference gets a band, and a least-squares fit is a horizontal line.
+
+    >>> process = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5, 0.75]).fit()
+    >>> mean = pq.PooledLS("foodexp ~ income", engel).fit()
+    >>> pq.plot({"Quantiles": process.asymptotic(), "Least squares": mean}, "income").get_ylabel()
+    'Coefficient on income'
+    """
+    frames = {
+        name: fit._term_frame(term, *((level, method) if fit.uncertainty else (0.95, "normal")))
+        for name, fit in _named(fits).items()
+    }
+    return plots.process(frames, term, ax)

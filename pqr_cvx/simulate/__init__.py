@@ -1,0 +1,16 @@
+"""Monte Carlo studies: data generators that know the truth, and one runner."""
+
+from pqr_cvx.simulate.designs import CanayDesign, Design
+from pqr_cvx.simulate.koenker import koenker_designs, koenker_estimators
+from pqr_cvx.simulate.runner import run
+from pqr_cvx.simulate.simulation import Simulation, versions
+
+__all__ = [
+    "CanayDesign",
+    "Design",
+    "Simulation",
+    "koenker_designs",
+    "koenker_estimators",
+    "run",
+    "versions",
+]

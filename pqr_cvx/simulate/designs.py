@@ -1,0 +1,145 @@
+"""Data generators. A design has ``draw(seed)``, which makes a frame, and ``truth(quantile)``."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from pqr_cvx import arguments
+from pqr_cvx.arrays import Array
+from pqr_cvx.errors import DataError
+
+Seed = int | np.random.Generator
+# Each law by its quantile function, so that one Gaussian copula gives them all serial correlation.
+LAWS = {
+    "normal": special.ndtri,
+    "t3": lambda p: special.stdtrit(3, p),
+    "chi2": lambda p: special.chdtri(3, 1 - p),
+}
+
+
+class Generator(Protocol):
+    def draw(self, seed: Seed = 0) -> pd.DataFrame: ...
+
+    def truth(self, quantile: float) -> dict[str, float]: ...
+
+
+def _iid(law: str, rng: np.random.Generator, size: Any) -> Array:
+    if law == "normal":
+        return rng.standard_normal(size)
+    return rng.standard_t(3, size) if law == "t3" else rng.chisquare(3, size)
+
+
+def _frame(**columns: Array) -> pd.DataFrame:
+    n, T = columns["y"].shape
+    keys = {"id": np.repeat(np.arange(n), T), "t": np.tile(np.arange(T), n)}
+    flat = {name: np.broadcast_to(values, (n, T)).flatten() for name, values in columns.items()}
+    return pd.DataFrame(keys | flat, copy=False)
+
+
+@dataclass(frozen=True)
+class Design:
+    """Koenker's (2004, section 4) designs and their variations::
+
+        location:  y = α + βx + u,              x = ρα + g_i + v_it,  with g and v N(0, 1)
+        scale:     y = α + βx + (1 + γx) u,     x ~ χ²₃
+
+    errors
+        The law of u: "normal", "t3" or "chi2" (χ²₃, not centred).
+    effects
+        The law of α: by default the errors' own, or "normal", "t3", "chi2", "sparse" (one in ten
+        is N(0, 10), the rest zero) or "grouped" (1, 2 and 3 in equal shares).
+    serial
+        The lag-one correlation of the Gaussian copula behind u. Its marginal law stays the same.
+    rho, beta, gamma
+        ρ, β and γ above. A nonzero ρ correlates the effects with x.
+    invariant
+        Adds a time-invariant regressor z ~ N(0, 1), with a coefficient of one.
+
+    Frames have the columns ``id``, ``t``, ``y``, ``x``, the true ``effect``, and ``z`` if asked.
+
+    >>> design = pq.simulate.Design(model="scale", errors="chi2")
+    >>> design.draw(seed=1).shape, round(design.truth(0.5)["x"], 4)
+    ((250, 5), 0.2366)
+    """
+
+    n: int = 50
+    T: int = 5
+    model: str = "location"
+    errors: str = "normal"
+    effects: str | None = None
+    serial: float = 0.0
+    rho: float = 0.0
+    beta: float = 0.0
+    gamma: float = 0.1
+    invariant: bool = False
+
+    def __post_init__(self) -> None:
+        arguments.count("n", self.n)
+        arguments.count("T", self.T)
+        arguments.choice("model", self.model, ["location", "scale"])
+        arguments.choice("errors", self.errors, list(LAWS))
+        arguments.choice("effects", self.effects, [None, *LAWS, "sparse", "grouped"])
+        if not -1 < self.serial < 1 or self.gamma < 0:
+            raise DataError("serial must lie strictly between -1 and 1, and gamma be zero or more.")
+        if self.rho if self.model == "scale" else self.gamma != Design.gamma:
+            raise DataError('rho belongs to model="location", and gamma to model="scale".')
+
+    def draw(self, seed: Seed = 0) -> pd.DataFrame:
+        """One sample."""
+        rng, n, T = np.random.default_rng(seed), self.n, self.T
+        alpha, u = self._effects(rng)[:, None], self._errors(rng)
+        if self.model == "location":
+            x = self.rho * alpha + rng.standard_normal((n, 1)) + rng.standard_normal((n, T))
+        else:
+            x = rng.chisquare(3, (n, T))
+            u *= 1 + self.gamma * x
+        extra = {"z": rng.standard_normal((n, 1))} if self.invariant else {}
+        return _frame(y=alpha + self.beta * x + extra.get("z", 0) + u, x=x, effect=alpha, **extra)
+
+    def truth(self, quantile: float) -> dict[str, float]:
+        """The true slopes at a quantile."""
+        tilt = self.gamma * float(LAWS[self.errors](quantile)) if self.model == "scale" else 0.0
+        return {"x": self.beta + tilt} | ({"z": 1.0} if self.invariant else {})
+
+    def _effects(self, rng: np.random.Generator) -> Array:
+        if self.effects == "grouped":
+            return 1.0 + 3 * np.arange(self.n) // self.n
+        if self.effects == "sparse":
+            return np.sqrt(10) * rng.standard_normal(self.n) * (np.arange(self.n) % 10 == 0)
+        return _iid(self.effects or self.errors, rng, self.n)
+
+    def _errors(self, rng: np.random.Generator) -> Array:
+        if not self.serial:
+            return _iid(self.errors, rng, (self.n, self.T))
+        e = rng.standard_normal((self.n, self.T))
+        for t in range(1, self.T):
+            e[:, t] = self.serial * e[:, t - 1] + np.sqrt(1 - self.serial**2) * e[:, t]
+        return e if self.errors == "normal" else LAWS[self.errors](special.ndtr(e))
+
+
+@dataclass(frozen=True)
+class CanayDesign:
+    """Canay's (2011) model 1::
+
+        y = (e - 1) + e x + α,    x ~ U(0, 1),  e ~ N(2, 1),  α_i = 2 (Σ_t x_it + η_i) - T
+
+    >>> round(pq.simulate.CanayDesign().truth(0.25)["x"], 4)
+    1.3255
+    """
+
+    n: int = 100
+    T: int = 5
+
+    def draw(self, seed: Seed = 0) -> pd.DataFrame:
+        """One sample."""
+        rng = np.random.default_rng(seed)
+        x, e = rng.random((self.n, self.T)), rng.normal(2, 1, (self.n, self.T))
+        alpha = 2 * (x.sum(axis=1, keepdims=True) + rng.standard_normal((self.n, 1))) - self.T
+        return _frame(y=e - 1 + e * x + alpha, x=x, effect=alpha)
+
+    def truth(self, quantile: float) -> dict[str, float]:
+        """The true slope at a quantile."""
+        return {"x": 2 + float(special.ndtri(quantile))}
