@@ -1,5 +1,7 @@
 """Clarabel and HiGHS, on the whole problem as cvxpy compiles it."""
 
+from dataclasses import replace
+
 import clarabel
 import highspy
 import numpy as np
@@ -11,6 +13,8 @@ from pqr_cvx.solvers.conic import LOCK, Conic, compile_problem
 from pqr_cvx.solvers.scaling import Scaled, leading
 
 ADVICE = "Check that the constraints can hold together, and that the penalty is bounded below."
+EXTREME = "The outcome spans too many orders of magnitude for it: look for miscoded values."
+REACH = 1e3  # the largest scaled number that Clarabel is shown
 
 
 def solve(scaled: Scaled, solver: str) -> tuple[Array, float]:
@@ -21,11 +25,34 @@ def solve(scaled: Scaled, solver: str) -> tuple[Array, float]:
         c = compile_problem(program.objective(v, scaled.y), program.restrict(v), leading(v))
     # Scaling the compiled problem, not the declared one, reaches cvxpy's own variables too.
     c = Conic(c.P * (s * s / scaled.unit), c.q * (s / scaled.unit), c.offset, c.A, c.b / s, c.dims)
-    z = _clarabel(c) if solver == "clarabel" else _highs(c)
-    return z, float(z @ (c.P @ z) / 2 + c.q @ z) * scaled.unit + c.offset
+    z, unpaid = _zooming(c) if solver == "clarabel" else (_highs(c), 0.0)
+    return z, float(z @ (c.P @ z) / 2 + c.q @ z + unpaid) * scaled.unit + c.offset
 
 
-def _clarabel(c: Conic) -> Array:
+def _zooming(c: Conic) -> tuple[Array, float]:
+    """Clarabel's tolerances follow the largest number it sees, so huge data need several looks.
+
+    Each look solves for a correction to the last, in finer units. Inequalities that are far from
+    binding are drawn in to keep the numbers small, and checked to be slack still.
+    """
+    z, zoom = np.zeros(len(c.q)), np.abs(c.b).max(initial=0) / REACH
+    if zoom <= 1:
+        return _clarabel(c)
+    linear = np.arange(len(c.b)) - c.dims.zero
+    linear = (linear >= 0) & (linear < c.dims.nonneg)
+    for unit in np.geomspace(zoom, 1, int(np.ceil(np.log10(zoom) / 3)) + 1):
+        b = (c.b - c.A @ z) / unit
+        far = linear & (b > 2 * REACH)
+        b[far] = 2 * REACH
+        step, unpaid = _clarabel(replace(c, P=c.P * unit, q=c.q + c.P @ z, b=b))
+        if ((c.A @ step)[far] > 1.99 * REACH).any():
+            raise SolverError(f"Clarabel did not certify an optimum. {EXTREME}")
+        z += unit * step
+    return z, unpaid
+
+
+def _clarabel(c: Conic) -> tuple[Array, float]:
+    """z, and the price of its tiny infeasibility, which a huge λ would make visible."""
     upper = sparse.triu(c.P, format="csc")
     # Iterative refinement is seldom needed, and costs a sixth of the time.
     for refine, gap in ((False, 1e-9), (True, 1e-9), (True, 1e-8)):
@@ -35,7 +62,8 @@ def _clarabel(c: Conic) -> Array:
         settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = gap
         solution = clarabel.DefaultSolver(upper, c.q, c.A, c.b, c.cones, settings).solve()
         if solution.status == clarabel.SolverStatus.Solved:
-            return np.array(solution.x)
+            z = np.array(solution.x)
+            return z, float(np.dot(solution.z, c.A @ z + solution.s - c.b))
     raise SolverError(f"Clarabel did not certify an optimum ({solution.status}). {ADVICE}")
 
 

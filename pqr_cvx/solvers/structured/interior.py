@@ -22,8 +22,9 @@ INFINITE = 1e40  # a side this far away needs no special case: its u or v is jus
 MAX_ITERATIONS = 200
 DAMPING = 0.9995  # the share of the way to the boundary that a step goes
 GAP = 1e-9  # the duality gap that certifies an optimum, relative to the objective
-FEASIBLE = 1e-7  # the same for the primal and dual residuals
-SOFTNESS = 1e-10  # the κ that stands in for an equality's zero, in the Newton matrix alone
+FEASIBLE = 1e-8  # the dual residual that goes with it, relative to the dual
+ROUNDING = 1e-15  # what floating point leaves in a residual, relative to the largest variable
+SOFTNESS = 1e-4  # W stays below 1 / (this × μ), or steep rows would drown the rest in rounding
 
 
 class Rows(NamedTuple):
@@ -66,30 +67,33 @@ def _start(A: Structure, F: Factors, rows: Rows, q: Array, x: Point, z: Array, d
         g[j] = W[j] * b[j]
     newton.factorise(A, W, F)
     _direction(A, F, x, z, q, dz)
+    price = 1.0  # what a constraint's dual may have to balance
     for i in range(len(z)):
-        z[i] = dz[i]
+        z[i], price = dz[i], max(price, abs(q[i]))
     total, count = 0.0, 0
     for j in range(len(b)):
         r[j] = b[j] - e[j]
         if kappa[j] == 0:
-            total += min(abs(r[j]) * min(hi[j] - lo[j], 1.0), 10.0)
+            total += abs(r[j]) * min(hi[j] - lo[j], 1.0)
             count += 1
     mu = (0.25 * total + 1e-14) / max(count, 1)
     for j in range(len(b)):
-        d[j] = r[j] / kappa[j] if kappa[j] > 0 else 0.0 if hi[j] > 0 else -min(1.0, -lo[j] / 2)
+        d[j] = r[j] / kappa[j] if kappa[j] > 0 else 0.0 if hi[j] > 0 else -price
         s[j], t[j] = hi[j] - d[j], d[j] - lo[j]
-        u[j] = min(max(r[j], 0.0) + mu / s[j], 1e3 * mu / s[j])
-        v[j] = min(max(-r[j], 0.0) + mu / t[j], 1e3 * mu / t[j])
+        if kappa[j] > 0:
+            u[j], v[j] = mu / s[j], mu / t[j]
+            continue
+        u[j] = max(r[j], 0.0) * min(1.0, 10 / s[j]) + mu / s[j]
+        v[j] = max(-r[j], 0.0) * min(1.0, 10 / t[j]) + mu / t[j]
 
 
 @kernel
-def _weigh(x: Point, kappa: Array) -> float:
+def _weigh(x: Point, kappa: Array, floor: float) -> float:
     """Set W, and g for the predictor. Returns the complementarity gap."""
     r, u, v, d, s, t, W, g, _, _ = x
     gap = 0.0
     for j in range(len(r)):
-        softness = u[j] / s[j] + v[j] / t[j] + kappa[j]
-        W[j] = 1 / (softness if softness > 1 / np.sqrt(INFINITE) else SOFTNESS)
+        W[j] = 1 / max(u[j] / s[j] + v[j] / t[j] + kappa[j], floor)
         g[j] = d[j] + W[j] * (r[j] - kappa[j] * d[j])
         gap += u[j] * s[j] + v[j] * t[j]
     return gap
@@ -159,39 +163,43 @@ def _step(x: Point, mu: float, together: bool) -> float:
 
 
 @kernel
-def _assess(
-    A: Structure, rows: Rows, q: Array, x: Point, z: Array, work: Array
-) -> tuple[float, float, float, float]:
-    """From z and d alone: the objective, the duality gap, and the primal and dual residuals."""
-    b, lo, hi, kappa = rows
-    newton.multiply(A, z, x.e)
-    objective = newton.imbalance(A, x.d, z, q, work) / 2
-    gap = primal = dual = 0.0
-    for i in range(len(z)):
-        objective += q[i] * z[i]
-        dual += abs(work[i])
-    for j in range(len(b)):
-        r, d = b[j] - x.e[j], x.d[j]
-        side = hi[j] if r > 0 else lo[j]
-        if kappa[j] > 0:
-            objective += r * r / (2 * kappa[j])
-            gap += (r - kappa[j] * d) ** 2 / (2 * kappa[j])
-        elif abs(side) > 1e6 * (1 + abs(d)):  # a constraint, or a kink as steep as one
-            primal = max(primal, abs(r) / (1 + abs(b[j])))
-            gap += abs(d * r)
-        else:
-            objective += side * r
-            gap += abs(r) * (x.s[j] if r > 0 else x.t[j])
-    return objective, gap, primal, dual
-
-
-@kernel
-def minimise(A: Structure, rows: Rows, q: Array, mass: float) -> tuple[Array, float, int]:
-    """Returns z, the objective and the iterations taken, or -1 for those without a certificate.
+def _certify(
+    A: Structure, rows: Rows, q: Array, x: Point, z: Array, work: Array, mass: float
+) -> float:
+    """The objective if z and d, taken by themselves, prove it optimal, and otherwise NaN.
 
     mass is the total weight of the loss, and so the size of an objective without outliers. The
     gap is held to it when outliers inflate the objective, since the slopes would otherwise drift.
     """
+    b, lo, hi, kappa = rows
+    newton.multiply(A, z, x.e)
+    objective = newton.imbalance(A, x.d, z, q, work) / 2
+    gap = dual = 0.0
+    force, largest, reach = mass, 0.0, 1.0
+    for j in range(len(b)):
+        reach = max(reach, 100 * abs(b[j]))  # a z far beyond the data earns no allowance
+    for i in range(len(z)):
+        objective += q[i] * z[i]
+        dual, largest = dual + abs(work[i]), max(largest, min(abs(z[i]), reach))
+    for j in range(len(b)):
+        r, d = b[j] - x.e[j], x.d[j]
+        side = hi[j] if r > 0 else lo[j]
+        force += abs(d)
+        if kappa[j] > 0:
+            objective += r * r / (2 * kappa[j])
+            gap += (r - kappa[j] * d) ** 2 / (2 * kappa[j])
+        elif abs(side) > 1e3 * (1 + abs(d)) and abs(r) < GAP + ROUNDING * largest:
+            gap += abs(d * r)  # a constraint that holds, or a kink as steep as one
+        else:
+            objective += side * r
+            gap += abs(r) * (x.s[j] if r > 0 else x.t[j])
+    allowed = GAP * min(mass, max(abs(objective), 1e-5 * mass)) + ROUNDING * largest * force
+    return objective if gap <= allowed and dual <= FEASIBLE * force else np.nan
+
+
+@kernel
+def minimise(A: Structure, rows: Rows, q: Array, mass: float) -> tuple[Array, float, int]:
+    """Returns z, the objective and the iterations taken, or -1 for those without a certificate."""
     M = len(rows.b)
     w = np.empty((10, M))
     x = Point(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9])
@@ -201,16 +209,15 @@ def minimise(A: Structure, rows: Rows, q: Array, mass: float) -> tuple[Array, fl
     together = len(A.P_data) > 0  # a quadratic term ties the primal and dual steps
     for j in range(M):
         together |= rows.kappa[j] > 0
-    size = mass
+    gap = 1.0 * M
     for iteration in range(MAX_ITERATIONS):
-        gap = _weigh(x, rows.kappa)
-        if not gap > 1e-12 * GAP * size * (iteration > 2):
-            break
-        if gap < GAP * size:
-            objective, true_gap, primal, dual = _assess(A, rows, q, x, z, dz)
-            size = min(mass, max(abs(objective), 1e-5 * mass))
-            if true_gap < GAP * size and primal < GAP and dual < FEASIBLE * mass:
+        gap = _weigh(x, rows.kappa, SOFTNESS * min(gap / M, 1e-2))
+        if gap < GAP * mass:
+            objective = _certify(A, rows, q, x, z, dz, mass)
+            if objective == objective:
                 return z, objective, iteration
+        if not gap > 1e-60:
+            break
         newton.factorise(A, x.W, F)
         _direction(A, F, x, z, q, dz)
         shrink = max(_predict(x, gap, together) / gap, 0.0)
