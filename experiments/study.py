@@ -61,3 +61,16 @@ class Study:
         record = {"version": 1, "seed": self.seed, "quick": self.quick, "reps": self.reps}
         text = json.dumps(record | {"packages": pq.simulate.versions()}, indent=2)
         (self.folder / "run.json").write_text(text + "\n")
+
+
+def published(name: str) -> pd.DataFrame:
+    """Numbers to compare with, never to estimate from. Each file's first lines give its source."""
+    return pd.read_csv(Path(__file__).with_name(f"{name}.csv"), comment="#")
+
+
+def failure_note(simulation: pq.simulate.Simulation) -> str:
+    """A sentence that counts a simulation's failed fits."""
+    failures = simulation.failures
+    if failures.empty:
+        return "No fit failed."
+    return f"{len(failures)} fits failed and are left out. The first said: {failures.error[0]}"
