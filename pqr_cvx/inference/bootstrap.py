@@ -72,7 +72,7 @@ def _draws(
 
 
 def identified(statistic: Statistic, part: Panel) -> Array:
-    """The statistic on part of the data, with NaN for the terms that this part cannot tell apart."""
+    """The statistic on part of the data, with NaN for terms that this part cannot identify."""
     values = statistic(part)
     values[part.involved(rank.null_space(part.design)[1])] = np.nan
     return values

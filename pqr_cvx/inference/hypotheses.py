@@ -32,7 +32,7 @@ class TestResult:
 
 
 def wald(name: str, estimate: Array, spread: Uncertainty, R: Array, r: Array | float) -> TestResult:
-    """Test R b = r. With few draws the covariance is itself noisy, which Hotelling's T² allows for."""
+    """Test R b = r. A covariance from draws is itself noisy, which Hotelling's T² allows for."""
     at = np.flatnonzero(np.abs(R).sum(axis=0))
     R, q = R[:, at], len(R)
     if not q or np.linalg.matrix_rank(R / np.abs(R).max(axis=0)) < q:

@@ -3,7 +3,6 @@
 import hashlib
 import threading
 import warnings
-from collections.abc import Hashable
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
@@ -66,7 +65,7 @@ def compile_problem(
     return Conic(P, data["c"][order], float(inverse[-1]["offset"]), A, data["b"], data["dims"])
 
 
-def fingerprint(node: Any, seen: dict[int, int]) -> Hashable:
+def fingerprint(node: Any, seen: dict[int, int]) -> Any:
     """A key that two expressions share only if they compile to the same matrices.
 
     ``seen`` numbers the variables in their order of appearance.

@@ -25,11 +25,11 @@ def solve(scaled: Scaled, solver: str) -> tuple[Array, float]:
         c = compile_problem(program.objective(v, scaled.y), program.restrict(v), leading(v))
     # Scaling the compiled problem, not the declared one, reaches cvxpy's own variables too.
     c = Conic(c.P * (s * s / scaled.unit), c.q * (s / scaled.unit), c.offset, c.A, c.b / s, c.dims)
-    z, unpaid = _zooming(c) if solver == "clarabel" else (_highs(c), 0.0)
-    return z, float(z @ (c.P @ z) / 2 + c.q @ z + unpaid) * scaled.unit + c.offset
+    z = _zooming(c) if solver == "clarabel" else _highs(c)
+    return z, float(z @ (c.P @ z) / 2 + c.q @ z) * scaled.unit + c.offset
 
 
-def _zooming(c: Conic) -> tuple[Array, float]:
+def _zooming(c: Conic) -> Array:
     """Clarabel's tolerances follow the largest number it sees, so huge data need several looks.
 
     Each look solves for a correction to the last, in finer units. Inequalities that are far from
@@ -44,26 +44,27 @@ def _zooming(c: Conic) -> tuple[Array, float]:
         b = (c.b - c.A @ z) / unit
         far = linear & (b > 2 * REACH)
         b[far] = 2 * REACH
-        step, unpaid = _clarabel(replace(c, P=c.P * unit, q=c.q + c.P @ z, b=b))
+        step = _clarabel(replace(c, P=c.P * unit, q=c.q + c.P @ z, b=b))
         if ((c.A @ step)[far] > 1.99 * REACH).any():
             raise SolverError(f"Clarabel did not certify an optimum. {EXTREME}")
         z += unit * step
-    return z, unpaid
+    return z
 
 
-def _clarabel(c: Conic) -> tuple[Array, float]:
-    """z, and the price of its tiny infeasibility, which a huge λ would make visible."""
+def _clarabel(c: Conic) -> Array:
     upper = sparse.triu(c.P, format="csc")
+    # Its dual residual is relative to the largest cost, which a huge λ inflates.
+    tight = max(1e-9 / max(np.abs(c.q).max(), 1), 1e-13)
     # Iterative refinement is seldom needed, and costs a sixth of the time.
-    for refine, gap in ((False, 1e-9), (True, 1e-9), (True, 1e-8)):
+    for refine, gap, feasible in ((False, 1e-9, tight), (True, 1e-9, tight), (True, 1e-8, 1e-8)):
         settings = clarabel.DefaultSettings()
         settings.verbose, settings.max_threads = False, 1
         settings.iterative_refinement_enable = refine
-        settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = gap
+        settings.tol_gap_abs = settings.tol_gap_rel = gap
+        settings.tol_feas = feasible
         solution = clarabel.DefaultSolver(upper, c.q, c.A, c.b, c.cones, settings).solve()
         if solution.status == clarabel.SolverStatus.Solved:
-            z = np.array(solution.x)
-            return z, float(np.dot(solution.z, c.A @ z + solution.s - c.b))
+            return np.array(solution.x)
     raise SolverError(f"Clarabel did not certify an optimum ({solution.status}). {ADVICE}")
 
 

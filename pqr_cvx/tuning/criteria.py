@@ -115,7 +115,7 @@ def lamarche(program: Program, loss: CheckLoss, lams: Array | None) -> tuple[Arr
 
 
 def _scales(panel: Panel) -> tuple[float, float]:
-    """Robust standard deviations of the errors, and of the effects net of their estimation noise."""
+    """Robust standard deviations of the errors, and of the effects net of their noise."""
     effects, residuals = within_regression(panel)
     T = panel.sizes[panel.entity]
     sigma_u = 1.4826 * typical_size(residuals[T > 1] / np.sqrt(1 - 1 / T[T > 1]))
@@ -133,8 +133,8 @@ def bootstrap_variance(
     """The slopes' mean bootstrap variance, each relative to its value at the least λ."""
     require_resamplable(program)
     spread = bootstrap(partial(_along, program, lams, solver), program.panel, reps, seed, n_jobs)
-    variances = spread.std_errors.reshape(len(program.panel.terms), -1, len(lams)) ** 2
-    variances = variances[int(program.panel.source.intercept) :].reshape(-1, len(lams))
+    by_term = spread.std_errors.reshape(len(program.panel.terms), -1) ** 2
+    variances = by_term[int(program.panel.source.intercept) :].reshape(-1, len(lams))
     variances = variances[(variances > 0).all(axis=1)]
     if not len(variances):
         raise DataError("No slope is identified at every λ, so there is no variance to compare.")

@@ -46,7 +46,9 @@ def _plateau(program: Program, solver: str) -> float:
         return bool(np.abs(fitted(16 * lam) - fitted(lam)).mean() <= journey / 100 + free.tolerance)
 
     # Start where the penalty on the free fit is as large as the loss, which follows the units of y.
-    cost = abs(sum(program.evaluate(free.effects, free.params)[: len(program.active)]))
+    cost: float = abs(
+        sum(map(np.sum, program.evaluate(free.effects, free.params)[: len(program.active)]))
+    )
     size = program.loss.value(np.full((len(panel.y), 1), free.scale), panel.weights)
     lam = float(size / cost) if 0 < cost < np.inf else 1.0
     if settled(lam):

@@ -23,7 +23,7 @@ def solve(scaled: Scaled, terms: Presolved, lam: float) -> tuple[Array, float]:
     K, n = len(loss.weights), program.shapes[0][0]
     if n == 0 and not program.active and not program.constraints and isinstance(loss, CheckLoss):
         fits = [screening.solve(X, y, weights, tau, _one_quantile) for tau in loss.quantiles]
-        objective = loss.weights @ [value for _, value in fits]
+        objective = float(loss.weights @ [value for _, value in fits])
         return np.concatenate([beta for beta, _ in fits]), objective * scaled.unit
     slots = terms.place[: len(terms.place) - K * len(X)]
     slots = np.tile(slots, K) if len(slots) == n else slots

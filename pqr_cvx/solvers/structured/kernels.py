@@ -4,14 +4,21 @@ Matrices are stored with their long side contiguous, so that every inner loop ve
 Unsigned indices spare those loops numba's test for negative ones.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit, uint64
 
 from pqr_cvx.arrays import Array
 
 # Sums may be reordered, but infinities and NaN keep their meaning: the certificate needs them.
-OPTIONS = {"fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
-kernel = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+OPTIONS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract", "arcp", "nsz"},
+    "error_model": "numpy",
+}
+# Only other kernels call these, so they need no wrappers, which would take time to compile.
+OPTIONS |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+kernel = njit(**OPTIONS)
 
 CHUNK = 512  # columns per pass, so that a pass stays in cache
 NOISE = 1e-14  # a pivot this small against its original diagonal entry is rounding error

@@ -1,0 +1,63 @@
+# Times quantreg's solver, and nothing else, on problems that speed_peers.py writes to a folder.
+# Prints the seconds and the objective of each problem.
+suppressMessages({
+  library(quantreg)
+  library(Matrix)
+})
+folder <- commandArgs(TRUE)[1]
+
+read_matrix <- function(name) {
+  connection <- file(file.path(folder, name), "rb")
+  on.exit(close(connection))
+  shape <- readBin(connection, "double", 2)
+  matrix(readBin(connection, "double", prod(shape)), shape[1])
+}
+
+fastest <- function(repeats, solve) {
+  best <- Inf
+  for (i in seq_len(repeats)) {
+    start <- Sys.time()
+    fit <- suppressWarnings(solve())
+    best <- min(best, as.numeric(Sys.time() - start, units = "secs"))
+  }
+  list(seconds = best, coefficients = as.vector(fit$coefficients))
+}
+
+check_loss <- function(residuals, tau) sum(residuals * (tau - (residuals < 0)))
+
+# One block of rows for each quartile, then one median row for each effect: |2 lam a| / 2.
+panel <- function(y, X, id, lam, repeats) {
+  taus <- c(0.25, 0.5, 0.75)
+  w <- c(0.25, 0.5, 0.25)
+  n <- max(id)
+  owner <- sparseMatrix(seq_along(y), id, x = 1)
+  design <- rbind(
+    cbind(kronecker(Diagonal(x = w), Matrix(X, sparse = TRUE)), kronecker(w, owner)),
+    cbind(Matrix(0, n, 3 * ncol(X), sparse = TRUE), Diagonal(n, 2 * lam))
+  )
+  rows <- as(as(design, "CsparseMatrix"), "RsparseMatrix")
+  csr <- new("matrix.csr", ra = rows@x, ja = rows@j + 1L, ia = rows@p + 1L, dimension = dim(rows))
+  tau <- c(rep(taus, each = length(y)), rep(0.5, n))
+  outcome <- c(w %x% y, rep(0, n))
+  rhs <- as.vector(crossprod(design, 1 - tau))
+  fit <- fastest(repeats, function() rq.fit.sfn(csr, outcome, rhs = rhs))
+  c(fit$seconds, check_loss(outcome - as.vector(design %*% fit$coefficients), tau))
+}
+
+pooled <- function(y, X, repeats) {
+  fit <- fastest(repeats, function() rq.fit(X, y, tau = 0.5, method = "pfn"))
+  c(fit$seconds, check_loss(y - X %*% fit$coefficients, 0.5))
+}
+
+set.seed(1)
+problems <- read_matrix("problems") # the data's number, lambda (NaN if pooled), repeats
+for (k in seq_len(nrow(problems))) {
+  data <- read_matrix(problems[k, 1]) # id, y, X
+  X <- data[, -(1:2), drop = FALSE]
+  result <- if (is.na(problems[k, 2])) {
+    pooled(data[, 2], X, problems[k, 3])
+  } else {
+    panel(data[, 2], X, data[, 1], problems[k, 2], problems[k, 3])
+  }
+  cat(sprintf("%.17g", result), "\n")
+}

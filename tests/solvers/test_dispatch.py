@@ -1,0 +1,100 @@
+"""Which solver runs, what is refused, and the special routes through the solvers."""
+
+import cvxpy as cp
+import numpy as np
+import pandas as pd
+import pytest
+
+import pqr_cvx as pq
+from pqr_cvx.solvers import structured
+
+SOLVERS = ["structured", "clarabel", "highs"]
+
+
+@pytest.fixture
+def data():
+    return pq.simulate.Design(n=60, T=6, beta=1).draw(3)
+
+
+def quartiles(data, **options):
+    return pq.PanelQR("y ~ x", data, "id", quantiles=[0.25, 0.5, 0.75], **options)
+
+
+def test_auto_takes_the_structured_solver_unless_cones_are_needed(data):
+    assert quartiles(data).fit(pq.Custom(lambda a: cp.sum(cp.huber(a)))).solver == "structured"
+    assert quartiles(data).fit(pq.Custom(cp.norm2)).solver == "clarabel"
+    with pytest.raises(pq.SolverError, match="needs cones"):
+        quartiles(data).fit(pq.Custom(cp.norm2), solver="structured")
+
+
+def test_auto_hands_an_uncertified_solve_to_clarabel(data, monkeypatch):
+    expected = quartiles(data).fit(pq.L1()).objective
+
+    def uncertified(*_):
+        raise pq.SolverError("no certificate")
+
+    monkeypatch.setattr(structured, "solve", uncertified)
+    fit = quartiles(data).fit(pq.L1())
+    assert (fit.solver, fit.objective) == ("clarabel", pytest.approx(expected, rel=1e-8))
+
+
+@pytest.mark.parametrize("solver", ["auto", *SOLVERS])
+def test_infeasible_and_unbounded_problems_raise(data, solver):
+    impossible = quartiles(data, constraints=lambda v: [v.coef("x") >= 1, v.coef("x") <= 0])
+    with pytest.raises(pq.SolverError, match="did not certify"):
+        impossible.fit(solver=solver)
+    with pytest.raises(pq.SolverError, match="did not certify"):
+        quartiles(data).fit(pq.Custom(cp.sum, 100), solver=solver)
+
+
+def test_an_edited_closure_is_compiled_again(data):
+    threshold = np.array([0.1])
+    penalty = pq.Custom(lambda a: cp.sum(cp.pos(cp.abs(a) - threshold)))
+    first = quartiles(data).fit(penalty).objective
+    threshold[0] = 100
+    assert first > quartiles(data).fit().objective + 1
+    assert quartiles(data).fit(penalty).objective == pytest.approx(quartiles(data).fit().objective)
+
+
+RING = 2 * np.eye(60) - np.roll(np.eye(60), 1, 0) / 2 - np.roll(np.eye(60), -1, 0) / 2
+SHAPES = {
+    "a dense quadratic form": lambda a: cp.quad_form(a, RING),
+    "a variable of its own": lambda a: cp.norm1(a - cp.Variable()) + cp.abs(a[0]),
+    "one hub": lambda a: cp.norm1(a[1:] - a[0]),
+    "dense rows": lambda a: cp.norm1(a - cp.mean(a)),
+    "three pieces and a constant": lambda a: cp.sum(cp.maximum(a, -2 * a, 0.3)) + 7,
+    "a squared kink": lambda a: cp.sum_squares(cp.pos(a)),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_any_shape_of_penalty_matches_the_declared_problem(data, name):
+    model, penalty = quartiles(data), pq.Custom(SHAPES[name], 0.7)
+    by_hand = model.problem(penalty).solve("CLARABEL")
+    assert model.fit(penalty, solver="structured").objective == pytest.approx(by_hand, rel=1e-7)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("penalty", [None, pq.L1(0.3)])
+def test_a_wild_outcome_that_an_effect_absorbs_leaves_the_slopes_alone(data, solver, penalty):
+    data["w"] = np.random.default_rng(0).uniform(1, 2, len(data))
+
+    def slopes(value):
+        alone = pd.DataFrame({"id": [999], "y": [value], "x": [0.0], "w": [2.0]})
+        return quartiles(pd.concat([data, alone]), weights="w").fit(penalty, solver=solver).params
+
+    np.testing.assert_allclose(slopes(1e9).loc["x"], slopes(20.0).loc["x"], atol=1e-4)
+
+
+@pytest.mark.parametrize("tau", [0.02, 0.5, 0.9])
+def test_screening_large_pooled_fits_changes_nothing(tau):
+    rng, N = np.random.default_rng(1), 20_000
+    data = pd.DataFrame({"x": rng.lognormal(size=N), "rare": np.arange(N) < 4})
+    data["y"], data["w"] = data.x * rng.standard_t(2, N), rng.exponential(size=N)
+    screened = pq.QuantReg("y ~ x + rare", data, quantiles=tau, weights="w")
+    # A slack constraint sends the same problem through the solver whole.
+    whole = pq.QuantReg(
+        "y ~ x + rare", data, quantiles=tau, weights="w", constraints=lambda v: [v.coef("x") <= 99]
+    )
+    assert screened.fit().objective == pytest.approx(whole.fit().objective, rel=1e-8)
+    np.testing.assert_allclose(screened.fit().params, whole.fit().params, atol=1e-4)
