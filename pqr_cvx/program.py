@@ -29,7 +29,8 @@ class Variables:
     is the same without the intercept, ``coef(term)`` is one row, and ``fitted`` is x'β by row and
     quantile, without the effects.
 
-    >>> model = pq.QuantReg("foodexp ~ income", engel, constraints=lambda v: [v.coef("income") <= 0.5])
+    >>> capped = lambda v: [v.coef("income") <= 0.5]
+    >>> model = pq.QuantReg("foodexp ~ income", engel, constraints=capped)
     >>> round(float(model.fit().params.loc["income", 0.5]), 6)
     0.5
     """
@@ -48,13 +49,16 @@ class Variables:
 
     @property
     def slopes(self) -> cp.Expression:
+        """``params`` without the intercept."""
         return self.params[int(self.panel.source.intercept) :]
 
     def coef(self, term: str) -> cp.Expression:
+        """One term's coefficients, by quantile."""
         return self.params[arguments.position(term, self.panel.terms)]
 
     @property
     def fitted(self) -> cp.Expression:
+        """x'β by row and quantile, without the effects."""
         return sparse.csr_array(self.panel.X) @ self.params
 
 
@@ -88,11 +92,14 @@ class Program:
         """Whether there are effects, and no penalty holds them."""
         return self.effects != "none" and all(part.on != "effects" for part in self.active)
 
-    def problem(self) -> cp.Problem:
-        """The problem in the user's units, with variables named "effects" and "params"."""
+    def variables(self) -> Variables:
+        """New variables in the user's units, named "effects" and "params"."""
         effects, params = self.shapes
         alpha = cp.Variable(effects, name="effects") if self.effects != "none" else None
-        v = Variables(self.panel, alpha, cp.Variable(params, name="params"), self.panel.X)
+        return Variables(self.panel, alpha, cp.Variable(params, name="params"), self.panel.X)
+
+    def problem(self) -> cp.Problem:
+        v = self.variables()
         objective = _with_sparse_products(self.objective(v, self.panel.y))
         return cp.Problem(cp.Minimize(objective), [*map(_with_sparse_products, self.restrict(v))])
 

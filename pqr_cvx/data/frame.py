@@ -11,6 +11,8 @@ from pqr_cvx.arguments import nearest
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
 
+DECORATION = r"[\s,.%$€£'’()−]|^-|-$"  # what a spreadsheet puts in and around a number's digits
+
 
 def as_frame(data: Any) -> pd.DataFrame:
     """A pandas frame that later edits to the user's own do not reach."""
@@ -20,7 +22,16 @@ def as_frame(data: Any) -> pd.DataFrame:
     other = nw.from_native(data, eager_only=True, pass_through=True)
     if not isinstance(other, nw.DataFrame):
         raise DataError(f"data must be a pandas or polars DataFrame, not {type(data).__name__}.")
-    return pd.DataFrame({name: other[name].to_numpy() for name in other.columns})
+    return pd.DataFrame({name: _converted(other[name]) for name in other.columns})
+
+
+def _converted(values: nw.Series[Any]) -> Any:
+    """Another library's column, without needing pyarrow."""
+    if isinstance(values.dtype, nw.Enum):
+        return pd.Categorical(values.to_numpy(), list(values.dtype.categories), ordered=True)
+    if values.dtype.is_integer() and values.null_count():  # as floats, long ids would merge
+        return pd.arrays.IntegerArray(values.fill_null(0).to_numpy(), values.is_null().to_numpy())
+    return values.to_numpy()
 
 
 def names(frame: pd.DataFrame) -> list[Hashable]:
@@ -41,6 +52,22 @@ def column(frame: pd.DataFrame, name: Hashable) -> pd.Series:
     raise DataError(f"The data has no column {name!r}.{nearest(name, names(frame))}")
 
 
+def labels(values: pd.Series) -> pd.Series:
+    """A column of ids or categories. Blank text, as Stata writes a missing string, is missing."""
+    if values.dtype.kind not in "OU":
+        return values
+    levels = pd.Series(values.dropna().unique().tolist(), dtype=object)
+    bare = levels.astype(str).str.strip()
+    blank = (bare == "").to_numpy()
+    if len(twins := bare[bare.duplicated() & ~blank]):
+        one, other, *_ = levels[bare == twins.iloc[0]]
+        raise DataError(
+            f"{values.name} holds both {one!r} and {other!r}, which would count as different. "
+            "Make them one, as .astype('string').str.strip() does."
+        )
+    return values.mask(values.isin(levels[blank])) if blank.any() else values
+
+
 def plain(values: pd.Series, categorical: bool = False) -> Any:
     """Floats for numbers of any dtype, days since 1970 for dates, or else a Categorical.
 
@@ -48,12 +75,14 @@ def plain(values: pd.Series, categorical: bool = False) -> Any:
     """
     dtype = values.dtype
     if isinstance(dtype, pd.CategoricalDtype):
-        return values.array
+        return labels(values).array
     if categorical:
         whole = dtype.kind in "fO" and _is_whole(values)
-        return pd.Categorical(values.astype("Int64" if whole else dtype).astype(object))
+        return pd.Categorical((values.astype("Int64") if whole else labels(values)).astype(object))
     if dtype.kind in "iufb":
         return values.to_numpy(float) if isinstance(dtype, np.dtype) else _floats(values)
+    if dtype.kind == "c":
+        raise DataError(f"{values.name} holds complex numbers.")
     kind = pd.api.types.infer_dtype(values.dropna().astype(object).iloc[:1000])
     if kind in ("datetime", "datetime64", "date", "period"):
         dates = values.dt.to_timestamp() if kind == "period" else values
@@ -65,9 +94,9 @@ def plain(values: pd.Series, categorical: bool = False) -> Any:
     is_text = np.array([isinstance(level, str) for level in levels], bool)
     if not is_text.any():
         return _floats(values)
-    bare = pd.Series(levels.astype(str)).str.replace(r"[\s,%$€£']", "", regex=True)
+    bare = pd.Series(levels.astype(str), dtype=object).str.replace(DECORATION, "", regex=True)
     numeric = pd.to_numeric(bare, errors="coerce").notna().to_numpy()
-    blank = bare.str.lower().isin(["", ".", "-", "na", "n/a", "nan", "null"]).to_numpy()
+    blank = bare.str.lower().isin(["", "na", "n/a", "#n/a", "nan", "null"]).to_numpy()
     rows = np.bincount(codes[codes >= 0], minlength=len(levels))
     if rows[numeric].sum() > rows[~numeric & ~blank].sum():
         odd = is_text & pd.to_numeric(pd.Series(levels), errors="coerce").isna().to_numpy()
@@ -76,7 +105,7 @@ def plain(values: pd.Series, categorical: bool = False) -> Any:
             f"{levels[odd if odd.any() else is_text][0]!r}. Convert it with pandas.to_numeric, "
             f"or write C({values.name}) if its values are categories."
         )
-    return pd.Categorical(values.astype(object))
+    return pd.Categorical(labels(values).astype(object))
 
 
 def _floats(values: pd.Series) -> Array:
@@ -104,11 +133,20 @@ def codes(values: pd.Series, keep: Array, ordered: bool = False) -> tuple[Array,
     raw: Any = values.to_numpy() if isinstance(dtype, np.dtype) else values.array
     if isinstance(dtype, pd.CategoricalDtype) and not (ordered and dtype.ordered):
         raw = np.asarray(raw)
-    found, labels = pd.factorize(raw[keep], sort=True)
-    index = pd.Index(labels, name=values.name)
-    if ordered and index.inferred_type == "string":
-        numbers = pd.to_numeric(index, errors="coerce")
-        if not numbers.hasnans:
+    found, seen = pd.factorize(raw[keep], sort=True)
+    index = pd.Index(seen, name=values.name)
+    if ordered and index.inferred_type == "string" and not getattr(dtype, "ordered", False):
+        numbers = pd.to_numeric(index.to_numpy(), errors="coerce")
+        if not np.isnan(numbers).any():
             order = np.argsort(numbers)
             return np.argsort(order)[found], index[order]
     return found, index
+
+
+def chronological(periods: pd.Index) -> bool:
+    """Whether sorted periods are in order of time, as "10/1/2020" and "9/1/2020" are not."""
+    if isinstance(periods, pd.CategoricalIndex) or periods.inferred_type != "string":
+        return True
+    text = periods.to_series()
+    year_first = text.str.fullmatch(r"\d{4}(\D{1,2}\d+)+").all() and text.str.len().nunique() == 1
+    return bool(year_first or pd.to_numeric(text, errors="coerce").notna().all())

@@ -25,7 +25,7 @@ class Source:
     terms: tuple[str, ...]
     intercept: bool
     entity_labels: pd.Index
-    periods: Array | None  # each used row's period, counted from 0
+    timed: bool  # whether each individual's rows are known to be in order of time
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +51,7 @@ class Panel:
 
     @property
     def n_entities(self) -> int:
+        """The number of individuals."""
         return len(self.sizes)
 
     @property
@@ -60,6 +61,7 @@ class Panel:
 
     @property
     def terms(self) -> tuple[str, ...]:
+        """The names of the columns of ``X``."""
         return self.source.terms
 
     @property
@@ -113,6 +115,7 @@ class Panel:
         return (self.sums((values.T * self.weights).T).T / self.sums(self.weights)).T
 
     def within(self, values: Array) -> Array:
+        """The rows of ``values``, less their individual's weighted mean."""
         return values - np.repeat(self.means(values), self.sizes, axis=0)
 
     @cached_property

@@ -1,6 +1,6 @@
 """From the user's frame to a panel, and back to the user's rows."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +10,10 @@ import pandas as pd
 from pqr_cvx import arguments
 from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array
-from pqr_cvx.data import formula as formulas
 from pqr_cvx.data import frame as columns
 from pqr_cvx.data import rank
-from pqr_cvx.data.formula import INTERCEPT, Encoder
+from pqr_cvx.data.encoding import Encoder, gather, learn
+from pqr_cvx.data.formula import INTERCEPT, parse
 from pqr_cvx.data.panel import Panel, Source
 from pqr_cvx.errors import DataError
 
@@ -45,17 +45,14 @@ class Sample:
         """New rows' index, design (NaN where incomplete) and individuals (-1 where unknown)."""
         arguments.choice("unseen", unseen, ["raise", "zero", "nan"])
         frame, encoder = columns.as_frame(data), self.encoder
-        values = formulas.gather(encoder.side, frame, encoder.context)
+        values = gather(encoder.side, frame, encoder.context, encoder.categorical)
         usable, who = _complete(values.values(), len(frame)), np.full(len(frame), -1)
         if effects or self.averaged:
-            ids = columns.column(frame, self.entity)
+            ids = columns.labels(columns.column(frame, self.entity))
             usable &= ids.notna().to_numpy()
             who = self.panel.entities.get_indexer(pd.Index(ids))
-            if unseen == "raise" and (new := usable & (who < 0)).any():
-                raise DataError(
-                    f"{self.entity} = {ids[new].tolist()[0]!r} was not in the fitted sample, so its "
-                    'effect is unknown. Pass unseen="zero" to use an effect of zero, or "nan".'
-                )
+            if (new := usable & (who < 0)).any():
+                self._check_new(ids[new], unseen)
             usable &= (who >= 0) | (unseen == "zero")
         if unseen == "nan":
             for name, levels in encoder.levels.items():
@@ -67,6 +64,19 @@ class Sample:
             own = pd.DataFrame(X[:, self.averaged]).groupby(ids.to_numpy()).transform("mean")
             X = np.hstack([X, np.where(who[:, None] >= 0, self.means[who], own)])
         return frame.index, X[:, self.kept], who
+
+    def _check_new(self, ids: pd.Series, unseen: str) -> None:
+        known = self.panel.entities.astype(str).str.strip()
+        if len(respelt := ids[ids.astype(str).str.strip().isin(known)]):
+            raise DataError(
+                f"{self.entity} = {respelt.tolist()[0]!r} is in the fitted sample with another "
+                "type or spacing. Hold the ids as they were held there."
+            )
+        if unseen == "raise":
+            raise DataError(
+                f"{self.entity} = {ids.tolist()[0]!r} was not in the fitted sample, so its effect "
+                'is unknown. Pass unseen="zero" to use an effect of zero, or "nan".'
+            )
 
 
 def _complete(arrays: Any, size: int) -> Array:
@@ -93,32 +103,40 @@ def build(
     if entity is None and (effects or correlated or time is not None):
         raise DataError("Name the column that identifies individuals with entity=.")
     frame, context = columns.as_frame(data), dict(context or {})
-    sides = formulas.parse(formula)
-    left, right = (formulas.gather(side, frame, context) for side in sides)
-    keys = [None if name is None else columns.column(frame, name) for name in (entity, time)]
+    sides = parse(formula)
+    left, right = (gather(side, frame, context) for side in sides)
+    keys = [None if k is None else columns.labels(columns.column(frame, k)) for k in (entity, time)]
     w = np.ones(len(frame)) if weights is None else _weights(frame, weights)
 
-    used = {**left, **right, **{key.name: key.array for key in keys if key is not None}, weights: w}
+    used: dict[Any, Any] = left | right
+    used |= {key.name: key.array for key in keys if key is not None} | {weights: w}
     complete = _complete(used.values(), len(frame))
     keep = complete & (w > 0)
     if not keep.any():
         empty = [name for name, v in used.items() if len(v) and pd.isna(v).all()]
         cause = f": {listing(empty)} is missing throughout" if empty else ""
         raise DataError(f"No row is complete and of positive weight{cause}.")
-    positions, sizes, labels, periods = _arrange(keep, keys, [*left.values(), *right.values(), w])
+    positions, sizes, labels, timed = _arrange(keep, keys, [*left.values(), *right.values(), w])
     N = len(positions)
 
-    Y, outcome = formulas.learn(sides[0], {k: v[positions] for k, v in left.items()}, N, context)
+    Y, outcome = learn(sides[0], {k: v[positions] for k, v in left.items()}, N, context)
     if Y.shape[1] != 1 or (outcome.levels and "[" in outcome.terms[0]):
         raise DataError(f"The outcome must be one numeric column, not {listing(outcome.terms)}.")
-    X, encoder = formulas.learn(sides[1], {k: v[positions] for k, v in right.items()}, N, context)
+    X, encoder = learn(sides[1], {k: v[positions] for k, v in right.items()}, N, context)
     terms, intercept = encoder.terms, encoder.terms[:1] == (INTERCEPT,)
     if not terms or (effects and not intercept):
         raise DataError('Each quantile needs its own intercept: remove "0 +" or "- 1".')
 
+    constant = [name for name, seen in encoder.levels.items() if len(seen) == 1 and intercept]
+    if constant and not drop_absorbed:  # it makes no dummy, and would vanish unremarked
+        raise DataError(
+            f"{listing(constant)}: only one category is left in the complete rows. Remove it, or "
+            "pass drop_absorbed=True."
+        )
+
     def assemble(X: Array, terms: tuple[str, ...]) -> Panel:
         Z, T = rank.standardise(X, intercept)
-        source = Source(frame, positions, X, T, terms, intercept, labels, periods)
+        source = Source(frame, positions, X, T, terms, intercept, labels, timed)
         return Panel(source, Y[:, 0], Z, w[positions], sizes, np.arange(N), np.arange(len(sizes)))
 
     panel = assemble(X, terms)
@@ -144,7 +162,7 @@ def build(
         averaged,
         means,
         kept,
-        dropped_terms=tuple(term for term in encoder.terms if term not in panel.terms),
+        dropped_terms=(*constant, *(term for term in encoder.terms if term not in panel.terms)),
         missing_rows=int((~complete).sum()),
         weightless_rows=int((complete & ~keep).sum()),
         dropped_entities=0 if keys[0] is None or keep.all() else keys[0].nunique() - len(sizes),
@@ -160,10 +178,11 @@ def _weights(frame: pd.DataFrame, name: Hashable) -> Array:
 
 def _arrange(
     keep: Array, keys: list[pd.Series | None], contents: list[Any]
-) -> tuple[Array, Array, pd.Index, Array | None]:
+) -> tuple[Array, Array, pd.Index, bool]:
     """Sort the kept rows by individual, then by period or else by content.
 
-    Every later step then sees the same arrays, whatever order the rows came in.
+    Every later step then sees the same arrays, whatever order the rows came in. Returns the rows'
+    positions, each individual's size and label, and whether the order is that of time.
     """
     (entity, time), positions = keys, np.flatnonzero(keep)
     who, labels = np.zeros(len(positions), int), pd.Index([])
@@ -179,7 +198,7 @@ def _arrange(
                 f"{labels.name} = {labels[who[row]]} has more than one row with {time.name} = "
                 f"{period_labels[periods[row]]}. Remove the repeats, or leave time= out."
             )
-        return positions[order], np.bincount(who), labels, periods[order]
+        return positions[order], np.bincount(who), labels, columns.chronological(period_labels)
     by = [getattr(values, "codes", values)[keep] for values in contents]
     order = np.argsort(by[0])
     order = order[np.argsort(who[order], kind="stable")]
@@ -188,17 +207,19 @@ def _arrange(
         tied = np.r_[same, False] | np.r_[False, same]
         order[tied] = order[tied][np.lexsort([v[order[tied]] for v in (*by[::-1], who)])]
     if entity is None:
-        return positions[order], np.ones(len(order), int), pd.RangeIndex(len(order)), None
-    return positions[order], np.bincount(who), labels, None
+        return positions[order], np.ones(len(order), int), pd.RangeIndex(len(order)), False
+    return positions[order], np.bincount(who), labels, False
 
 
 def _averaged(panel: Panel, correlated: bool | Sequence[str]) -> list[int]:
     """The columns whose individual means join the design."""
-    if correlated is False:
+    if correlated is False or correlated is np.False_:
         return []
     varies = np.abs(panel.within(panel.design)).max(axis=0) > rank.DEPENDENT
-    if correlated is True:
+    if correlated is True or correlated is np.True_:
         return np.flatnonzero(varies).tolist()
+    if not isinstance(correlated, Iterable):
+        raise DataError(f"correlated must be True, False or a list of terms, not {correlated!r}.")
     names = [correlated] if isinstance(correlated, str) else correlated
     chosen = sorted({arguments.position(name, panel.terms) for name in names})
     if fixed := [panel.terms[j] for j in chosen if not varies[j]]:

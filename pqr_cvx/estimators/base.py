@@ -65,6 +65,11 @@ class Model:
             raise DataError(
                 f"Each {entity} has one row, so the effects would fit every row exactly."
             )
+        if self._sample.averaged:
+            raise DataError(
+                "Free effects absorb the means that correlated= adds. Shrink the effects with a "
+                "penalty such as L1(0.5), or leave correlated= out."
+            )
         terms = np.array(panel.terms)
         fixed = np.abs(panel.within(panel.X[:, absorbed])).max(axis=0) <= 1e-9 * np.ptp(
             panel.X[:, absorbed], axis=0
@@ -78,7 +83,8 @@ class Model:
             causes.append(f"a combination of {listing(group, 12)} does not vary within {entity}")
         raise DataError(
             f"{', and '.join(causes)}, so the individual effects absorb "
-            f"{listing(terms[absorbed])}. Remove what is absorbed, or pass drop_absorbed=True{remedy}."
+            f"{listing(terms[absorbed])}. Remove what is absorbed, or pass "
+            f"drop_absorbed=True{remedy}."
         )
 
 
@@ -108,6 +114,7 @@ class PenalizedModel(Model):
     def _scalable(self, penalty: Penalty) -> Program:
         if not (program := self._with(penalty)).active:
             raise PenaltyError("λ multiplies the whole penalty, so give one such as pq.L1().")
+        program.terms(program.variables())  # a faulty term is named now, at the user's own λ
         return program
 
     def problem(self, penalty: Penalty | None = None) -> cp.Problem:
@@ -129,7 +136,7 @@ class PenalizedModel(Model):
     def path(
         self, penalty: Penalty, lams: Any = None, *, solver: str = "auto", n_jobs: int | None = None
     ) -> Path:
-        """Fit ``lam * penalty`` for each of ``lams``: by default 25 values, from 0 to the plateau."""
+        """Fit ``lam * penalty`` for each of ``lams``: by default 25, from 0 to the plateau."""
         program = self._scalable(penalty)
         lams = default_grid(program, solver) if lams is None else checked_lams(lams)
         return Path(self._fit_all([multiplied(program, lam) for lam in lams], solver, n_jobs), lams)

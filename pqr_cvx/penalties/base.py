@@ -53,6 +53,7 @@ class Penalty(ABC):
 
     @property
     def parts(self) -> tuple["Penalty", ...]:
+        """The terms of a sum, or else this penalty alone."""
         return (self,)
 
     def __add__(self, other: "Penalty") -> "Sum":
@@ -72,8 +73,8 @@ class Penalty(ABC):
         shown = [f"{self.lam:.6g}"]
         for spec in fields(self)[1:]:
             value = getattr(self, spec.name)
-            if spec.repr and value is not spec.default:
-                brief = isinstance(value, str | Real)
+            brief = isinstance(value, str | Real)
+            if spec.repr and (value != spec.default if brief else value is not spec.default):
                 shown.append(f"{spec.name}={value!r}" if brief else f"{spec.name}=...")
         return f"{type(self).__name__}({', '.join(shown)})"
 

@@ -1,5 +1,6 @@
 """The fusion penalty, which pulls effects towards one another."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +26,8 @@ class Fused(Penalty):
     The sum runs over all pairs, for up to 2,000 individuals, unless a graph is given:
 
     - ``neighbours=k`` links each individual to the next k in the order of ``initial``;
-    - ``edges`` lists pairs of entity labels ``(i, j)``, or triples ``(i, j, v_ij)``.
+    - ``edges`` lists pairs of entity labels ``(i, j)``, or triples ``(i, j, v_ij)``, or is a dict
+      from pairs to v_ij.
 
     ``adaptive=γ`` divides v_ij by ``|a_i - a_j|**γ``, where a is ``initial``: a column's name, or a
     Series or dict keyed by entity, and by default the effects of the within regression.
@@ -51,6 +53,8 @@ class Fused(Penalty):
             raise PenaltyError(f"adaptive is an exponent, zero or more, not {self.adaptive!r}.")
         if self.initial is not None and not (self.neighbours or self.adaptive):
             raise PenaltyError("initial= has no effect without neighbours= or adaptive=.")
+        if self.edges is not None:
+            object.__setattr__(self, "edges", _edge_table(self.edges))
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
         i, j, v = self.graph(panel)
@@ -87,14 +91,13 @@ class Fused(Penalty):
         return i, j, np.broadcast_to(v, i.shape)
 
     def first_step(self, panel: Panel) -> Array:
+        """The initial effects a, which order the neighbours and set the adaptive weights."""
         if self.initial is None:
             return within_regression(panel)[0]
         return panel.per_entity(self.initial).astype(float)
 
     def _listed(self, panel: Panel) -> tuple[Array, Array, Array]:
-        table, labels = pd.DataFrame(self.edges), panel.source.entity_labels
-        if table.shape[1] not in (2, 3):
-            raise PenaltyError("edges must list pairs (i, j) or triples (i, j, weight).")
+        table, labels = self.edges, panel.source.entity_labels
         i, j = (labels.get_indexer(pd.Index(table.iloc[:, k])) for k in (0, 1))
         if len(unknown := np.flatnonzero((i < 0) | (j < 0))):
             edge = tuple(table.iloc[unknown[0], :2].tolist())
@@ -110,3 +113,15 @@ class Fused(Penalty):
         # In a bootstrap draw, every copy of i is linked to every copy of j.
         drawn = sparse.triu((upper + upper.T)[panel.origin][:, panel.origin], 1).tocoo()
         return drawn.row, drawn.col, drawn.data
+
+
+def _edge_table(edges: Any) -> pd.DataFrame:
+    """The edges, read once: an iterator would be empty by the second fit."""
+    if isinstance(edges, dict) and all(isinstance(pair, tuple) for pair in edges):
+        edges = [(*pair, weight) for pair, weight in edges.items()]
+    elif isinstance(edges, Iterable) and not isinstance(edges, dict | pd.DataFrame):
+        edges = list(edges)
+    table = pd.DataFrame(edges, copy=True) if isinstance(edges, Iterable) else pd.DataFrame()
+    if table.shape[1] not in (2, 3):
+        raise PenaltyError("edges must list pairs (i, j) or triples (i, j, weight).")
+    return table

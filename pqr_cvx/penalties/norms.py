@@ -34,12 +34,14 @@ class Weighted(Penalty):
     weights: Any = field(default=None, kw_only=True)
 
     def v(self, panel: Panel) -> Array:
+        """The weights, in the order of the panel's individuals or of the slopes."""
         v = pd.to_numeric(_aligned(self.weights, self.on, panel), errors="coerce").astype(float)
         if not (np.isfinite(v) & (v >= 0)).all():
             raise PenaltyError(f"The weights of {self!r} must be finite numbers, zero or more.")
         return v
 
     def weigh(self, effects: cp.Expression, panel: Panel, power: float = 1) -> cp.Expression:
+        """Each effect times its weight to this power."""
         if self.weights is None:
             return effects
         return cp.multiply(np.broadcast_to(self.v(panel) ** power, effects.shape[::-1]).T, effects)

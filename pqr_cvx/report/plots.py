@@ -36,6 +36,10 @@ def axes(ax: "Axes | None", xlabel: str, ylabel: str) -> "Axes":
     return ax
 
 
+def legend(ax: "Axes") -> None:
+    ax.legend(edgecolor="none", framealpha=0.85)
+
+
 def lambda_axis(ax: "Axes", lams: Any) -> None:
     """A logarithmic axis for a geometric grid, with room for λ = 0."""
     lams = np.sort(lams)
@@ -51,6 +55,7 @@ def lambda_axis(ax: "Axes", lams: Any) -> None:
 def process(frames: Mapping[str, pd.DataFrame], term: str, ax: "Axes | None") -> "Axes":
     """Coefficients against τ, from tidy frames. A least-squares fit is a horizontal line."""
     ax = axes(ax, "Quantile τ", f"Coefficient on {term}")
+    ticks = sorted({tau for frame in frames.values() for tau in frame["quantile"]} - {"mean"})
     for k, (name, frame) in enumerate(frames.items()):
         banded = "conf_low" in frame
         if frame["quantile"].iloc[0] == "mean":
@@ -61,6 +66,8 @@ def process(frames: Mapping[str, pd.DataFrame], term: str, ax: "Axes | None") ->
             continue
         frame = frame.sort_values("quantile")
         taus, look = frame["quantile"].to_numpy(float), style(k)
+        if len(taus) == 1:  # side by side, or one fit's interval would hide another's
+            taus = taus + 0.015 * (k - (len(frames) - 1) / 2)
         marker = MARKERS[k % len(MARKERS)]
         ax.plot(taus, frame.estimate, marker=marker, markersize=4, label=text(name), **look)
         if banded and len(taus) > 1:
@@ -69,8 +76,12 @@ def process(frames: Mapping[str, pd.DataFrame], term: str, ax: "Axes | None") ->
             )
         elif banded:
             ax.vlines(taus, frame.conf_low, frame.conf_high, color=look["color"])
+    if 0 < len(ticks) <= 9:
+        ax.set_xticks(ticks, [f"{tau:g}" for tau in ticks])
+    if len(ticks) == 1:
+        ax.set_xlim(0, 1)
     if len(frames) > 1:
-        ax.legend(frameon=False)
+        legend(ax)
     return ax
 
 
@@ -80,7 +91,7 @@ def by_quantile(values: pd.DataFrame, x: Any, xlabel: str, term: str, ax: "Axes 
     for k, (tau, own) in enumerate(zip(values, np.broadcast_to(x.T, values.T.shape), strict=True)):
         order = np.argsort(own)
         ax.plot(own[order], values[tau].to_numpy()[order], label=column_name(tau), **style(k))
-    ax.legend(frameon=False)
+    legend(ax)
     return ax
 
 
@@ -114,7 +125,7 @@ def criterion(curve: pd.Series, chosen: float, label: str, ax: "Axes | None") ->
 
 def mark(ax: "Axes", chosen: float) -> None:
     ax.axvline(chosen, color="0.3", linestyle=":", label=f"chosen λ = {chosen:.3g}")
-    ax.legend(frameon=False)
+    legend(ax)
 
 
 def histogram(effects: pd.DataFrame, bins: Any, ax: "Axes | None") -> "Axes":
@@ -125,5 +136,5 @@ def histogram(effects: pd.DataFrame, bins: Any, ax: "Axes | None") -> "Axes":
     edges = np.histogram_bin_edges(effects, bins).tolist()
     for k, tau in enumerate(effects):
         ax.hist(effects[tau], bins=edges, histtype="step", label=column_name(tau), **style(k))
-    ax.legend(frameon=False)
+    legend(ax)
     return ax

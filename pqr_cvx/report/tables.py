@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from pqr_cvx import arguments
+
 STARS = {0.01: "***", 0.05: "**", 0.1: "*"}
 STAR_NOTE = "* p < 0.1, ** p < 0.05, *** p < 0.01."
 LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
@@ -23,19 +25,25 @@ LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "]": "{]}",
     "*": "{*}",
     "\n": " ",
-    "τ": r"$\tau$",
-    "λ": r"$\lambda$",
-    "α": r"$\alpha$",
-    "β": r"$\beta$",
-    "ℓ": r"$\ell$",
     "²": r"\textsuperscript{2}",
     "−": "$-$",
 }
-NUMBER = re.compile(r"(-?[\d.]+(?:e[-+]\d+)?)(\**)")
+# pdflatex reads accented letters, but neither Greek nor mathematical signs.
+SYMBOLS = {
+    "αβγδεζηθικλμ": "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu",
+    "νξπρστυφχψω": "nu xi pi rho sigma tau upsilon phi chi psi omega",
+    "ΓΔΘΛΞΠΣΦΨΩ": "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega",
+    "ℓ≤≥≠≈∞": "ell leq geq neq approx infty",
+}
+for _signs, _names in SYMBOLS.items():
+    LATEX |= {sign: f"$\\{name}$" for sign, name in zip(_signs, _names.split(), strict=True)}
+LATEX |= {chr(ord("₀") + k): f"$_{k}$" for k in range(10)}
+NUMBER = re.compile(r"(\(?)(-?)(\d+\.\d+|\d+)(?:e([-+]\d+))?(\)?)(\**)")
 
 
 def number(value: float, digits: int = 4) -> str:
     """Fixed decimals, or scientific notation where those would hide the value."""
+    arguments.count("digits", digits, 0)
     if np.isnan(value):
         return "NaN"
     return (
@@ -45,8 +53,11 @@ def number(value: float, digits: int = 4) -> str:
 
 def _latex(cell: str) -> str:
     if found := NUMBER.fullmatch(cell):
-        stars = rf"\rlap{{$^{{{found[2]}}}$}}" if found[2] else ""
-        return found[1].replace("-", "$-$") + stars
+        before, minus, digits, exponent, after, stars = found.groups()
+        # Signs and stars hang outside the number, which keeps centred decimals in line.
+        minus = minus and ("$-$" if before else r"\llap{$-$}")
+        power = rf"$\times 10^{{{int(exponent)}}}$" if exponent else ""
+        return before + minus + digits + power + after + (stars and rf"\rlap{{$^{{{stars}}}$}}")
     return "".join(LATEX.get(c, c) for c in cell)
 
 
@@ -92,6 +103,8 @@ class Table:
         return [line for line in (self.title, *(f"{k}: {v}" for k, v in self.facts)) if line]
 
     def to_text(self) -> str:
+        """Plain text, with the decimals in line."""
+
         def padded(row: Sequence[str]) -> list[str]:  # room for stars keeps the decimals in line
             ends = [len(c) - len(c.rstrip("*)")) for c in row]
             return [row[0], *(c + " " * (3 - e) for c, e in zip(row[1:], ends[1:], strict=True))]
@@ -110,6 +123,8 @@ class Table:
         return "\n".join([*lines, rule, *self.notes])
 
     def to_html(self) -> str:
+        """An HTML ``table``, between its title and its notes."""
+
         def row(cells: Sequence[tuple[str, int]], tag: str) -> str:
             align = ["left"] + ["center"] * len(cells)
             tags = (
@@ -132,6 +147,7 @@ class Table:
         return paragraph(self._preamble()) + table + paragraph(self.notes)
 
     def to_markdown(self) -> str:
+        """A pipe table, between its title and its notes."""
         header = [", ".join(filter(None, column)) for column in zip(*self.header, strict=True)]
         rows = [[*map(_markdown, row)] for row in (header, *self.body, *self.footer)]
         rows.insert(1, [":--"] + ["--:"] * (len(header) - 1))
@@ -146,13 +162,15 @@ class Table:
             parts = [part for line in lines for part in textwrap.wrap(line, 12 * width + 20)]
             return [rf"\multicolumn{{{width}}}{{l}}{{\footnotesize {_latex(p)}}} \\" for p in parts]
 
+        starred = any(cell.endswith("*") for row in self.body for cell in row[1:])
+        column = r"c@{\hspace{2.2em}}" if starred else "c"
         lines = [
-            rf"\begin{{tabular}}{{l{'c' * (width - 1)}}}",
+            rf"\begin{{tabular}}{{l{column * (width - 1)}}}",
             *wide(self._preamble()),
             r"\toprule",
         ]
         for spans in self._spans()[:-1]:
-            cells = [rf"\multicolumn{{{n}}}{{c}}{{{_latex(text)}}}" for text, n in spans]
+            cells = [rf"\multicolumn{{{n}}}{{{column}}}{{{_latex(text)}}}" for text, n in spans]
             ends = itertools.accumulate(n for _, n in spans)
             rules = [
                 rf"\cmidrule(lr){{{end - n + 1}-{end}}}"

@@ -67,7 +67,7 @@ def table(
     return tables.Table(
         header=[
             ["", *(name for name, _ in columns)],
-            ["", *(plots.column_name(c.quantile) for _, c in columns)],
+            ["", *(c.name for _, c in columns)],
         ],
         body=tables.coefficient_rows([c.frame for _, c in columns], rows, digits, stars),
         footer=[row for row in footer if any(row[1:])],
@@ -87,8 +87,10 @@ def plot(
     >>> pq.plot({"Quantiles": process.asymptotic(), "Least squares": mean}, "income").get_ylabel()
     'Coefficient on income'
     """
-    frames = {
-        name: fit._term_frame(term, *((level, method) if fit.uncertainty else (0.95, "normal")))
-        for name, fit in _named(fits).items()
-    }
+    named, frames = _named(fits), {}
+    banded = any(fit.uncertainty for fit in named.values())
+    for name, fit in named.items():
+        # With no band at all to draw, the fit itself refuses a level or a method.
+        band = (0.95, "normal") if banded and not fit.uncertainty else (level, method)
+        frames[name] = fit._term_frame(term, *band)
     return plots.process(frames, term, ax)

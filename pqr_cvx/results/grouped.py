@@ -36,6 +36,7 @@ class GroupedResult(Result):
 
     @property
     def n_groups(self) -> int:
+        """The number of groups."""
         return self.chosen.count
 
     @property

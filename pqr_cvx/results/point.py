@@ -29,7 +29,8 @@ class PointEstimates:
 
     def _by_term(self, values: Any) -> pd.DataFrame:
         terms = pd.Index(self.sample.panel.terms, name="term")
-        return pd.DataFrame(np.reshape(values, (len(terms), -1)), terms, self.program.loss.labels)
+        values = np.reshape(values, (len(terms), -1))
+        return pd.DataFrame(values, terms, self.program.loss.labels, copy=True)
 
     @property
     def params(self) -> pd.DataFrame:
@@ -63,6 +64,7 @@ class PointEstimates:
 
     @property
     def penalty(self) -> Penalty | None:
+        """The penalty, at the λ of this fit."""
         return self.program.penalty
 
     @property
@@ -72,6 +74,7 @@ class PointEstimates:
 
     @property
     def n_entities(self) -> int:
+        """The number of individuals used. Without ``entity``, each row is one."""
         return self.sample.panel.n_entities
 
     @property
@@ -96,12 +99,18 @@ class PointEstimates:
 
         An individual or category that the fit never saw is an error. ``unseen="zero"`` gives a new
         individual an effect of zero, and ``unseen="nan"`` leaves rows of either kind unpredicted.
+        A row whose prediction would need an unidentified coefficient gets NaN too.
         """
         effects = self.estimate.effects
         index, X, who = self.sample.new_rows(data, unseen, len(effects) > 0)
         predicted = X @ self.estimate.params
         if len(effects):
             predicted += effects[who] * (who >= 0)[:, None]
+        if self.program.free_effects and self.estimate.unidentified.any():
+            # Along an absorbed direction, the fit holds only at the individual's own value.
+            panel, null = self.sample.panel, self.sample.panel.absorbed[1]
+            moved = X @ panel.source.basis @ null - panel.means(panel.design @ null)[who]
+            predicted[(np.abs(moved) > 1e-6).any(axis=1) | (who < 0)] = np.nan
         return pd.DataFrame(predicted, index, self.program.loss.labels)
 
     @property

@@ -30,10 +30,13 @@ def parse(
 
     if unknown := re.search(r"(?<![\w.])[^\W\d]\w*", pattern.sub(" ", hypothesis)):
         arguments.position(unknown[0], terms)
+    # formulaic reads no exponents, as in 1e-3.
+    exponent = re.compile(r"(?<![\w.])[\d.]+[eE][-+]?\d+")
     labels = [f"b{j}" for j in range(len(terms) * K)]
     for k in range(K):
         try:
             stated = pattern.sub(functools.partial(column, k=k), hypothesis)
+            stated = exponent.sub(lambda m: np.format_float_positional(float(m[0])), stated)
             found = LinearConstraints.from_spec(stated, labels)
         except (FormulaicError, KeyError, RuntimeError, SyntaxError) as error:
             raise DataError(f"Cannot read {hypothesis!r} as linear equations: {error}") from None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ from pqr_cvx.inference.uncertainty import Uncertainty
 from pqr_cvx.program import Program
 from pqr_cvx.report import plots, tables
 from pqr_cvx.results import restrictions, summary
+from pqr_cvx.results.column import Column, stacked
 from pqr_cvx.results.point import PointEstimates
 from pqr_cvx.solvers import Estimate, solve
 
@@ -102,8 +103,11 @@ class Result(PointEstimates):
         panel = self.sample.panel
         if not self.program.free_effects or self.program.active or self.program.constraints:
             raise InferenceError("The jackknife corrects fits with unpenalized, free effects.")
-        if panel.source.periods is None or panel.sizes.max() < 4:
-            raise InferenceError("The jackknife needs the model's time=, and four or more periods.")
+        if not panel.source.timed or panel.sizes.max() < 4:
+            raise InferenceError(
+                "The jackknife needs four or more periods in a known order: give the model a time= "
+                "of numbers, dates or an ordered Categorical."
+            )
         refit, name = partial(jackknife, self.refit), f"{self.estimator}, jackknifed"
         return Result(name, self.sample, self.program, refit(panel), refit, one_step=False)
 
@@ -142,6 +146,7 @@ class Result(PointEstimates):
 
     @property
     def failed_draws(self) -> int:
+        """How many bootstrap draws no solver could certify. They are left out, not redrawn."""
         return self._spread.failed
 
     def cov_params(self) -> pd.DataFrame:
@@ -226,22 +231,9 @@ class Result(PointEstimates):
     def _facts(self) -> list[tuple[str, str]]:
         return summary.facts(self)
 
-    def _columns(self) -> dict[Any, pd.DataFrame]:
-        return dict(iter(self.tidy().set_index("term").groupby("quantile", sort=False)))
-
     def summary(self, digits: int = 4) -> tables.Table:
         """The estimates and how they were made, as text or, in a notebook, as HTML."""
-        columns, terms = self._columns(), {term: term for term in self.sample.panel.terms}
-        name = "R²" if "mean" in columns else "Pseudo-R²"
-        return tables.Table(
-            header=[["", *map(plots.column_name, columns)]],
-            body=tables.coefficient_rows(list(columns.values()), terms, digits, stars=True),
-            footer=[[name, *(f"{value:.{digits}f}" for value in self.pseudo_r2)]],
-            notes=summary.notes(self, self.uncertainty)
-            + [tables.STAR_NOTE] * bool(self.uncertainty),
-            title=self.estimator,
-            facts=self._facts(),
-        )
+        return summary.table(self, self.to_list(), self.uncertainty, self._facts(), digits)
 
     def __repr__(self) -> str:
         return repr(self.summary())
@@ -256,40 +248,14 @@ class Result(PointEstimates):
     def plot(
         self, term: str, *, level: float = 0.95, method: str = "normal", ax: "Axes | None" = None
     ) -> "Axes":
-        """One coefficient across the quantiles, with its band. ``pq.plot`` overlays several fits."""
+        """One coefficient across the quantiles, with its band. ``pq.plot`` overlays fits."""
         return plots.process({self.estimator: self._term_frame(term, level, method)}, term, ax)
 
-    def to_list(self) -> list["Column"]:
+    def to_list(self) -> list[Column]:
         """One object per quantile, each of which ``maketables.ETable`` accepts."""
-        return [Column(self, quantile, frame) for quantile, frame in self._columns().items()]
+        by_quantile = self.tidy().set_index("term").groupby("quantile", sort=False)
+        return [Column(self, quantile, frame) for quantile, frame in by_quantile]
 
     @property
     def __maketables_coef_table__(self) -> pd.DataFrame:
-        return self.to_list()[0].__maketables_coef_table__
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Column:
-    """One quantile of a result, in the maketables protocol."""
-
-    fit: Result
-    quantile: Any
-    frame: pd.DataFrame
-
-    @property
-    def __maketables_coef_table__(self) -> pd.DataFrame:
-        names = {"estimate": "b", "std_error": "se", "statistic": "t", "p_value": "p"}
-        return self.frame.reindex(columns=list(names)).rename(columns=names)
-
-    @property
-    def __maketables_depvar__(self) -> str:
-        return f"{self.fit.sample.outcome} ({plots.column_name(self.quantile)})"
-
-    @property
-    def __maketables_default_stat_keys__(self) -> list[str]:
-        return ["N", "r2" if self.quantile == "mean" else "pseudo_r2"]
-
-    def __maketables_stat__(self, key: str) -> Any:
-        fit, r2 = self.fit, self.__maketables_default_stat_keys__[1]
-        known = {"N": fit.nobs, "n_entities": fit.n_entities, r2: fit.pseudo_r2[self.quantile]}
-        return known.get(key)
+        return stacked(self.to_list())

@@ -89,6 +89,7 @@ class Sweep(_Fits):
 
     @property
     def weights(self) -> pd.DataFrame:
+        """The quantile weights of each fit, rescaled to sum to one."""
         weights = [fit.program.loss.weights for fit in self]
         return pd.DataFrame(weights, self._index, self[0].program.loss.labels)
 

@@ -5,9 +5,30 @@ import numpy as np
 from pqr_cvx.arguments import listing
 from pqr_cvx.inference.uncertainty import Uncertainty
 from pqr_cvx.losses import CheckLoss
+from pqr_cvx.report import tables
+from pqr_cvx.results.column import Column
 from pqr_cvx.results.point import PointEstimates
 
 FEW_ROWS = 10
+
+
+def table(
+    fit: PointEstimates,
+    columns: list[Column],
+    spread: Uncertainty | None,
+    stated: list[tuple[str, str]],
+    digits: int,
+) -> tables.Table:
+    terms = {term: term for term in fit.sample.panel.terms}
+    name = "Pseudo-R²" if isinstance(fit.program.loss, CheckLoss) else "R²"
+    return tables.Table(
+        header=[["", *(column.name for column in columns)]],
+        body=tables.coefficient_rows([c.frame for c in columns], terms, digits, stars=True),
+        footer=[[name, *(tables.number(round(r2, digits) + 0.0, digits) for r2 in fit.pseudo_r2)]],
+        notes=notes(fit, spread) + [tables.STAR_NOTE] * bool(spread),
+        title=fit.estimator,
+        facts=stated,
+    )
 
 
 def facts(fit: PointEstimates) -> list[tuple[str, str]]:
@@ -17,11 +38,11 @@ def facts(fit: PointEstimates) -> list[tuple[str, str]]:
         T = f"{low}" if low == high else f"{low} to {high} (mean {panel.sizes.mean():.1f})"
         rows += f": n = {fit.n_entities:,} ({sample.entity}), T = {T}"
     dropped = [
-        f"{count:,} {what}"
-        for count, what in (
-            (sample.missing_rows, "rows with missing values"),
-            (sample.weightless_rows, "rows with zero weight"),
-            (sample.dropped_entities, "individuals with no row left"),
+        f"{count:,} {unit}{'s' * (count > 1)} with {cause}"
+        for count, unit, cause in (
+            (sample.missing_rows, "row", "missing values"),
+            (sample.weightless_rows, "row", "zero weight"),
+            (sample.dropped_entities, "individual", "no row left"),
         )
         if count
     ]

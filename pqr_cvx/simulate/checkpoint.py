@@ -45,10 +45,11 @@ class Checkpoint:
             return None
         try:
             content = json.loads(path.read_bytes())
-        except ValueError:
+            version = content["version"]
+        except (ValueError, KeyError, TypeError):
             raise CheckpointError(f"{path} is damaged. Delete it, and run again.") from None
-        if content.get("version") != VERSION:
-            raise self.stale(f"{path.name} has format {content.get('version')}, not {VERSION}")
+        if version != VERSION:
+            raise self.stale(f"{path.name} has format {version}, not {VERSION}")
         return content
 
     def _write(self, name: str, content: dict[str, Any]) -> None:

@@ -57,8 +57,12 @@ def run(
     )
     if not named or not all(hasattr(d, "draw") and hasattr(d, "truth") for d in named.values()):
         raise DataError("designs must be a Design, or a dict of them by name.")
-    if not isinstance(estimators, Mapping) or not estimators:
-        raise DataError('estimators must be a dict by name, such as {"Ridge": pq.L2(0.5)}.')
+    given = estimators.values() if isinstance(estimators, Mapping) else ()
+    if not given or not all(callable(e) or isinstance(e, Penalty) for e in given):
+        raise DataError(
+            "estimators must be a dict of penalties or of functions of a frame, such as "
+            '{"Ridge": pq.L2(0.5)}.'
+        )
     fits = {str(k): penalized(e) if isinstance(e, Penalty) else e for k, e in estimators.items()}
     settings = {
         "seed": seed,
@@ -133,7 +137,9 @@ def _scored(outcome: Any, design: Generator) -> Records:
     values[0] = b.ravel()
     if spread := outcome.uncertainty:
         values[1:] = spread.std_errors, *spread.interval(values[0], 0.95, "normal", b.shape[1])
-    by_term, rows = np.where(np.isfinite(values), values, None).T.reshape(*b.shape, 4), []
+    plain = values.astype(object)
+    plain[~np.isfinite(values)] = None  # JSON has no NaN
+    by_term, rows = plain.T.reshape(*b.shape, 4), []
     for k, tau in enumerate(getattr(outcome.program.loss, "quantiles", [0.5])):
         for term, truth in design.truth(float(tau)).items():
             if term in terms:
