@@ -1,4 +1,4 @@
-"""Names that the docstring examples and the tests share."""
+"""The names that docstring examples use."""
 
 import cvxpy as cp
 import matplotlib
@@ -13,13 +13,3 @@ matplotlib.use("agg")
 def _example_names(doctest_namespace):
     data = {"wages": pq.datasets.wagepan(), "engel": pq.datasets.engel()}
     doctest_namespace.update(pq=pq, cp=cp, **data)
-
-
-@pytest.fixture
-def wages():
-    return pq.datasets.wagepan()
-
-
-@pytest.fixture
-def engel():
-    return pq.datasets.engel()

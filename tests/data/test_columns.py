@@ -1,0 +1,126 @@
+"""Columns as users hold them give the numbers of plain floats, or a message."""
+
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose
+
+import pqr_cvx as pq
+
+FORMULA = "lwage ~ union + exper + I(exper**2) + area"
+
+
+@pytest.fixture
+def men(wages):
+    """Plain floats and objects, with a hole in each kind of column."""
+    data = wages.head(400)[["nr", "year", "lwage", "union", "exper"]].astype(float)
+    data["area"] = pd.Series(np.where(wages.head(400).south, "south", "north"), dtype=object)
+    for row, column in enumerate(["nr", "lwage", "union", "exper", "area"]):
+        data.loc[11 * row, column] = None
+    return data
+
+
+def fit(data, formula=FORMULA):
+    return pq.PanelQR(formula, data, "nr", "year").fit(pq.L2(0.5))
+
+
+HELD = {
+    "nullable": lambda d: d.convert_dtypes(),
+    "arrow": lambda d: d.convert_dtypes(dtype_backend="pyarrow"),
+    "objects": lambda d: d.astype(object),
+    "objects with NA": lambda d: d.convert_dtypes().astype(object),
+    "decimal": lambda d: d.assign(exper=d.exper.map(Decimal, na_action="ignore")),
+    "boolean": lambda d: d.astype({"union": "boolean"}),
+    "object booleans": lambda d: d.astype({"union": "boolean"}).astype({"union": object}),
+    "string": lambda d: d.astype({"area": "string"}),
+    "category": lambda d: d.assign(area=pd.Categorical(d.area, ["east", "north", "south"])),
+    "dates": lambda d: d.assign(year=pd.to_datetime(d.year.astype(int).astype(str), format="%Y")),
+    "periods": lambda d: d.assign(year=pd.PeriodIndex(d.year.astype(int).astype(str), freq="Y")),
+    "index": lambda d: d.set_index(["nr", "year"]),
+    "index and columns": lambda d: d.set_index(["nr", "year"], drop=False),
+    "polars": lambda d: pl.from_pandas(d.convert_dtypes().astype({"union": "boolean"})),
+    "polars long ids": lambda d: pl.from_pandas(d.assign(nr=d.nr.astype("Int64") + 2**60)),
+}
+
+
+@pytest.mark.parametrize("hold", HELD.values(), ids=HELD)
+def test_every_dtype_gives_the_fit_of_plain_pandas(men, hold):
+    plain, other = fit(men), fit(hold(men))
+    assert (other.dropped_rows, other.n_entities) == (5, 50)
+    pd.testing.assert_frame_equal(other.params, plain.params, atol=1e-8)
+    assert_allclose(other.predict(hold(men)), plain.predict(men), atol=1e-8)
+
+
+def test_int8_does_not_overflow(wages):
+    assert wages.exper.max() ** 2 > 127
+    narrow, wide = (
+        fit(wages.astype({"exper": dtype}), "lwage ~ exper + I(exper**2) + exper:educ")
+        for dtype in ("int8", float)
+    )
+    assert_allclose(narrow.params, wide.params)
+
+
+@pytest.mark.parametrize("dtype", ["datetime64[ns]", "datetime64[s]", "date32[pyarrow]", object])
+def test_a_date_regressor_counts_days(panel, dtype):
+    panel["days"] = 18_000 + 30 * panel.t
+    panel["date"] = pd.to_datetime(panel.days, unit="D").astype(dtype)
+    dated, counted = (pq.PanelLS(f"y ~ {name}", panel, "id").fit() for name in ("date", "days"))
+    assert_allclose(dated.params, counted.params)
+
+
+def test_the_first_stated_category_is_the_base(panel):
+    order = ["c", "a", "b"]
+    ours = panel.assign(kind=pd.Categorical(panel.kind, order))
+    theirs = pl.from_pandas(panel).with_columns(pl.col("kind").cast(pl.Enum(order)))
+    for data in (ours, theirs):
+        params = pq.PooledLS("y ~ kind", data).fit().params["mean"]
+        assert params.index.tolist() == ["Intercept", "kind[T.a]", "kind[T.b]"]
+        assert params.Intercept == pytest.approx(panel.y[panel.kind == "c"].mean())
+
+
+@pytest.mark.parametrize("value", ["1,5", ".", "$2", "12%", "1.234.567,8", "−3", "n/a"])
+@pytest.mark.parametrize("formula", ["y ~ hours", "hours ~ x"])
+def test_numbers_as_text_are_refused_with_the_value(panel, formula, value):
+    panel["hours"] = panel.t.astype(str).mask(panel.index == 50, value)
+    with pytest.raises(pq.DataError, match="hours holds numbers as text") as caught:
+        pq.QuantReg(formula, panel)
+    assert repr(value) in str(caught.value)
+
+
+@pytest.mark.parametrize("pattern", ["{},5", " {}", "−{}", "({})", "1.00{}.000", "{} €"])
+def test_a_whole_column_of_numbers_as_text_is_refused_unless_categorical(panel, pattern):
+    panel["hours"] = panel.t.map(pattern.format)
+    with pytest.raises(pq.DataError, match=r"hours holds numbers as text.*C\(hours\)"):
+        pq.QuantReg("y ~ hours", panel)
+    as_text, as_numbers = (pq.PooledLS(f"y ~ C({c})", panel).fit() for c in ("hours", "t"))
+    assert_allclose(as_text.params, as_numbers.params)
+
+
+def test_age_bands_are_categories(panel):
+    panel["age"] = panel.kind.map({"a": "18-24", "b": "25-34", "c": "35+"})
+    assert pq.QuantReg("y ~ age", panel).panel.terms[1:] == ("age[T.25-34]", "age[T.35+]")
+
+
+def test_a_category_with_a_stray_space_is_refused(panel):
+    panel.loc[4, "kind"] = "b "
+    with pytest.raises(pq.DataError, match=r"kind holds both .*'b '"):
+        pq.QuantReg("y ~ kind", panel)
+
+
+def test_a_missing_value_does_not_turn_year_labels_into_floats(panel):
+    panel["t"] = panel.t.mask(panel.index == 0)
+    assert pq.QuantReg("y ~ C(t)", panel).panel.terms[1] == "C(t)[T.1]"
+
+
+def test_what_is_not_one_column_of_real_numbers_is_refused(panel):
+    with pytest.raises(pq.DataError, match="outcome must be one numeric column"):
+        pq.QuantReg("kind ~ x", panel)
+    with pytest.raises(pq.DataError, match="x holds complex"):
+        pq.QuantReg("y ~ x", panel.assign(x=panel.x + 1j))
+    with pytest.raises(pq.DataError, match="several columns named 'x'"):
+        pq.QuantReg("y ~ x", panel.rename(columns={"v": "x"}))
+    with pytest.raises(pq.DataError, match="DataFrame, not ndarray"):
+        pq.QuantReg("y ~ x", panel.to_numpy())

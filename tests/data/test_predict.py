@@ -1,0 +1,86 @@
+"""New rows are coded as the sample was."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import pqr_cvx as pq
+
+
+def fit(data, terms="x + kind", **options):
+    return pq.PanelQR(f"y ~ {terms}", data, "id", quantiles=[0.3, 0.6], **options).fit(pq.L2(0.3))
+
+
+@pytest.mark.parametrize(
+    "terms",
+    ["x + v", "kind*x", "C(t)", "C(t) + t:x", "scale(x)", "poly(x, 2)", "bs(x, df=4)", "C(x > 0)"],
+)
+@pytest.mark.parametrize("effects", ["shared", "by_quantile"])
+def test_a_few_old_rows_get_their_fitted_values(panel, terms, effects):
+    result, rows = fit(panel, terms, effects=effects), [40, 3]
+    predicted = result.predict(panel.drop(columns="y").loc[rows])
+    pd.testing.assert_frame_equal(predicted, result.fitted_values.loc[rows])
+
+
+def test_individual_means_are_those_of_the_sample(panel):
+    result = fit(panel, "x + z", correlated=True)
+    assert_allclose(result.predict(panel.loc[[40]]), result.fitted_values.loc[[40]])
+    twin = panel[panel.id == 107]
+    expected = result.fitted_values.loc[twin.index] - result.effects[107]
+    assert_allclose(result.predict(twin.assign(id=-1), unseen="zero"), expected)
+
+
+def test_a_new_individual_needs_an_explicit_choice(panel):
+    result, new = fit(panel), pd.DataFrame({"id": [100, 5], "x": 2.0, "kind": "b"})
+    with pytest.raises(pq.DataError, match=r'id = 5 was not in the fitted sample.*unseen="zero"'):
+        result.predict(new)
+    pooled = result.params.T @ [1, 2, 1, 0]
+    assert_allclose(result.predict(new, unseen="zero"), [pooled + result.effects[100], pooled])
+    assert result.predict(new, unseen="nan")[0.3].isna().tolist() == [False, True]
+
+
+def test_a_known_id_held_as_text_is_not_taken_for_a_new_one(panel):
+    with pytest.raises(pq.DataError, match="'100' is in the fitted sample with another type"):
+        fit(panel).predict(panel.astype({"id": str}), unseen="zero")
+
+
+@pytest.mark.parametrize(
+    ("terms", "column", "value"), [("kind", "kind", "d"), ("C(t)", "t", 9), ("C(t) + t:x", "t", 9)]
+)
+def test_a_new_category_is_never_coded_as_the_base(panel, terms, column, value):
+    result, new = fit(panel, terms), panel.head(2).copy()
+    new.loc[1, column] = value
+    for unseen in ("raise", "zero"):
+        with pytest.raises(pq.DataError, match=rf'{column} has the value .?{value}.*unseen="nan"'):
+            result.predict(new, unseen=unseen)
+    assert_allclose(result.predict(new, unseen="nan"), [result.fitted_values.loc[0], [np.nan] * 2])
+
+
+def test_a_category_may_come_back_as_plain_numbers(panel):
+    result = fit(panel.astype({"t": "category"}), "t")
+    for dtype in (int, float):
+        assert_allclose(result.predict(panel.astype({"t": dtype})), result.fitted_values)
+
+
+def test_an_incomplete_row_gets_nan(panel):
+    new = panel.head(4).assign(
+        x=[1, np.nan, 1, 1], kind=["a", "a", None, "a"], id=[100] * 3 + [None]
+    )
+    assert fit(panel).predict(new)[0.3].isna().tolist() == [False, True, True, True]
+
+
+def test_a_term_that_pools_rows_is_not_recomputed_on_new_ones(panel):
+    with pytest.raises(pq.DataError, match=r"I\(x - x.mean\(\)\) depends on the other rows"):
+        fit(panel, "I(x - x.mean())").predict(panel.head(2))
+
+
+def test_an_unidentified_coefficient_predicts_nothing(panel):
+    result = pq.PanelQR("y ~ x + z", panel, "id").fit(pq.L1(0))
+    assert_allclose(result.predict(panel), result.fitted_values)
+    assert result.predict(panel.assign(z=panel.z + 1)).isna().all(axis=None)
+
+
+def test_a_pooled_fit_needs_no_ids(panel):
+    result = pq.QuantReg("y ~ x", panel, "id").fit()
+    assert_allclose(result.predict(pd.DataFrame({"x": [2]})), [[1, 2] @ result.params])

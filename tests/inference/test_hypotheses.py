@@ -1,0 +1,92 @@
+"""Wald tests, intervals and bands."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import pqr_cvx as pq
+
+
+@pytest.fixture
+def quartiles(engel):
+    return pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5, 0.75]).fit()
+
+
+def test_equal_slopes_matches_anova_rq(quartiles):
+    fit = quartiles.asymptotic()
+    spelt_out = fit.wald_test("income[0.25] = income[0.5], income[0.75] - income[.25] = 0")
+    for test in (fit.test_equal_slopes(), fit.test_equal_slopes("income"), spelt_out):
+        assert (test.statistic, test.df) == (pytest.approx(15.557, abs=5e-4), (2, 703))
+        assert test.pvalue == pytest.approx(stats.f.sf(test.statistic, 2, 703))
+
+
+@pytest.mark.parametrize(
+    "hypothesis", ["income[0.5] = 0.5", "2 * income[0.5] - 1 = 0", "income[0.5] = 5e-1"]
+)
+def test_one_restriction_is_a_squared_t_ratio(quartiles, hypothesis):
+    t = (0.56018055 - 0.5) / 0.02827721  # from R
+    assert quartiles.asymptotic().wald_test(hypothesis).statistic == pytest.approx(t**2, rel=1e-5)
+
+
+def test_a_bare_name_is_tested_at_every_quantile(quartiles):
+    fit = quartiles.bootstrap(50)
+    gap, cov = fit.params.loc["income"] - 0.5, fit.draws["income"].cov()
+    hotelling = gap @ np.linalg.solve(cov, gap) * (50 - 3) / (3 * 49)
+    test = fit.wald_test("income = 0.5")
+    assert (test.statistic, test.df) == (pytest.approx(hotelling), (3, 47))
+
+
+def test_least_squares_gives_the_classical_f_test(panel):
+    full, short = (pq.PooledLS(f, panel).fit() for f in ("y ~ x + kind + I(x**2)", "y ~ x"))
+    classical = (short.objective / full.objective - 1) * (len(panel) - 5) / 3
+    test = full.asymptotic().wald_test("kind[T.b] = 0, kind[T.c] = 0, I(x**2) = 0")
+    assert (test.statistic, test.df) == (pytest.approx(classical), (3, len(panel) - 5))
+
+
+@pytest.mark.parametrize(
+    ("hypothesis", "message"),
+    [
+        ("incme = 0", "Did you mean 'income'"),
+        ("income[0.3] = 0", "0.25, 0.5, 0.75"),
+        ("income * Intercept = 0", "linear equations"),
+        ("income[0.5] = 0, income[0.5] = 1", "repeat one another"),
+    ],
+)
+def test_a_hypothesis_that_cannot_be_tested_is_refused(quartiles, hypothesis, message):
+    with pytest.raises(pq.PqrError, match=message):
+        quartiles.asymptotic().wald_test(hypothesis)
+
+
+def test_normal_and_percentile_intervals(quartiles):
+    fit = quartiles.bootstrap(99)
+    b, se = fit.params.to_numpy().ravel(), fit.draws.std().to_numpy()
+    assert_allclose(fit.conf_int(0.9), np.c_[b - 1.644853627 * se, b + 1.644853627 * se])
+    assert_allclose(fit.conf_int(0.9, "percentile").T, np.sort(fit.draws, axis=0)[[4, 94]])
+    assert_allclose(fit.pvalues.to_numpy().ravel(), 2 * stats.norm.sf(abs(b / se)), atol=1e-12)
+    assert_allclose(fit.cov_params(), fit.draws.cov())
+
+
+def test_a_uniform_band_covers_all_quantiles_at_once(engel):
+    fit = pq.QuantReg("foodexp ~ income", engel, quantiles=np.arange(1, 10) / 10).fit().asymptotic()
+    band, cov = fit.conf_int(0.9, "uniform").loc["income"], fit.cov_params().loc["income", "income"]
+    draws = np.random.default_rng(1).multivariate_normal(fit.params.loc["income"], cov, 20_000)
+    inside = (band.lower.to_numpy() < draws) & (draws < band.upper.to_numpy())
+    assert inside.all(axis=1).mean() == pytest.approx(0.9, abs=0.01)
+
+
+def test_intervals_need_their_ingredients(quartiles):
+    with pytest.raises(pq.InferenceError, match="no standard errors yet"):
+        quartiles.conf_int()
+    with pytest.raises(pq.InferenceError, match="needs bootstrap draws"):
+        quartiles.asymptotic().conf_int(method="percentile")
+    with pytest.raises(pq.DataError, match=r"such as 0\.95"):
+        quartiles.asymptotic().conf_int(95)
+
+
+@pytest.mark.parametrize(("rho", "rejects"), [(0, False), (1, True)])
+def test_shrinkage_bias_is_found_when_effects_correlate_with_x(rho, rejects):
+    data = pq.simulate.Design(n=150, rho=rho, invariant=True).draw(0)
+    test = pq.PanelQR("y ~ x + z", data, "id").fit(pq.L1(1)).test_shrinkage_bias(reps=60)
+    assert test.df[0] == 1  # fixed effects cannot speak about z
+    assert test.pvalue < 0.001 if rejects else test.pvalue > 0.05

@@ -1,0 +1,81 @@
+"""Plots draw the results' numbers on the axes given, and change nothing else."""
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import pqr_cvx as pq
+
+
+def model(data):
+    return pq.PanelQR("y ~ x", data, "id", quantiles=[0.6, 0.3])
+
+
+PLOTS = {
+    "process": lambda d, ax: model(d).fit().bootstrap(3).plot("x", ax=ax),
+    "effects": lambda d, ax: model(d).fit().plot_effects(ax=ax),
+    "effects by quantile": lambda d, ax: (
+        pq.PanelQR("y ~ x", d, "id", quantiles=[0.3, 0.6], effects="by_quantile")
+        .fit()
+        .plot_effects(ax=ax)
+    ),
+    "path": lambda d, ax: model(d).path(pq.L1()).plot("x", ax=ax),
+    "path of effects": lambda d, ax: model(d).path(pq.L1()).plot_effects(ax=ax),
+    "sweep": lambda d, ax: model(d).sweep_weights().plot("x", against=0.3, ax=ax),
+    "choice": lambda d, ax: model(d).select(pq.L1()).plot(ax=ax),
+    "criterion": lambda d, ax: pq.GroupedQR("y ~ x", d, "id").fit().plot_criterion(ax=ax),
+    "merging": lambda d, ax: pq.GroupedQR("y ~ x", d, "id").fit().plot_path(ax=ax),
+}
+
+
+@pytest.mark.parametrize("plot", PLOTS.values(), ids=PLOTS)
+def test_a_plot_uses_the_axes_given_and_leaves_the_style_alone(panel, plot):
+    figure, ax = plt.subplots()
+    style = mpl.rcParams.copy()
+    assert plot(panel, ax) is ax
+    assert ax.has_data() and ax.get_xlabel() and ax.get_ylabel()
+    assert plt.get_fignums() == [figure.number]
+    assert plot(panel, None).figure is not figure
+    assert mpl.rcParams == style
+
+
+def test_an_overlay_draws_estimates_in_order_of_tau_with_their_band(panel):
+    fit, mean = model(panel).fit().bootstrap(5), pq.PanelLS("y ~ x", panel, "id").fit()
+    ax = pq.plot({"Quantiles": fit, "Mean": mean}, "x", level=0.8)
+    assert_allclose(ax.lines[0].get_xydata(), fit.params.loc["x"].sort_index().reset_index())
+    assert_allclose(ax.lines[1].get_ydata(), mean.params.loc["x", "mean"])
+    band = np.unique(ax.collections[0].get_paths()[0].vertices[:, 1])
+    assert_allclose(band, np.sort(fit.conf_int(0.8).loc["x"], axis=None))
+
+
+def test_a_level_with_no_band_to_draw_is_refused(panel):
+    with pytest.raises(pq.InferenceError, match="no standard errors"):
+        pq.plot([model(panel).fit()], "x", level=0.8)
+
+
+def test_a_path_draws_each_quantile_under_its_own_label(panel):
+    path = model(panel).path(pq.L1(), [1, 0, 0.5])
+    lines = {line.get_label(): line.get_xydata() for line in path.plot("x").lines}
+    for tau in (0.3, 0.6):
+        assert_allclose(lines[f"τ = {tau}"], path.coef("x")[tau].sort_index().reset_index())
+
+
+def test_names_are_neither_typeset_nor_hidden(panel):
+    name = "_cost $^$ in %"  # as mathematics this would not even draw
+    fit = pq.QuantReg(f"y ~ `{name}`", panel.rename(columns={"x": name})).fit()
+    ax = pq.plot({name: fit, "other": fit}, name)
+    ax.figure.canvas.draw()
+    assert ax.get_ylabel().endswith(r"_cost \$^\$ in %")
+    assert len(ax.get_legend().get_texts()) == 2
+
+
+def test_intervals_at_one_quantile_do_not_hide_each_other(panel):
+    fits = [
+        estimator("y ~ x", panel, "id").fit().bootstrap(3) for estimator in (pq.PanelQR, pq.Canay)
+    ]
+    ax = pq.plot(fits, "x")
+    left, right = (line.get_xdata()[0] for line in ax.lines)
+    assert left < 0.5 < right
+    assert ax.get_xticks().tolist() == [0.5]

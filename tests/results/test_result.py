@@ -1,0 +1,114 @@
+"""What a result reports, and that it stays as it was made."""
+
+import dataclasses
+import pickle
+
+import cloudpickle
+import cvxpy as cp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import pqr_cvx as pq
+
+
+@pytest.fixture
+def fit(panel):
+    panel.loc[0, "x"] = np.nan
+    options = {"quantiles": [0.6, 0.5, 0.4], "quantile_weights": [1, 2, 1]}
+    return pq.PanelQR("y ~ x + v + z", panel, "id", "t", **options).fit(pq.L1(0.7))
+
+
+def test_the_summary_states_how_the_fit_was_made(fit):
+    facts, fitted = dict(fit.summary().facts), fit.fitted_values.dropna().sort_index(axis=1)
+    crossing = (fitted.diff(axis=1) < -1e-6).any(axis=1).mean()
+    assert crossing > 0
+    assert facts == {
+        "Outcome": "y",
+        "Rows": "117: n = 24 (id), T = 2 to 7 (mean 4.9)",
+        "Dropped": "1 row with missing values",
+        "Penalty": "L1(0.7), λ = 0.7",
+        "Zero effects": f"{(fit.effects.abs() < 1e-6).sum()} of 24",
+        "Quantile weights": "0.25, 0.5, 0.25",
+        "Crossing quantiles": f"{crossing:.2%} of rows",
+        "Solver": f"structured, objective {fit.objective:.8g}",
+    }
+    for shown in (repr(fit), fit._repr_html_()):
+        for part in (*facts.values(), "Pseudo-R²", "only by the penalty: z.", ".bootstrap()"):
+            assert part in shown
+
+
+def test_the_summary_shows_r_s_numbers(engel):
+    text = str(pq.QuantReg("foodexp ~ income", engel).fit().asymptotic().summary(digits=5))
+    assert "income 0.56018*** (0.02828)" in " ".join(text.split())
+    assert "asymptotic, nid" in text
+
+
+def test_pseudo_r2_is_one_less_the_ratio_of_losses(panel, lp):
+    fit = pq.QuantReg("y ~ x", panel, quantiles=[0.2, 0.7], weights="w").fit()
+    for tau, r2 in fit.pseudo_r2.items():
+        full, null = (lp(panel, names, [tau], weights="w")[0] for names in (["x"], []))
+        assert r2 == pytest.approx(1 - full / null)
+    ordinary = pq.PooledLS("y ~ x", panel).fit().pseudo_r2["mean"]
+    assert ordinary == pytest.approx(panel.y.corr(panel.x) ** 2)
+
+
+def test_tidy_agrees_with_the_wide_frames(fit):
+    fit = fit.bootstrap(5)
+    tidy = fit.tidy().set_index(["term", "quantile"])
+    for name, wide in {
+        "estimate": fit.params,
+        "std_error": fit.std_errors,
+        "p_value": fit.pvalues,
+    }.items():
+        assert tidy[name].to_dict() == wide.stack().to_dict()
+    assert_allclose(tidy[["conf_low", "conf_high"]], fit.conf_int())
+
+
+def test_inference_makes_a_new_result(fit):
+    assert fit.bootstrap(3).params.equals(fit.params)
+    with pytest.raises(pq.InferenceError, match=r"fit = fit\.bootstrap\(\)"):
+        _ = fit.std_errors
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        fit.params = None
+
+
+@pytest.mark.parametrize(
+    "name", ["params", "effects", "resids", "fitted_values", "std_errors", "pvalues", "draws"]
+)
+def test_editing_a_returned_frame_leaves_the_result_alone(fit, name):
+    fit = fit.bootstrap(3)
+    frame = getattr(fit, name)
+    before = frame.copy(deep=True)
+    frame.iloc[:] = 99.0
+    assert getattr(fit, name).equals(before)
+
+
+FITS = {
+    "lambda": lambda d: pq.PanelQR(
+        "y ~ scale(x) + kind + twice(v)", d, "id", context={"twice": lambda v: 2 * v}
+    ).fit(pq.Custom(lambda a: cp.sum(cp.huber(a, 0.1)), 2)),
+    "constraint": lambda d: pq.QuantReg("y ~ x", d, constraints=lambda v: [v.slopes <= 0]).fit(),
+    "canay": lambda d: pq.Canay("y ~ x", d, "id").fit(),
+    "grouped": lambda d: pq.GroupedQR("y ~ x", d, "id", n_groups=2, starts=2).fit(),
+    "jackknife": lambda d: pq.PanelLS("y ~ x", d, "id", "t").fit().jackknife(),
+}
+
+
+@pytest.mark.parametrize("make", FITS.values(), ids=FITS)
+def test_a_pickled_result_can_still_predict_and_resample(panel, make):
+    fit = make(panel)
+    copy = pickle.loads(cloudpickle.dumps(fit))
+    assert repr(copy) == repr(fit)
+    pd.testing.assert_frame_equal(copy.predict(panel.head(3)), fit.predict(panel.head(3)))
+    pd.testing.assert_frame_equal(copy.bootstrap(3).draws, fit.bootstrap(3).draws)
+
+
+def test_a_result_without_a_lambda_needs_only_pickle(fit):
+    assert repr(pickle.loads(pickle.dumps(fit))) == repr(fit)
+
+
+def test_a_pooled_fit_has_no_effects(engel):
+    with pytest.raises(pq.DataError, match="no individual effects"):
+        _ = pq.QuantReg("foodexp ~ income", engel).fit().effects

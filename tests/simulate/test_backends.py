@@ -1,0 +1,54 @@
+"""Serial, parallel and Dask runs give the same numbers, with a lambda as the penalty."""
+
+import os
+
+import cvxpy as cp
+import pytest
+from distributed import Client, LocalCluster
+from joblib import parallel_config
+from pandas.testing import assert_frame_equal
+
+import pqr_cvx as pq
+
+HUBER = pq.Custom(lambda a: cp.sum(cp.huber(a, 0.5)), 0.4)
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"n_workers": 2, "threads_per_worker": 1, "processes": True}
+    with (
+        LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **options) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+def simulate(n_jobs):
+    """The penalty's draws, and the processes that made them."""
+    estimators = {"Huber": HUBER, "process": lambda _: {"pid": os.getpid()}}
+    draws = pq.simulate.run(pq.simulate.Design(n=10), estimators, reps=45, n_jobs=n_jobs).draws
+    return draws[draws.term != "pid"], set(draws.estimate[draws.term == "pid"])
+
+
+def test_worker_processes_repeat_the_serial_simulation():
+    draws, pids = simulate(2)
+    assert os.getpid() not in pids
+    assert_frame_equal(draws, simulate(None)[0], check_exact=True)
+
+
+def test_dask_repeats_the_serial_simulation(client):
+    with parallel_config("dask"):
+        draws, pids = simulate(-1)
+    assert pids <= set(client.run(os.getpid).values())
+    assert_frame_equal(draws, simulate(None)[0], check_exact=True)
+
+
+def test_dask_repeats_the_serial_bootstrap(client, panel):
+    def tasks_run():
+        return sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+    fit, before = pq.PanelQR("y ~ x + kind", panel, "id").fit(HUBER), tasks_run()
+    with parallel_config("dask"):
+        draws = fit.bootstrap(24, seed=1, n_jobs=-1).draws
+    assert tasks_run() > before
+    assert_frame_equal(draws, fit.bootstrap(24, seed=1).draws, check_exact=True)
