@@ -33,13 +33,10 @@ def run(study: Study) -> None:
     figure.legend(loc="outside lower center", ncols=2, frameon=False, handlelength=3.5)
     study.save_figure("union_premium", figure, frame)
 
-    table = pd.DataFrame(
-        {"Estimator": name, "Setting": setting}
-        | {f"τ = {tau:g}": value for tau, value in fit.params.loc["union"].items()}
-        for name, (fit, setting) in fits.items()
-    )
-    study.save_table("table", table, pq.Table.from_frame(table, 3))
-    median = table.set_index("Estimator")["τ = 0.5"]
+    premium = frame.pivot(index="quantile", columns="estimator", values="estimate")[list(fits)]
+    table, median = premium.rename(index=str).reset_index(names="τ"), premium.T[0.5]
+    settings = " ".join(f"{name}: {setting}." for name, (_, setting) in fits.items() if setting)
+    study.save_table("table", table, pq.Table.from_frame(table, 3, notes=[settings]))
     study.save_report(
         "The union premium under six estimators",
         [
@@ -48,6 +45,7 @@ def run(study: Study) -> None:
             "take the λ chosen by cross-validation over periods, and the groups come from Gu and "
             f"Volgushev's criterion. The band is pointwise, from {reps} bootstrap draws.",
             table,
+            settings,
             f"At the median the premium runs from {median.min():.3f} ({median.idxmin()}) to "
             f"{median.max():.3f} ({median.idxmax()}).",
             "![The union premium by quantile](union_premium.png)",

@@ -47,7 +47,7 @@ def run(study: Study) -> None:
             "ours_se": summary.mean_se / (2 * np.sqrt(mean)).where(squared, 1),
         }
     ).merge(theirs, on=["T", "statistic"])
-    shown = table.assign(statistic=table.statistic.map(STATISTICS))
+    shown = table.assign(statistic=table.statistic.map(STATISTICS)).round(3)
     shown = shown.set_axis(["T", "Statistic", "Ours", "(s.e.)", "Published"], axis=1)
     note = f"n = 60, τ = 0.5, {reps:,} replications, with Monte Carlo standard errors."
     study.save_table("table", table, pq.Table.from_frame(shown, 3, notes=[note]))
@@ -58,7 +58,7 @@ def run(study: Study) -> None:
             f"with normal errors. {note} {failure_note(simulation)}",
             shown,
             _verdict(table, reps),
-            "Our search differs from theirs in three ways. Its grid of λ follows the units of y, "
+            "Our search adapts theirs. Its grid of λ follows the units of y, "
             "a first-step effect that is an interval is taken at its midpoint, and exactly fitted "
             "rows are left out of the sparsity that prices a group. Coverage is that of the "
             'refit\'s 95% "nid" interval, which takes the groups as known.',

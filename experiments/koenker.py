@@ -9,6 +9,10 @@ from pqr_cvx.experiments.study import Study, failure_note, published
 PUBLISHED_REPS = 400
 TOLERANCE = 0.15
 MOST_FIGURE_REPS = 200  # the figure has more cells than the tables, and needs less precision
+HEAVY_TAILS = (
+    "t₃ has no fourth moment, so a few hundred replications tend to understate the RMSE of least "
+    "squares. Its variance is 3, so the true RMSE is √3 times the one under normal errors."
+)
 
 
 def run(study: Study) -> None:
@@ -88,8 +92,9 @@ def _verdict(cells: pd.DataFrame) -> list[str | pd.DataFrame]:
     noise = far.rmse_se * (1 + far.reps / PUBLISHED_REPS) ** 0.5
     shown = far[["model", "errors", "estimator", "rmse", "published_rmse"]]
     shown = shown.assign(z=((far.rmse - far.published_rmse) / noise).map("{:+.1f}".format))
+    heavy = ((far.errors == "t3") & far.estimator.str.contains("LS")).any()
     return [
         f"{text} Both sides are Monte Carlo estimates. For the cells outside, z is the gap in "
-        "standard errors of the difference.",
+        "standard errors of the difference." + f" {HEAVY_TAILS}" * bool(heavy),
         shown.set_axis(["Model", "Errors", "Estimator", "Ours", "Published", "z"], axis=1),
     ]

@@ -16,15 +16,13 @@ LAWS = {"normal": "Gaussian", "t3": "Heavy-tailed", "sparse": "Sparse", "grouped
 PERIODS = (5, 20)
 TARGETS = {"slope": "Median slope", "effects": "Effects"}
 BASELINE = "No penalty"
-# Each penalty at λ = 1, given the unpenalised effects, and the λ to try.
-PENALTIES: dict[str, tuple[Callable[[pd.Series], pq.Penalty], np.ndarray]] = {
-    "ℓ1": (lambda first: pq.L1(), 2.0 ** np.arange(-4, 3)),
-    "ℓ2": (lambda first: pq.L2(), 2.0 ** np.arange(-5, 2)),
-    "Adaptive ℓ1": (lambda first: pq.L1(weights=1 / (first.abs() + 0.01)), 2.0 ** np.arange(-5, 2)),
-    "Adaptive fused": (
-        lambda first: pq.Fused(adaptive=2, initial=first, neighbours=5),
-        2.0 ** np.arange(-5, 2),
-    ),
+STARS = "A star marks an RMSE within two paired standard errors of the least."
+# Each penalty at λ = 1, given the unpenalised effects.
+PENALTIES: dict[str, Callable[[pd.Series], pq.Penalty]] = {
+    "ℓ1": lambda first: pq.L1(),
+    "ℓ2": lambda first: pq.L2(),
+    "Adaptive ℓ1": lambda first: pq.L1(weights=1 / (first.abs() + 0.01)),
+    "Adaptive fused": lambda first: pq.Fused(adaptive=2, initial=first, neighbours=5),
 }
 
 
@@ -34,7 +32,7 @@ def _squared_errors(name: str, lams: np.ndarray, data: pd.DataFrame) -> dict[str
         "y ~ x", data, "id", "t", quantiles=[0.25, 0.5, 0.75], quantile_weights=[1, 2, 1]
     )
     free, truth, errors = model.fit(), data.groupby("id").effect.first(), {}
-    fits = [free] if name == BASELINE else model.path(PENALTIES[name][0](free.effects), lams)
+    fits = [free] if name == BASELINE else model.path(PENALTIES[name](free.effects), lams)
     for lam, fit in zip(lams, fits, strict=True):
         errors[f"slope {lam}"] = fit.params[0.5]["x"] ** 2  # the true slope is zero
         # The intercept can take any common shift of the effects, so a shift is no error.
@@ -45,8 +43,8 @@ def _squared_errors(name: str, lams: np.ndarray, data: pd.DataFrame) -> dict[str
 def run(study: Study) -> None:
     reps = study.replications(200, 10)
     designs = {f"{law} {T}": pq.simulate.Design(T=T, effects=law) for T in PERIODS for law in LAWS}
-    grids = {name: lams[:: 3 if study.quick else 1] for name, (_, lams) in PENALTIES.items()}
-    grids = {BASELINE: np.zeros(1)} | grids
+    grid = 2.0 ** np.arange(-5, 6, 3 if study.quick else 1)
+    grids = {BASELINE: np.zeros(1)} | dict.fromkeys(PENALTIES, grid)
     estimators = {name: partial(_squared_errors, name, lams) for name, lams in grids.items()}
     simulation = study.simulate("penalties", designs, estimators, reps)
     draws = simulation.draws
@@ -58,9 +56,10 @@ def run(study: Study) -> None:
 
     blocks: list[str | pd.DataFrame] = []
     for target, title in TARGETS.items():
-        shown = _ranking(table[table.target == target])
-        note = f"RMSE, {title.lower()}. n = 50, {reps:,} replications."
-        study.save_table(target, shown, pq.Table.from_frame(shown, 3, notes=[note]))
+        rows = table[table.target == target]
+        shown = _ranking(rows)
+        note = f"RMSE, {title.lower()}. n = 50, {reps:,} replications. {STARS}"
+        study.save_table(target, rows, pq.Table.from_frame(shown, notes=[note]))
         blocks += [f"## {title}: RMSE", shown]
     study.save_report(
         "Which penalty wins",
@@ -70,12 +69,10 @@ def run(study: Study) -> None:
             f"2 and 3 in equal shares. {reps:,} replications. {failure_note(simulation)}",
             "Each penalty gets the λ on its grid that does best against the truth, so this "
             "compares penalties and not rules for choosing λ. That λ is chosen on the even "
-            "replications and scored on the odd ones, and the reverse. The last column names the "
-            "least RMSE, then every penalty within two paired standard errors of it.",
+            f"replications and scored on the odd ones, and the reverse. {STARS}",
             *blocks,
             "![RMSE relative to no penalty](penalties.png)",
         ],
-        digits=3,
     )
 
 
@@ -104,8 +101,8 @@ def _compare(draws: pd.DataFrame) -> pd.DataFrame:
 def _ranking(table: pd.DataFrame) -> pd.DataFrame:
     rows = [
         {"Effects": LAWS[str(law)], "T": T}
-        | dict(zip(cell.penalty, cell.rmse, strict=True))
-        | {"Best": ", ".join(cell[cell.tied_for_best].sort_values("rmse").penalty)}
+        | {row.penalty: f"{row.rmse:.3f}" + "*" * row.tied_for_best for _, row in cell.iterrows()}
+        | {"Least": cell.penalty.iloc[cell.rmse.argmin()]}
         for (T, law), cell in table.groupby(["T", "effects"], sort=False)
     ]
     return pd.DataFrame(rows)
