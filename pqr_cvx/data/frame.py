@@ -1,5 +1,6 @@
 """Columns as users hold them become plain NumPy-backed ones."""
 
+import unicodedata
 from collections.abc import Hashable
 from typing import Any
 
@@ -7,10 +8,11 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from pqr_cvx.arguments import nearest
+from pqr_cvx.arguments import listing, nearest
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
 
+INVISIBLE = " \t\r\n\0\u200b\ufeff"
 DECORATION = r"[\s,.%$€£'’()−]|^-|-$"  # what a spreadsheet puts in and around a number's digits
 
 
@@ -49,23 +51,35 @@ def column(frame: pd.DataFrame, name: Hashable) -> pd.Series:
         return values
     if name is not None and name in frame.index.names:
         return pd.Series(frame.index.get_level_values(name), name=name)  # type: ignore[arg-type]
-    raise DataError(f"The data has no column {name!r}.{nearest(name, names(frame))}")
+    known = names(frame)
+    hint = nearest(name, known) or f" It has {listing(map(repr, known)) if known else 'none'}."
+    raise DataError(f"The data has no column {name!r}.{hint}")
 
 
 def labels(values: pd.Series) -> pd.Series:
-    """A column of ids or categories. Blank text, as Stata writes a missing string, is missing."""
+    """A column of ids or categories, in which no label is spelt in two ways.
+
+    Blank text, as Stata writes a missing string, is missing.
+    """
     if values.dtype.kind not in "OU":
         return values
-    levels = pd.Series(values.dropna().unique().tolist(), dtype=object)
-    bare = levels.astype(str).str.strip()
-    blank = (bare == "").to_numpy()
-    if len(twins := bare[bare.duplicated() & ~blank]):
-        one, other, *_ = levels[bare == twins.iloc[0]]
-        raise DataError(
-            f"{values.name} holds both {one!r} and {other!r}, which would count as different. "
-            "Make them one, as .astype('string').str.strip() does."
-        )
-    return values.mask(values.isin(levels[blank])) if blank.any() else values
+    declared = isinstance(values.dtype, pd.CategoricalDtype)
+    first: dict[str, Any] = {}
+    blanks, levels = [], values.unique()
+    for level in levels[~pd.isna(levels)].tolist():
+        key = unicodedata.normalize("NFKC", str(level)).strip(INVISIBLE)
+        if not key:
+            blanks.append(level)
+            continue
+        key = key if declared else key.casefold().removesuffix(".")
+        if (other := first.setdefault(key, level)) is not level:
+            raise DataError(
+                f"{values.name} holds both {other!a} and {level!a}, which would count as different."
+                " Give them one spelling and type."
+                + " If they do differ, use .astype('category')."
+                * (not declared)
+            )
+    return values.mask(values.isin(blanks)) if blanks else values
 
 
 def plain(values: pd.Series, categorical: bool = False) -> Any:

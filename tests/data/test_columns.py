@@ -104,10 +104,25 @@ def test_age_bands_are_categories(panel):
     assert pq.QuantReg("y ~ age", panel).panel.terms[1:] == ("age[T.25-34]", "age[T.35+]")
 
 
-def test_a_category_with_a_stray_space_is_refused(panel):
-    panel.loc[4, "kind"] = "b "
-    with pytest.raises(pq.DataError, match=r"kind holds both .*'b '"):
-        pq.QuantReg("y ~ kind", panel)
+@pytest.mark.parametrize(
+    "twin", ["café ", "Café", "café.", "cafe\u0301", "ｃafé", "café\0", "café\xa0"]
+)
+@pytest.mark.parametrize("formula", ["y ~ kind", "y ~ C(kind)"])
+def test_one_category_spelt_two_ways_is_refused(panel, formula, twin):
+    panel["kind"] = panel.kind.replace("b", "café").mask(panel.index == 4, twin)
+    with pytest.raises(pq.DataError, match="kind holds both"):
+        pq.QuantReg(formula, panel)
+
+
+def test_a_categorical_may_tell_labels_apart_by_case(panel):
+    panel["gene"] = panel.kind.map({"a": "AA", "b": "Aa", "c": "aa"}).astype("category")
+    by_gene, by_kind = (pq.PooledLS(f"y ~ {name}", panel).fit() for name in ("gene", "kind"))
+    assert_allclose(by_gene.params, by_kind.params)
+
+
+def test_a_file_read_with_the_wrong_separator_shows_its_one_column():
+    with pytest.raises(pq.DataError, match=r"no column 'y'\. It has 'id;year;y;x'"):
+        pq.QuantReg("y ~ x", pd.DataFrame({"id;year;y;x": ["1;1980;2;3"]}))
 
 
 def test_a_missing_value_does_not_turn_year_labels_into_floats(panel):
