@@ -115,7 +115,7 @@ def _pooled(
         psi = taus - 0.5 + 0.5 * np.sign(R) * (np.abs(R) > estimate.tolerance)
         J = _clustered(np.hstack([Z * column[:, None] for column in psi.T]), groups)
     cov = np.einsum("kai,kilj,lbj->akbl", breads, J.reshape(K, p, K, p), breads, optimize=True)
-    df, joint = (N - p, N * K) if groups is None else (groups.max(), groups.max() + 1)
+    df, joint = (N - p, N * K) if groups is None else (int(groups.max()), None)
     return Uncertainty(_named(kind, groups), cov.reshape(p * K, -1), df=df, joint_df=joint)
 
 
@@ -173,5 +173,5 @@ def _least_squares(
         raise InferenceError("The fit leaves no degrees of freedom for standard errors.")
     H = Z.T @ (Z * w[:, None])
     J = H * (w @ r**2) / df if groups is None else _clustered(Z * (w * r)[:, None], groups)
-    bread, df = panel.source.basis @ np.linalg.inv(H), df if groups is None else groups.max()
-    return Uncertainty(_named("iid", groups), bread @ J @ bread.T, df=df, joint_df=df + 1)
+    bread, df = panel.source.basis @ np.linalg.inv(H), df if groups is None else int(groups.max())
+    return Uncertainty(_named("iid", groups), bread @ J @ bread.T, df=df)

@@ -39,7 +39,8 @@ def wald(name: str, estimate: Array, spread: Uncertainty, R: Array, r: Array | f
         raise InferenceError("There is nothing to test, or the restrictions repeat one another.")
     distance = R @ estimate[at] - r
     if spread.draws is None:
-        cov, df, shrink = R @ spread.cov()[np.ix_(at, at)] @ R.T, spread.joint_df - q, 1.0
+        cov, shrink = R @ spread.cov()[np.ix_(at, at)] @ R.T, 1.0
+        df = spread.df if spread.joint_df is None else spread.joint_df - q
     else:
         draws = spread.draws[:, at] @ R.T
         draws = draws[~np.isnan(draws).any(axis=1)]

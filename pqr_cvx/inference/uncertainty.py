@@ -21,7 +21,7 @@ class Uncertainty:
     draws: Array | None = None  # (draws, coefficients); NaN where a draw cannot identify one
     failed: int = 0
     df: float = np.inf  # of the t distribution behind p-values and intervals
-    joint_df: float = np.inf  # observations times quantiles, for the F test's denominator
+    joint_df: float | None = None  # an F test's denominator has this less one per restriction
 
     @cached_property
     def std_errors(self) -> Array:

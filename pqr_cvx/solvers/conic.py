@@ -1,6 +1,7 @@
 """cvxpy expressions as matrices. The only module that touches cvxpy's internals."""
 
 import hashlib
+import operator
 import threading
 import warnings
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
+from cvxpy.atoms.affine.promote import Promote
 from cvxpy.reductions.solvers.conic_solvers.clarabel_conif import dims_to_solver_cones
 from scipy import sparse
 
@@ -48,7 +50,11 @@ def compile_problem(
     """cvxpy's own compilation, with the columns of the leading variables first and in order."""
     # The zero term gives every leading variable its columns, used or not.
     anchor = sum(0 * cp.sum(variable) for variable in leading)
-    problem = cp.Problem(cp.Minimize(cp.sum(objective) + anchor), constraints)
+    links: list[cp.Constraint] = []
+    goal, *rest = (
+        _name_repeats(node, links) for node in (cp.sum(objective + anchor), *constraints)
+    )
+    problem = cp.Problem(cp.Minimize(goal), rest + links)
     if problem.is_mixed_integer():
         raise PenaltyError("Penalties and constraints cannot use integer or boolean variables.")
     with LOCK, warnings.catch_warnings():
@@ -63,6 +69,20 @@ def compile_problem(
     A.eliminate_zeros()
     P = sparse.csc_array((size, size)) if P is None else P
     return Conic(P, data["c"][order], float(inverse[-1]["offset"]), A, data["b"], data["dims"])
+
+
+def _name_repeats(node: Any, links: list[cp.Constraint]) -> Any:
+    """The same expression, with a variable for each affine value that is broadcast.
+
+    cvxpy would write the mean in ``a - cp.mean(a)`` out in every row: n² entries in place of 3n.
+    """
+    args = [_name_repeats(arg, links) for arg in node.args]
+    broadcast = isinstance(node, Promote | cp.broadcast_to) and args[0].args
+    if broadcast and node.is_affine() and node.variables():
+        name = cp.Variable(args[0].shape)
+        links.append(name == args[0])
+        args = [name]
+    return node if all(map(operator.is_, args, node.args)) else node.copy(args)
 
 
 def fingerprint(node: Any, seen: dict[int, int]) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse.linalg import lsqr
 
 from pqr_cvx.solvers.conic import LOCK, Conic, compile_problem, fingerprint
 from pqr_cvx.solvers.scaling import Scaled, leading
@@ -18,7 +19,6 @@ KEEP_ENTRIES = 3_000_000  # matrix entries, over all kept problems but the newes
 class Terms:
     """What is known about a penalty with its largest λ set to one."""
 
-    linear: bool
     level_free: bool  # whether a constant can move between the effects and the intercepts
     presolved: Presolved | None  # None when it needs cones
     entries: int
@@ -54,11 +54,16 @@ def compiled_terms(scaled: Scaled) -> tuple[Terms, float]:
 
 def _analyse(c: Conic, scaled: Scaled) -> Terms:
     effects, (p, K) = scaled.program.shapes
-    n = int(np.prod(effects))
+    n, levels = int(np.prod(effects)), K if len(effects) == 2 else 1
     # One column for each level: every effect up by one, and its intercepts down.
-    shift = np.zeros((len(c.q), K if len(effects) == 2 else 1))
+    shift = np.zeros((len(c.q), levels))
     shift[np.arange(n), np.arange(n) // max(effects[0], 1)] = 1
-    shift[n + p * np.arange(K), np.arange(K) % shift.shape[1]] = -1
-    flat = all((abs(M @ shift) <= 1e-12 * (abs(M) @ abs(shift))).all() for M in (c.A, c.P, c.q))
+    shift[n + p * np.arange(K), np.arange(K) % levels] = -1
+    # A variable that many rows share, such as a mean of the effects, may move along.
+    shared = np.flatnonzero(np.diff(c.A.indptr) > 3)
+    if len(shared := shared[shared >= n + K * p]):
+        for column in shift.T:
+            column[shared] = lsqr(c.A[:, shared], -c.A @ column, atol=0, btol=0, iter_lim=50)[0]
+    flat = all((abs(M @ shift) <= 1e-10 * (abs(M) @ abs(shift))).all() for M in (c.A, c.P, c.q))
     presolved = presolve(c, n, K * p) if c.polyhedral else None
-    return Terms(c.polyhedral and not c.P.nnz, n > 0 and flat, presolved, c.A.nnz + len(c.q))
+    return Terms(n > 0 and flat, presolved, c.A.nnz + len(c.q))

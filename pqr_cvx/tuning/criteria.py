@@ -38,7 +38,7 @@ def bic(program: Program, lams: Array, solver: str, seed: int, n_jobs: int | Non
     jittered = replace(
         panel,
         y=panel.y + 1e-3 * size * rng.standard_normal(N),
-        weights=panel.weights * rng.uniform(0.98, 1.02, N),
+        weights=panel.weights * rng.uniform(0.995, 1.005, N),
     )
     task = partial(_solve_at, replace(program, panel=jittered), solver)
     loss, df = np.empty(len(lams)), np.empty(len(lams))

@@ -98,3 +98,16 @@ def test_screening_large_pooled_fits_changes_nothing(tau):
     )
     assert screened.fit().objective == pytest.approx(whole.fit().objective, rel=1e-8)
     np.testing.assert_allclose(screened.fit().params, whole.fit().params, atol=1e-4)
+
+
+def test_sums_over_all_effects_stay_on_the_structured_solver():
+    data = pq.simulate.Design(n=3000, T=4).draw(0)
+    free = quartiles(data).fit()
+    centred = quartiles(data, constraints=lambda v: [cp.sum(v.effects) == 0]).fit()
+    assert centred.objective == pytest.approx(free.objective, rel=1e-8)
+    assert centred.effects.mean() == pytest.approx(0, abs=1e-9)
+    # The intercepts are free, so shrinking to the mean is the same as shrinking to zero.
+    to_mean = quartiles(data).fit(pq.Custom(lambda a: cp.sum_squares(a - cp.mean(a))))
+    assert to_mean.objective == pytest.approx(quartiles(data).fit(pq.L2()).objective, rel=1e-8)
+    assert to_mean.effects.median() == pytest.approx(0, abs=1e-9)
+    assert centred.solver == to_mean.solver == "structured"

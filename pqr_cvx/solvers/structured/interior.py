@@ -51,9 +51,28 @@ class Point(NamedTuple):
 
 @kernel
 def _direction(A: Structure, F: Factors, x: Point, z: Array, q: Array, dz: Array) -> None:
+    """Solve for dz, and set e = A dz.
+
+    A lifted row's unknown is minus its step in d. Its huge W must multiply nothing on the way.
+    """
+    lifted, first = A.lifted, len(x.d) - len(A.lifted)
+    d, W, g, e = x.d[first:], x.W[first:], x.g[first:], x.e[first:]
+    wanted = np.empty(len(lifted))
+    for j in range(len(lifted)):
+        if lifted[j] >= 0:
+            wanted[j] = g[j] - d[j]
+            g[j] = d[j]
     newton.imbalance(A, x.g, z, q, dz)
+    for j in range(len(lifted)):
+        if lifted[j] >= 0:
+            dz[lifted[j]] = wanted[j] / W[j]
     newton.solve(A, F, dz)
     newton.multiply(A, dz, x.e)
+    for j in range(len(lifted)):
+        if lifted[j] >= 0:
+            g[j] += wanted[j]
+            e[j] = (dz[lifted[j]] + wanted[j]) / W[j]
+            dz[lifted[j]] = 0.0
 
 
 @kernel
@@ -63,11 +82,11 @@ def _start(A: Structure, F: Factors, rows: Rows, q: Array, x: Point, z: Array, d
     r, u, v, d, s, t, W, g, e, _ = x
     for j in range(len(b)):
         lo[j], hi[j] = max(lo[j], -INFINITE), min(hi[j], INFINITE)
-        W[j] = 1 / kappa[j] if kappa[j] > 0 else min(hi[j] - lo[j], 1e2)
-        g[j] = W[j] * b[j]
+        W[j] = 1 / kappa[j] if kappa[j] > 0 else min(hi[j] - lo[j], 1e2) if hi[j] > 0 else 1.0
+        g[j], d[j] = W[j] * b[j], 0.0
     newton.factorise(A, W, F)
     _direction(A, F, x, z, q, dz)
-    price = 1.0  # what a constraint's dual may have to balance
+    price = 1.0  # the most that an inequality's dual should have to balance
     for i in range(len(z)):
         z[i], price = dz[i], max(price, abs(q[i]))
     total, count = 0.0, 0
@@ -78,13 +97,16 @@ def _start(A: Structure, F: Factors, rows: Rows, q: Array, x: Point, z: Array, d
             count += 1
     mu = (0.25 * total + 1e-14) / max(count, 1)
     for j in range(len(b)):
-        d[j] = r[j] / kappa[j] if kappa[j] > 0 else 0.0 if hi[j] > 0 else -price
+        if kappa[j] > 0:  # a square
+            d[j], above, below = r[j] / kappa[j], 0.0, 0.0
+        elif hi[j] == 0:  # an inequality
+            d[j], above, below = -min(abs(r[j]), price) - 0.1, abs(r[j]), 0.0
+        else:  # a kink, which starts infeasible if it is very steep
+            d[j] = 0.0
+            above = max(r[j], 0.0) * min(1.0, 10 / hi[j])
+            below = max(-r[j], 0.0) * min(1.0, -10 / lo[j])
         s[j], t[j] = hi[j] - d[j], d[j] - lo[j]
-        if kappa[j] > 0:
-            u[j], v[j] = mu / s[j], mu / t[j]
-            continue
-        u[j] = max(r[j], 0.0) * min(1.0, 10 / s[j]) + mu / s[j]
-        v[j] = max(-r[j], 0.0) * min(1.0, 10 / t[j]) + mu / t[j]
+        u[j], v[j] = above + mu / s[j], below + mu / t[j]
 
 
 @kernel

@@ -152,14 +152,22 @@ def _add_penalty(A: Structure, W: Array, F: Factors) -> None:
             C[i - head, j - head] += value
 
     for row in range(len(lifted)):
-        for a in range(indptr[row], indptr[row + 1]):
-            if lifted[row] >= 0:
-                add(lifted[row], indices[a], data[a])
-            else:
-                for b in range(indptr[row], a + 1):
-                    add(indices[a], indices[b], W[row] * data[a] * data[b])
+        lo, hi = indptr[row], indptr[row + 1]
         if lifted[row] >= 0:
             add(lifted[row], lifted[row], -1 / W[row])
+            for a in range(lo, hi):
+                add(lifted[row], indices[a], data[a])
+            continue
+        for a in range(lo, hi):
+            i, scaled = indices[a], W[row] * data[a]
+            # Indices are sorted, so a run of neighbours can be added as one vector.
+            if a - lo > 8 and i < head and i - indices[lo] == a - lo:
+                run = np.uint64(base[i] + indices[lo])
+                for k in range(np.uint64(a - lo + 1)):
+                    H[run + k] += scaled * data[np.uint64(lo) + k]
+            else:
+                for b in range(lo, a + 1):
+                    add(i, indices[b], scaled * data[b])
     for at in range(len(A.P_data)):
         add(A.P_row[at], A.P_col[at], A.P_data[at])
 

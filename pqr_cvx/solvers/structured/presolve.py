@@ -71,10 +71,12 @@ def presolve(c: Conic, effects: int, coefficients: int) -> Presolved:
     place, lifted, first = _order(A, P, effects, coefficients)
     placed_q = np.zeros(len(first) + coefficients)
     placed_q[place] = q[left]
+    A = sparse.csr_array((A.data, place[A.indices], A.indptr), (len(b), len(placed_q)))
+    A.sort_indices()
     P = P.tocoo()
     lower = place[P.row] >= place[P.col]
     return Presolved(
-        (A.indptr.astype(np.int64), place[A.indices], A.data),
+        (A.indptr.astype(np.int64), A.indices.astype(np.int64), A.data),
         b / size,
         lo * size,
         hi * size,
