@@ -43,7 +43,7 @@ def _squared_errors(name: str, lams: np.ndarray, data: pd.DataFrame) -> dict[str
 def run(study: Study) -> None:
     reps = study.replications(200, 10)
     designs = {f"{law} {T}": pq.simulate.Design(T=T, effects=law) for T in PERIODS for law in LAWS}
-    grid = 2.0 ** np.arange(-5, 6, 3 if study.quick else 1)
+    grid = 2.0 ** (np.arange(-4, 5, 2) if study.quick else np.arange(-5, 6))
     grids = {BASELINE: np.zeros(1)} | dict.fromkeys(PENALTIES, grid)
     estimators = {name: partial(_squared_errors, name, lams) for name, lams in grids.items()}
     simulation = study.simulate("penalties", designs, estimators, reps)
