@@ -24,7 +24,7 @@ STUDIES = {
     "grouped": ("The grouped-effects simulation of Gu and Volgushev (2019)", OPTIONS),
     "estimators": ("The union premium by quantile under six estimators", RESAMPLING),
     "coverage": ("How often the confidence intervals cover the truth", OPTIONS),
-    "speed": ("Timings of the solvers and estimators", ("seed", "jobs")),
+    "speed": ("Timings of the solvers and estimators", ()),
 }
 HEADLINE = ("wages", "koenker")
 CONNECT_SECONDS = 10
