@@ -1,5 +1,6 @@
 """The two losses, each as a cvxpy expression, as a NumPy value and as the bounds on its dual."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,23 @@ import pandas as pd
 from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
+
+
+def _rounded(tau: float) -> float:
+    return float(f"{tau:.13g}")
+
+
+def _by_quantile(weights: Any, taus: Array) -> list[Any]:
+    """Weights keyed by quantile, in the quantiles' order. An unlabelled Series keeps its own."""
+    keys = pd.Index(list(weights.keys()))
+    if isinstance(weights, pd.Series) and keys.dtype.kind != "f":
+        return weights.tolist()
+    keyed = {_rounded(k): w for k, w in weights.items()} if keys.dtype.kind == "f" else {}
+    if len(keys) != len(taus) or keyed.keys() != set(taus):
+        raise DataError(
+            f"quantile_weights is keyed by {keys.tolist()}, but the quantiles are {taus.tolist()}."
+        )
+    return [keyed[tau] for tau in taus]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,13 +46,16 @@ class CheckLoss:
             )
         if len(set(taus)) < len(taus):
             raise DataError(f"quantiles repeats a value: {quantiles!r}.")
+        # Rounding makes np.arange(0.1, 1, 0.1)[2] the column 0.3.
+        taus = np.array([_rounded(tau) for tau in taus])
+        if isinstance(weights, Mapping | pd.Series):
+            weights = _by_quantile(weights, taus)
         w = arguments.numbers(
             "quantile_weights", np.ones(len(taus)) if weights is None else weights
         )
         if len(w) != len(taus) or w.min() <= 0:
             raise DataError(f"quantile_weights must be {len(taus)} positive numbers: {weights!r}.")
-        # Rounding makes np.arange(0.1, 1, 0.1)[2] the column 0.3.
-        return cls(np.array([float(f"{tau:.13g}") for tau in taus]), w / w.sum())
+        return cls(taus, w / w.sum())
 
     @property
     def labels(self) -> pd.Index:

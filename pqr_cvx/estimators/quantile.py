@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pqr_cvx import arguments
 from pqr_cvx.data.sample import build
@@ -90,7 +91,10 @@ class PanelQR(PenalizedModel):
             own = np.linspace(0.1, 0.9, 17)[:, None]
             middle = np.arange(len(taus)) == np.abs(taus - 0.5).argmin()
             weights = np.where(middle, own, (1 - own) / (len(taus) - 1))
-        losses = [CheckLoss.checked(taus, row) for row in np.atleast_2d(weights)]
+        if isinstance(weights, pd.DataFrame):
+            weights = [row for _, row in weights.iterrows()]
+        single = not np.iterable(weights) or not any(map(np.iterable, weights))
+        losses = [CheckLoss.checked(taus, row) for row in ([weights] if single else weights)]
         return Sweep(
             self._fit_all([replace(program, loss=loss) for loss in losses], solver, n_jobs)
         )

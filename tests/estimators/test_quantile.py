@@ -2,6 +2,7 @@
 
 import cvxpy as cp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -196,3 +197,15 @@ def test_a_sweep_refits_under_each_row_of_weights(panel, lp):
     sweep = model.sweep_weights(pq.L1(0.4))
     assert_allclose(sweep.weights.iloc[[0, -1]], [[0.45, 0.1, 0.45], [0.05, 0.9, 0.05]])
     assert sweep[0].objective == pytest.approx(lp(panel, ["x"], TAUS, [0.45, 0.1, 0.45], 0.4)[0])
+
+
+@pytest.mark.parametrize("hold", [dict, pd.Series])
+def test_labelled_quantile_weights_follow_their_quantiles(panel, lp, hold):
+    keyed = hold({0.7: 2, 0.2: 1, 0.55: 3})
+    model = pq.PanelQR("y ~ x", panel, "id", quantiles=TAUS, quantile_weights=keyed)
+    expected = pytest.approx(lp(panel, ["x"], TAUS, WEIGHTS, lam=0.5)[0])
+    assert model.fit(pq.L1(0.5)).objective == expected
+    for rows in (keyed, [keyed], pd.DataFrame([keyed]), pd.Series(WEIGHTS)):
+        assert model.sweep_weights(pq.L1(0.5), rows)[0].objective == expected
+    with pytest.raises(pq.DataError, match=r"keyed by \[0.7, 0.2, 0.55\]"):
+        pq.PanelQR("y ~ x", panel, "id", quantiles=[0.2, 0.5, 0.7], quantile_weights=keyed)
