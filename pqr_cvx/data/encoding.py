@@ -37,6 +37,8 @@ def gather(
     for name in {*used} & {*side.called, INTERCEPT}:
         raise DataError(f"The column {name!r} hides the formula's own {name}. Rename the column.")
     for name in side.called:
+        if name == "factor" and not defined(name):
+            raise DataError("Write C(x) for the dummies that R's factor(x) makes.")
         if not defined(name):
             raise DataError(
                 f"The formula calls {name}(), which is unknown.{nearest(name, TRANSFORMS)} "
@@ -45,6 +47,12 @@ def gather(
     for name in (name for name in used if name not in known):
         for longer in (k for k in known if str(k).startswith((f"{name}.", f"{name}-"))):
             raise DataError(f"The data has no column {name!r}. Write `{longer}` in backticks.")
+    for name in side.dated.intersection(used):
+        if columns.contents(columns.column(frame, name)) in columns.DATES:
+            raise DataError(
+                f"{name} holds dates, which a formula reads as days since 1970 and not as calendar "
+                f'years. Make the column in pandas, as in data["{name}"].dt.year, and use that.'
+            )
     return {
         n: columns.plain(columns.column(frame, n), n in side.categorical or n in categorical)
         for n in used

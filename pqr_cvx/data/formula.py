@@ -19,6 +19,7 @@ from pqr_cvx.errors import DataError
 INTERCEPT = "Intercept"
 QUOTED = re.compile(r"`([^`]*)`")
 NAME = r"[\w.]+"
+CALENDAR = re.compile(r"(?<![\d.])(1[5-9]|20)\d\d(?!\d)")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Side:
     called: tuple[str, ...]  # names called as functions
     wrapped: frozenset[str]  # names that occur as C(name)
     categorical: frozenset[str]  # names that occur only so
+    dated: frozenset[str]  # names that meet a calendar year or date, as in I(name >= 1990)
     simple: tuple[str, ...] | None  # the columns, if the side is nothing but a sum of names
     opaque: bool  # whether it runs code that is not known to work row by row
 
@@ -98,6 +100,7 @@ def _side(terms: Any) -> Side:
     lookups: list[str] = []
     mentioned: list[str] = []
     wrapped: list[str] = []
+    dated: list[str] = []
     functions: list[ast.expr] = []
     for factor in (factor for term in terms for factor in term.factors):
         if factor.eval_method.value == "lookup":
@@ -108,6 +111,7 @@ def _side(terms: Any) -> Side:
             functions += [call.func for call in calls]
             in_c = [c.args[0] for c in calls if _name(c.func) == "C" and c.args]
             for node in nodes:
+                dated += _dated(node)
                 if _name(node) and node not in functions:
                     (wrapped if node in in_c else mentioned).append(_name(node))
     names = tuple(INTERCEPT if str(term) == "1" else term.factors[0].expr for term in terms)
@@ -119,6 +123,7 @@ def _side(terms: Any) -> Side:
         tuple(filter(None, map(_name, functions))),
         frozenset(wrapped),
         frozenset(wrapped) - {*lookups, *mentioned},
+        frozenset(filter(None, dated)),
         names if simple else None,
         opaque=not all(map(_row_by_row, functions)),
     )
@@ -128,6 +133,15 @@ def _name(node: ast.AST) -> str:
     if isinstance(node, ast.Call) and _name(node.func) == "Q":
         return str(getattr(node.args[0], "value", ""))
     return node.id if isinstance(node, ast.Name) else ""
+
+
+def _dated(node: ast.AST) -> list[str]:
+    """The names that this operation takes with ``.dt``, or with what looks like a year or date."""
+    parts = list(ast.iter_child_nodes(node))
+    constants = [str(part.value) for part in parts if isinstance(part, ast.Constant)]
+    if getattr(node, "attr", "") == "dt" or any(map(CALENDAR.search, constants)):
+        return [_name(part.value if isinstance(part, ast.Attribute) else part) for part in parts]
+    return []
 
 
 def _row_by_row(function: ast.expr) -> bool:

@@ -7,11 +7,13 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 import pandas as pd
+from pandas.io.stata import StataMissingValue
 
 from pqr_cvx.arguments import listing, nearest
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
 
+DATES = ("datetime", "datetime64", "date", "period")
 INVISIBLE = " \t\r\n\0\u200b\ufeff"
 DECORATION = r"[\s,.%$€£'’()−]|^-|-$"  # what a spreadsheet puts in and around a number's digits
 
@@ -48,12 +50,20 @@ def column(frame: pd.DataFrame, name: Hashable) -> pd.Series:
         values = frame[name]
         if values.ndim > 1:
             raise DataError(f"The data has several columns named {name!r}.")
-        return values
+        return _without_stata_codes(values) if values.dtype == object else values
     if name is not None and name in frame.index.names:
         return pd.Series(frame.index.get_level_values(name), name=name)  # type: ignore[arg-type]
     known = names(frame)
     hint = nearest(name, known) or f" It has {listing(map(repr, known)) if known else 'none'}."
     raise DataError(f"The data has no column {name!r}.{hint}")
+
+
+def _without_stata_codes(values: pd.Series) -> pd.Series:
+    """Stata's ``.`` and ``.a`` to ``.z``, which ``convert_missing=True`` keeps, are missing."""
+    if pd.api.types.infer_dtype(values) not in ("mixed", "mixed-integer"):
+        return values
+    coded = np.array([isinstance(value, StataMissingValue) for value in values])
+    return values.mask(coded) if coded.any() else values
 
 
 def labels(values: pd.Series) -> pd.Series:
@@ -90,6 +100,9 @@ def plain(values: pd.Series, categorical: bool = False) -> Any:
     dtype = values.dtype
     if isinstance(dtype, pd.CategoricalDtype):
         return labels(values).array
+    if categorical and dtype.kind == "M":
+        dated = pd.Categorical(values.astype(object))
+        return dated.rename_categories(lambda date: str(date).removesuffix(" 00:00:00"))
     if categorical:
         whole = dtype.kind in "fO" and _is_whole(values)
         return pd.Categorical((values.astype("Int64") if whole else labels(values)).astype(object))
@@ -97,8 +110,8 @@ def plain(values: pd.Series, categorical: bool = False) -> Any:
         return values.to_numpy(float) if isinstance(dtype, np.dtype) else _floats(values)
     if dtype.kind == "c":
         raise DataError(f"{values.name} holds complex numbers.")
-    kind = pd.api.types.infer_dtype(values.dropna().astype(object).iloc[:1000])
-    if kind in ("datetime", "datetime64", "date", "period"):
+    kind = contents(values)
+    if kind in DATES:
         dates = values.dt.to_timestamp() if kind == "period" else values
         since = pd.to_datetime(dates.astype(object), utc=True) - pd.Timestamp(0, tz="UTC")
         return _floats(since / pd.Timedelta(days=1))
@@ -120,6 +133,11 @@ def plain(values: pd.Series, categorical: bool = False) -> Any:
             f"or write C({values.name}) if its values are categories."
         )
     return pd.Categorical(labels(values).astype(object))
+
+
+def contents(values: pd.Series) -> str:
+    """pandas' name for what a column holds, whatever its dtype."""
+    return pd.api.types.infer_dtype(values.dropna().iloc[:1000].astype(object))
 
 
 def _floats(values: pd.Series) -> Array:

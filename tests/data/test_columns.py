@@ -139,3 +139,43 @@ def test_what_is_not_one_column_of_real_numbers_is_refused(panel):
         pq.QuantReg("y ~ x", panel.rename(columns={"v": "x"}))
     with pytest.raises(pq.DataError, match="DataFrame, not ndarray"):
         pq.QuantReg("y ~ x", panel.to_numpy())
+
+
+def test_statas_missing_codes_are_missing(men, tmp_path):
+    men.to_stata(tmp_path / "men.dta", write_index=False)
+    coded = fit(pd.read_stata(tmp_path / "men.dta", convert_missing=True))
+    assert coded.dropped_rows == 5
+    assert_allclose(coded.params, fit(men).params)
+
+
+@pytest.mark.parametrize("dtype", ["datetime64[ns]", "date32[pyarrow]", object])
+@pytest.mark.parametrize(
+    "term",
+    [
+        "I(year >= 1976)",
+        "I(year >= '1976-01-01')",
+        "np.maximum(year - 1976, 0)",
+        "I(year.between(1976, 2050))",
+        "I(year.dt.year)",
+    ],
+)
+def test_a_date_is_not_taken_for_a_calendar_year(panel, term, dtype):
+    # read_stata makes dates of a %ty year, and day 1976 falls in 1975.
+    panel["year"] = pd.to_datetime((1973 + panel.t).astype(str)).astype(dtype)
+    with pytest.raises(pq.DataError, match="year holds dates"):
+        pq.PanelQR(f"y ~ {term}", panel, "id")
+
+
+def test_a_numeric_year_can_be_compared(panel):
+    fit = pq.PooledLS("y ~ I(year >= 1976)", panel.assign(year=1973 + panel.t)).fit()
+    assert fit.params["mean"].Intercept == pytest.approx(panel.y[panel.t < 3].mean())
+
+
+@pytest.mark.parametrize("dtype", ["datetime64[ns]", "date32[pyarrow]"])
+def test_date_dummies_are_named_by_the_day(panel, dtype):
+    panel["date"] = pd.to_datetime((1973 + panel.t).astype(str)).astype(dtype)
+    panel.loc[0, "date"] = None
+    fit = pq.PooledLS("y ~ C(date)", panel).fit()
+    assert fit.params.index[1] == "C(date)[T.1974-01-01]"
+    for rows in (panel[1:2], pd.DataFrame({"date": ["1974-01-01"]})):
+        assert_allclose(fit.predict(rows), panel.y[panel.t == 1].mean())
