@@ -1,6 +1,7 @@
 """Checks on the plain arguments of public calls."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
+
+LEVEL = re.compile(r"\[(?:T\.)?(.*?)\](?=:|\)?$)")  # the category in a name such as kind[T.b]:x
 
 
 def numbers(name: str, values: Any) -> Array:
@@ -45,14 +48,28 @@ def nearest(name: object, known: Iterable[object]) -> str:
     return f" Did you mean {names[close[0]]!r}?" if close else ""
 
 
-def position(term: str, terms: Sequence[str]) -> int:
-    """Where a coefficient stands among the terms. Spaces and backticks in its name are ignored."""
+def positions(term: str, terms: Sequence[str]) -> list[int]:
+    """Where a coefficient stands among the terms, or all those of a term such as ``C(year)``.
+
+    Spaces and backticks in a name are ignored.
+    """
     if term in terms:
-        return terms.index(term)
-    bare = [name.replace(" ", "").replace("`", "") for name in (*terms, str(term))]
-    if bare[-1] in bare[:-1]:
-        return bare.index(bare[-1])
+        return [terms.index(term)]
+    wanted, *bare = (name.replace(" ", "").replace("`", "") for name in (str(term), *terms))
+    if wanted in bare:
+        return [bare.index(wanted)]
+    if found := [j for j, name in enumerate(bare) if LEVEL.sub("", name) == wanted]:
+        return found
     raise DataError(f"The model has no coefficient {term!r}.{nearest(term, terms)}")
+
+
+def position(term: str, terms: Sequence[str]) -> int:
+    """Where one coefficient stands among the terms."""
+    found = positions(term, terms)
+    if len(found) > 1:
+        several = listing(repr(terms[j]) for j in found)
+        raise DataError(f"{term} has several coefficients. Name one of {several}.")
+    return found[0]
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

@@ -126,6 +126,8 @@ def build(
     terms, intercept = encoder.terms, encoder.terms[:1] == (INTERCEPT,)
     if not terms or (effects and not intercept):
         raise DataError('Each quantile needs its own intercept: remove "0 +" or "- 1".')
+    if outcome.terms[0] in terms:
+        raise DataError(f"{outcome.terms[0]} is the outcome. Remove it from the regressors.")
 
     constant = [name for name, seen in encoder.levels.items() if len(seen) == 1 and intercept]
     if constant and not drop_absorbed:  # it makes no dummy, and would vanish unremarked
@@ -221,12 +223,12 @@ def _averaged(panel: Panel, correlated: bool | Sequence[str]) -> list[int]:
     if not isinstance(correlated, Iterable):
         raise DataError(f"correlated must be True, False or a list of terms, not {correlated!r}.")
     names = [correlated] if isinstance(correlated, str) else correlated
-    chosen = sorted({arguments.position(name, panel.terms) for name in names})
-    if fixed := [panel.terms[j] for j in chosen if not varies[j]]:
+    found = {name: arguments.positions(name, panel.terms) for name in names}
+    if fixed := [name for name, at in found.items() if not varies[at].any()]:
         raise DataError(
             f"correlated= takes regressors that vary over time, unlike {listing(fixed)}."
         )
-    return chosen
+    return sorted({j for at in found.values() for j in at if varies[j]})
 
 
 def _redundant(panel: Panel, drop: bool, effects: bool, stated: int) -> Array:

@@ -1,6 +1,6 @@
 """Several fits side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from pqr_cvx import arguments
@@ -16,11 +16,29 @@ Fits = Result | Sequence[Result] | Mapping[str, Result]
 
 def _named(fits: Fits) -> dict[str, Result]:
     if not isinstance(fits, Mapping):
-        listed = [fits] if isinstance(fits, Result) else fits
+        listed = fits if isinstance(fits, Iterable) else [fits]
         fits = {f"({k})": fit for k, fit in enumerate(listed, 1)}
     if not fits or not all(isinstance(fit, Result) for fit in fits.values()):
-        raise DataError("Pass fitted results: one, a list, or a dict keyed by the names to show.")
+        raise DataError(
+            "Pass fitted results, such as model.fit() or choice.fit: one, a list, or a dict keyed "
+            "by the names to show."
+        )
     return {str(name): fit for name, fit in fits.items()}
+
+
+def _rows(asked: Sequence[str] | Mapping[str, str], known: list[str]) -> dict[str, str]:
+    """Each coefficient to show, and its label. The dummies of a relabelled term add their level."""
+    rows = {}
+    for term in asked:
+        found = [known[j] for j in arguments.positions(term, known)]
+        for name in found:
+            if not isinstance(asked, Mapping):
+                rows[name] = name if len(found) > 1 else term
+            elif len(found) > 1:
+                rows[name] = f"{asked[term]}: {', '.join(arguments.LEVEL.findall(name))}"
+            else:
+                rows[name] = str(asked[term])
+    return rows
 
 
 def table(
@@ -32,8 +50,8 @@ def table(
 ) -> tables.Table:
     """A regression table with one column per fit and quantile.
 
-    ``terms`` picks and orders the rows; as a dict it also relabels them. The ``Table`` has
-    ``to_text``, ``to_html``, ``to_markdown`` and ``to_latex``.
+    ``terms`` picks and orders the rows; as a dict it also relabels them. ``"C(year)"`` stands for
+    all its dummies. The ``Table`` has ``to_text``, ``to_html``, ``to_markdown`` and ``to_latex``.
 
     >>> model = pq.PanelQR("lwage ~ union + exper", wages, entity="nr")
     >>> both = pq.table({"FE": model.fit(), "Lasso": model.fit(pq.L1(0.5))}, {"union": "Union"})
@@ -42,9 +60,7 @@ def table(
     """
     named = _named(fits)
     known = list(dict.fromkeys(term for fit in named.values() for term in fit.sample.panel.terms))
-    asked = known if terms is None else [terms] if isinstance(terms, str) else terms
-    labels = asked if isinstance(asked, Mapping) else {term: term for term in asked}
-    rows = {known[arguments.position(term, known)]: str(label) for term, label in labels.items()}
+    rows = _rows(known if terms is None else [terms] if isinstance(terms, str) else terms, known)
     columns = [(name, column) for name, fit in named.items() for column in fit.to_list()]
     r2 = {name: fit.pseudo_r2 for name, fit in named.items()}
     footer = [

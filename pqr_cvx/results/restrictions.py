@@ -12,23 +12,42 @@ from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
 
+NAME = re.compile(r"(?<![\w.])[^\W\d]\w*(\([^()]*\))?(\[T\.[^\]]*\])?")
+SEVERAL = re.compile(r"(b\d+(?:\|b\d+)+)")
+
+
+def _each(equation: str) -> str:
+    """``b1|b2 = b3|b4`` becomes ``b1 = b3,b2 = b4``."""
+    groups = [group.split("|") for group in SEVERAL.findall(equation)]
+    if len({len(group) for group in groups}) > 1:
+        raise DataError("An equation joins terms with different numbers of coefficients.")
+    template = SEVERAL.sub("%s", equation.replace("%", "%%"))
+    return ",".join(template % names for names in zip(*groups, strict=True)) or equation
+
 
 def parse(
     hypothesis: str, terms: Sequence[str], quantiles: Sequence[object]
 ) -> tuple[Array, Array]:
-    """Equations such as ``union[0.25] = union[0.75]``. A bare name stands for every quantile."""
-    spellings = {form: j for j, t in enumerate(terms) for form in (t, t.replace(" ", ""), f"`{t}`")}
+    """Equations such as ``union[0.25] = union[0.75]``.
+
+    A bare name stands for every quantile, and a term such as ``C(year)`` for each of its dummies.
+    """
+    members: dict[str, list[int]] = {}
+    for j, term in enumerate(terms):
+        members.setdefault(arguments.LEVEL.sub("", term), []).append(j)
+    members |= {term: [j] for j, term in enumerate(terms)}
+    spellings = {s: at for t, at in members.items() for s in (t, t.replace(" ", ""), f"`{t}`")}
     names = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-    pattern = re.compile(rf"(?<![\w.])({names})(?![\w.])(?:\[([\d.]+)\])?")
+    pattern = re.compile(rf"(?<![\w.])({names})(?![\w.]|\[T\.)(?:\[([\d.]+)\])?")
     K, rows = len(quantiles), []
 
     def column(found: re.Match[str], k: int) -> str:
         if found[2]:
             arguments.choice("The quantile", float(found[2]), quantiles)
             k = quantiles.index(float(found[2]))
-        return f"b{spellings[found[1]] * K + k}"
+        return "|".join(f"b{j * K + k}" for j in spellings[found[1]])
 
-    if unknown := re.search(r"(?<![\w.])[^\W\d]\w*", pattern.sub(" ", hypothesis)):
+    if unknown := NAME.search(pattern.sub(" ", hypothesis)):
         arguments.position(unknown[0], terms)
     # formulaic reads no exponents, as in 1e-3.
     exponent = re.compile(r"(?<![\w.])[\d.]+[eE][-+]?\d+")
@@ -37,7 +56,7 @@ def parse(
         try:
             stated = pattern.sub(functools.partial(column, k=k), hypothesis)
             stated = exponent.sub(lambda m: np.format_float_positional(float(m[0])), stated)
-            found = LinearConstraints.from_spec(stated, labels)
+            found = LinearConstraints.from_spec(",".join(map(_each, stated.split(","))), labels)
         except (FormulaicError, KeyError, RuntimeError, SyntaxError) as error:
             raise DataError(f"Cannot read {hypothesis!r} as linear equations: {error}") from None
         rows.append(np.column_stack([found.constraint_matrix, found.constraint_values]))

@@ -180,16 +180,14 @@ class Result(PointEstimates):
         panel = self.sample.panel
         if terms is None:
             return list(range(panel.source.intercept, len(panel.terms)))
-        return [
-            arguments.position(t, panel.terms)
-            for t in ([terms] if isinstance(terms, str) else terms)
-        ]
+        names = [terms] if isinstance(terms, str) else terms
+        return [j for name in names for j in arguments.positions(name, panel.terms)]
 
     def wald_test(self, hypothesis: str) -> TestResult:
         """Test linear equations in the coefficients, separated by commas.
 
         ``"union = 0"`` is tested at all quantiles jointly, and ``"union[0.25] = union[0.75]"``
-        names them.
+        names them. ``"C(year) = 0"`` is tested for all of that term's dummies jointly.
         """
         labels = self.program.loss.labels.tolist()
         R, r = restrictions.parse(hypothesis, self.sample.panel.terms, labels)

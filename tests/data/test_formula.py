@@ -30,6 +30,8 @@ REFUSED = {
     "y ~ log(Cost)": "Did you mean 'cost'?",
     "y ~ mine(x)": 'context={"mine": mine}',
     "y ~ x - 1": "own intercept",
+    "y ~ x + y": "y is the outcome",
+    "y ~ factor(t)": "C(x)",
     "x + v": "needs an outcome",
     "y ~ (x": "Cannot read",
     "y ~ log(t)": "log(t) is infinite or undefined in 24 of the rows",
