@@ -132,8 +132,9 @@ class Program:
                 raise PenaltyError(f"{part!r} must return one cvxpy scalar, such as cp.sum(...).")
             if not term.is_convex():
                 raise PenaltyError(
-                    f"{part!r} is not convex by cvxpy's rules. Rewrite it with convex atoms, or "
-                    "approach it through a sequence of weighted L1 penalties."
+                    f"{part!r} is not convex by cvxpy's rules. Rewrite it with convex atoms, such "
+                    "as cp.sum_squares(a) for a @ a, or approach it through a sequence of "
+                    "weighted L1 penalties."
                 )
             terms.append((float(part.lam), term))
         return terms

@@ -63,6 +63,8 @@ def run(
             "estimators must be a dict of penalties or of functions of a frame, such as "
             '{"Ridge": pq.L2(0.5)}.'
         )
+    for kind in (e for e in given if isinstance(e, type) and issubclass(e, Penalty)):
+        raise DataError(f"{kind.__name__} is a class. Give it its λ, as in {kind.__name__}(0.5).")
     fits = {str(k): penalized(e) if isinstance(e, Penalty) else e for k, e in estimators.items()}
     settings = {
         "seed": seed,

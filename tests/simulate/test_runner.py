@@ -72,3 +72,8 @@ def test_what_is_no_estimator_or_design_is_refused_at_once():
     for designs, estimators in ((SMALL, {"a": 3}), (SMALL, [pq.L1()]), ([SMALL], {"a": pq.L1()})):
         with pytest.raises(pq.DataError, match="must be"):
             run(designs, estimators, reps=1)
+
+
+def test_a_penalty_class_is_refused_before_any_draw():
+    with pytest.raises(pq.DataError, match=r"as in L1\(0.5\)"):
+        run(SMALL, {"Lasso": pq.L1})
