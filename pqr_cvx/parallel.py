@@ -35,7 +35,7 @@ def run(
     pool = Parallel(n_jobs=n_jobs, prefer=prefer, return_as="generator")
     with _blas().limit(limits=1):
         done = pool(delayed(_on_one_thread)(task, item) for item in items)
-        yield from tqdm(done, label, len(items), leave=False, delay=2, disable=label is None)
+        yield from tqdm(done, label, len(items), leave=False, delay=2) if label else done
 
 
 @cache

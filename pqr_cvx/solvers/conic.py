@@ -1,4 +1,4 @@
-"""cvxpy expressions as matrices. The only module that touches cvxpy's internals."""
+"""cvxpy expressions as matrices. The only module that calls cvxpy's compiler."""
 
 import hashlib
 import operator

@@ -11,6 +11,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers.conic import LOCK, Conic, compile_problem
 from pqr_cvx.solvers.scaling import Scaled, leading
+from pqr_cvx.solvers.units import factored
 
 ADVICE = "Check that the constraints can hold together, and that the penalty is bounded below."
 EXTREME = "The outcome spans too many orders of magnitude for it: look for miscoded values."
@@ -22,11 +23,11 @@ def solve(scaled: Scaled, solver: str) -> tuple[Array, float]:
     program, s = scaled.program, scaled.scale
     with LOCK:
         v = scaled.variables()
-        c = compile_problem(program.objective(v, scaled.y), program.restrict(v), leading(v))
-    # Scaling the compiled problem, not the declared one, reaches cvxpy's own variables too.
-    c = Conic(c.P * (s * s / scaled.unit), c.q * (s / scaled.unit), c.offset, c.A, c.b / s, c.dims)
+        objective, factor = factored(program.objective(v, scaled.y), s)
+        constraints = [factored(constraint, s)[0] for constraint in program.restrict(v)]
+        c = compile_problem(objective * (factor / scaled.unit), constraints, leading(v))
     z = _zooming(c) if solver == "clarabel" else _highs(c)
-    return z, float(z @ (c.P @ z) / 2 + c.q @ z) * scaled.unit + c.offset
+    return z, float(z @ (c.P @ z) / 2 + c.q @ z + c.offset) * scaled.unit
 
 
 def _zooming(c: Conic) -> Array:
@@ -55,11 +56,14 @@ def _clarabel(c: Conic) -> Array:
     upper = sparse.triu(c.P, format="csc")
     # Its dual residual is relative to the largest cost, which a huge λ inflates.
     tight = max(1e-9 / max(np.abs(c.q).max(), 1), 1e-13)
-    # Iterative refinement is seldom needed, and costs a sixth of the time.
-    for refine, gap, feasible in ((False, 1e-9, tight), (True, 1e-9, tight), (True, 1e-8, 1e-8)):
+    # Cones seldom get past Clarabel's own tolerances, of 1e-8, and shorter steps cure a stall.
+    attempts = [(True, 0.99, 1e-8, 1e-8), (True, 0.8, 1e-8, 1e-8)]
+    if c.polyhedral:  # iterative refinement is then seldom needed, and costs a sixth of the time
+        attempts[:1] = [(False, 0.99, 1e-9, tight), (True, 0.99, 1e-9, tight)]
+    for refine, step, gap, feasible in attempts:
         settings = clarabel.DefaultSettings()
         settings.verbose, settings.max_threads = False, 1
-        settings.iterative_refinement_enable = refine
+        settings.iterative_refinement_enable, settings.max_step_fraction = refine, step
         settings.tol_gap_abs = settings.tol_gap_rel = gap
         settings.tol_feas = feasible
         solution = clarabel.DefaultSolver(upper, c.q, c.A, c.b, c.cones, settings).solve()

@@ -111,3 +111,21 @@ def test_sums_over_all_effects_stay_on_the_structured_solver():
     assert to_mean.objective == pytest.approx(quartiles(data).fit(pq.L2()).objective, rel=1e-8)
     assert to_mean.effects.median() == pytest.approx(0, abs=1e-9)
     assert centred.solver == to_mean.solver == "structured"
+
+
+@pytest.mark.parametrize("unit", [1e-8, 1e-2, 1e4, 1e10])
+@pytest.mark.parametrize("power", [1.5, 4])
+def test_a_power_penalty_follows_the_units_of_y(data, power, unit):
+    def bridge(a):
+        return cp.sum(cp.power(cp.abs(a), power))
+
+    expected = quartiles(data).problem(pq.Custom(bridge)).solve("CLARABEL")
+    fit = quartiles(data.assign(y=data.y * unit)).fit(pq.Custom(bridge, unit ** (1 - power)))
+    assert fit.objective / unit == pytest.approx(expected, rel=1e-6)
+
+
+def test_an_atom_that_depends_on_the_units_sees_the_users(data):
+    model = quartiles(data.assign(y=data.y * 5))
+    penalty = pq.Custom(lambda a: cp.sum(cp.logistic(a) + cp.logistic(-a) + cp.huber(a / 3, 2)))
+    expected = model.problem(penalty).solve("CLARABEL")
+    assert model.fit(penalty).objective == pytest.approx(expected, rel=1e-6)

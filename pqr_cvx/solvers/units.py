@@ -1,0 +1,63 @@
+"""Dimensional analysis of a cvxpy expression, so that a general solver sees numbers near one.
+
+Dividing y by its scale is not enough. cvxpy gives each atom a variable in that atom's own units,
+such as y to the 1.5, and a solver whose tolerances they swamp calls a wrong answer optimal.
+"""
+
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+from cvxpy.atoms.affine.add_expr import AddExpression
+from cvxpy.atoms.affine.affine_atom import AffAtom
+from cvxpy.atoms.affine.binary_operators import DivExpression
+from cvxpy.atoms.affine.hstack import Hstack
+from cvxpy.atoms.affine.vstack import Vstack
+from cvxpy.atoms.elementwise.power import Power
+from cvxpy.atoms.quad_form import QuadForm
+from cvxpy.constraints import Equality, Inequality
+from scipy import sparse
+
+from pqr_cvx.arrays import typical_size
+
+HUBER = type(cp.huber(0))
+# f(cx) = c f(x), for one argument and for all arguments together.
+NORMS = (cp.abs, cp.norm1, cp.norm_inf, cp.Pnorm, cp.max, cp.min, cp.sum_largest, cp.normNuc)
+JOINT = (AddExpression, cp.maximum, cp.minimum, Hstack, Vstack, Equality, Inequality)
+
+
+def factored(node: Any, scale: float) -> tuple[Any, float]:
+    """(e, f) such that node(scale * z) = f * e(z), where z stands for every variable."""
+    if isinstance(node, cp.Variable):
+        return (node, 1.0) if node.attributes["bounds"] is not None else (node, scale)
+    if not node.variables():
+        return node, 1.0
+    args, factors = map(list, zip(*(factored(arg, scale) for arg in node.args), strict=True))
+    first = factors[0]
+    if isinstance(node, JOINT):
+        common = max(f for arg, f in zip(args, factors, strict=True) if arg.variables())
+        joined = node.copy([_times(f / common, a) for a, f in zip(args, factors, strict=True)])
+        return joined, 1.0 if isinstance(node, cp.Constraint) else common
+    if isinstance(node, cp.multiply):  # weights carry units too
+        k = int(bool(args[0].variables()))
+        size = typical_size(np.ravel(args[k].value)) if not sparse.issparse(args[k].value) else 1.0
+        args[k] = _times(1 / size, args[k])
+        return node.copy(args), first * factors[1] * size
+    if isinstance(node, cp.MulExpression | DivExpression):
+        return node.copy(args), first * factors[1]
+    if len(args) == 1 and isinstance(node, (AffAtom, *NORMS)):
+        return node.copy(args), first
+    if isinstance(node, Power):
+        return node.copy(args), first ** float(node.p.value)
+    if isinstance(node, cp.quad_over_lin | QuadForm):
+        return node.copy(args), first**2 / factors[1]
+    if isinstance(node, HUBER):
+        return cp.huber(args[0], node.M.value / first), first**2
+    # Any other atom, such as exp, depends on the units, and so must see the user's.
+    return node.copy([_times(f, arg) for arg, f in zip(args, factors, strict=True)]), 1.0
+
+
+def _times(factor: float, node: Any) -> Any:
+    if factor == 1:
+        return node
+    return factor * node if node.variables() else cp.Constant(factor * node.value)
