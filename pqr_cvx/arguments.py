@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 
 def share(name: str, value: float) -> float:
-    if not 0 < value < 1:
+    if not isinstance(value, Real) or not 0 < value < 1:
         raise DataError(f"{name} must lie strictly between 0 and 1, such as 0.95, not {value!r}.")
     return value
 

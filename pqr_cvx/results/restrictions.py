@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from formulaic.errors import FormulaicError
@@ -14,6 +15,13 @@ from pqr_cvx.errors import DataError
 
 NAME = re.compile(r"(?<![\w.])[^\W\d]\w*(\([^()]*\))?(\[T\.[^\]]*\])?")
 SEVERAL = re.compile(r"(b\d+(?:\|b\d+)+)")
+
+
+def _equations(text: str) -> str:
+    """Plain equations. Left whole, formulaic would read ``a = b = 0`` as ``a - b - 0 = 0``."""
+    chains = [re.split("==?", chain) for chain in text.split(",")]
+    links = [link for sides in chains for link in [*map("=".join, pairwise(sides))] or sides]
+    return ",".join(map(_each, links))
 
 
 def _each(equation: str) -> str:
@@ -32,6 +40,8 @@ def parse(
 
     A bare name stands for every quantile, and a term such as ``C(year)`` for each of its dummies.
     """
+    if not isinstance(hypothesis, str):
+        raise DataError('A hypothesis is one text, with commas between equations: "x = 0, z = 1".')
     members: dict[str, list[int]] = {}
     for j, term in enumerate(terms):
         members.setdefault(arguments.LEVEL.sub("", term), []).append(j)
@@ -56,9 +66,10 @@ def parse(
         try:
             stated = pattern.sub(functools.partial(column, k=k), hypothesis)
             stated = exponent.sub(lambda m: np.format_float_positional(float(m[0])), stated)
-            found = LinearConstraints.from_spec(",".join(map(_each, stated.split(","))), labels)
+            found = LinearConstraints.from_spec(_equations(stated), labels)
         except (FormulaicError, KeyError, RuntimeError, SyntaxError) as error:
-            raise DataError(f"Cannot read {hypothesis!r} as linear equations: {error}") from None
+            reason = str(error).partition("\n")[0]
+            raise DataError(f"Cannot read {hypothesis!r} as linear equations: {reason}") from None
         rows.append(np.column_stack([found.constraint_matrix, found.constraint_values]))
     system = np.unique(np.vstack(rows), axis=0)
     return system[:, :-1], system[:, -1]

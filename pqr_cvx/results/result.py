@@ -221,7 +221,11 @@ class Result(PointEstimates):
         free = partial(resolve, replace(self.program, penalty=None), "auto")
         statistic, panel = partial(_difference, self.refit, free), self.sample.panel
         difference, at = statistic(panel), self._slopes(terms)
-        at = [j for j in at if terms is not None or not np.isnan(difference[j]).any()]
+        absorbed = [j for j in at if np.isnan(difference[j]).any()]
+        if absorbed and terms is not None:
+            names = arguments.listing(panel.terms[j] for j in absorbed)
+            raise InferenceError(f"Fixed effects absorb {names}, so they give no benchmark.")
+        at = [j for j in at if j not in absorbed]
         R = np.kron(np.eye(len(difference))[at], np.eye(difference.shape[1]))
         spread = bootstrap(statistic, panel, reps, seed, n_jobs, cluster)
         return wald("No shrinkage bias", difference.ravel(), spread, R, 0.0)

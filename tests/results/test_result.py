@@ -112,3 +112,26 @@ def test_a_result_without_a_lambda_needs_only_pickle(fit):
 def test_a_pooled_fit_has_no_effects(engel):
     with pytest.raises(pq.DataError, match="no individual effects"):
         _ = pq.QuantReg("foodexp ~ income", engel).fit().effects
+
+
+@pytest.mark.parametrize("hypothesis", ["x = v = 0", "x == 0, v == 0", "0 = x = v", "x, v"])
+def test_a_chain_of_equalities_tests_every_link(panel, hypothesis):
+    full, short = (pq.PooledLS(f, panel).fit() for f in ("y ~ x + v + z", "y ~ z"))
+    df = (2, len(panel) - 4)
+    expected = (short.objective / full.objective - 1) * df[1] / df[0]
+    test = full.asymptotic("iid").wald_test(hypothesis)
+    assert (test.statistic, test.df) == (pytest.approx(expected), df)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda fit: fit.wald_test(["x = 0", "v = 0"]), "commas between equations"),
+        (lambda fit: fit.wald_test("x > 0"), r"Unknown operator '>'\.$"),
+        (lambda fit: fit.conf_int("95%"), "such as 0.95"),
+        (lambda fit: fit.test_shrinkage_bias("z"), "Fixed effects absorb z"),
+    ],
+)
+def test_a_faulty_request_for_inference_is_explained(fit, call, message):
+    with pytest.raises(pq.PqrError, match=message):
+        call(fit.bootstrap(5))
