@@ -3,7 +3,7 @@
 minimise over α, β    Σ_k w_k Σ_it ρ_τk( y_it - α_i - x_it'β_k )  +  λ P(α)
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from scipy import sparse
 from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.errors import PenaltyError
+from pqr_cvx.errors import PenaltyError, PqrError
 from pqr_cvx.losses import Loss
 from pqr_cvx.penalties import Penalty
 
@@ -121,12 +121,15 @@ class Program:
                 raise PenaltyError(f'This model has no effects for {part!r}. Add on="slopes".')
             if part.on == "slopes" and len(self.panel.terms) == self.panel.source.intercept:
                 raise PenaltyError(f"This model has no slopes for {part!r}.")
+            argument = v.effects if part.on == "effects" else v.slopes
             try:
-                term = part.expression(v.effects if part.on == "effects" else v.slopes, self.panel)
-            except (TypeError, RuntimeError) as error:
+                term = part.expression(argument, self.panel)
+            except PqrError:
+                raise
+            except (AttributeError, RuntimeError, TypeError, ValueError) as error:
                 raise PenaltyError(
-                    f"{part!r} failed on a cvxpy variable. Write it with cvxpy's functions, such "
-                    f"as cp.abs and cp.sum, not NumPy's. ({error})"
+                    f"{part!r} failed on a cvxpy variable of shape {argument.shape}. Write it with "
+                    f"cvxpy's functions, such as cp.abs and cp.sum, not NumPy's. ({error})"
                 ) from error
             if not isinstance(term, cp.Expression) or term.size != 1:
                 raise PenaltyError(f"{part!r} must return one cvxpy scalar, such as cp.sum(...).")
@@ -140,8 +143,11 @@ class Program:
         return terms
 
     def restrict(self, v: Variables) -> list[cp.Constraint]:
-        stated: Any = self.constraints(v) if self.constraints else []
-        stated = [stated] if isinstance(stated, cp.Constraint) else list(stated)
+        try:
+            stated: Any = self.constraints(v) if self.constraints else []
+        except NotImplementedError as error:
+            raise PenaltyError(f"Write constraints with >=, <= or ==. ({error})") from error
+        stated = list(stated) if isinstance(stated, Iterable) else [stated]
         for k, constraint in enumerate(stated, 1):
             if not isinstance(constraint, cp.Constraint) or not constraint.is_dcp():
                 raise PenaltyError(f"Constraint {k} is not a convex cvxpy constraint.")

@@ -22,6 +22,8 @@ def model(panel):
         (lambda a: cp.abs(a), "must return one cvxpy scalar"),
         (lambda a: 3.0, "must return one cvxpy scalar"),
         (lambda a: np.abs(a).sum(), "failed on a cvxpy variable"),
+        (lambda a: a.abs().sum(), "failed on a cvxpy variable"),
+        (lambda a: cp.norm1(a - np.ones(118)), r"failed on a cvxpy variable of shape \(24,\)"),
     ],
 )
 def test_a_faulty_term_of_a_sum_is_named(model, function, message):
@@ -125,3 +127,12 @@ def test_an_edited_closure_is_not_served_from_a_cache(model):
         assert model.fit(penalty).objective == pytest.approx(
             model.fit(pq.L1(0.2 * value)).objective
         )
+
+
+@pytest.mark.parametrize(
+    ("constraints", "message"),
+    [(lambda v: [v.coef("x") > 0], ">=, <= or =="), (lambda v: None, "Constraint 1 is not")],
+)
+def test_a_faulty_constraint_is_explained(panel, constraints, message):
+    with pytest.raises(pq.PenaltyError, match=message):
+        pq.PanelQR("y ~ x", panel, "id", constraints=constraints).fit()
