@@ -1,6 +1,6 @@
 """Koenker's (2004) panel estimator, and pooled quantile regression."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -93,6 +93,8 @@ class PanelQR(PenalizedModel):
             weights = np.where(middle, own, (1 - own) / (len(taus) - 1))
         if isinstance(weights, pd.DataFrame):
             weights = [row for _, row in weights.iterrows()]
+        elif isinstance(weights, Iterator):
+            weights = list(weights)
         single = not np.iterable(weights) or not any(map(np.iterable, weights))
         losses = [CheckLoss.checked(taus, row) for row in ([weights] if single else weights)]
         return Sweep(

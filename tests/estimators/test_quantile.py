@@ -205,7 +205,7 @@ def test_labelled_quantile_weights_follow_their_quantiles(panel, lp, hold):
     model = pq.PanelQR("y ~ x", panel, "id", quantiles=TAUS, quantile_weights=keyed)
     expected = pytest.approx(lp(panel, ["x"], TAUS, WEIGHTS, lam=0.5)[0])
     assert model.fit(pq.L1(0.5)).objective == expected
-    for rows in (keyed, [keyed], pd.DataFrame([keyed]), pd.Series(WEIGHTS)):
+    for rows in (keyed, [keyed], iter([keyed]), pd.DataFrame([keyed]), pd.Series(WEIGHTS)):
         assert model.sweep_weights(pq.L1(0.5), rows)[0].objective == expected
     with pytest.raises(pq.DataError, match=r"keyed by \[0.7, 0.2, 0.55\]"):
         pq.PanelQR("y ~ x", panel, "id", quantiles=[0.2, 0.5, 0.7], quantile_weights=keyed)
