@@ -36,8 +36,8 @@ def axes(ax: "Axes | None", xlabel: str, ylabel: str) -> "Axes":
     return ax
 
 
-def legend(ax: "Axes") -> None:
-    ax.legend(edgecolor="none", framealpha=0.85)
+def legend(ax: "Axes", where: Any = "best") -> None:
+    ax.legend(loc=where, edgecolor="none", framealpha=0.85)
 
 
 def lambda_axis(ax: "Axes", lams: Any) -> None:
@@ -123,9 +123,9 @@ def criterion(curve: pd.Series, chosen: float, label: str, ax: "Axes | None") ->
     return ax
 
 
-def mark(ax: "Axes", chosen: float) -> None:
+def mark(ax: "Axes", chosen: float, where: str = "best") -> None:
     ax.axvline(chosen, color="0.3", linestyle=":", label=f"chosen λ = {chosen:.3g}")
-    legend(ax)
+    legend(ax, where)
 
 
 def histogram(effects: pd.DataFrame, bins: Any, ax: "Axes | None") -> "Axes":

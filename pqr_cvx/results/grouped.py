@@ -66,7 +66,7 @@ class GroupedResult(Result):
         lams = self.curve.index.to_numpy()
         effects = np.array([step.fused for step in self.steps]).T
         ax = plots.effect_paths(lams, effects, ax, self.chosen.groups)
-        plots.mark(ax, self.lam)
+        plots.mark(ax, self.lam, "upper right")  # free, since the paths have merged there
         return ax
 
     def _facts(self) -> list[tuple[str, str]]:
