@@ -24,6 +24,7 @@ from pqr_cvx.experiments.speed_inputs import fastest, synthetic
 from pqr_cvx.experiments.speed_peers import ONE_THREAD, QUARTILES
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.experiments.wage_model import FORMULA
+from pqr_cvx.solvers import terms
 
 Row = dict[str, Any]
 LASSO = pq.L1(0.5)
@@ -139,6 +140,10 @@ def against_cvxpy(wages: pq.PanelQR, quick: bool) -> Iterator[Row]:
     def huber(a: Any) -> Any:
         return cp.sum(cp.huber(a, 0.1))
 
+    def afresh(penalty: pq.Penalty, solver: str) -> pq.Result:
+        terms.forget()
+        return wages.fit(penalty, solver=solver)
+
     cases: list[tuple[str, pq.Penalty, Callable[[Any], Any], str, float]] = [
         ("L2", pq.L2(), cp.sum_squares, "auto", 8),
         ("Custom Huber", pq.Custom(huber), huber, "auto", 8),
@@ -147,8 +152,7 @@ def against_cvxpy(wages: pq.PanelQR, quick: bool) -> Iterator[Row]:
         ('L1, solver="highs"', LASSO, lambda a: cp.norm1(a) / 2, "highs", 1 / 1.2),
     ]
     for name, penalty, by_hand, solver, target in cases[: 2 if quick else None]:
-        repeats = 1 if solver == "auto" else 3  # a repeat would reuse our compiled penalty
-        ours, fit = fastest(partial(wages.fit, penalty, solver=solver), repeats)
+        ours, fit = fastest(partial(afresh, penalty, solver))
         theirs = partial(
             peers.by_hand, wages.panel, by_hand, solver.replace("auto", "clarabel").upper()
         )

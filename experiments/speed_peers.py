@@ -44,7 +44,9 @@ def quantreg(
             write(str(k), np.column_stack([panel.entity + 1, panel.y, panel.X]))
         write("problems", np.array([(k, x, repeats) for k in range(len(panels)) for x in lams]))
         command = ["Rscript", str(Path(__file__).with_name("speed_quantreg.R")), folder]
-        done = subprocess.run(command, capture_output=True, text=True, check=True, env=ONE_THREAD)
+        done = subprocess.run(command, capture_output=True, text=True, env=ONE_THREAD)
+    if done.returncode:
+        raise pq.PqrError(f"quantreg failed: {done.stderr}")
     seconds, objectives = np.loadtxt(done.stdout.splitlines(), ndmin=2).T
     return float(seconds.sum()), objectives.tolist()
 

@@ -40,7 +40,9 @@ panel <- function(y, X, id, lam, repeats) {
   tau <- c(rep(taus, each = length(y)), rep(0.5, n))
   outcome <- c(w %x% y, rep(0, n))
   rhs <- as.vector(crossprod(design, 1 - tau))
-  fit <- fastest(repeats, function() rq.fit.sfn(csr, outcome, rhs = rhs))
+  # The default work space is too small for a wide design.
+  control <- list(tmpmax = 6 * ncol(design) + (3 * ncol(X))^2)
+  fit <- fastest(repeats, function() rq.fit.sfn(csr, outcome, rhs = rhs, control = control))
   c(fit$seconds, check_loss(outcome - as.vector(design %*% fit$coefficients), tau))
 }
 

@@ -27,6 +27,12 @@ class Terms:
 _kept: OrderedDict[Hashable, Terms] = OrderedDict()
 
 
+def forget() -> None:
+    """Drop what is kept, so that a benchmark's next fit pays for its compilation."""
+    with LOCK:
+        _kept.clear()
+
+
 def compiled_terms(scaled: Scaled) -> tuple[Terms, float]:
     """The compiled terms and the λ that multiplies them.
 
