@@ -115,13 +115,13 @@ def _verdicts(draws: int, data: pd.DataFrame) -> dict[str, bool]:
 
 def size_and_power(study: Study, reps: int, draws: int) -> pd.DataFrame:
     designs = {
-        "null": Design(100, 5),
-        "null, serial 0.6": Design(100, 5, serial=0.6),
+        "location": Design(100, 5),
+        "location, serial 0.6": Design(100, 5, serial=0.6),
         "scale 1 + 0.5x": Design(100, 5, "scale", gamma=0.5),
         "correlated effects, ρ = 1": Design(100, 5, rho=1),
     }
     s = study.simulate("tests", designs, {"L1": partial(_verdicts, draws)}, reps).summary()
-    null, interval = s.design.str.startswith("null"), s.term.str.contains("nterval|band")
+    null, interval = s.design.str.startswith("location"), s.term.str.contains("nterval|band")
     power = (null & s.term.str.contains("off by")) | (
         (s.design.str.startswith("scale") & (s.term == "Equal slopes"))
         | (s.design.str.startswith("correlated") & (s.term == "Shrinkage bias"))
