@@ -27,17 +27,13 @@ class Estimate:
     objective: float
     solver: str
     scale: float  # the typical deviation of y from its median
+    tolerance: float  # the one rule for zero: effects, residuals and differences below this
     unidentified: Array  # by term: whether its coefficients are arbitrary
 
     @property
     def reported(self) -> Array:
         """The coefficients, with NaN for the arbitrary ones."""
         return np.where(self.unidentified[:, None], np.nan, self.params)
-
-    @property
-    def tolerance(self) -> float:
-        """The one rule for zero: effects, residuals and differences smaller than this."""
-        return 1e-6 * self.scale
 
     def fitted(self, panel: Panel) -> Array:
         fitted = panel.X @ self.params
@@ -113,4 +109,9 @@ def _estimate(scaled: Scaled, terms: Terms, z: Array, objective: float, solver: 
             level = np.average(effects, axis=0, weights=panel.sums(panel.weights))
         effects = effects - level
         params[0] += level
-    return Estimate(params, effects, objective, solver, scaled.scale, unidentified)
+    # Zero is a millionth of y's scale, and less where the fit leaves next to none of that scale.
+    left = (abs(objective) / scaled.unit / len(panel.y)) ** (
+        1 if isinstance(loss, CheckLoss) else 0.5
+    )
+    tolerance = scaled.scale * min(max(1e-4 * left, 1e-10), 1e-6)
+    return Estimate(params, effects, objective, solver, scaled.scale, tolerance, unidentified)

@@ -20,6 +20,7 @@ from pqr_cvx.solvers import Estimate, solve
 from pqr_cvx.tuning.grid import multiplied
 
 Columns = dict[str, Array]
+WILD = 100  # typical errors. Uncapped, one miscoded outcome would flatten the BIC's log(loss)
 
 
 def _solve_at(program: Program, solver: str, lam: float) -> Estimate:
@@ -34,18 +35,21 @@ def bic(program: Program, lams: Array, solver: str, seed: int, n_jobs: int | Non
     seeded perturbation of y and the weights makes the optimum unique, so every solver agrees.
     """
     panel, rng, N = program.panel, np.random.default_rng(seed), len(program.panel.y)
-    size = typical_size(panel.y - median(panel.y))
+    pilot = _solve_at(program, solver, 0.0)
+    errors = pilot.residuals(panel)
+    # The errors set the scale. That of y would do harm where the model explains nearly all of it.
+    size = typical_size(errors[np.abs(errors) > pilot.tolerance])
     jittered = replace(
         panel,
-        y=panel.y + 1e-3 * size * rng.standard_normal(N),
+        y=panel.y + 2e-3 * size * rng.standard_normal(N),
         weights=panel.weights * rng.uniform(0.995, 1.005, N),
     )
     task = partial(_solve_at, replace(program, panel=jittered), solver)
     loss, df = np.empty(len(lams)), np.empty(len(lams))
     for k, fit in enumerate(parallel.run(task, lams.tolist(), n_jobs, "BIC")):
         residuals = fit.residuals(jittered)
-        loss[k] = program.loss.value(residuals, panel.weights)
-        df[k] = (np.abs(residuals) < 3 * fit.tolerance).sum()
+        loss[k] = program.loss.value(residuals.clip(-WILD * size, WILD * size), panel.weights)
+        df[k] = (np.abs(residuals) < min(3 * fit.tolerance, 2e-5 * size)).sum()
     value = np.log(np.maximum(loss, 1e-300) / N) + df * np.log(N) / (2 * N)
     return {"criterion": np.where(df < N, value, np.inf), "loss": loss, "df": df}
 
