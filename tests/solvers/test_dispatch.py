@@ -1,5 +1,9 @@
 """Which solver runs, what is refused, and the special routes through the solvers."""
 
+import os
+import subprocess
+import sys
+
 import cvxpy as cp
 import numpy as np
 import pandas as pd
@@ -129,3 +133,14 @@ def test_an_atom_that_depends_on_the_units_sees_the_users(data):
     penalty = pq.Custom(lambda a: cp.sum(cp.logistic(a) + cp.logistic(-a) + cp.huber(a / 3, 2)))
     expected = model.problem(penalty).solve("CLARABEL")
     assert model.fit(penalty).objective == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_process_that_compiles_gets_the_same_bits_as_those_that_load(tmp_path):
+    code = (
+        "import pqr_cvx as pq; model = pq.PanelQR('y ~ x', pq.simulate.Design().draw(), 'id');"
+        "print(model.fit(pq.L1()).effects.tolist(), model.fit(pq.L2()).effects.tolist())"
+    )
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    compiled = subprocess.check_output([sys.executable, "-c", code], env=env)
+    assert any(tmp_path.rglob("*.nbc"))
+    assert subprocess.check_output([sys.executable, "-c", code], env=env) == compiled

@@ -15,7 +15,7 @@ import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.structured import newton
-from pqr_cvx.solvers.structured.kernels import fill, kernel
+from pqr_cvx.solvers.structured.kernels import fill, kernel, outer_kernel
 from pqr_cvx.solvers.structured.newton import Factors, Structure
 
 INFINITE = 1e40  # a side this far away needs no special case: its u or v is just μ / 1e40
@@ -75,7 +75,7 @@ def _direction(A: Structure, F: Factors, x: Point, z: Array, q: Array, dz: Array
             dz[lifted[j]] = 0.0
 
 
-@kernel
+@outer_kernel
 def _start(A: Structure, F: Factors, rows: Rows, q: Array, x: Point, z: Array, dz: Array) -> None:
     """Start z at a least-squares fit, and every row near the central path."""
     b, lo, hi, kappa = rows
@@ -219,7 +219,7 @@ def _certify(
     return objective if gap <= allowed and dual <= FEASIBLE * force else np.nan
 
 
-@kernel
+@outer_kernel
 def minimise(A: Structure, rows: Rows, q: Array, mass: float) -> tuple[Array, float, int]:
     """Returns z, the objective and the iterations taken, or -1 for those without a certificate."""
     M = len(rows.b)

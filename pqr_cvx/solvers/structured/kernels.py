@@ -18,7 +18,9 @@ OPTIONS: dict[str, Any] = {
 }
 # Only other kernels call these, so they need no wrappers, which would take time to compile.
 OPTIONS |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-kernel = njit(**OPTIONS)
+# Left as calls, they would round differently when freshly compiled and when loaded from the cache.
+kernel = njit(forceinline=True, **OPTIONS)
+outer_kernel = njit(inline="always", **OPTIONS)  # merged into its caller early, to compile sooner
 
 CHUNK = 512  # columns per pass, so that a pass stays in cache
 NOISE = 1e-14  # a pivot this small against its original diagonal entry is rounding error
