@@ -36,6 +36,7 @@ class CheckLoss:
 
     quantiles: Array
     weights: Array
+    degree = 1  # the loss has the units of y to this power
 
     @classmethod
     def checked(cls, quantiles: Any, weights: Any = None) -> "CheckLoss":
@@ -82,7 +83,7 @@ class CheckLoss:
 class SquaredLoss:
     """Σ_j c_j r_j², with the same methods as ``CheckLoss``."""
 
-    weights = np.ones(1)
+    weights, degree = np.ones(1), 2
     labels = pd.Index(["mean"], name="quantile")
 
     def expression(self, residuals: cp.Expression, row_weights: Array) -> cp.Expression:

@@ -42,10 +42,8 @@ class Model:
     ) -> None:
         if constraints is not None and not callable(constraints):
             raise PenaltyError('constraints is a function, such as lambda v: [v.coef("x") >= 0].')
-        self._sample, self._program = (
-            sample,
-            Program(sample.panel, loss, effects, None, constraints),
-        )
+        self._sample = sample
+        self._program = Program(sample.panel, loss, effects, None, constraints)
 
     @property
     def panel(self) -> Panel:

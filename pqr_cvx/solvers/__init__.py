@@ -1,5 +1,5 @@
 """The only code that solves. It returns plain arrays with a certificate, or raises."""
 
-from pqr_cvx.solvers.dispatch import SOLVERS, Estimate, solve
+from pqr_cvx.solvers.dispatch import Estimate, solve
 
-__all__ = ["SOLVERS", "Estimate", "solve"]
+__all__ = ["Estimate", "solve"]

@@ -110,8 +110,6 @@ def _estimate(scaled: Scaled, terms: Terms, z: Array, objective: float, solver: 
         effects = effects - level
         params[0] += level
     # Zero is a millionth of y's scale, and less where the fit leaves next to none of that scale.
-    left = (abs(objective) / scaled.unit / len(panel.y)) ** (
-        1 if isinstance(loss, CheckLoss) else 0.5
-    )
+    left = (abs(objective) / scaled.unit / len(panel.y)) ** (1 / loss.degree)
     tolerance = scaled.scale * min(max(1e-4 * left, 1e-10), 1e-6)
     return Estimate(params, effects, objective, solver, scaled.scale, tolerance, unidentified)

@@ -7,7 +7,6 @@ import cvxpy as cp
 import numpy as np
 
 from pqr_cvx.arrays import Array, median, typical_size
-from pqr_cvx.losses import CheckLoss
 from pqr_cvx.program import Program, Variables
 
 
@@ -27,8 +26,8 @@ class Scaled:
         centre = median(panel.y) if panel.source.intercept else 0.0
         y = panel.y - centre
         scale = typical_size(y)
-        power = 1 if isinstance(program.loss, CheckLoss) else 2
-        return cls(program, y, centre, scale, scale**power * panel.weights.sum() / len(y))
+        unit = scale**program.loss.degree * panel.weights.sum() / len(y)
+        return cls(program, y, centre, scale, unit)
 
     def variables(self) -> Variables:
         panel, (effects, params) = self.program.panel, self.program.shapes

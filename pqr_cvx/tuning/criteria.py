@@ -16,15 +16,10 @@ from pqr_cvx.inference.bootstrap import bootstrap, require_resamplable
 from pqr_cvx.losses import CheckLoss
 from pqr_cvx.penalties import L1
 from pqr_cvx.program import Program
-from pqr_cvx.solvers import Estimate, solve
-from pqr_cvx.tuning.grid import multiplied
+from pqr_cvx.tuning.grid import solve_at
 
 Columns = dict[str, Array]
 WILD = 100  # typical errors. Uncapped, one miscoded outcome would flatten the BIC's log(loss)
-
-
-def _solve_at(program: Program, solver: str, lam: float) -> Estimate:
-    return solve(multiplied(program, lam), solver)
 
 
 def bic(program: Program, lams: Array, solver: str, seed: int, n_jobs: int | None) -> Columns:
@@ -35,7 +30,7 @@ def bic(program: Program, lams: Array, solver: str, seed: int, n_jobs: int | Non
     seeded perturbation of y and the weights makes the optimum unique, so every solver agrees.
     """
     panel, rng, N = program.panel, np.random.default_rng(seed), len(program.panel.y)
-    pilot = _solve_at(program, solver, 0.0)
+    pilot = solve_at(program, solver, 0.0)
     errors = pilot.residuals(panel)
     # The errors set the scale. That of y would do harm where the model explains nearly all of it.
     size = typical_size(errors[np.abs(errors) > pilot.tolerance])
@@ -44,7 +39,7 @@ def bic(program: Program, lams: Array, solver: str, seed: int, n_jobs: int | Non
         y=panel.y + 2e-3 * size * rng.standard_normal(N),
         weights=panel.weights * rng.uniform(0.995, 1.005, N),
     )
-    task = partial(_solve_at, replace(program, panel=jittered), solver)
+    task = partial(solve_at, replace(program, panel=jittered), solver)
     loss, df = np.empty(len(lams)), np.empty(len(lams))
     for k, fit in enumerate(parallel.run(task, lams.tolist(), n_jobs, "BIC")):
         residuals = fit.residuals(jittered)
@@ -74,7 +69,7 @@ def cross_validation(
 def _held_out_loss(program: Program, lams: Array, solver: str, held: Array) -> list[float]:
     panel = program.panel
     training = replace(program, panel=panel.keep(~held))
-    fits = (_solve_at(training, solver, lam) for lam in lams)
+    fits = (solve_at(training, solver, lam) for lam in lams)
     return [program.loss.value(fit.residuals(panel)[held], panel.weights[held]) for fit in fits]
 
 
@@ -102,8 +97,9 @@ def lamarche(program: Program, loss: CheckLoss, lams: Array | None) -> tuple[Arr
     sigma_u, sigma_alpha = _scales(panel)
     f, g = normal_density(special.ndtri(tau)) / sigma_u, normal_density(0.0) / sigma_alpha
     unit = program.active[0].lam / panel.weights[0]
+    best = 2 * tau * (1 - tau) * g / f / unit
     if lams is None:
-        lams = np.r_[0, np.geomspace(1 / 8, 8, 25) * 2 * tau * (1 - tau) * g / f / unit]
+        lams = np.r_[0, np.geomspace(1 / 8, 8, 25) * best]
     X = np.delete(panel.X, [0, *panel.absorbed[0]], axis=1)
     X = (X - X.mean(axis=0)) / X.std(axis=0)
     within, between = (M.T @ M for M in (panel.within(X), panel.means(X)))
@@ -114,7 +110,7 @@ def lamarche(program: Program, loss: CheckLoss, lams: Array | None) -> tuple[Arr
 
     ratios = np.array([(variances(2 * unit * lam) / variances(0)).mean() for lam in lams])
     # With no variation between individuals the curve is flat, and the formula's λ should still win.
-    away = np.abs(lams * unit * f / (2 * tau * (1 - tau) * g) - 1)
+    away = np.abs(lams / best - 1)
     return lams, {"criterion": ratios + 1e-12 * away}
 
 
@@ -147,4 +143,4 @@ def bootstrap_variance(
 
 def _along(program: Program, lams: Array, solver: str, panel: Panel) -> Array:
     drawn = replace(program, panel=panel)
-    return np.stack([_solve_at(drawn, solver, lam).reported for lam in lams], axis=-1)
+    return np.stack([solve_at(drawn, solver, lam).reported for lam in lams], axis=-1)

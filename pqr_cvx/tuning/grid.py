@@ -8,13 +8,17 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.losses import CheckLoss
 from pqr_cvx.program import Program
-from pqr_cvx.solvers import solve
+from pqr_cvx.solvers import Estimate, solve
 
 POINTS = 25
 
 
 def multiplied(program: Program, lam: float) -> Program:
     return replace(program, penalty=program.penalty and program.penalty * lam)
+
+
+def solve_at(program: Program, solver: str, lam: float) -> Estimate:
+    return solve(multiplied(program, lam), solver)
 
 
 def steepest_pull(program: Program, loss: CheckLoss) -> Array:
@@ -35,11 +39,11 @@ def default_grid(program: Program, solver: str) -> Array:
 
 def _plateau(program: Program, solver: str) -> float:
     """The multiple past which the fitted values make the last 1% of their journey."""
-    panel, free = program.panel, solve(multiplied(program, 0), solver)
+    panel, free = program.panel, solve_at(program, solver, 0)
 
     @cache
     def fitted(lam: float) -> Array:
-        return solve(multiplied(program, lam), solver).fitted(panel)
+        return solve_at(program, solver, lam).fitted(panel)
 
     def settled(lam: float) -> bool:
         journey = np.abs(fitted(16 * lam) - free.fitted(panel)).mean()
