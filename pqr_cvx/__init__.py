@@ -18,7 +18,7 @@ from pqr_cvx.estimators.grouped import GroupedQR
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.quantile import PanelQR, QuantReg
 from pqr_cvx.inference.hypotheses import TestResult
-from pqr_cvx.penalties import L1, L2, Custom, Fused, GroupLasso, Penalty
+from pqr_cvx.model.penalties import L1, L2, Custom, Fused, GroupLasso, Penalty
 from pqr_cvx.program import Variables
 from pqr_cvx.report.tables import Table
 from pqr_cvx.results.compare import plot, table

@@ -2,11 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
@@ -39,6 +40,47 @@ def share(name: str, value: float) -> float:
 def choice(name: str, value: Any, options: Sequence[Any]) -> None:
     if value not in options:
         raise DataError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+
+
+def _rounded(tau: float) -> float:
+    """Rounding makes ``np.arange(0.1, 1, 0.1)[2]`` the column 0.3."""
+    return float(f"{tau:.13g}")
+
+
+def quantiles(values: Any) -> Array:
+    taus = numbers("quantiles", values)
+    if taus.min() <= 0 or taus.max() >= 1:
+        raise DataError(
+            f"quantiles must lie strictly between 0 and 1, such as 0.25, not {values!r}."
+        )
+    if len(set(taus)) < len(taus):
+        raise DataError(f"quantiles repeats a value: {values!r}.")
+    return np.array([_rounded(tau) for tau in taus])
+
+
+def quantile_weights(weights: Any, taus: Array) -> Array:
+    """Positive weights that sum to one, in the quantiles' order. They default to equal."""
+    if weights is None:
+        return np.full(len(taus), 1 / len(taus))
+    if isinstance(weights, Mapping | pd.Series):
+        weights = _by_quantile(weights, taus)
+    w = numbers("quantile_weights", weights)
+    if len(w) != len(taus) or w.min() <= 0:
+        raise DataError(f"quantile_weights must be {len(taus)} positive numbers: {weights!r}.")
+    return w / w.sum()
+
+
+def _by_quantile(weights: Any, taus: Array) -> list[Any]:
+    """Weights keyed by quantile, in the quantiles' order. An unlabelled Series keeps its own."""
+    keys = pd.Index(list(weights.keys()))
+    if isinstance(weights, pd.Series) and keys.dtype.kind != "f":
+        return weights.tolist()
+    keyed = {_rounded(k): w for k, w in weights.items()} if keys.dtype.kind == "f" else {}
+    if len(keys) != len(taus) or keyed.keys() != set(taus):
+        raise DataError(
+            f"quantile_weights is keyed by {keys.tolist()}, but the quantiles are {taus.tolist()}."
+        )
+    return [keyed[tau] for tau in taus]
 
 
 def nearest(name: object, known: Iterable[object]) -> str:

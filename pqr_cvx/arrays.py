@@ -1,8 +1,10 @@
-"""Array type names, and order statistics that are quick on small and large arrays alike."""
+"""Array types, and order statistics that are quick on small and large arrays alike."""
 
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+from scipy import sparse
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -24,3 +26,37 @@ def ranges(starts: Array, lengths: Array) -> Array:
     """The integer ranges ``[start, start + length)``, one after another."""
     ends = np.cumsum(lengths)
     return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
+
+
+def dense(matrix: Any) -> Array:
+    """A dense or sparse matrix as an array."""
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+@dataclass(frozen=True, eq=False)
+class Indicators:
+    """A matrix with one entry in each row: ``values[j]``, or else one, in column ``codes[j]``."""
+
+    codes: Array
+    size: int
+    values: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.size
+
+    def __matmul__(self, other: Array) -> Array:
+        picked = other[self.codes]
+        return picked if self.values is None else (picked.T * self.values).T
+
+    def sums(self, rows: Array) -> Array:
+        """The transpose of this matrix, times a vector or a matrix."""
+        if rows.ndim > 1:
+            return self.tocsr().T @ rows
+        weighted = rows if self.values is None else rows * self.values
+        return np.bincount(self.codes, weighted, self.size)
+
+    def tocsr(self) -> sparse.csr_array:
+        N = len(self.codes)
+        values = np.ones(N) if self.values is None else self.values
+        return sparse.csr_array((values, self.codes, np.arange(N + 1)), self.shape)

@@ -1,40 +1,28 @@
-"""The panel: arrays in a canonical row order, as the solvers and the penalties see them."""
+"""The panel: arrays in a canonical row order, as estimators, penalties and solvers see them."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pqr_cvx.arrays import Array, ranges
+from pqr_cvx.arrays import Array, Indicators, dense, ranges
 from pqr_cvx.data import frame as columns
-from pqr_cvx.data import rank
+from pqr_cvx.data import scaling
+from pqr_cvx.data.formula import INTERCEPT
+from pqr_cvx.data.source import Factor, Source
 from pqr_cvx.errors import DataError
 
 
-@dataclass(frozen=True, eq=False)
-class Source:
-    """What every resample of one data set shares."""
-
-    frame: pd.DataFrame
-    positions: Array  # each used row's position in the frame
-    X: Array  # the design, in the user's units
-    basis: Array  # T, such that the scaled design is X T and the user's coefficients are T b
-    terms: tuple[str, ...]
-    intercept: bool
-    entity_labels: pd.Index
-    timed: bool  # whether each individual's rows are known to be in order of time
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Panel:
     """The data behind a fit, or behind one bootstrap draw, sorted by individual.
 
-    A penalty's ``expression`` receives it. Whatever the penalty reads from here follows each
-    individual through resampling: ``n_entities``, ``entities``, ``sizes``, ``per_entity(...)``,
-    and the rows ``y``, ``X``, ``weights`` and ``entity``.
+    A penalty's ``expression`` and an estimator's ``estimate`` receive it. Whatever they read from
+    here follows each individual through resampling: ``n_entities``, ``entities``, ``sizes``,
+    ``per_entity(...)``, and the rows ``y``, ``X``, ``weights``, ``entity`` and ``period``.
 
     >>> panel = pq.PanelQR("lwage ~ union", wages, entity="nr").panel
     >>> panel.n_entities, panel.per_entity("educ")[:3].tolist()
@@ -43,11 +31,18 @@ class Panel:
 
     source: Source
     y: Array
-    design: Array  # the scaled design
+    design: Any  # the scaled design, stored like ``source.X``
     weights: Array
     sizes: Array  # rows per individual
     rows: Array  # each row's position in the source
     origin: Array  # each individual's position in the source
+    factors: tuple[Factor, ...] = ()
+    base: "Panel | None" = None  # the panel that ``reweighted`` made this one from
+    multiples: Array | None = None  # and what it multiplied each row's weight by
+    memo: dict[Any, Any] = field(default_factory=dict, init=False)  # facts worked out from it
+
+    def __repr__(self) -> str:
+        return f"<Panel of {self.n_entities:,} individuals and {len(self.y):,} rows>"
 
     @property
     def n_entities(self) -> int:
@@ -67,7 +62,14 @@ class Panel:
     @property
     def X(self) -> Array:
         """The design in the user's units."""
-        return self.source.X[self.rows]
+        return dense(self.source.X[self.rows])
+
+    @property
+    def period(self) -> Array:
+        """Each row's period, numbered from 0 in sorted order."""
+        if self.source.period is None:
+            raise DataError("This needs the periods: name their column with time=.")
+        return self.source.period[self.rows]
 
     @cached_property
     def starts(self) -> Array:
@@ -89,10 +91,7 @@ class Panel:
                 raise DataError("Per-individual values must have one entry for each individual.")
             found = series.reindex(self.source.entity_labels).to_numpy()[self.origin]
         elif isinstance(values, str):
-            grouped = pd.Series(self.column(values)).groupby(self.entity)
-            if (grouped.nunique() > 1).any():
-                raise DataError(f"{values} varies within individuals: it must be one value each.")
-            found = grouped.first().to_numpy()
+            found = _by_entity(self.source, values)[self.origin]
         else:
             raise DataError(
                 "Per-individual values need labels, so that they cannot be misaligned. Pass a "
@@ -108,48 +107,99 @@ class Panel:
 
     def sums(self, values: Array) -> Array:
         """Each individual's sum of the rows of ``values``."""
-        return np.add.reduceat(values, self.starts[:-1], axis=0)
+        if self.sizes.all():
+            return np.add.reduceat(values, self.starts[:-1], axis=0)
+        return Indicators(self.entity, self.n_entities).sums(values)
 
     def means(self, values: Array) -> Array:
-        """Each individual's weighted mean of the rows of ``values``."""
-        return (self.sums((values.T * self.weights).T).T / self.sums(self.weights)).T
+        """Each individual's weighted mean of the rows of ``values``, or zero if it has no weight."""
+        totals = self.sums(self.weights)
+        return (self.sums((values.T * self.weights).T).T / np.where(totals > 0, totals, 1)).T
 
     def within(self, values: Array) -> Array:
         """The rows of ``values``, less their individual's weighted mean."""
         return values - np.repeat(self.means(values), self.sizes, axis=0)
 
-    @cached_property
-    def absorbed(self) -> tuple[Array, Array]:
-        """The slopes that the effects absorb, and directions in which the fit is then flat."""
-        dependent, null = rank.null_space(self.within(self.design[:, 1:]))
-        return dependent + 1, np.vstack([np.zeros((1, null.shape[1])), null])
+    def individuals(self) -> Iterator["Panel"]:
+        """Each individual, as a panel of its own."""
+        return (self.take(np.array([i])) for i in range(self.n_entities))
 
-    def involved(self, null: Array) -> Array:
-        """Which coefficients move along these null vectors of the design."""
-        if not null.size:
-            return np.zeros(len(null), bool)
-        basis = self.source.basis
-        return rank.involved(null, basis, np.linalg.norm(np.linalg.inv(basis), axis=0))
+    def with_outcome(self, y: Array) -> "Panel":
+        """The same panel with another ``y``."""
+        y = np.asarray(y, float)
+        if y.shape != self.y.shape or not np.isfinite(y).all():
+            raise DataError(f"An outcome must be {len(self.y):,} finite numbers, one for each row.")
+        other = replace(self, y=y, base=self.base and replace(self.base, y=y))
+        other.memo.update(self.memo)
+        return other
 
-    def take(self, individuals: Array) -> "Panel":
-        """The panel of these individuals, in this order. A repeat is a new individual."""
+    def with_design(self, X: Array, terms: Sequence[str]) -> "Panel":
+        """The same panel with other regressors. Name a first column of ones "Intercept"."""
+        if X.shape != (len(self.y), len(terms)):
+            raise DataError(f"X must have {len(self.y):,} rows, and a column for each term.")
+        intercept = terms[0] == INTERCEPT
+        design, basis = scaling.scaled(X, intercept)
+        described = {"terms": tuple(terms), "intercept": intercept, "endogenous": (), "spare": ()}
+        source = self.source.at(self.rows, X=X, basis=basis, noise=None, **described)
+        changes: dict[str, Any] = {"source": source, "design": design, "rows": np.arange(len(X))}
+        return replace(self, **changes, base=self.base and replace(self.base, **changes))
+
+    def reweighted(self, multiples: Array) -> "Panel":
+        """The same rows with their weights multiplied, as in a bootstrap draw."""
+        total = multiples if self.multiples is None else multiples * self.multiples
+        weights = self.weights * multiples
+        return replace(self, weights=weights, base=self.base or self, multiples=total)
+
+    def take(self, individuals: Array, units: Array | None = None) -> "Panel":
+        """The panel of these individuals, in this order. A repeat is a new individual.
+
+        ``units`` numbers the drawn cluster that brought each one, if clusters were drawn.
+        """
         sizes = self.sizes[individuals]
-        return self._with(ranges(self.starts[individuals], sizes), sizes, self.origin[individuals])
+        part = self._with(ranges(self.starts[individuals], sizes), sizes, self.origin[individuals])
+        if not any(factor.nested for factor in self.factors):
+            return part
+        by_row = part.entity if units is None else units[part.entity]
+        factors = tuple(f.copied(by_row) if f.nested else f for f in part.factors)
+        return replace(part, factors=factors, base=part.base and replace(part.base, factors=factors))
 
     def keep(self, mask: Array) -> "Panel":
         """The panel of these rows, without any individual who has none left."""
-        sizes = self.sums(mask.astype(np.int64))
+        sizes = np.bincount(self.entity[mask], minlength=self.n_entities)
         return self._with(np.flatnonzero(mask), sizes[sizes > 0], self.origin[sizes > 0])
 
-    def regroup(self, groups: Array) -> "Panel":
-        """The same rows, with each group (numbered from 0, none empty) as one individual."""
-        by_row = groups[self.entity]
-        leaders = np.unique(groups, return_index=True)[1]
-        order = np.argsort(by_row, kind="stable")
-        return self._with(order, np.bincount(by_row), self.origin[leaders])
+    def by(self, factor: Factor) -> "Panel":
+        """The same rows, with each of a factor's levels as one individual."""
+        (whole,) = (f for f in self.source.factors if f.name == factor.name)
+        source = replace(self.source, entity=whole.codes, entity_labels=factor.labels, timed=False)
+        sizes = np.bincount(factor.codes, minlength=len(factor.origin))
+        regrouped = self._with(np.argsort(factor.codes, kind="stable"), sizes, factor.origin)
+        return replace(regrouped, source=source)
 
     def _with(self, at: Array, sizes: Array, origin: Array) -> "Panel":
-        design = self.design.T.take(at, axis=1).T
+        by_column = isinstance(self.design, np.ndarray)
         return Panel(
-            self.source, self.y[at], design, self.weights[at], sizes, self.rows[at], origin
+            source=self.source,
+            y=self.y[at],
+            design=self.design.T.take(at, axis=1).T if by_column else self.design[at],
+            weights=self.weights[at],
+            sizes=sizes,
+            rows=self.rows[at],
+            origin=origin,
+            factors=tuple(factor.at(at) for factor in self.factors),
+            base=self.base and self.base._with(at, sizes, origin),
+            multiples=None if self.multiples is None else self.multiples[at],
         )
+
+
+def _by_entity(source: Source, name: str) -> Array:
+    """A column's one value for each of the source's individuals."""
+    if name not in source.by_entity:
+        values = columns.column(source.frame, name).to_numpy()[source.positions]
+        grouped = pd.Series(values).groupby(source.entity)
+        if (grouped.nunique() > 1).any():
+            within = source.entity_labels.name or "individuals"
+            raise DataError(f"{name} varies within {within}: it must be one value each.")
+        everyone = range(len(source.entity_labels))
+        source.by_entity[name] = grouped.first().reindex(everyone).to_numpy()
+    return source.by_entity[name]

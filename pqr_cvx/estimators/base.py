@@ -16,7 +16,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError, PenaltyError
 from pqr_cvx.losses import CheckLoss, Loss
-from pqr_cvx.penalties import Penalty
+from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.program import Constraints, Program
 from pqr_cvx.results.result import Result, resolve
 from pqr_cvx.results.sequences import CRITERIA, Choice, Path

@@ -12,7 +12,7 @@ from pqr_cvx.data.sample import build
 from pqr_cvx.errors import DataError
 from pqr_cvx.estimators.base import PenalizedModel
 from pqr_cvx.losses import CheckLoss
-from pqr_cvx.penalties import Penalty
+from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.program import Constraints
 from pqr_cvx.results.sequences import Sweep
 

@@ -9,7 +9,7 @@ import pandas as pd
 from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError
 from pqr_cvx.losses import CheckLoss
-from pqr_cvx.penalties import Penalty
+from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.program import Program
 from pqr_cvx.report import plots
 from pqr_cvx.solvers import Estimate

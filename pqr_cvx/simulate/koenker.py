@@ -7,7 +7,7 @@ import pandas as pd
 
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.quantile import PanelQR, QuantReg
-from pqr_cvx.penalties import L1, L2, Penalty
+from pqr_cvx.model.penalties import L1, L2, Penalty
 from pqr_cvx.results.result import Result
 from pqr_cvx.simulate.designs import LAWS, Design
 

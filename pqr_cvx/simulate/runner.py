@@ -11,7 +11,7 @@ import pandas as pd
 
 from pqr_cvx import arguments, parallel
 from pqr_cvx.errors import DataError, PqrWarning
-from pqr_cvx.penalties import Penalty
+from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.results.result import Result
 from pqr_cvx.simulate.checkpoint import Checkpoint
 from pqr_cvx.simulate.designs import Generator

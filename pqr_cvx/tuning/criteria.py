@@ -14,7 +14,7 @@ from pqr_cvx.errors import DataError
 from pqr_cvx.inference.asymptotic import normal_density
 from pqr_cvx.inference.bootstrap import bootstrap, require_resamplable
 from pqr_cvx.losses import CheckLoss
-from pqr_cvx.penalties import L1
+from pqr_cvx.model.penalties import L1
 from pqr_cvx.program import Program
 from pqr_cvx.tuning.grid import solve_at
 

@@ -11,7 +11,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.inference.asymptotic import bandwidth
 from pqr_cvx.losses import CheckLoss
-from pqr_cvx.penalties import Fused
+from pqr_cvx.model.penalties import Fused
 from pqr_cvx.program import Program
 from pqr_cvx.solvers import Estimate, solve
 

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import cvxpy as cp
 
-from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
@@ -20,8 +19,9 @@ from pqr_cvx.errors import PenaltyError
 class Penalty(ABC):
     """``lam * P(effects)``, for a convex P. Subclass it and write ``expression``.
 
-    With ``on="slopes"`` the penalty receives the slopes (terms by quantiles, no intercept) in
-    place of the effects. Penalties add with ``+`` and scale with ``*``.
+    ``on=`` names another block to take the place of the effects, and the panel's individuals are
+    then that block's levels. With ``on="slopes"`` the penalty receives the slopes (terms by
+    quantiles, no intercept). Penalties add with ``+`` and scale with ``*``.
 
     >>> class BySchooling(pq.Penalty):
     ...     def expression(self, effects, panel):
@@ -38,11 +38,19 @@ class Penalty(ABC):
         lam = self.lam
         if isinstance(lam, bool) or not isinstance(lam, Real) or not 0 <= lam < math.inf:
             raise PenaltyError(f"λ must be a finite number, zero or more, not {lam!r}.")
-        arguments.choice("on", self.on, ["effects", "slopes"])
+        if not isinstance(self.on, str):
+            raise PenaltyError(f'on= names a block, such as "slopes" or "firm", not {self.on!r}.')
 
     @abstractmethod
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
         """P(effects) before λ, as a convex scalar. The effects are in the units of y."""
+
+    def factored(self, panel: Panel) -> tuple["Penalty", Array | None]:
+        """A penalty that holds no data, and the weight v on each level (or entry) that makes it this.
+
+        The solver compiles the first once, and applies the second at no cost.
+        """
+        return self, None
 
     def bound(self, pull: Array, panel: Panel) -> float | None:
         """A multiple of this penalty past which the fit stops changing, if one is known.

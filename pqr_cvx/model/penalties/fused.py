@@ -14,7 +14,7 @@ from pqr_cvx.arrays import Array, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.within import within_regression
 from pqr_cvx.errors import PenaltyError
-from pqr_cvx.penalties.base import Penalty
+from pqr_cvx.model.penalties.base import Penalty
 
 MAX_ALL_PAIRS = 2000
 

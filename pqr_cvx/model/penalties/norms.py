@@ -1,6 +1,6 @@
 """Penalties that shrink towards zero."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cvxpy as cp
@@ -11,12 +11,12 @@ from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
-from pqr_cvx.penalties.base import Penalty
+from pqr_cvx.model.penalties.base import Penalty
 
 
 def _aligned(values: Any, on: str, panel: Panel) -> Array:
     """One value per individual or, for a penalty on the slopes, per slope."""
-    if on == "effects":
+    if on != "slopes":
         return panel.per_entity(values)
     slopes = panel.terms[panel.source.intercept :]
     if not isinstance(values, dict | pd.Series):
@@ -42,6 +42,11 @@ class Weighted(Penalty):
             raise PenaltyError(f"The weights of {self!r} must be finite numbers, zero or more.")
         return v
 
+    def factored(self, panel: Panel) -> tuple[Penalty, Array | None]:
+        if self.weights is None or type(self) not in (L1, L2):  # a subclass may use v otherwise
+            return self, None
+        return replace(self, weights=None), self.v(panel)
+
     def weigh(self, effects: cp.Expression, panel: Panel, power: float = 1) -> cp.Expression:
         """Each effect times its weight to this power."""
         if self.weights is None:
@@ -63,7 +68,7 @@ class L1(Weighted):
         return cp.norm1(self.weigh(effects, panel))
 
     def bound(self, pull: Array, panel: Panel) -> float | None:
-        if self.on != "effects":
+        if self.on == "slopes":
             return None
         v = np.ones(len(pull)) if self.weights is None else self.v(panel)
         return float((pull[v > 0] / v[v > 0]).max()) / self.lam if v.any() else None
