@@ -7,6 +7,7 @@ import ast
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import formulaic
@@ -37,12 +38,29 @@ class Side:
     opaque: bool  # whether it runs code that is not known to work row by row
 
 
+@dataclass(frozen=True)
+class Bar:
+    """A term after the bar: ``g``, ``a:b`` or ``g[x]``."""
+
+    name: str
+    groups: tuple[str, ...]  # the columns whose cells are its levels
+    slope: Side | None
+
+
+@dataclass(frozen=True)
+class Formula:
+    outcome: Side
+    regressors: Side
+    bars: tuple[Bar, ...]
+
+
 @lru_cache(maxsize=256)
-def parse(formula: str) -> tuple[Side, Side]:
-    """The outcome's side and the regressors'."""
-    _refuse_misreadings(formula)
+def parse(formula: str) -> Formula:
+    """The parts of ``outcome ~ regressors | bars``."""
+    main, *after = _split(formula, "|")
+    _refuse_misreadings(main)
     try:
-        parsed: Any = formulaic.Formula(formula)
+        parsed: Any = formulaic.Formula(main)
     except (FormulaicError, SyntaxError) as error:
         reason = str(error).partition("\n")[0]
         raise DataError(
@@ -51,7 +69,29 @@ def parse(formula: str) -> tuple[Side, Side]:
         ) from None
     if not hasattr(parsed, "lhs") or not len(parsed.lhs):
         raise DataError(f'The formula needs an outcome, as in "y ~ x", not {formula!r}.')
-    return _side(parsed.lhs), _side(parsed.rhs)
+    if len(after) > 1:
+        raise DataError('A formula has one bar, as in "y ~ x | firm + year".')
+    bars = tuple(_bar(term) for text in after for term in _split(text, "+"))
+    return Formula(_side(parsed.lhs), _side(parsed.rhs), bars)
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """The pieces between the separators that stand outside all quotes and brackets."""
+    bare, before = _masked(r"`[^`]*`|'[^']*'|\"[^\"]*\"", text), None
+    while bare != before:
+        bare, before = _masked(r"[(\[{][^()\[\]{}]*[)\]}]", bare), bare
+    cuts = [-1, *(found.start() for found in re.finditer(f"[{separator}]", bare)), len(text)]
+    return [text[start + 1 : end].strip() for start, end in pairwise(cuts)]
+
+
+def _bar(text: str) -> Bar:
+    name = r"(?:`[^`]+`|[^\W\d][\w.]*)"
+    found = re.fullmatch(rf"({name}(?:\s*[:^]\s*{name})*)\s*(?:\[(.+)\])?", text)
+    if not found:
+        raise DataError(f"Cannot read {text!r} after the bar. Write g, a:b or g[x].")
+    groups = tuple(group.strip("`") for group in re.findall(name, found[1]))
+    slope = _side(formulaic.Formula(f"0 + {found[2]}")) if found[2] else None
+    return Bar(text.replace("`", ""), groups, slope)
 
 
 def _masked(pattern: str, text: str) -> str:
@@ -71,11 +111,6 @@ def _refuse_misreadings(formula: str) -> None:
         )
     while bare != before:  # calls and braces are Python, and the rest is the formula language
         bare, before = _masked(r"(?<=\w)\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\}", bare), bare
-    if bar := re.search(rf"\|\s*({NAME}|)", bare):
-        raise DataError(
-            f'Name the individuals with entity="{original(bar, 1).strip("`")}", not with "|" in '
-            "the formula. Time effects go in the formula, as C(year)."
-        )
     for power in re.finditer(rf"({NAME}|\([^()]*\))\s*(?:\*\*|\^)\s*([\d.]+)", bare):
         # A power of a sum of names, (a + b)**2, is the usual way to ask for their interactions.
         if not re.fullmatch(r"\(\s*[^\W\d][\w.]*(\s*[+*:]\s*[^\W\d][\w.]*)+\s*\)", power[1]):

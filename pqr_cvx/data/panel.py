@@ -161,7 +161,9 @@ class Panel:
             return part
         by_row = part.entity if units is None else units[part.entity]
         factors = tuple(f.copied(by_row) if f.nested else f for f in part.factors)
-        return replace(part, factors=factors, base=part.base and replace(part.base, factors=factors))
+        return replace(
+            part, factors=factors, base=part.base and replace(part.base, factors=factors)
+        )
 
     def keep(self, mask: Array) -> "Panel":
         """The panel of these rows, without any individual who has none left."""

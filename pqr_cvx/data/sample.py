@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,12 +10,23 @@ import pandas as pd
 from pqr_cvx import arguments
 from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array
+from pqr_cvx.data import factors, scaling
 from pqr_cvx.data import frame as columns
-from pqr_cvx.data import rank
 from pqr_cvx.data.encoding import Encoder, gather, learn
-from pqr_cvx.data.formula import INTERCEPT, parse
-from pqr_cvx.data.panel import Panel, Source
+from pqr_cvx.data.formula import INTERCEPT, Bar, parse
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.data.source import Factor, Source
 from pqr_cvx.errors import DataError
+
+
+class NewRows(NamedTuple):
+    """Rows to predict, coded as the sample was."""
+
+    index: pd.Index  # type: ignore[assignment]
+    X: Any  # stored like the source's, with zeros in unusable rows
+    usable: Array
+    who: Array  # each row's individual, or -1
+    factors: dict[str, tuple[Array, Array | None]]  # each row's level or -1, and its x in g[x]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,16 +34,25 @@ class Sample:
     """A panel, with the record of how it was made from the user's frame."""
 
     panel: Panel
+    formula: str
     outcome: str
     entity: Hashable | None
+    time: Hashable | None
+    weights: Hashable | None
     encoder: Encoder
-    averaged: list[int]  # the formula's columns whose individual means joined the design
-    means: Array  # those means, by individual
-    kept: Array  # the design's columns that were not dropped
-    dropped_terms: tuple[str, ...]
+    bars: list[tuple[Bar, Encoder | None]]
+    meant: list[int]
+    means: Array
+    kept: Array
+    averaged: tuple[int, ...]
+    constant_terms: tuple[str, ...]
     missing_rows: int
     weightless_rows: int
     dropped_entities: int
+    dropped_terms: tuple[str, ...] = ()
+    lagless_rows: int = 0
+    lagged_outcome: tuple[str, ...] = ()
+    instrument_terms: tuple[str, ...] = ()
 
     def to_rows(self, values: Array, labels: pd.Index) -> pd.DataFrame:
         """Values by panel row, laid on the user's rows. Dropped rows hold NaN."""
@@ -41,42 +61,91 @@ class Sample:
         full[source.positions] = values
         return pd.DataFrame(full, source.frame.index, labels, copy=False)
 
-    def new_rows(self, data: Any, unseen: str, effects: bool) -> tuple[pd.Index, Array, Array]:
-        """New rows' index, design (NaN where incomplete) and individuals (-1 where unknown)."""
+    def without(self, columns: Iterable[int]) -> "Sample":
+        """The sample without the terms at these positions."""
+        source, gone = self.panel.source, sorted({int(j) for j in columns})
+        if not gone:
+            return self
+        kept = np.delete(np.arange(len(source.terms)), gone)
+        moved = {int(old): new for new, old in enumerate(kept)}
+
+        def in_step(positions: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(moved[j] for j in positions if j in moved)
+
+        X, intercept = source.X[:, kept], source.intercept and 0 in moved
+        design, basis = scaling.scaled(X, intercept)
+        narrower = replace(
+            source,
+            X=X,
+            basis=basis,
+            terms=tuple(source.terms[j] for j in kept),
+            intercept=intercept,
+            endogenous=in_step(source.endogenous),
+            spare=in_step(source.spare),
+            noise=None if source.noise is None else source.noise[kept],
+        )
+        return replace(
+            self,
+            panel=replace(self.panel, source=narrower, design=design),
+            kept=self.kept[kept],
+            averaged=in_step(self.averaged),
+            dropped_terms=(*self.dropped_terms, *(source.terms[j] for j in gone)),
+        )
+
+    def new_rows(self, data: Any, unseen: str, effects: bool) -> NewRows:
+        """New rows, coded as the sample was."""
         arguments.choice("unseen", unseen, ["raise", "zero", "nan"])
         frame, encoder = columns.as_frame(data), self.encoder
         values = gather(encoder.side, frame, encoder.context, encoder.categorical)
         usable, who = _complete(values.values(), len(frame)), np.full(len(frame), -1)
-        if effects or self.averaged:
-            ids = columns.labels(columns.column(frame, self.entity))
-            usable &= ids.notna().to_numpy()
-            who = self.panel.entities.get_indexer(pd.Index(ids))
-            if (new := usable & (who < 0)).any():
-                self._check_new(ids[new], unseen)
-            usable &= (who >= 0) | (unseen == "zero")
-        if unseen == "nan":
-            for name, levels in encoder.levels.items():
-                usable &= pd.Series(values[name]).isin(levels).to_numpy()
-        X = np.full((len(frame), len(encoder.terms)), np.nan)
-        if usable.any():
-            X[usable] = encoder.encode({k: v[usable] for k, v in values.items()}, int(usable.sum()))
-        if self.averaged:
-            own = pd.DataFrame(X[:, self.averaged]).groupby(ids.to_numpy()).transform("mean")
-            X = np.hstack([X, np.where(who[:, None] >= 0, self.means[who], own)])
-        return frame.index, X[:, self.kept], who
 
-    def _check_new(self, ids: pd.Series, unseen: str) -> None:
-        known = self.panel.entities.astype(str).str.strip()
-        if len(respelt := ids[ids.astype(str).str.strip().isin(known)]):
-            raise DataError(
-                f"{self.entity} = {respelt.tolist()[0]!r} is in the fitted sample with another "
-                "type or spacing. Hold the ids as they were held there."
+        def located(names: Sequence[Any], known: pd.Index) -> Array:
+            parts = [columns.labels(columns.column(frame, name)) for name in names]
+            usable[:] &= _complete(parts, len(frame))
+            ids = pd.MultiIndex.from_arrays(parts) if len(parts) > 1 else pd.Index(parts[0])
+            codes = known.get_indexer(ids)
+            if (new := usable & (codes < 0)).any() and unseen == "raise":
+                raise DataError(
+                    f"{':'.join(names)} = {ids[new].tolist()[0]!r} was not in the fitted sample, "
+                    'so its effect is unknown. Pass unseen="zero" to use an effect of zero, or '
+                    '"nan".'
+                )
+            usable[:] &= (codes >= 0) | (unseen == "zero")
+            return codes
+
+        def encoded(encoder: Encoder, values: Any) -> Array:
+            X = np.zeros((len(frame), len(encoder.terms)))
+            if usable.any():
+                X[usable] = encoder.encode({k: v[usable] for k, v in values.items()}, usable.sum())
+            return X
+
+        if effects or self.averaged:
+            who = located([self.entity], self.panel.entities)
+        levels: dict[str, tuple[Array, Array | None]] = {}
+        for (bar, slope), factor in zip(self.bars, self.panel.factors, strict=True):
+            codes, x = located(bar.groups, factor.labels), None
+            if slope:
+                own = gather(slope.side, frame, slope.context)
+                usable &= _complete(own.values(), len(frame))
+                x = encoded(slope, own)[:, 0]
+            levels[bar.name] = (codes, x)
+        if unseen == "nan":
+            for name, seen in encoder.levels.items():
+                usable &= pd.Series(values[name]).isin(seen).to_numpy()
+        X = encoded(encoder, values)
+        if self.averaged:
+            ids = columns.column(frame, self.entity).to_numpy()
+            new = pd.DataFrame(X[:, self.meant]).where(np.c_[usable].repeat(len(self.meant), 1))
+            X = np.hstack(
+                [
+                    X,
+                    np.where(
+                        who[:, None] >= 0, self.means[who], new.groupby(ids).transform("mean")
+                    ),
+                ]
             )
-        if unseen == "raise":
-            raise DataError(
-                f"{self.entity} = {ids.tolist()[0]!r} was not in the fitted sample, so its effect "
-                'is unknown. Pass unseen="zero" to use an effect of zero, or "nan".'
-            )
+            X[~usable] = 0
+        return NewRows(frame.index, X[:, self.kept], usable, who, levels)
 
 
 def _complete(arrays: Any, size: int) -> Array:
@@ -89,26 +158,34 @@ def _complete(arrays: Any, size: int) -> Array:
 def build(
     formula: str,
     data: Any,
+    *,
     entity: Hashable | None = None,
     time: Hashable | None = None,
     weights: Hashable | None = None,
-    drop_absorbed: bool = False,
     context: Mapping[str, Any] | None = None,
-    effects: bool = False,
+    effects: bool,
     correlated: bool | Sequence[str] = False,
 ) -> Sample:
     """Validate, drop incomplete rows, sort, code and scale."""
     if not isinstance(formula, str):
         raise DataError('The formula comes first, as text: ("y ~ x", data, ...).')
+    parsed = parse(formula)
+    if entity is None and effects and parsed.bars:
+        entity = parsed.bars[0].groups[0]
     if entity is None and (effects or correlated or time is not None):
         raise DataError("Name the column that identifies individuals with entity=.")
+    bars = [bar for bar in parsed.bars if bar.groups != (entity,) or bar.slope]
+    if len(bars) < len(parsed.bars) and not effects:
+        raise DataError(f"This model has no effect for each {entity}. Use PanelQR or PanelLS.")
     frame, context = columns.as_frame(data), dict(context or {})
-    sides = parse(formula)
-    left, right = (gather(side, frame, context) for side in sides)
+    left, right = (gather(side, frame, context) for side in (parsed.outcome, parsed.regressors))
+    slopes = {bar.name: gather(bar.slope, frame, context) for bar in bars if bar.slope}
+    groups = {g: columns.labels(columns.column(frame, g)) for bar in bars for g in bar.groups}
     keys = [None if k is None else columns.labels(columns.column(frame, k)) for k in (entity, time)]
     w = np.ones(len(frame)) if weights is None else _weights(frame, weights)
 
-    used: dict[Any, Any] = left | right
+    by_slope = {name: v for values in slopes.values() for name, v in values.items()}
+    used: dict[Any, Any] = left | right | by_slope | groups
     used |= {key.name: key.array for key in keys if key is not None} | {weights: w}
     complete = _complete(used.values(), len(frame))
     keep = complete & (w > 0)
@@ -116,55 +193,77 @@ def build(
         empty = [name for name, v in used.items() if len(v) and pd.isna(v).all()]
         cause = f": {listing(empty)} is missing throughout" if empty else ""
         raise DataError(f"No row is complete and of positive weight{cause}.")
-    positions, sizes, labels, timed = _arrange(keep, keys, [*left.values(), *right.values(), w])
-    N = len(positions)
+    coded = {}
+    for name, column in groups.items():
+        codes = np.full(len(frame), -1)
+        codes[keep], seen = columns.codes(column, keep, ordered=name == time)
+        coded[name] = (codes, seen)
+    contents = [*left.values(), *right.values(), w, *by_slope.values()]
+    contents += [codes for codes, _ in coded.values()]
+    positions, sizes, labels, timed = _arrange(keep, keys, contents)
+    N, who = len(positions), np.repeat(np.arange(len(sizes)), sizes)
 
-    Y, outcome = learn(sides[0], {k: v[positions] for k, v in left.items()}, N, context)
+    def learnt(side: Any, values: Any) -> tuple[Array, Encoder]:
+        return learn(side, {k: v[positions] for k, v in values.items()}, N, context)
+
+    Y, outcome = learnt(parsed.outcome, left)
     if Y.shape[1] != 1 or (outcome.levels and "[" in outcome.terms[0]):
         raise DataError(f"The outcome must be one numeric column, not {listing(outcome.terms)}.")
-    X, encoder = learn(sides[1], {k: v[positions] for k, v in right.items()}, N, context)
+    X, encoder = learnt(parsed.regressors, right)
     terms, intercept = encoder.terms, encoder.terms[:1] == (INTERCEPT,)
     if not terms or (effects and not intercept):
         raise DataError('Each quantile needs its own intercept: remove "0 +" or "- 1".')
     if outcome.terms[0] in terms:
         raise DataError(f"{outcome.terms[0]} is the outcome. Remove it from the regressors.")
-
     constant = [name for name, seen in encoder.levels.items() if len(seen) == 1 and intercept]
-    if constant and not drop_absorbed:  # it makes no dummy, and would vanish unremarked
-        raise DataError(
-            f"{listing(constant)}: only one category is left in the complete rows. Remove it, or "
-            "pass drop_absorbed=True."
-        )
+
+    made: list[Factor] = []
+    coders: list[tuple[Bar, Encoder | None]] = []
+    for bar in bars:
+        codes, seen = factors.cells([(coded[g][0][positions], coded[g][1]) for g in bar.groups])
+        factor = Factor(bar.name, seen, codes, np.arange(len(seen)), factors.nested(codes, who))
+        slope = None
+        if bar.slope:
+            x, slope = learnt(bar.slope, slopes[bar.name])
+            factor = replace(factor, slope=slope.terms[0], values=x[:, 0])
+        made.append(factor)
+        coders.append((bar, slope))
+    period = period_labels = None
+    if keys[1] is not None:
+        period = np.full(len(frame), -1)
+        period[keep], period_labels = columns.codes(keys[1], keep, ordered=True)
+        period = period[positions]
 
     def assemble(X: Array, terms: tuple[str, ...]) -> Panel:
-        Z, T = rank.standardise(X, intercept)
-        source = Source(frame, positions, X, T, terms, intercept, labels, timed)
-        return Panel(source, Y[:, 0], Z, w[positions], sizes, np.arange(N), np.arange(len(sizes)))
+        Z, T = scaling.scaled(X, intercept)
+        source = Source(
+            frame, positions, X, T, terms, intercept, who, labels, timed, period, period_labels,
+            factors=tuple(made), noise=np.zeros(len(terms)),
+        )  # fmt: skip
+        rows, origin = np.arange(N), np.arange(len(sizes))
+        return Panel(source, Y[:, 0], Z, w[positions], sizes, rows, origin, tuple(made))
 
     panel = assemble(X, terms)
-    averaged = _averaged(panel, correlated)
-    means = panel.means(X[:, averaged]) if averaged else np.zeros((0, 0))
-    if averaged:
+    meant = _averaged(panel, correlated)
+    means = panel.means(X[:, meant]) if meant else np.zeros((0, 0))
+    if meant:
         X = np.asfortranarray(np.hstack([X, means[panel.entity]]))
-        terms += tuple(f"mean({terms[j]})" for j in averaged)
+        terms += tuple(f"mean({terms[j]})" for j in meant)
         panel = assemble(X, terms)
-
-    kept = np.arange(len(terms))
-    conditioned = rank.well_conditioned(panel.design)
-    if not conditioned or (drop_absorbed and effects):
-        kept = np.delete(kept, _redundant(panel, drop_absorbed, effects, len(encoder.terms)))
-        panel = assemble(X[:, kept], tuple(terms[j] for j in kept))
-        if not rank.well_conditioned(panel.design):
-            panel = _orthogonal(panel)
     return Sample(
         panel,
+        formula,
         outcome.terms[0],
         entity,
+        time,
+        weights,
         encoder,
-        averaged,
+        coders,
+        meant,
         means,
-        kept,
-        dropped_terms=(*constant, *(term for term in encoder.terms if term not in panel.terms)),
+        kept=np.arange(len(terms)),
+        averaged=tuple(range(len(encoder.terms), len(terms))),
+        constant_terms=tuple(constant),
         missing_rows=int((~complete).sum()),
         weightless_rows=int((complete & ~keep).sum()),
         dropped_entities=0 if keys[0] is None or keep.all() else keys[0].nunique() - len(sizes),
@@ -217,7 +316,7 @@ def _averaged(panel: Panel, correlated: bool | Sequence[str]) -> list[int]:
     """The columns whose individual means join the design."""
     if correlated is False or correlated is np.False_:
         return []
-    varies = np.abs(panel.within(panel.design)).max(axis=0) > rank.DEPENDENT
+    varies = np.abs(panel.within(scaling.standardise(panel.X, True)[0])).max(axis=0) > 1e-9
     if correlated is True or correlated is np.True_:
         return np.flatnonzero(varies).tolist()
     if not isinstance(correlated, Iterable):
@@ -229,26 +328,3 @@ def _averaged(panel: Panel, correlated: bool | Sequence[str]) -> list[int]:
             f"correlated= takes regressors that vary over time, unlike {listing(fixed)}."
         )
     return sorted({j for at in found.values() for j in at if varies[j]})
-
-
-def _redundant(panel: Panel, drop: bool, effects: bool, stated: int) -> Array:
-    """The columns to drop. Means that add nothing always go; stated columns only on request."""
-    dependent, null = panel.absorbed if drop and effects else rank.null_space(panel.design)
-    if drop and effects and stated < len(panel.terms):
-        raise DataError("drop_absorbed=True would drop the means that correlated= adds.")
-    if not drop and (dependent < stated).any():
-        (N, p), terms = panel.design.shape, np.array(panel.terms)
-        if p > N:
-            raise DataError(f"The design has {p} columns and only {N} complete rows.")
-        group = panel.involved(null[:, dependent < stated])
-        raise DataError(
-            f"{listing(terms[dependent[dependent < stated]])}: constant, or collinear with other "
-            f"columns (the relation involves {listing(terms[group])}). Remove the surplus, or "
-            "pass drop_absorbed=True to keep columns from left to right."
-        )
-    return dependent
-
-
-def _orthogonal(panel: Panel) -> Panel:
-    design, basis = rank.orthogonalise(panel.design, panel.source.basis)
-    return replace(panel, design=design, source=replace(panel.source, basis=basis))
