@@ -130,7 +130,7 @@ class Panel:
         if y.shape != self.y.shape or not np.isfinite(y).all():
             raise DataError(f"An outcome must be {len(self.y):,} finite numbers, one for each row.")
         other = replace(self, y=y, base=self.base and replace(self.base, y=y))
-        other.memo.update(self.memo)
+        other.memo["design"] = self.memo.setdefault("design", {})  # the facts that ignore y
         return other
 
     def with_design(self, X: Array, terms: Sequence[str]) -> "Panel":

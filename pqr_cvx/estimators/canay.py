@@ -2,27 +2,17 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.data.sample import build
-from pqr_cvx.data.within import within_regression
-from pqr_cvx.estimators.base import Model
-from pqr_cvx.losses import CheckLoss, Loss
-from pqr_cvx.program import Program
-from pqr_cvx.results.result import Result
-from pqr_cvx.solvers import Estimate, solve
+from pqr_cvx.estimators.base import Estimator
+from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.within import within_regression
+from pqr_cvx.model import identification
+from pqr_cvx.model.blocks import EFFECTS, PARAMS
 
 
-def two_steps(loss: Loss, solver: str, panel: Panel) -> Estimate:
-    effects, _ = within_regression(panel)
-    purged = replace(panel, y=panel.y - effects[panel.entity])
-    pooled = solve(Program(purged, loss, "none"), solver)
-    return replace(pooled, effects=effects[:, None], unidentified=panel.involved(panel.absorbed[1]))
-
-
-class Canay(Model):
+class Canay(Estimator):
     """Remove the within regression's effects, then fit pooled quantiles::
 
         α_i = mean over t of ( y_it - x_it'b_within ),  centred on zero
@@ -35,12 +25,13 @@ class Canay(Model):
     """
 
     name = "Canay's two-step quantile regression"
+    _remedy = ", or use PanelQR with a penalty, which can estimate it"
 
     def __init__(
         self,
         formula: str,
         data: Any,
-        entity: Hashable,
+        entity: Hashable | None = None,
         time: Hashable | None = None,
         *,
         quantiles: Any = 0.5,
@@ -48,12 +39,21 @@ class Canay(Model):
         drop_absorbed: bool = False,
         context: Mapping[str, Any] | None = None,
     ) -> None:
-        loss = CheckLoss.checked(quantiles)
-        sample = build(formula, data, entity, time, weights, drop_absorbed, context, effects=True)
-        super().__init__(sample, loss, "shared")
-        self._refuse_absorbed(", or use PanelQR with a penalty, which can estimate it")
+        shared: dict[str, Any] = {"weights": weights, "drop_absorbed": drop_absorbed}
+        super().__init__(formula, data, entity, time, quantiles=quantiles, context=context, **shared)
 
-    def fit(self, *, solver: str = "auto") -> Result:
-        """Run both steps."""
-        refit = partial(two_steps, self._program.loss, solver)
-        return Result(self.name, self._sample, self._program, refit(self.panel), refit, False)
+    def estimate(self, panel: Panel) -> Estimate:
+        """Both steps."""
+        # An individual seen once would enter the second step with an error of exactly zero.
+        repeated = replace(panel, weights=panel.weights * (panel.sizes > 1)[panel.entity])
+        repeated = panel if panel.sizes.min() > 1 else repeated
+        effects = within_regression(repeated).blocks[EFFECTS]
+        purged = repeated.with_outcome(panel.y - effects[panel.entity])
+        pooled = self.solve(purged, effects="none", start=self.start)
+
+        values = {PARAMS: pooled.params, EFFECTS: effects, **pooled.blocks}
+        program = self.program(repeated)
+        values = identification.normalised(program, values, open_levels=())
+        once = panel.starts[:-1][panel.sizes == 1]
+        identification.fit_rows(program, values, [(program.block(EFFECTS), once)])
+        return replace(pooled, params=values.pop(PARAMS), blocks=values)

@@ -3,14 +3,11 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from pqr_cvx.data.sample import build
-from pqr_cvx.estimators.base import PenalizedModel
-from pqr_cvx.losses import SquaredLoss
+from pqr_cvx.estimators.penalized import PenalizedModel
+from pqr_cvx.model.losses import Squared
 
 
 class _LeastSquares(PenalizedModel):
-    _effects: str
-
     def __init__(
         self,
         formula: str,
@@ -22,9 +19,8 @@ class _LeastSquares(PenalizedModel):
         drop_absorbed: bool = False,
         context: Mapping[str, Any] | None = None,
     ) -> None:
-        effects = self._effects != "none"
-        sample = build(formula, data, entity, time, weights, drop_absorbed, context, effects)
-        super().__init__(sample, SquaredLoss(), self._effects)
+        shared: dict[str, Any] = {"weights": weights, "drop_absorbed": drop_absorbed}
+        super().__init__(formula, data, entity, time, loss=Squared(), context=context, **shared)
 
 
 class PanelLS(_LeastSquares):
@@ -40,7 +36,7 @@ class PanelLS(_LeastSquares):
     0.0856
     """
 
-    name, _effects = "Panel least squares", "shared"
+    name = "Panel least squares"
 
 
 class PooledLS(_LeastSquares):
@@ -50,4 +46,5 @@ class PooledLS(_LeastSquares):
     [147.4754, 0.4852]
     """
 
-    name, _effects = "Pooled least squares", "none"
+    name = "Pooled least squares"
+    effects = "none"

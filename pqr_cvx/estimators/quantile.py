@@ -1,19 +1,18 @@
 """Koenker's (2004) panel estimator, and pooled quantile regression."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pqr_cvx import arguments
-from pqr_cvx.data.sample import build
 from pqr_cvx.errors import DataError
-from pqr_cvx.estimators.base import PenalizedModel
-from pqr_cvx.losses import CheckLoss
+from pqr_cvx.estimators.base import Effects
+from pqr_cvx.estimators.penalized import PenalizedModel
+from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty
-from pqr_cvx.program import Constraints
+from pqr_cvx.model.program import Constraints
 from pqr_cvx.results.sequences import Sweep
 
 
@@ -23,22 +22,27 @@ class PanelQR(PenalizedModel):
         minimise over α, β    Σ_k w_k Σ_it ρ_τk( y_it - α_i - x_it'β_k )  +  λ P(α)
 
     formula
-        A formulaic formula, such as ``"y ~ x + I(x**2) + C(year)"``. It runs as Python, so it
-        must be trusted. ``context`` supplies any functions or constants of your own.
+        A formulaic formula, such as ``"y ~ lag(x) + I(x**2) | firm + state:year + id[x]"``, with
+        further blocks of effects after the bar. It runs as Python, so it must be trusted.
+        ``context`` supplies any functions or constants of your own.
     data, entity, time
         A pandas or polars frame, and the columns or index levels that identify its rows.
     quantiles, quantile_weights
         τ and w. The weights default to equal, and are rescaled to sum to one.
+    loss
+        Another loss in place of ρ, such as ``Expectile()`` or ``Smoothed()``.
     weights
         A column that multiplies each row's loss, but not the penalty.
     effects
-        "shared", or "by_quantile" for an effect α_ik at each quantile.
+        "shared", or "by_quantile" for an effect α_ik at each quantile. A dict, such as
+        ``{"firm": "shared"}``, sets it by block. Blocks after the bar vary by quantile by default.
     correlated
         ``True``, or a list of terms, adds individual means as regressors named ``mean(x)``.
     constraints
         A function from ``Variables`` to a list of cvxpy constraints.
     drop_absorbed
-        Drop each column that the effects and the columns to its left explain.
+        Drop each column that the effects and the columns to its left explain. Where shared
+        effects explain it, only its mean over the quantiles is dropped.
 
     >>> model = pq.PanelQR("lwage ~ union + educ", wages, entity="nr", quantiles=[0.25, 0.75])
     >>> model.fit(pq.L1(0.5)).rests_on_penalty
@@ -51,24 +55,36 @@ class PanelQR(PenalizedModel):
         self,
         formula: str,
         data: Any,
-        entity: Hashable,
+        entity: Hashable | None = None,
         time: Hashable | None = None,
         *,
         quantiles: Any = 0.5,
         quantile_weights: Any = None,
+        loss: Loss | None = None,
         weights: Hashable | None = None,
-        effects: str = "shared",
+        effects: Effects = "shared",
         correlated: bool | Sequence[str] = False,
         constraints: Constraints | None = None,
         drop_absorbed: bool = False,
         context: Mapping[str, Any] | None = None,
     ) -> None:
-        arguments.choice("effects", effects, ["shared", "by_quantile"])
-        loss = CheckLoss.checked(quantiles, quantile_weights)
-        sample = build(
-            formula, data, entity, time, weights, drop_absorbed, context, True, correlated
+        if isinstance(effects, str):
+            arguments.choice("effects", effects, ["shared", "by_quantile"])
+        super().__init__(
+            formula,
+            data,
+            entity,
+            time,
+            quantiles=quantiles,
+            quantile_weights=quantile_weights,
+            loss=loss,
+            weights=weights,
+            effects=effects,
+            correlated=correlated,
+            drop_absorbed=drop_absorbed,
+            context=context,
         )
-        super().__init__(sample, loss, effects, constraints)
+        self._constrain(constraints)
 
     def sweep_weights(
         self,
@@ -83,8 +99,7 @@ class PanelQR(PenalizedModel):
         By default the weight of the quantile nearest the median runs from 0.1 to 0.9, and the
         others share the rest equally.
         """
-        program = self._with(penalty)
-        taus = program.loss.labels.to_numpy()
+        ready, taus = self._ready(penalty, solver), self.loss.quantiles
         if len(taus) < 2:
             raise DataError("Quantile weights matter only with two or more quantiles.")
         if weights is None:
@@ -96,10 +111,8 @@ class PanelQR(PenalizedModel):
         elif isinstance(weights, Iterator):
             weights = list(weights)
         single = not np.iterable(weights) or not any(map(np.iterable, weights))
-        losses = [CheckLoss.checked(taus, row) for row in ([weights] if single else weights)]
-        return Sweep(
-            self._fit_all([replace(program, loss=loss) for loss in losses], solver, n_jobs)
-        )
+        losses = [self.loss.at(taus, row) for row in ([weights] if single else weights)]
+        return Sweep(self._fit_all([ready.but(loss=loss) for loss in losses], n_jobs))
 
 
 class QuantReg(PenalizedModel):
@@ -115,6 +128,8 @@ class QuantReg(PenalizedModel):
     """
 
     name = "Pooled quantile regression"
+    effects = "none"
+    _remedy = ", or penalize that block with on="
 
     def __init__(
         self,
@@ -124,14 +139,23 @@ class QuantReg(PenalizedModel):
         time: Hashable | None = None,
         *,
         quantiles: Any = 0.5,
+        loss: Loss | None = None,
         weights: Hashable | None = None,
         correlated: bool | Sequence[str] = False,
         constraints: Constraints | None = None,
         drop_absorbed: bool = False,
         context: Mapping[str, Any] | None = None,
     ) -> None:
-        loss = CheckLoss.checked(quantiles)
-        sample = build(
-            formula, data, entity, time, weights, drop_absorbed, context, False, correlated
+        super().__init__(
+            formula,
+            data,
+            entity,
+            time,
+            quantiles=quantiles,
+            loss=loss,
+            weights=weights,
+            correlated=correlated,
+            drop_absorbed=drop_absorbed,
+            context=context,
         )
-        super().__init__(sample, loss, "none", constraints)
+        self._constrain(constraints)

@@ -58,11 +58,15 @@ class Block:
         panel = self.panel.base or self.panel
         return panel.by(self.factor) if self.factor else panel
 
+    def sums(self, rows: Array) -> Array:
+        """The design's transpose, times values by row."""
+        return self.panel.sums(rows) if self.name == EFFECTS else self.design.sums(rows)
+
     @cached_property
     def mass(self) -> Array:
         """Each level's weighted sum of squares in the design. Zero if no row uses it."""
         values = self.design.values
-        return self.design.sums(self.panel.weights * (1 if values is None else values))
+        return self.sums(self.panel.weights * (1 if values is None else values))
 
     @property
     def shares(self) -> Array | None:
@@ -109,6 +113,20 @@ def declared(panel: Panel, sharing: Mapping[str, bool]) -> tuple[Block, ...]:
     own = [effects(panel, sharing[EFFECTS])] if EFFECTS in sharing else []
     rest = [further(panel, f, sharing[f.name]) for f in panel.factors if f.name in sharing]
     return (coefficients(panel), *own, *rest)
+
+
+def named(name: str, known: Sequence[str], panel: Panel) -> str | None:
+    """The known block that a user means. The entity's own name stands for its effects."""
+
+    def spelling(text: object) -> str:
+        return str(text).replace(" ", "").replace("`", "").replace("^", ":")
+
+    if name in known:
+        return name
+    spellings = {spelling(block): block for block in known}
+    if EFFECTS in known:
+        spellings[spelling(panel.source.entity_labels.name)] = EFFECTS
+    return spellings.get(spelling(name))
 
 
 class Layout:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from numbers import Real
@@ -11,11 +11,14 @@ from typing import Any, Self
 import cvxpy as cp
 import numpy as np
 import pandas as pd
+from scipy import optimize
 
 from pqr_cvx import arguments
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, dense, median, typical_size
 from pqr_cvx.errors import DataError, PenaltyError, PqrError
 from pqr_cvx.model import piecewise
+from pqr_cvx.model.absorbing import Absorber
+from pqr_cvx.model.blocks import Block
 from pqr_cvx.model.piecewise import Pieces
 
 
@@ -34,6 +37,7 @@ class Loss(ABC):
 
     quantiles: Array = np.array([0.5])
     weights: Array = np.ones(1)
+    bound = False  # whether ``at`` has given it its quantiles
     fit_name = "Pseudo-R²"  # of 1 - loss / the loss of a constant
     estimates_quantiles = False  # whether the theory of regression quantiles describes it
 
@@ -46,11 +50,16 @@ class Loss(ABC):
         bound = copy.copy(self)
         taus = arguments.quantiles(quantiles)
         vars(bound).pop("pieces", None)
-        vars(bound).update(quantiles=taus, weights=arguments.quantile_weights(weights, taus))
+        shares = arguments.quantile_weights(weights, taus)
+        vars(bound).update(quantiles=taus, weights=shares, bound=True)
         return bound
 
-    def sized(self, errors: Callable[[], Array]) -> Self:
-        """This loss with any default set that must follow the data. ``errors()`` are residuals."""
+    def like(self, other: "Loss") -> Self:
+        """This loss at another's quantiles."""
+        return self.at(other.quantiles, other.weights)
+
+    def sized(self, blocks: Sequence[Block]) -> Self:
+        """This loss with any default filled in that must follow a model's data."""
         return self
 
     @property
@@ -101,6 +110,21 @@ class Loss(ABC):
         """``total``, for numbers."""
         return float(row_weights @ self.pointwise(residuals) @ self.weights)
 
+    def best_constant(self, y: Array, row_weights: Array) -> Array:
+        """The constant of least loss, by quantile."""
+        centre, reach = median(y), 2 * np.ptp(y) + np.finfo(float).tiny
+        unit = typical_size(y - centre)
+
+        def cost(shift: float, k: int) -> float:
+            return row_weights @ self.pointwise((y - centre - unit * shift)[:, None])[:, k]
+
+        bounds = (-reach / unit, reach / unit)
+        shifts = [
+            optimize.minimize_scalar(cost, bounds=bounds, args=(k,), options={"xatol": 1e-9}).x
+            for k in range(len(self.quantiles))
+        ]
+        return centre + unit * np.array(shifts)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
@@ -134,6 +158,9 @@ class Check(_Plain):
     def pointwise(self, residuals: Array) -> Array:
         return residuals * (self.quantiles - (residuals < 0))
 
+    def best_constant(self, y: Array, row_weights: Array) -> Array:
+        return np.quantile(y, self.quantiles, method="inverted_cdf", weights=row_weights)
+
 
 class Squared(_Plain):
     """r², whose minimiser is the mean. Its one column is labelled "mean".
@@ -153,12 +180,18 @@ class Squared(_Plain):
             raise DataError("Least squares has no quantiles. For expectiles, use Expectile().")
         return bound
 
+    def like(self, other: Loss) -> Self:
+        return self
+
     @property
     def labels(self) -> pd.Index:
         return pd.Index(["mean"], name="quantile")
 
     def pointwise(self, residuals: Array) -> Array:
         return residuals**2
+
+    def best_constant(self, y: Array, row_weights: Array) -> Array:
+        return np.array([np.average(y, weights=row_weights)])
 
 
 class Expectile(_Plain):
@@ -196,8 +229,29 @@ class Smoothed(Loss):
         h = self.bandwidth or 1.0
         return (tau - 0.5) * r + cp.huber(r, h) / (4 * h)
 
+    def sized(self, blocks: Sequence[Block]) -> Self:
+        if self.bandwidth:
+            return self
+        N, p = blocks[0].design.shape
+        h = _error_scale(blocks) * min((p + np.log(N)) / N, 1) ** 0.4
+        return type(self)(float(h)).like(self)
+
     def __repr__(self) -> str:
         return f"Smoothed({self.bandwidth:.6g})" if self.bandwidth else "Smoothed()"
+
+
+def _error_scale(blocks: Sequence[Block]) -> float:
+    """A robust standard deviation of least-squares residuals, once wild outcomes are pulled in."""
+    panel, absorber = blocks[0].panel, Absorber(blocks[1:])
+    y = panel.y - median(panel.y)
+    limit = 10 * typical_size(y)
+    residuals, (N, p) = absorber.residuals(y.clip(-limit, limit)), panel.design.shape
+    if p <= min(N / 4, 200):  # a wider design would fit much of the error too
+        Z = absorber.residuals(dense(panel.design))
+        Z = Z[:, np.abs(Z).max(axis=0) > 1e-9]
+        residuals -= Z @ np.linalg.lstsq(Z, residuals, rcond=1e-9)[0]
+    unfitted = residuals[np.abs(residuals) > 1e-10 * limit]
+    return 1.4826 * typical_size(unfitted) if len(unfitted) else 1e-6 * limit
 
 
 class CustomLoss(Loss):

@@ -27,7 +27,7 @@ class Pieces(NamedTuple):
 
     def value(self, residuals: Array) -> Array:
         """The loss of residuals that are laid out by row and quantile."""
-        total = np.broadcast_to(self.constant, residuals.shape).copy()
+        total = self.constant + np.zeros(residuals.shape)
         for knot, lo, hi, kappa in zip(*(part.T for part in self[:4]), strict=True):
             u = residuals - knot
             d = _slope(u, lo, hi, kappa)

@@ -122,13 +122,8 @@ class Program:
     def block(self, name: str) -> Block:
         """A block, by any name that ``on=`` takes."""
         named = {SLOPES: self.blocks[0]} | {b.name: b for b in self.effect_blocks}
-        if name in named:
-            return named[name]
-        if EFFECTS in named and name == self.panel.source.entity_labels.name:
-            return named[EFFECTS]
-        for known, block in named.items():
-            if _spelling(known) == _spelling(name):
-                return block
+        if found := kinds.named(name, list(named), self.panel):
+            return named[found]
         missing = "no effects" if name == EFFECTS else f"no block {name!r}"
         choices = " or ".join(f'on="{known}"' for known in named)
         raise PenaltyError(f"This model has {missing}. Use {choices}.")
@@ -207,6 +202,11 @@ class Program:
             )
         return term
 
+    def evaluate(self, part: Penalty, values: Mapping[str, Array]) -> float:
+        """One term with its λ, at these values of the blocks."""
+        v = Variables(self, {name: cp.Constant(value) for name, value in values.items()})
+        return part.lam * float(np.sum(value_of(self.expression(part, v))))
+
     def restrict(self, v: Variables) -> list[cp.Constraint]:
         try:
             stated: Any = self.constraints(v) if self.constraints else []
@@ -219,8 +219,14 @@ class Program:
         return stated
 
 
-def _spelling(name: str) -> str:
-    return name.replace(" ", "").replace("`", "").replace("^", ":")
+def value_of(node: Any) -> Any:
+    """An expression's value, with any variables of its own held at fixed, unequal values."""
+    if isinstance(node, cp.Variable):
+        return np.random.default_rng(0).uniform(1, 2, node.shape)
+    if not node.args:
+        return node.value
+    with np.errstate(all="ignore"):
+        return node.numeric([value_of(arg) for arg in node.args])
 
 
 def _explained(part: Penalty, shape: tuple[int, ...], error: Exception) -> str:

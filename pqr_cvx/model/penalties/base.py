@@ -64,6 +64,13 @@ class Penalty(ABC):
         """The terms of a sum, or else this penalty alone."""
         return (self,)
 
+    def at_one(self) -> "Penalty":
+        """The same terms, with a λ of one in place of any that is zero."""
+        parts = [copy.copy(part) for part in self.parts]
+        for part in parts:
+            object.__setattr__(part, "lam", part.lam or 1.0)
+        return Sum(terms=tuple(parts))
+
     def __add__(self, other: "Penalty") -> "Sum":
         if not isinstance(other, Penalty):
             return NotImplemented

@@ -1,0 +1,67 @@
+"""What an estimator returns."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.model import blocks as kinds
+from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
+from pqr_cvx.solvers import Solution
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """Values by block, in the user's units: what ``Estimator.estimate`` returns.
+
+    ``params`` is terms by quantiles. ``blocks`` maps ``"effects"``, or a name after the formula's
+    bar, to a vector by level if the quantiles share it, and otherwise to levels by quantiles.
+
+    >>> panel = pq.QuantReg("foodexp ~ income", engel).panel
+    >>> pq.Estimate([[80.0], [0.5]]).residuals(panel).shape
+    (235, 1)
+    """
+
+    params: Array
+    blocks: Mapping[str, Array] = field(default_factory=dict)
+    _: KW_ONLY
+    unidentified: Array | None = None  # by term: whether its coefficients are arbitrary
+    variables: Mapping[str, Array] = field(default_factory=dict)  # a penalty's own, by name
+    objective: float = np.nan
+    tolerance: float = 0.0  # the one rule for zero: effects, residuals and differences below this
+    solution: Solution | None = None  # the solver's certified answer, if one made it
+    details: Any = None  # whatever else the estimator keeps for its result
+
+    def __post_init__(self) -> None:
+        params = np.asarray(self.params, float)
+        object.__setattr__(self, "params", params[:, None] if params.ndim == 1 else params)
+
+    @property
+    def effects(self) -> Array:
+        """The individual effects."""
+        return self.blocks[EFFECTS]
+
+    @property
+    def reported(self) -> Array:
+        """The coefficients, with NaN for the arbitrary ones."""
+        if self.unidentified is None:
+            return self.params.copy()
+        return np.where(self.unidentified[:, None], np.nan, self.params)
+
+    def laid_out(self, panel: Panel) -> list[tuple[Block, Array]]:
+        """Each block, with its labels and its design on this panel, and its values."""
+        values = {PARAMS: self.params, **self.blocks}
+        sharing = {name: block.ndim == 1 for name, block in self.blocks.items()}
+        return [(block, values[block.name]) for block in kinds.declared(panel, sharing)]
+
+    def fitted(self, panel: Panel) -> Array:
+        """The fit by row and quantile, on a panel with the same individuals and levels."""
+        first, *others = (block.fitted(values) for block, values in self.laid_out(panel))
+        return sum(others, start=first)
+
+    def residuals(self, panel: Panel) -> Array:
+        """y less the fit, by row and quantile."""
+        return panel.y[:, None] - self.fitted(panel)

@@ -1,0 +1,87 @@
+"""An estimator as the rest of the library sees it: a rule from a panel to an estimate."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import DataError
+from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.model import blocks as kinds
+from pqr_cvx.model import identification
+from pqr_cvx.model.losses import Loss
+from pqr_cvx.model.penalties import Penalty
+from pqr_cvx.model.program import Constraints, Program
+
+
+class Method(ABC):
+    """Every step from a panel to an estimate, so that a resample can repeat them all."""
+
+    name: str
+    loss: Loss  # with the quantiles, which label the estimate's columns
+    sharing: Mapping[str, bool]  # each block of effects, and whether the quantiles share it
+    penalty: Penalty | None = None
+    constraints: Constraints | None = None
+    centred: tuple[int, ...] = ()  # terms whose weighted mean over the quantiles is held at zero
+    solver: str = "auto"
+    start: Estimate | None = None  # from a similar fit. It may save time, and changes no optimum
+    one_step = False  # whether solving ``program(panel)`` is all that it does
+    workers = "threads"  # what suits its repeats: "processes" if it spends its time in Python
+
+    @abstractmethod
+    def estimate(self, panel: Panel) -> Estimate:
+        """The estimate on these data: the sample, or a resample of it."""
+
+    def program(self, panel: Panel) -> Program:
+        """The model as a convex program, whether or not the estimate comes from solving it."""
+        blocks = kinds.declared(panel, self.sharing)
+        return Program(self.loss, blocks, self.penalty, self.constraints)
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with other settings, such as ``penalty`` or ``start``."""
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
+        """Lines of its own for the head of a summary, by label."""
+        return {}
+
+    def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
+        """Sentences of its own for the foot of a summary."""
+        return []
+
+    def __call__(self, panel: Panel) -> Estimate:
+        """``estimate``, checked, and with the terms marked that this panel cannot identify."""
+        estimate = self.estimate(panel)
+        if self.one_step:
+            return estimate
+        program = self.program(panel)
+        _check(self.name, estimate, program)
+        arbitrary = identification.unidentified(program, self.centred)
+        arbitrary |= np.isnan(estimate.reported).any(axis=1)
+        return replace(estimate, unidentified=arbitrary)
+
+
+def _check(name: str, estimate: Any, program: Program) -> None:
+    if not isinstance(estimate, Estimate):
+        raise DataError(
+            f"{name}'s estimate() must return pq.Estimate(params), not {type(estimate).__name__}."
+        )
+    terms, quantiles = program.layout.shapes[kinds.PARAMS]
+    if estimate.params.shape != (terms, quantiles):
+        raise DataError(
+            f"{name} returned params of shape {estimate.params.shape}. They must be {terms} terms "
+            f"by {quantiles} quantiles, in the order of panel.terms, with NaN for any not estimated."
+        )
+    sizes = {kinds.EFFECTS: program.panel.n_entities}
+    sizes |= {factor.name: len(factor.origin) for factor in program.panel.factors}
+    for block, values in estimate.blocks.items():
+        if block not in sizes:
+            raise DataError(f"{name} returned the block {block!r}. The model has {[*sizes]}.")
+        if np.shape(values) not in ((sizes[block],), (sizes[block], quantiles)):
+            raise DataError(f"{name}'s block {block!r} must have {sizes[block]:,} rows.")

@@ -1,0 +1,239 @@
+"""What a program's data and penalty leave open, and the one rule that settles it.
+
+Of all the values that give one fit at one cost, the reported ones are those in which:
+
+1. a term that the others and the free effects explain has a coefficient of zero (where shared
+   effects explain it, a weighted mean of zero over the quantiles);
+2. the free blocks after the first have the least sum of squares;
+3. a block whose level is open is centred on zero, and its anchor's coefficient takes the rest.
+
+A term that rule 1 bears on is NaN, unless the user asked for that rule.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pqr_cvx.arrays import Array, median
+from pqr_cvx.model import rank
+from pqr_cvx.model.absorbing import Absorber
+from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
+from pqr_cvx.model.program import Program
+from pqr_cvx.model.rank import Relations
+
+Values = dict[str, Array]  # by block, in the user's units
+WIDE = 200  # past this many terms, a penalty on the slopes is trusted to hold each that it weighs
+
+
+class Flat(NamedTuple):
+    """Directions in which the coefficients can move without changing the objective."""
+
+    each: Relations  # at each quantile by itself
+    common: Relations  # only at all the quantiles together, since shared effects take up the move
+
+    @property
+    def involved(self) -> Array:
+        return self.each.involved | self.common.involved
+
+
+def _by_quantile(program: Program) -> list[Block]:
+    """The free blocks that can follow one quantile alone."""
+    several = len(program.loss.weights) > 1
+    return [block for block in program.free if not (block.shared and several)]
+
+
+def flat(program: Program) -> Flat:
+    panel, among, own = program.panel, None, _by_quantile(program)
+    if PARAMS in program.penalized and len(panel.terms) > WIDE:
+        among = _unweighted(program)
+    whole = _unopposed(program, rank.relations(panel, program.free, among))
+    if len(own) == len(program.free) or not len(whole.dependent):
+        return Flat(whole, whole.where(np.zeros(0, int)))
+    each = _unopposed(program, rank.relations(panel, own, among))
+    return Flat(each, whole.where(~np.isin(whole.dependent, each.dependent)))
+
+
+def _unweighted(program: Program) -> Array:
+    """The intercept, and the slopes to which every penalty gives a weight of zero."""
+    held = np.zeros(len(program.panel.terms), bool)
+    for part, (_, shares) in zip(program.active, program.factored, strict=True):
+        if program.block(part.on).name == PARAMS:
+            held |= True if shares is None else shares.reshape(len(held), -1).any(axis=1)
+    held[0] &= not program.panel.source.intercept
+    return np.flatnonzero(~held)
+
+
+def _unopposed(program: Program, found: Relations) -> Relations:
+    """The relations along which the penalty on the slopes, if there is one, does not change."""
+    if PARAMS not in program.penalized or not len(found.dependent):
+        return found
+    values = {name: np.zeros(shape) for name, shape in program.layout.shapes.items()}
+    on_slopes = [part for part in program.active if program.block(part.on).name == PARAMS]
+
+    def cost(direction: Array) -> float:
+        far = values | {PARAMS: values[PARAMS] + 1e6 * direction[:, None]}
+        return sum(program.evaluate(part, far) for part in on_slopes)
+
+    at_rest = cost(np.zeros(len(found.null)))
+    level = [np.allclose([cost(v), cost(-v)], at_rest, atol=1e-6) for v in found.null.T]
+    return found.where(np.array(level))
+
+
+def unidentified(program: Program, accepted: Collection[int] = ()) -> Array:
+    """By term: whether its value is arbitrary. Rule 1 is ``accepted`` for some dependent terms."""
+    each, common = flat(program)
+    if not len(each.dependent) and not len(common.dependent):
+        return np.zeros(len(each.null), bool)
+    null = np.hstack([each.null, common.null[:, ~np.isin(common.dependent, list(accepted))]])
+    arbitrary = null.any(axis=1)
+    if program.free and null.size:
+        # What the effects take up shifts their anchors too. A dummy with no rows shifts nothing.
+        direction = null @ np.random.default_rng(0).uniform(1, 2, (null.shape[1], 1))
+        coefficients, used = program.blocks[0], program.panel.weights > 0
+        moved, size = coefficients.fitted(direction), np.abs(coefficients.fitted(np.abs(direction)))
+        if np.abs(moved[used]).max() > 1e-6 * size[used].max():
+            arbitrary[[b.anchor for b in program.free if b.anchor is not None]] = True
+    return arbitrary
+
+
+def normalised(program: Program, values: Values, open_levels: Collection[str]) -> Values:
+    """Values with the same fit that follow the three rules. Constraints suspend the first two."""
+    values = {name: block.copy() for name, block in values.items()}
+    if not program.constraints:
+        _zero_dependent_terms(program, values)
+        _least_squares_blocks(program, values)
+    for block in program.effect_blocks:
+        if block.name in open_levels and block.anchor is not None:
+            level = centre(program, block, values[block.name])
+            values[block.name] -= level
+            values[PARAMS][block.anchor] += level
+    return values
+
+
+def _add(values: Values, changes: Mapping[str, Array]) -> None:
+    for name, change in changes.items():
+        values[name] += change[:, 0] if values[name].ndim == 1 else change
+
+
+def _zero_dependent_terms(program: Program, values: Values) -> None:
+    each, common = flat(program)
+    for found, blocks in ((each, _by_quantile(program)), (common, program.free)):
+        if not len(found.dependent):
+            continue
+        amounts = values[PARAMS][found.dependent]
+        move = found.null @ (amounts if found is each else amounts @ program.loss.weights[:, None])
+        values[PARAMS] -= move
+        _add(values, Absorber(blocks).fit(program.blocks[0].fitted(move)))
+
+
+def _least_squares_blocks(program: Program, values: Values) -> None:
+    own = _by_quantile(program)
+    if len(own) > 1:
+        each = {block.name: values[block.name].reshape(block.size, -1) for block in own}
+        _add(values, _redistribution(Absorber(own), each))
+    if len(program.free) > max(len(own), 1):
+        means = {
+            b.name: values[b.name][:, None] if b.shared else values[b.name] @ program.loss.weights[:, None]
+            for b in program.free
+        }
+        _add(values, _redistribution(Absorber(program.free), means))
+
+
+def _redistribution(absorber: Absorber, values: Values) -> Values:
+    """What to add to these values to reach the absorber's own for the same fit."""
+    least = absorber.fit(absorber.fitted(values))
+    return {name: least[name] - values[name] for name in values}
+
+
+def centre(program: Program, block: Block, values: Array) -> Array:
+    """The median level for the individuals' effects under a check loss, and otherwise the mean."""
+    if block.name == EFFECTS and program.loss.estimates_quantiles:
+        return _median(values, block)
+    rows = np.bincount(block.design.codes, program.panel.weights, block.size) * (block.mass > 0)
+    return rows @ values / rows.sum() if rows.any() else np.zeros(values.shape[1:])
+
+
+def _median(values: Array, block: Block) -> Array:
+    """The median over individuals, each counted as often as a resample holds it."""
+    columns, shares = values.reshape(block.size, -1).T, block.shares
+    if shares is None and block.panel.base is None:
+        return np.array([median(column) for column in columns]).reshape(values.shape[1:])
+    counts = (block.mass > 0) * (1.0 if shares is None else shares)
+    medians = []
+    for column in columns:
+        order = np.argsort(column)
+        reached = np.cumsum(counts[order]) / counts.sum()
+        medians.append(column[order[np.searchsorted(reached, [0.5 - 1e-12, 0.5 + 1e-12])]].mean())
+    return np.array(medians).reshape(values.shape[1:])
+
+
+def flat_move(program: Program) -> Values:
+    """A random change in every unknown that leaves the sample's fit and the penalty as they are.
+
+    A new row can be predicted only if this leaves its fit alone too.
+    """
+    rng, (each, common) = np.random.default_rng(0), flat(program)
+    null = np.hstack([each.null, common.null])
+    sizes = np.abs(program.blocks[0].fitted(np.abs(null))).max(axis=0, initial=0)
+    move = {PARAMS: null @ (rng.uniform(1, 2, len(sizes)) / np.where(sizes > 0, sizes, 1))[:, None]}
+    absorber = Absorber(program.free)
+    noise = {block.name: rng.uniform(1, 2, (block.size, 1)) for block in program.free}
+    taken_up = absorber.fit(program.blocks[0].fitted(move[PARAMS]) + absorber.fitted(noise))
+    return move | {name: noise[name] - taken_up[name] for name in noise}
+
+
+def seen_once(program: Program) -> list[tuple[Block, Array]]:
+    """Rows that a free, shared effect has to itself, and that effect's block, in the order found.
+
+    Such a row says nothing about the slopes. Left in, it would pull the quantiles together, since
+    one effect cannot fit it at them all.
+    """
+    shared = [block for block in program.free if block.shared]
+    if len(program.loss.weights) == 1 or not shared:
+        return []
+    found: list[tuple[Block, Array]] = []
+    left, before = program.panel.weights > 0, -1
+    while len(found) > before:
+        before = len(found)
+        for block in shared:
+            codes, slope = block.design.codes, block.design.values
+            counted = left if slope is None else left & (slope != 0)
+            alone = np.bincount(codes[counted], minlength=block.size) == 1
+            if alone.any():
+                found.append((block, np.flatnonzero(counted & alone[codes])))
+                left[found[-1][1]] = False
+    if found and program.constraints:  # an effect that a constraint holds is not free
+        v = program.variables()
+        held = {id(x) for constraint in program.restrict(v) for x in constraint.variables()}
+        found = [(block, rows) for block, rows in found if id(v.blocks[block.name]) not in held]
+    return found if left.any() else []
+
+
+def without_rows(program: Program, left_out: list[tuple[Block, Array]]) -> Program:
+    """The program with a weight of zero on the rows that ``seen_once`` found."""
+    if not left_out:
+        return program
+    panel, rows = program.panel, np.concatenate([rows for _, rows in left_out])
+    key = ("without", rows.tobytes())
+    if key not in panel.memo:
+        weights = panel.weights.copy()
+        weights[rows] = 0
+        panel.memo[key] = replace(panel, weights=weights, base=panel.base or panel)
+    return program.on(panel.memo[key])
+
+
+def fit_rows(program: Program, values: Values, left_out: list[tuple[Block, Array]]) -> None:
+    """Give each row that was left out the effect that minimises its check loss."""
+    loss = program.loss
+    for block, rows in reversed(left_out):
+        fitted = sum(b.fitted(values[b.name])[rows] for b in program.blocks)
+        residuals = program.panel.y[rows, None] - fitted
+        order = np.argsort(residuals, axis=1)
+        reached = np.cumsum(loss.weights[order], axis=1)
+        target = loss.weights @ loss.quantiles
+        ends = [(reached < target + slack).sum(axis=1) for slack in (-1e-9, 1e-9)]
+        best = np.take_along_axis(np.sort(residuals), np.transpose(ends), axis=1).mean(axis=1)
+        slope = 1 if block.design.values is None else block.design.values[rows]
+        values[block.name][block.design.codes[rows]] += best / slope

@@ -1,0 +1,144 @@
+"""The columns of a design that the others, and some blocks of effects, explain exactly."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from pqr_cvx.arrays import Array, dense
+from pqr_cvx.data import scaling
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.model.absorbing import Absorber
+from pqr_cvx.model.blocks import Block
+
+NOISE = 5  # what is left of a column is rounding error if within this many times that error's size
+
+
+class Relations(NamedTuple):
+    """Column j of ``null`` holds coefficients whose fit the blocks absorb, in the user's units."""
+
+    dependent: Array  # the term that each relation is solved for: its coefficient there is one
+    null: Array  # terms by relations, with zeros for the terms that take no part
+    exact: Array  # by relation: whether it holds exactly, and not just to the data's precision
+
+    def where(self, chosen: Array) -> "Relations":
+        return Relations(self.dependent[chosen], self.null[:, chosen], self.exact[chosen])
+
+    @property
+    def involved(self) -> Array:
+        """By term: whether it takes part in any relation."""
+        return self.null.any(axis=1)
+
+
+def _none(terms: int) -> Relations:
+    return Relations(np.zeros(0, int), np.zeros((terms, 0)), np.zeros(0, bool))
+
+
+def relations(panel: Panel, blocks: Sequence[Block], among: Array | None = None) -> Relations:
+    """Each term that the blocks and the terms before it explain. ``among`` leaves others out.
+
+    A base category counts as the last term. A block's anchor is never taken to be absorbed.
+    """
+    key = ("relations", *(block.name for block in blocks), among is None or among.tobytes())
+    known = panel.memo.setdefault("design", {})
+    if key not in known:
+        known[key] = _find(panel, blocks, among)
+    return known[key]
+
+
+def _find(panel: Panel, blocks: Sequence[Block], among: Array | None) -> Relations:
+    p, absorber = len(panel.terms), Absorber(blocks)
+    anchors = {block.anchor for block in blocks}
+    order = [j for j in (range(p) if among is None else among.tolist()) if j not in anchors]
+    if not order:
+        return _none(p)
+    is_dense = isinstance(panel.design, np.ndarray)
+    if is_dense and among is None and _plainly_independent(panel, absorber, order):
+        return _none(p)
+    order.sort(key=set(panel.source.spare).__contains__)
+    found = _by_qr(panel, absorber, order) if is_dense else _by_gram(panel, absorber, order)
+    null = np.zeros((p, len(found.dependent)))
+    null[order] = found.null
+    return Relations(np.array(order)[found.dependent], null, found.exact)
+
+
+def _plainly_independent(panel: Panel, absorber: Absorber, columns: list[int]) -> bool:
+    """The quick answer for a well-conditioned design, which nearly every design is."""
+    if len(columns) > len(panel.y):
+        return False
+    Z, noise = panel.design, panel.source.noise
+    gram = absorber.gram(Z if len(columns) == Z.shape[1] else Z[:, columns], panel.weights)
+    gram /= panel.weights.sum()
+    least = np.linalg.eigvalsh(gram)[0]
+    if least <= scaling.ILL:
+        return False
+    error = 0.0 if noise is None else ((noise[:, None] * panel.source.basis[:, columns]) ** 2).sum()
+    return bool(NOISE**2 * error < least)
+
+
+def _by_qr(panel: Panel, absorber: Absorber, order: list[int]) -> Relations:
+    """Gram-Schmidt from left to right, on the triangular factor of the columns."""
+    # Whether columns are dependent does not turn on how heavily their rows are weighted.
+    used = panel.weights > 0
+    has_intercept = panel.source.intercept
+    columns = order if not has_intercept or order[0] == 0 else [0, *order]
+    Z, T = scaling.standardise(panel.X[:, columns], has_intercept)
+    Z, T = Z[:, -len(order) :], T[-len(order) :, -len(order) :]
+    R = np.linalg.qr(absorber.residuals(Z)[used], mode="r") / np.sqrt(used.sum())
+    noise = np.zeros(len(order)) if panel.source.noise is None else panel.source.noise[order]
+
+    Q = np.zeros(R.shape, order="F")  # orthonormal, with Q[:, k] = R @ made[:, k]
+    made = np.zeros((len(order), len(R)), order="F")
+    rank, dependent, null, exact = 0, [], [], []
+    for j in range(len(order)):
+        rest, combination = R[:, j].copy(), np.eye(1, len(order), j)[0]
+        for _ in range(2):  # a second pass restores the orthogonality that rounding lost
+            along = Q[:, :rank].T @ rest
+            rest -= Q[:, :rank] @ along
+            combination -= made[:, :rank] @ along
+        left = np.linalg.norm(rest)
+        rounding = NOISE * np.linalg.norm(noise * (T @ combination))
+        if left > max(scaling.SINGULAR, rounding) and rank < len(R):
+            Q[:, rank], made[:, rank] = rest / left, combination / left
+            rank += 1
+            continue
+        combination[np.abs(combination) < max(1e-7, 100 * left)] = 0
+        combination[j] = 1
+        dependent.append(j)
+        null.append(_in_user_units(combination, T) / T[j, j])
+        exact.append(left <= scaling.SINGULAR)
+    vectors = np.array(null).reshape(-1, len(order)).T
+    return Relations(np.array(dependent, int), vectors, np.array(exact, bool))
+
+
+def _in_user_units(combination: Array, T: Array) -> Array:
+    """T @ combination, with zero for an intercept that is only the rounding of the centring."""
+    user = T @ combination
+    user[np.abs(user) <= 1e-9 * (np.abs(T) @ np.abs(combination))] = 0
+    return user
+
+
+def _by_gram(panel: Panel, absorber: Absorber, order: list[int]) -> Relations:
+    """For a sparse design, whose dummies have no rounding error: a pivoted Cholesky factor."""
+    Z, T = panel.design[:, order], panel.source.basis[order][:, order]
+    gram = absorber.gram(Z, panel.weights)
+    gram /= panel.weights.sum()
+    gram = gram if gram.flags.f_contiguous else gram.T
+    U, pivots, rank, _ = linalg.lapack.dpstrf(gram, tol=1e-10, overwrite_a=True)
+    null = np.zeros((len(order), len(order) - rank), order="F")
+    null[pivots[rank:] - 1, np.arange(null.shape[1])] = 1
+    if null.size:
+        head = U[:rank, :rank]
+        null[pivots[:rank] - 1] = -linalg.solve_triangular(head, U[:rank, rank:], check_finite=False)
+    dependent = np.zeros(null.shape[1], int)
+    for k, vector in enumerate(null.T):  # solve each relation for its last term
+        vector[np.abs(vector) < 1e-7 * np.abs(vector).max()] = 0
+        dependent[k] = last = np.flatnonzero(vector)[-1]
+        vector /= vector[last]
+        others = np.setdiff1d(np.flatnonzero(np.abs(null[last]) > 1e-9), k)
+        null[:, others] -= np.outer(vector, null[last, others])
+    null[np.abs(null) < 1e-7] = 0
+    user = dense(T @ null)
+    user[np.abs(user) <= 1e-9 * (abs(T) @ np.abs(null))] = 0
+    return Relations(dependent, user / T.diagonal()[dependent], np.ones(len(dependent), bool))
