@@ -19,7 +19,10 @@ from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.quantile import PanelQR, QuantReg
 from pqr_cvx.inference.hypotheses import TestResult
 from pqr_cvx.model.penalties import L1, L2, Custom, Fused, GroupLasso, Penalty
-from pqr_cvx.program import Variables
+from pqr_cvx.model.program import Variables
+from pqr_cvx.estimators.base import Estimator
+from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.model.losses import Check, CustomLoss, Expectile, Loss, Smoothed, Squared
 from pqr_cvx.report.tables import Table
 from pqr_cvx.results.compare import plot, table
 from pqr_cvx.results.grouped import GroupedResult
@@ -33,6 +36,14 @@ __all__ = [
     "Canay",
     "CheckpointError",
     "Choice",
+    "Check",
+    "CustomLoss",
+    "Expectile",
+    "Loss",
+    "Smoothed",
+    "Squared",
+    "Estimate",
+    "Estimator",
     "Custom",
     "DataError",
     "Fused",

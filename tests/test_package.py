@@ -13,8 +13,8 @@ import pqr_cvx as pq
 ROOT = Path(pq.__file__).parent
 # A module may import from its own layer and from earlier ones.
 LAYERS = [
-    *("errors", "arrays", "arguments", "parallel", "datasets", "data", "losses", "penalties"),
-    *("program", "solvers", "inference", "tuning", "report", "results", "estimators", "simulate"),
+    *("errors", "arrays", "arguments", "parallel", "datasets", "data", "model", "solvers"),
+    *("fitting", "inference", "tuning", "report", "results", "estimators", "simulate"),
 ]
 
 

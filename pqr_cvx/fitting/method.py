@@ -30,6 +30,7 @@ class Method(ABC):
     solver: str = "auto"
     start: Estimate | None = None  # from a similar fit. It may save time, and changes no optimum
     one_step = False  # whether solving ``program(panel)`` is all that it does
+    conditional = True  # whether x'β plus the effects is meant as a quantile of y given x
     workers = "threads"  # what suits its repeats: "processes" if it spends its time in Python
 
     @abstractmethod

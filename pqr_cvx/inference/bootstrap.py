@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,11 +9,10 @@ import pandas as pd
 
 from pqr_cvx import arguments, parallel
 from pqr_cvx.arrays import Array, ranges, typical_size
-from pqr_cvx.data import rank
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError, PenaltyError, PqrWarning, SolverError
 from pqr_cvx.inference.uncertainty import Uncertainty
-from pqr_cvx.program import Program
+from pqr_cvx.model.program import Program
 
 # From a panel to an array whose first axis is the terms.
 Statistic = Callable[[Panel], Array]
@@ -65,17 +63,10 @@ def _draws(
         drawn = parallel.generator(seed, number).integers(len(sizes), size=len(sizes))
         drawn = drawn if len(sizes) == len(members) else ranges(starts[drawn], sizes[drawn])
         try:
-            outcomes.append(identified(statistic, panel.take(members[drawn])).ravel())
+            outcomes.append(statistic(panel.take(members[drawn])).ravel())
         except SolverError as error:  # a worker's warnings are lost, so failures travel as data
             outcomes.append(str(error))
     return outcomes
-
-
-def identified(statistic: Statistic, part: Panel) -> Array:
-    """The statistic on part of the data, with NaN for terms that this part cannot identify."""
-    values = statistic(part)
-    values[part.involved(rank.null_space(part.design)[1])] = np.nan
-    return values
 
 
 def require_resamplable(program: Program) -> None:
@@ -85,19 +76,15 @@ def require_resamplable(program: Program) -> None:
     """
     if not program.active and not program.constraints:
         return
-    panel, (effects, params), rng = program.panel, program.shapes, np.random.default_rng(0)
+    panel, rng = program.panel, np.random.default_rng(0)
     order = rng.permutation(panel.n_entities)
-    order = np.roll(order, 1) if (np.diff(order) > 0).all() else order
-    shuffled = replace(program, panel=panel.take(order))
-    beta, size = rng.normal(size=params), typical_size(panel.y - panel.y.mean())
-    noise = size * rng.normal(size=effects)
-    for alpha in (noise, 1e3 * noise, np.abs(noise) / 10):
-        before = program.evaluate(alpha, beta)
-        after = shuffled.evaluate(alpha[order] if len(alpha) else alpha, beta)
-        for k, (a, b) in enumerate(zip(before, after, strict=True)):
-            a, b = np.sort(a, axis=None), np.sort(b, axis=None)
-            if not np.allclose(a, b, 1e-9, 1e-12 * np.abs(a[np.isfinite(a)]).sum(), equal_nan=True):
-                culprit = repr(program.active[k]) if k < len(program.active) else "A constraint"
+    shuffled, size = program.on(panel.take(order)), typical_size(panel.y - panel.y.mean())
+    for scale in (size, 1e3 * size):
+        values = {name: scale * rng.normal(size=at) for name, at in program.layout.shapes.items()}
+        moved = {name: v[order] if name == "effects" else v for name, v in values.items()}
+        for part in program.active:
+            if not np.isclose(program.evaluate(part, values), shuffled.evaluate(part, moved), 1e-9, 0):
+                culprit = repr(part)
                 raise PenaltyError(
                     f"{culprit} changes when individuals are reordered, so it holds per-individual "
                     "data that cannot follow a resample. Read that data from the panel (v.panel in "

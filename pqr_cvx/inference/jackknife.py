@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.inference.bootstrap import identified
-from pqr_cvx.solvers import Estimate
+from pqr_cvx.fitting.estimate import Estimate
 
 
 def jackknife(refit: Callable[[Panel], Estimate], panel: Panel) -> Estimate:
@@ -18,7 +17,7 @@ def jackknife(refit: Callable[[Panel], Estimate], panel: Panel) -> Estimate:
     period = np.arange(len(panel.y)) - panel.starts[panel.entity]
     T = panel.sizes[panel.entity]
     early, late = period < (T + 1) // 2, period >= T // 2
-    halves = [identified(lambda p: refit(p).reported, panel.keep(half)) for half in (early, late)]
+    halves = [refit(panel.keep(half)).reported for half in (early, late)]
     whole = refit(panel)
     bias = (np.mean(halves, axis=0) - whole.params) * early.sum() / (~early).sum()
     return replace(

@@ -38,14 +38,14 @@ class Flat(NamedTuple):
         return self.each.involved | self.common.involved
 
 
-def _by_quantile(program: Program) -> list[Block]:
+def by_quantile(program: Program) -> list[Block]:
     """The free blocks that can follow one quantile alone."""
     several = len(program.loss.weights) > 1
     return [block for block in program.free if not (block.shared and several)]
 
 
 def flat(program: Program) -> Flat:
-    panel, among, own = program.panel, None, _by_quantile(program)
+    panel, among, own = program.panel, None, by_quantile(program)
     if PARAMS in program.penalized and len(panel.terms) > WIDE:
         among = _unweighted(program)
     whole = _unopposed(program, rank.relations(panel, program.free, among))
@@ -81,12 +81,17 @@ def _unopposed(program: Program, found: Relations) -> Relations:
     return found.where(np.array(level))
 
 
+def _arbitrary(program: Program, accepted: Collection[int]) -> Array:
+    """The flat directions, without those that the user has asked to settle by rule 1."""
+    each, common = flat(program)
+    if not len(common.dependent):
+        return each.null
+    return np.hstack([each.null, common.null[:, ~np.isin(common.dependent, list(accepted))]])
+
+
 def unidentified(program: Program, accepted: Collection[int] = ()) -> Array:
     """By term: whether its value is arbitrary. Rule 1 is ``accepted`` for some dependent terms."""
-    each, common = flat(program)
-    if not len(each.dependent) and not len(common.dependent):
-        return np.zeros(len(each.null), bool)
-    null = np.hstack([each.null, common.null[:, ~np.isin(common.dependent, list(accepted))]])
+    null = _arbitrary(program, accepted)
     arbitrary = null.any(axis=1)
     if program.free and null.size:
         # What the effects take up shifts their anchors too. A dummy with no rows shifts nothing.
@@ -119,7 +124,7 @@ def _add(values: Values, changes: Mapping[str, Array]) -> None:
 
 def _zero_dependent_terms(program: Program, values: Values) -> None:
     each, common = flat(program)
-    for found, blocks in ((each, _by_quantile(program)), (common, program.free)):
+    for found, blocks in ((each, by_quantile(program)), (common, program.free)):
         if not len(found.dependent):
             continue
         amounts = values[PARAMS][found.dependent]
@@ -129,7 +134,7 @@ def _zero_dependent_terms(program: Program, values: Values) -> None:
 
 
 def _least_squares_blocks(program: Program, values: Values) -> None:
-    own = _by_quantile(program)
+    own = by_quantile(program)
     if len(own) > 1:
         each = {block.name: values[block.name].reshape(block.size, -1) for block in own}
         _add(values, _redistribution(Absorber(own), each))
@@ -169,13 +174,13 @@ def _median(values: Array, block: Block) -> Array:
     return np.array(medians).reshape(values.shape[1:])
 
 
-def flat_move(program: Program) -> Values:
+def flat_move(program: Program, accepted: Collection[int]) -> Values:
     """A random change in every unknown that leaves the sample's fit and the penalty as they are.
 
     A new row can be predicted only if this leaves its fit alone too.
     """
-    rng, (each, common) = np.random.default_rng(0), flat(program)
-    null = np.hstack([each.null, common.null])
+    rng = np.random.default_rng(0)
+    null = _arbitrary(program, accepted)
     sizes = np.abs(program.blocks[0].fitted(np.abs(null))).max(axis=0, initial=0)
     move = {PARAMS: null @ (rng.uniform(1, 2, len(sizes)) / np.where(sizes > 0, sizes, 1))[:, None]}
     absorber = Absorber(program.free)

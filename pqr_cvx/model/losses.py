@@ -112,18 +112,23 @@ class Loss(ABC):
 
     def best_constant(self, y: Array, row_weights: Array) -> Array:
         """The constant of least loss, by quantile."""
-        centre, reach = median(y), 2 * np.ptp(y) + np.finfo(float).tiny
+        centre = median(y)
         unit = typical_size(y - centre)
 
         def cost(shift: float, k: int) -> float:
             return row_weights @ self.pointwise((y - centre - unit * shift)[:, None])[:, k]
 
-        bounds = (-reach / unit, reach / unit)
-        shifts = [
-            optimize.minimize_scalar(cost, bounds=bounds, args=(k,), options={"xatol": 1e-9}).x
-            for k in range(len(self.quantiles))
-        ]
+        shifts = [optimize.minimize_scalar(cost, args=(k,)).x for k in range(len(self.quantiles))]
         return centre + unit * np.array(shifts)
+
+    def least(self) -> Array:
+        """The loss of a perfect fit, by quantile."""
+        return self.pointwise(-self.best_constant(np.zeros(1), np.ones(1))[None])[0]
+
+    @property
+    def description(self) -> str:
+        """What a summary says of it. Nothing for a model's own loss."""
+        return repr(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -151,6 +156,7 @@ class Check(_Plain):
     """
 
     estimates_quantiles = True
+    description = ""
 
     def expression(self, r: cp.Expression, tau: float) -> cp.Expression:
         return cp.pos(r) + (tau - 1) * r
@@ -170,6 +176,7 @@ class Squared(_Plain):
     """
 
     fit_name = "R²"
+    description = ""
 
     def expression(self, r: cp.Expression, tau: float) -> cp.Expression:
         return cp.square(r)

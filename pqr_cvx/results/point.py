@@ -1,18 +1,25 @@
 """A fit's point estimates, labelled in the user's terms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from pqr_cvx.arrays import Array
+from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError
-from pqr_cvx.losses import CheckLoss
-from pqr_cvx.model.penalties import Penalty
-from pqr_cvx.program import Program
+from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.method import Method
+from pqr_cvx.model import identification
+from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, named
+from pqr_cvx.model.losses import Loss
+from pqr_cvx.model.penalties import Penalty, Sum
+from pqr_cvx.model.program import SLOPES, Program
 from pqr_cvx.report import plots
-from pqr_cvx.solvers import Estimate
+from pqr_cvx.results import prediction
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,35 +29,88 @@ if TYPE_CHECKING:
 class PointEstimates:
     """The part of a ``Result`` that needs no standard errors."""
 
-    estimator: str
+    method: Method  # the whole estimator, every step of it
     sample: Sample
-    program: Program
     estimate: Estimate
 
+    @property
+    def panel(self) -> Panel:
+        """The cleaned data behind this fit."""
+        return self.sample.panel
+
+    @property
+    def loss(self) -> Loss:
+        """The loss, with its ``quantiles`` and their ``weights``."""
+        return self.method.loss
+
+    @cached_property
+    def _model(self) -> Program:
+        return self.method.program(self.panel)
+
     def _by_term(self, values: Any) -> pd.DataFrame:
-        terms = pd.Index(self.sample.panel.terms, name="term")
+        terms = pd.Index(self.panel.terms, name="term")
         values = np.reshape(values, (len(terms), -1))
-        return pd.DataFrame(values, terms, self.program.loss.labels, copy=True)
+        return pd.DataFrame(values, terms, self.loss.labels, copy=True)
 
     @property
     def params(self) -> pd.DataFrame:
         """The coefficients, terms by quantiles. One that the data cannot identify is NaN."""
         return self._by_term(self.estimate.reported)
 
+    def _labelled(self, block: Block, values: Array) -> Any:
+        if values.ndim == 2:
+            return pd.DataFrame(values, block.labels, self.loss.labels, copy=True)
+        name = "effect" if block.name == EFFECTS else block.name
+        return pd.Series(values, block.labels, name=name, copy=True)
+
+    def _block(self, name: str) -> tuple[Block, Array]:
+        """A block of effects by any of its names, and its values."""
+        laid_out = {b.name: (b, values) for b, values in self.estimate.laid_out(self.panel)[1:]}
+        found = named(name, list(laid_out), self.panel)
+        if found is None and name == EFFECTS:
+            raise DataError("This fit has no individual effects: it is pooled, or keeps none.")
+        if found is None:
+            raise DataError(f"This fit has no block {name!r}. Its blocks are {[*laid_out]}.")
+        return laid_out[found]
+
     @property
     def effects(self) -> Any:
         """The effects by entity label: a Series, or a frame if they vary by quantile."""
-        effects, index = self.estimate.effects.copy(), self.sample.panel.entities
-        if not len(effects):
-            raise DataError("A pooled fit has no individual effects.")
-        if self.program.effects == "by_quantile":
-            return pd.DataFrame(effects, index, self.program.loss.labels)
-        return pd.Series(effects[:, 0], index, name="effect")
+        return self._labelled(*self._block(EFFECTS))
+
+    @property
+    def blocks(self) -> dict[str, Any]:
+        """The values of each block of effects, and of each named variable in a penalty.
+
+        A block is a Series by level, or a frame if it varies by quantile. The individuals' is
+        there as "effects" and under the entity's name. A variable has its block's labels if it has
+        that block's shape.
+        """
+        laid_out = self.estimate.laid_out(self.panel)
+        found = {block.name: self._labelled(block, values) for block, values in laid_out[1:]}
+        if EFFECTS in found:
+            found[str(self.sample.entity)] = found[EFFECTS]
+        like = {SLOPES: self.params.iloc[int(self.panel.source.intercept) :]} | found
+        penalized = [like[named(p.on, list(like), self.panel) or p.on] for p in self._model.active]
+        for name, values in self.estimate.variables.items():
+            found[name] = _variable(name, values, penalized)
+        return found
+
+    def _zeros(self, values: Array) -> int:
+        """How many levels are zero at every quantile."""
+        small = np.abs(values.reshape(len(values), -1)) <= self.estimate.tolerance
+        return int(small.all(axis=1).sum())
 
     @property
     def zero_effects(self) -> int:
         """How many individuals' effects are zero, to a millionth of y's typical deviation."""
-        return int((np.abs(self.estimate.effects) <= self.estimate.tolerance).all(axis=1).sum())
+        return self._zeros(self.estimate.effects) if EFFECTS in self.estimate.blocks else 0
+
+    @property
+    def zero_slopes(self) -> int:
+        """How many slopes are exactly zero at every quantile."""
+        slopes = self.estimate.reported[int(self.panel.source.intercept) :]
+        return int((slopes == 0).all(axis=1).sum())
 
     @property
     def objective(self) -> float:
@@ -59,89 +119,104 @@ class PointEstimates:
 
     @property
     def solver(self) -> str:
-        """The solver that certified the answer."""
-        return self.estimate.solver
+        """The solver that certified the answer, or "none" if the estimate is not a solver's."""
+        return self.estimate.solution.solver if self.estimate.solution else "none"
 
     @property
     def penalty(self) -> Penalty | None:
         """The penalty, at the λ of this fit."""
-        return self.program.penalty
+        return self.method.penalty
 
     @property
     def nobs(self) -> int:
         """The number of rows used."""
-        return len(self.sample.panel.y)
+        return len(self.panel.y)
 
     @property
     def n_entities(self) -> int:
         """The number of individuals used. Without ``entity``, each row is one."""
-        return self.sample.panel.n_entities
+        return self.panel.n_entities
 
     @property
     def dropped_rows(self) -> int:
-        """The rows left out for a missing value or a zero weight."""
-        return self.sample.missing_rows + self.sample.weightless_rows
+        """The rows left out for a missing value or lag, or a zero weight."""
+        sample = self.sample
+        return sample.missing_rows + sample.lagless_rows + sample.weightless_rows
 
     @property
     def fitted_values(self) -> pd.DataFrame:
-        """α_i + x'β on the user's rows, by quantile. Dropped rows hold NaN."""
-        fitted = self.estimate.fitted(self.sample.panel)
-        return self.sample.to_rows(fitted, self.program.loss.labels)
+        """x'β plus the effects on the user's rows, by quantile. Dropped rows hold NaN."""
+        return self.sample.to_rows(self.estimate.fitted(self.panel), self.loss.labels)
 
     @property
     def resids(self) -> pd.DataFrame:
         """y less the fitted values, on the user's rows."""
-        residuals = self.estimate.residuals(self.sample.panel)
-        return self.sample.to_rows(residuals, self.program.loss.labels)
+        return self.sample.to_rows(self.estimate.residuals(self.panel), self.loss.labels)
 
     def predict(self, data: Any, unseen: str = "raise") -> pd.DataFrame:
         """The fitted quantiles for new rows. A row with a missing value gets NaN.
 
-        An individual or category that the fit never saw is an error. ``unseen="zero"`` gives a new
-        individual an effect of zero, and ``unseen="nan"`` leaves rows of either kind unpredicted.
-        A row whose prediction would need an unidentified coefficient gets NaN too.
+        An individual, level or category that the fit never saw is an error. ``unseen="zero"`` gives
+        a new individual or level an effect of zero, and ``unseen="nan"`` leaves such rows
+        unpredicted. A row whose prediction the sample cannot identify gets NaN too.
         """
-        effects = self.estimate.effects
-        index, X, who = self.sample.new_rows(data, unseen, len(effects) > 0)
-        predicted = X @ self.estimate.params
-        if len(effects):
-            predicted += effects[who] * (who >= 0)[:, None]
-        if self.program.free_effects and self.estimate.unidentified.any():
-            # Along an absorbed direction, the fit holds only at the individual's own value.
-            panel, null = self.sample.panel, self.sample.panel.absorbed[1]
-            moved = X @ panel.source.basis @ null - panel.means(panel.design @ null)[who]
-            predicted[(np.abs(moved) > 1e-6).any(axis=1) | (who < 0)] = np.nan
-        return pd.DataFrame(predicted, index, self.program.loss.labels)
+        rows = self.sample.new_rows(data, unseen, EFFECTS in self.estimate.blocks)
+        predicted = prediction.predict(rows, self.estimate, self._model, self.method.centred)
+        return pd.DataFrame(predicted, rows.index, self.loss.labels)
 
     @property
     def pseudo_r2(self) -> pd.Series:
-        """Koenker and Machado's (1999) 1 - loss / loss of a constant. For least squares, R²."""
-        panel, loss = self.sample.panel, self.program.loss
-        if isinstance(loss, CheckLoss):
-            null = np.quantile(
-                panel.y, loss.quantiles, method="inverted_cdf", weights=panel.weights
-            )
-        else:
-            null = np.array([np.average(panel.y, weights=panel.weights)])
+        """Koenker and Machado's (1999) 1 - loss / loss of a constant. For least squares, R².
+
+        It is NaN where the estimate does not give a fit for each row.
+        """
+        panel, loss = self.panel, self.loss
+        if not self._predicts:
+            return pd.Series(np.nan, loss.labels)
+        null = loss.best_constant(panel.y, panel.weights)
         left = panel.weights @ loss.pointwise(self.estimate.residuals(panel))
         total = panel.weights @ loss.pointwise(panel.y[:, None] - null)
-        return pd.Series(1 - left / np.where(total > 0, total, np.nan), loss.labels)
+        floor = panel.weights.sum() * loss.least()
+        return pd.Series(1 - (left - floor) / np.where(total > floor, total - floor, np.nan), loss.labels)
+
+    @property
+    def _predicts(self) -> bool:
+        """Whether the estimate holds all of its model's blocks, and they add up to quantiles of y."""
+        return self.method.conditional and set(self.method.sharing) <= set(self.estimate.blocks)
 
     @property
     def crossing_share(self) -> float:
         """The share of rows in which a higher quantile's fit lies below a lower one's."""
-        fitted = self.estimate.fitted(self.sample.panel)[:, self.program.loss.labels.argsort()]
+        fitted = self.estimate.fitted(self.panel)[:, self.loss.quantiles.argsort()]
         return float((np.diff(fitted) < -self.estimate.tolerance).any(axis=1).mean())
 
     @property
     def rests_on_penalty(self) -> list[str]:
         """The terms that free effects would absorb, so that only the penalty identifies them."""
-        if self.program.effects == "none" or self.program.free_effects:
+        model = self._model
+        if model.penalized <= {PARAMS}:
             return []
-        panel = self.sample.panel
-        involved = panel.involved(panel.absorbed[1])
-        return [term for j, term in enumerate(panel.terms) if j and involved[j]]
+        on_slopes = [part for part in model.active if model.block(part.on).name == PARAMS]
+        free = replace(model, penalty=Sum(terms=tuple(on_slopes)))
+        resting = identification.unidentified(free, self.method.centred)
+        resting &= ~np.isnan(self.estimate.reported[:, 0])
+        resting[[b.anchor for b in model.effect_blocks if b.anchor is not None]] = False
+        return [term for term, rests in zip(self.panel.terms, resting, strict=True) if rests]
 
-    def plot_effects(self, bins: Any = 40, ax: "Axes | None" = None) -> "Axes":
-        """A histogram of the effects."""
-        return plots.histogram(pd.DataFrame(self.effects), bins, ax)
+    def plot_effects(self, bins: Any = 40, ax: "Axes | None" = None, *, on: str = EFFECTS) -> "Axes":
+        """A histogram of the individual effects, or of the block named by ``on``."""
+        block, values = self._block(on)
+        ax = plots.histogram(pd.DataFrame(self._labelled(block, values)), bins, ax)
+        return ax if block.name == EFFECTS else plots.axes(ax, f"Effect of {block.name}", "Levels")
+
+
+def _variable(name: str, values: Array, blocks: list[Any]) -> Any:
+    """A penalty's own variable: a number, or labelled like a block of its shape, or by position."""
+    if not np.ndim(values):
+        return float(values)
+    twin = next((block for block in blocks if block.shape == values.shape), None)
+    if values.ndim == 1:
+        return pd.Series(values, None if twin is None else twin.index, name=name, copy=True)
+    if twin is None:
+        return pd.DataFrame(values, copy=True) if values.ndim == 2 else values.copy()
+    return pd.DataFrame(values, twin.index, twin.columns, copy=True)

@@ -17,22 +17,16 @@ from pqr_cvx.inference.bootstrap import bootstrap, require_resamplable
 from pqr_cvx.inference.hypotheses import TestResult, wald
 from pqr_cvx.inference.jackknife import jackknife
 from pqr_cvx.inference.uncertainty import Uncertainty
-from pqr_cvx.program import Program
 from pqr_cvx.report import plots, tables
 from pqr_cvx.results import restrictions, summary
 from pqr_cvx.results.column import Column, stacked
 from pqr_cvx.results.point import PointEstimates
-from pqr_cvx.solvers import Estimate, solve
+from pqr_cvx.fitting.estimate import Estimate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Refit = Callable[[Panel], Estimate]
-
-
-def resolve(program: Program, solver: str, panel: Panel) -> Estimate:
-    """The same program, on other data."""
-    return solve(replace(program, panel=panel), solver)
 
 
 def _coefficients(refit: Refit, panel: Panel) -> Array:
@@ -54,11 +48,7 @@ class Result(PointEstimates):
     ['term', 'quantile', 'estimate', 'std_error']
     """
 
-    refit: Refit  # the whole estimator, every step of it, as a function of the data
-    one_step: bool = True  # whether ``program`` is all there is to the estimator
     uncertainty: Uncertainty | None = None
-
-    _prefer = "threads"
 
     def bootstrap(
         self,
@@ -74,9 +64,9 @@ class Result(PointEstimates):
         ``cluster`` names a column of coarser units to resample instead. One seed gives the same
         draws for any ``n_jobs``, joblib backend and row order.
         """
-        require_resamplable(self.program)
-        statistic, panel = partial(_coefficients, self.refit), self.sample.panel
-        spread = bootstrap(statistic, panel, reps, seed, n_jobs, cluster, progress, self._prefer)
+        require_resamplable(self._model)
+        statistic, panel = partial(_coefficients, self.method.but(start=self.estimate)), self.sample.panel
+        spread = bootstrap(statistic, panel, reps, seed, n_jobs, cluster, progress, self.method.workers)
         return replace(self, uncertainty=spread)
 
     def asymptotic(
@@ -89,9 +79,9 @@ class Result(PointEstimates):
         first of those. Fixed effects at one quantile need ``independent=True``: your statement
         that the errors are independent over time. Anything else needs ``bootstrap``.
         """
-        if not self.one_step:
+        if not self.method.one_step:
             raise InferenceError(f"No formula covers all of its steps. {asymptotic.USE_BOOTSTRAP}")
-        spread = asymptotic.covariance(self.program, self.estimate, kind, cluster, independent)
+        spread = asymptotic.covariance(self._model, self.estimate, kind, cluster, independent)
         return replace(self, uncertainty=spread)
 
     def jackknife(self) -> "Result":
@@ -101,15 +91,15 @@ class Result(PointEstimates):
         identify, such as a year dummy, is NaN.
         """
         panel = self.sample.panel
-        if not self.program.free_effects or self.program.active or self.program.constraints:
+        if not self._model.free_effects or self._model.active or self._model.constraints:
             raise InferenceError("The jackknife corrects fits with unpenalized, free effects.")
         if not panel.source.timed or panel.sizes.max() < 4:
             raise InferenceError(
                 "The jackknife needs four or more periods in a known order: give the model a time= "
                 "of numbers, dates or an ordered Categorical."
             )
-        refit, name = partial(jackknife, self.refit), f"{self.estimator}, jackknifed"
-        return Result(name, self.sample, self.program, refit(panel), refit, one_step=False)
+        refit, name = partial(jackknife, self.method), f"{self.method.name}, jackknifed"
+        return Result(name, self.sample, self._model, refit(panel), refit, one_step=False)
 
     @property
     def _spread(self) -> Uncertainty:
@@ -126,7 +116,7 @@ class Result(PointEstimates):
 
     @property
     def _pairs(self) -> pd.MultiIndex:
-        levels = [self.sample.panel.terms, self.program.loss.labels]
+        levels = [self.sample.panel.terms, self.loss.labels]
         return pd.MultiIndex.from_product(levels, names=["term", "quantile"])
 
     @property
@@ -159,12 +149,12 @@ class Result(PointEstimates):
         ``method`` is "normal", "percentile", or "uniform" for a band that covers all of a term's
         quantiles at once.
         """
-        low, high = self._spread.interval(self._flat, level, method, len(self.program.loss.weights))
+        low, high = self._spread.interval(self._flat, level, method, len(self.loss.weights))
         return pd.DataFrame({"lower": low, "upper": high}, self._pairs)
 
     def tidy(self, level: float = 0.95, method: str = "normal") -> pd.DataFrame:
         """One row per term and quantile, with its inference if the result carries any."""
-        terms, labels, b = self.sample.panel.terms, self.program.loss.labels, self._flat
+        terms, labels, b = self.sample.panel.terms, self.loss.labels, self._flat
         columns = {"term": np.repeat(terms, len(labels)), "quantile": np.tile(labels, len(terms))}
         columns["estimate"] = b
         if self.uncertainty is not None or (level, method) != (0.95, "normal"):
@@ -189,7 +179,7 @@ class Result(PointEstimates):
         ``"union = 0"`` is tested at all quantiles jointly, and ``"union[0.25] = union[0.75]"``
         names them. ``"C(year) = 0"`` is tested for all of that term's dummies jointly.
         """
-        labels = self.program.loss.labels.tolist()
+        labels = self.loss.labels.tolist()
         R, r = restrictions.parse(hypothesis, self.sample.panel.terms, labels)
         return wald(hypothesis, self._flat, self._spread, R, r)
 
@@ -215,11 +205,11 @@ class Result(PointEstimates):
         Both fits are repeated on the same bootstrap draws. By default it takes every slope that
         fixed effects identify. A small p-value says that the effects correlate with x.
         """
-        if self.program.effects == "none" or self.program.free_effects:
+        if self._model.penalized <= {"params"}:
             raise InferenceError("This fit does not shrink effects, so it has no such bias.")
-        require_resamplable(self.program)
-        free = partial(resolve, replace(self.program, penalty=None), "auto")
-        statistic, panel = partial(_difference, self.refit, free), self.sample.panel
+        require_resamplable(self._model)
+        free = self.method.but(penalty=None, solver="auto")
+        statistic, panel = partial(_difference, self.method, free), self.sample.panel
         difference, at = statistic(panel), self._slopes(terms)
         absorbed = [j for j in at if np.isnan(difference[j]).any()]
         if absorbed and terms is not None:
@@ -230,12 +220,13 @@ class Result(PointEstimates):
         spread = bootstrap(statistic, panel, reps, seed, n_jobs, cluster)
         return wald("No shrinkage bias", difference.ravel(), spread, R, 0.0)
 
-    def _facts(self) -> list[tuple[str, str]]:
-        return summary.facts(self)
-
     def summary(self, digits: int = 4) -> tables.Table:
         """The estimates and how they were made, as text or, in a notebook, as HTML."""
-        return summary.table(self, self.to_list(), self.uncertainty, self._facts(), digits)
+        on_errors = ["For standard errors, call .bootstrap() on this result."]
+        if self.uncertainty:
+            description = self.uncertainty.description
+            on_errors = [f"Standard errors in parentheses: {description}.", tables.STAR_NOTE]
+        return summary.table(self, self.to_list(), on_errors, digits)
 
     def __repr__(self) -> str:
         return repr(self.summary())
@@ -251,7 +242,7 @@ class Result(PointEstimates):
         self, term: str, *, level: float = 0.95, method: str = "normal", ax: "Axes | None" = None
     ) -> "Axes":
         """One coefficient across the quantiles, with its band. ``pq.plot`` overlays fits."""
-        return plots.process({self.estimator: self._term_frame(term, level, method)}, term, ax)
+        return plots.process({self.method.name: self._term_frame(term, level, method)}, term, ax)
 
     def to_list(self) -> list[Column]:
         """One object per quantile, each of which ``maketables.ETable`` accepts."""

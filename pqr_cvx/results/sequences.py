@@ -43,7 +43,7 @@ class _Fits:
         """One term's coefficients: a row for each fit, and a column for each quantile."""
         j = arguments.position(term, self[0].sample.panel.terms)
         values = [fit.estimate.reported[j] for fit in self]
-        return pd.DataFrame(values, self._index, self[0].program.loss.labels)
+        return pd.DataFrame(values, self._index, self[0].loss.labels)
 
     def tidy(self) -> pd.DataFrame:
         """One row per fit, term and quantile."""
@@ -90,8 +90,8 @@ class Sweep(_Fits):
     @property
     def weights(self) -> pd.DataFrame:
         """The quantile weights of each fit, rescaled to sum to one."""
-        weights = [fit.program.loss.weights for fit in self]
-        return pd.DataFrame(weights, self._index, self[0].program.loss.labels)
+        weights = [fit.loss.weights for fit in self]
+        return pd.DataFrame(weights, self._index, self[0].loss.labels)
 
     def plot(self, term: str, against: Any = "own", ax: "Axes | None" = None) -> "Axes":
         """Each quantile's coefficient against its own weight, or against one quantile's."""

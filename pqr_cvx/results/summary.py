@@ -1,86 +1,154 @@
-"""What a summary says about a fit, beyond its coefficients."""
+"""What a summary says about a fit, beyond its coefficients and their errors."""
 
 import numpy as np
 
 from pqr_cvx.arguments import listing
-from pqr_cvx.inference.uncertainty import Uncertainty
-from pqr_cvx.losses import CheckLoss
+from pqr_cvx.model import identification
+from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.report import tables
 from pqr_cvx.results.column import Column
 from pqr_cvx.results.point import PointEstimates
 
 FEW_ROWS = 10
+MOST_ZEROS = 20  # slopes that a penalty has removed are listed up to this many
 
 
 def table(
-    fit: PointEstimates,
-    columns: list[Column],
-    spread: Uncertainty | None,
-    stated: list[tuple[str, str]],
-    digits: int,
+    fit: PointEstimates, columns: list[Column], on_errors: list[str], digits: int
 ) -> tables.Table:
-    terms = {term: term for term in fit.sample.panel.terms}
-    name = "Pseudo-R²" if isinstance(fit.program.loss, CheckLoss) else "R²"
+    """The summary. ``on_errors`` are the notes on its standard errors."""
+    shown, hidden = np.ones(len(fit.panel.terms), bool), []
+    if PARAMS in fit._model.penalized and fit.zero_slopes > MOST_ZEROS:
+        shown = (fit.estimate.reported != 0).any(axis=1)
+        hidden = [f"The {fit.zero_slopes:,} slopes that are zero are not shown."]
+    terms = {term: term for term, show in zip(fit.panel.terms, shown, strict=True) if show}
+    r2 = [tables.number(round(value, digits) + 0.0, digits) for value in fit.pseudo_r2]
     return tables.Table(
         header=[["", *(column.name for column in columns)]],
         body=tables.coefficient_rows([c.frame for c in columns], terms, digits, stars=True),
-        footer=[[name, *(tables.number(round(r2, digits) + 0.0, digits) for r2 in fit.pseudo_r2)]],
-        notes=notes(fit, spread) + [tables.STAR_NOTE] * bool(spread),
-        title=fit.estimator,
-        facts=stated,
+        footer=[[fit.loss.fit_name, *r2]] if fit._predicts else [],
+        notes=[*hidden, *notes(fit), *on_errors],
+        title=fit.method.name,
+        facts=list(facts(fit).items()),
     )
 
 
-def facts(fit: PointEstimates) -> list[tuple[str, str]]:
-    sample, panel, loss = fit.sample, fit.sample.panel, fit.program.loss
-    rows, (low, high) = f"{fit.nobs:,}", (panel.sizes.min(), panel.sizes.max())
+def _counted(count: int, unit: str) -> str:
+    return f"{count:,} {unit}" if count == 1 else f"{count:,} {unit}s"
+
+
+def facts(fit: PointEstimates) -> dict[str, str]:
+    stated = _on_the_sample(fit) | _on_the_model(fit) | _on_zeros(fit)
+    if len(fit.loss.weights) > 1:
+        if fit.method.one_step or np.ptp(fit.loss.weights):
+            stated["Quantile weights"] = ", ".join(f"{w:.3g}" for w in fit.loss.weights)
+        if fit._predicts:
+            stated["Crossing quantiles"] = f"{fit.crossing_share:.2%} of rows"
+    if fit.estimate.solution:
+        objective = "" if np.isnan(fit.objective) else f", objective {fit.objective:.8g}"
+        stated["Solver"] = fit.solver + objective
+    return stated | fit.method.facts(fit.panel, fit.estimate)
+
+
+def _on_the_sample(fit: PointEstimates) -> dict[str, str]:
+    sample, sizes = fit.sample, fit.panel.sizes
+    rows, low, high = f"{fit.nobs:,}", sizes.min(), sizes.max()
     if sample.entity is not None:
-        T = f"{low}" if low == high else f"{low} to {high} (mean {panel.sizes.mean():.1f})"
+        T = f"{low}" if low == high else f"{low} to {high} (mean {sizes.mean():.1f})"
         rows += f": n = {fit.n_entities:,} ({sample.entity}), T = {T}"
-    dropped = [
-        f"{count:,} {unit}{'s' * (count > 1)} with {cause}"
-        for count, unit, cause in (
-            (sample.missing_rows, "row", "missing values"),
-            (sample.weightless_rows, "row", "zero weight"),
-            (sample.dropped_entities, "individual", "no row left"),
+    losses = (
+        (sample.missing_rows, "row", "missing values"),
+        (sample.lagless_rows, "row", "no lag or lead"),
+        (sample.weightless_rows, "row", "zero weight"),
+        (sample.dropped_entities, "individual", "no row left"),
+    )
+    dropped = [f"{_counted(count, unit)} with {cause}" for count, unit, cause in losses if count]
+    stated = {"Outcome": sample.outcome, "Rows": rows, "Dropped": ", ".join(dropped) or "none"}
+    if sample.weights is not None:
+        stated["Weights"] = str(sample.weights)
+    if sample.entity is not None and low == 1 < high:
+        stated["Seen once"] = _counted(int((sizes == 1).sum()), "individual")
+        if EFFECTS in (block.name for block in fit._model.free):
+            stated["Seen once"] += ", with no bearing on the slopes"
+    return stated
+
+
+def _on_the_model(fit: PointEstimates) -> dict[str, str]:
+    stated, several = {}, len(fit.loss.weights) > 1
+    if fit.panel.factors:
+        described = []
+        for block in fit._model.effect_blocks:
+            how = ", shared" if block.shared else ", by quantile"
+            name = fit.sample.entity if block.name == EFFECTS else block.name
+            described.append(f"{name} ({block.size:,}{how if several else ''})")
+        stated["Effects"] = ", ".join(described)
+    if fit.method.one_step and fit.loss.description:
+        stated["Loss"] = fit.loss.description
+    if fit.method.one_step or fit.penalty is not None:
+        stated["Penalty"] = "none"
+        if fit.penalty is not None:
+            lams = ", ".join(f"{part.lam:.6g}" for part in fit.penalty.parts)
+            stated["Penalty"] = f"{fit.penalty!r}, λ = {lams}"
+        if fit.method.constraints:
+            stated["Penalty"] += ", with constraints"
+    return stated
+
+
+def _on_zeros(fit: PointEstimates) -> dict[str, str]:
+    stated, penalized = {}, fit._model.penalized
+    for name, values in fit.estimate.blocks.items():
+        if name in penalized and (zeros := fit._zeros(values)):
+            label = "Zero effects" if name == EFFECTS else f"Zeros in {name}"
+            stated[label] = f"{zeros:,} of {len(values):,}"
+    if PARAMS in penalized and fit.zero_slopes:
+        slopes = len(fit.panel.terms) - fit.panel.source.intercept
+        stated["Zero slopes"] = f"{fit.zero_slopes:,} of {slopes:,}"
+    return stated
+
+
+def notes(fit: PointEstimates) -> list[str]:
+    return [*_on_terms(fit), *_on_quantiles(fit), *fit.method.notes(fit.panel, fit.estimate)]
+
+
+def _on_terms(fit: PointEstimates) -> list[str]:
+    terms, lines = np.array(fit.panel.terms), []
+    arbitrary = np.isnan(fit.estimate.reported).any(axis=1)
+    if resting := fit.rests_on_penalty:
+        lines.append(f"Identified only by the penalty: {listing(resting, 50)}.")
+    if arbitrary.any():
+        lines.append(f"Not identified: {listing(terms[arbitrary])}.")
+    if dropped := (*fit.sample.constant_terms, *fit.sample.dropped_terms):
+        lines.append(f"Dropped as absorbed or collinear: {listing(dropped, 50)}.")
+    if fit.method.centred:
+        lines.append(
+            "The effects absorb the common level of these terms, so their coefficients are "
+            f"differences from their mean over the quantiles: {listing(terms[[*fit.method.centred]])}."
         )
-        if count
-    ]
-    penalty = "none"
-    if fit.penalty is not None:
-        penalty = f"{fit.penalty!r}, λ = {', '.join(f'{p.lam:.6g}' for p in fit.penalty.parts)}"
-    stated = [
-        ("Outcome", sample.outcome),
-        ("Rows", rows),
-        ("Dropped", ", ".join(dropped) or "none"),
-    ]
-    stated.append(("Penalty", penalty + (", with constraints" if fit.program.constraints else "")))
-    if len(fit.estimate.effects):
-        stated.append(("Zero effects", f"{fit.zero_effects:,} of {fit.n_entities:,}"))
-    if len(loss.weights) > 1:
-        stated.append(("Quantile weights", ", ".join(f"{w:.3g}" for w in loss.weights)))
-        stated.append(("Crossing quantiles", f"{fit.crossing_share:.2%} of rows"))
-    objective = "" if np.isnan(fit.objective) else f", objective {fit.objective:.8g}"
-    return [*stated, ("Solver", fit.solver + objective)]
+    if fit.estimate.solution and (several := fit.estimate.solution.not_unique() & ~arbitrary).any():
+        lines.append(f"Not unique, as other values fit equally well: {listing(terms[several])}.")
+    free_effects = EFFECTS in (block.name for block in fit._model.free)
+    if fit.sample.lagged_outcome and free_effects and not fit.panel.source.endogenous:
+        lines.append(
+            f"With free effects, a lagged outcome ({listing(fit.sample.lagged_outcome)}) is biased "
+            "by order 1/T. Use .jackknife(), or InstrumentalQR with a lagged regressor."
+        )
+    return lines
 
 
-def notes(fit: PointEstimates, spread: Uncertainty | None) -> list[str]:
-    terms, loss, lines = np.array(fit.sample.panel.terms), fit.program.loss, []
-    if fit.rests_on_penalty:
-        lines.append(f"Identified only by the penalty: {listing(fit.rests_on_penalty, 50)}.")
-    if fit.estimate.unidentified.any():
-        lines.append(f"Not identified: {listing(terms[fit.estimate.unidentified])}.")
-    if fit.sample.dropped_terms:
-        lines.append(f"Dropped as absorbed or collinear: {listing(fit.sample.dropped_terms, 50)}.")
-    for tau in loss.quantiles if isinstance(loss, CheckLoss) else ():
-        if (beyond := fit.nobs * min(tau, 1 - tau)) < FEW_ROWS:
+def _on_quantiles(fit: PointEstimates) -> list[str]:
+    if not fit.loss.estimates_quantiles:
+        return []
+    lines, taus = [], fit.loss.quantiles
+    tails = np.minimum(taus, 1 - taus)
+    for tau, beyond in zip(taus, fit.nobs * tails, strict=True):
+        if beyond < FEW_ROWS:
             lines.append(f"Only about {beyond:.2g} of {fit.nobs} rows lie beyond τ = {tau:g}.")
-    if spread is None:
-        return [*lines, "For standard errors, call .bootstrap() on this result."]
-    if spread.draws is not None:
-        lost = np.isnan(spread.draws).sum(axis=0).reshape(len(terms), -1).max(axis=1)
-        lost[fit.estimate.unidentified] = 0
-        if lost.any():
-            counts = [f"{term} ({n})" for term, n in zip(terms, lost, strict=True) if n]
-            lines.append(f"Draws that could not identify a term, and omit it: {listing(counts)}.")
-    return [*lines, f"Standard errors in parentheses: {spread.description}."]
+    own = [block.name for block in identification.by_quantile(fit._model)]
+    if fit.method.one_step and EFFECTS in own:
+        T = float(np.median(fit.panel.sizes[fit.panel.sizes > 1]))
+        if len(extreme := taus[T * tails < 1 - 1e-9]):
+            lines.append(
+                f"τ = {listing(f'{tau:g}' for tau in extreme)} is too extreme for T = {T:g}: each "
+                f"effect sits on its individual's last row, so any τ beyond 1/T gives much this fit."
+            )
+    return lines

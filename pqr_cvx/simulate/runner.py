@@ -142,7 +142,7 @@ def _scored(outcome: Any, design: Generator) -> Records:
     plain = values.astype(object)
     plain[~np.isfinite(values)] = None  # JSON has no NaN
     by_term, rows = plain.T.reshape(*b.shape, 4), []
-    for k, tau in enumerate(getattr(outcome.program.loss, "quantiles", [0.5])):
+    for k, tau in enumerate(getattr(outcome.loss, "quantiles", [0.5])):
         for term, truth in design.truth(float(tau)).items():
             if term in terms:
                 rows.append([term, float(tau), float(truth), *by_term[terms.index(term), k]])

@@ -9,13 +9,13 @@ from scipy import special
 from pqr_cvx import parallel
 from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.data.within import within_regression
+from pqr_cvx.fitting.within import within_regression
 from pqr_cvx.errors import DataError
 from pqr_cvx.inference.asymptotic import normal_density
 from pqr_cvx.inference.bootstrap import bootstrap, require_resamplable
-from pqr_cvx.losses import CheckLoss
+from pqr_cvx.model.losses import Check as CheckLoss
 from pqr_cvx.model.penalties import L1
-from pqr_cvx.program import Program
+from pqr_cvx.model.program import Program
 from pqr_cvx.tuning.grid import solve_at
 
 Columns = dict[str, Array]

@@ -5,12 +5,22 @@ from functools import cache
 
 import numpy as np
 
+from pqr_cvx import arguments
+from pqr_cvx.errors import PenaltyError
 from pqr_cvx.arrays import Array
-from pqr_cvx.losses import CheckLoss
-from pqr_cvx.program import Program
-from pqr_cvx.solvers import Estimate, solve
+from pqr_cvx.model.losses import Check as CheckLoss
+from pqr_cvx.model.program import Program
+from pqr_cvx.fitting.convex import minimise as solve
+from pqr_cvx.fitting.estimate import Estimate
 
 POINTS = 25
+
+
+def checked_lams(lams: object) -> Array:
+    values = arguments.numbers("lams", lams)
+    if values.min() < 0:
+        raise PenaltyError(f"λ cannot be negative, and lams holds {values.min():g}.")
+    return values
 
 
 def multiplied(program: Program, lam: float) -> Program:

@@ -12,7 +12,6 @@ from scipy import sparse
 from pqr_cvx import arguments
 from pqr_cvx.arrays import Array, typical_size
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.data.within import within_regression
 from pqr_cvx.errors import PenaltyError
 from pqr_cvx.model.penalties.base import Penalty
 
