@@ -13,16 +13,16 @@ from pqr_cvx.errors import (
     PqrWarning,
     SolverError,
 )
+from pqr_cvx.estimators.base import Estimator
 from pqr_cvx.estimators.canay import Canay
 from pqr_cvx.estimators.grouped import GroupedQR
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.quantile import PanelQR, QuantReg
+from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference.hypotheses import TestResult
+from pqr_cvx.model.losses import Check, CustomLoss, Expectile, Loss, Smoothed, Squared
 from pqr_cvx.model.penalties import L1, L2, Custom, Fused, GroupLasso, Penalty
 from pqr_cvx.model.program import Variables
-from pqr_cvx.estimators.base import Estimator
-from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.model.losses import Check, CustomLoss, Expectile, Loss, Smoothed, Squared
 from pqr_cvx.report.tables import Table
 from pqr_cvx.results.compare import plot, table
 from pqr_cvx.results.grouped import GroupedResult
@@ -34,23 +34,21 @@ __all__ = [
     "L1",
     "L2",
     "Canay",
+    "Check",
     "CheckpointError",
     "Choice",
-    "Check",
+    "Custom",
     "CustomLoss",
-    "Expectile",
-    "Loss",
-    "Smoothed",
-    "Squared",
+    "DataError",
     "Estimate",
     "Estimator",
-    "Custom",
-    "DataError",
+    "Expectile",
     "Fused",
     "GroupLasso",
     "GroupedQR",
     "GroupedResult",
     "InferenceError",
+    "Loss",
     "Panel",
     "PanelLS",
     "PanelQR",
@@ -62,7 +60,9 @@ __all__ = [
     "PqrWarning",
     "QuantReg",
     "Result",
+    "Smoothed",
     "SolverError",
+    "Squared",
     "Sweep",
     "Table",
     "TestResult",

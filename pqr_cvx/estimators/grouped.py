@@ -10,11 +10,11 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import build
 from pqr_cvx.errors import DataError
 from pqr_cvx.estimators.base import Estimator as Model
-from pqr_cvx.tuning.grid import checked_lams
+from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.model.losses import Check as CheckLoss
 from pqr_cvx.results.grouped import GroupedResult
-from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.tuning import grouping
+from pqr_cvx.tuning.grid import checked_lams
 
 ALL_PAIRS_UP_TO = 100
 

@@ -11,11 +11,11 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import build
 from pqr_cvx.errors import InferenceError
+from pqr_cvx.fitting.convex import minimise as solve
+from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference.uncertainty import Uncertainty
 from pqr_cvx.model.losses import Check as CheckLoss
 from pqr_cvx.model.program import Program
-from pqr_cvx.fitting.convex import minimise as solve
-from pqr_cvx.fitting.estimate import Estimate
 
 USE_BOOTSTRAP = "Use fit.bootstrap()."
 

@@ -12,6 +12,7 @@ from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
+from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference import asymptotic
 from pqr_cvx.inference.bootstrap import bootstrap, require_resamplable
 from pqr_cvx.inference.hypotheses import TestResult, wald
@@ -21,7 +22,6 @@ from pqr_cvx.report import plots, tables
 from pqr_cvx.results import restrictions, summary
 from pqr_cvx.results.column import Column, stacked
 from pqr_cvx.results.point import PointEstimates
-from pqr_cvx.fitting.estimate import Estimate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

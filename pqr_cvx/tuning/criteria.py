@@ -9,8 +9,8 @@ from scipy import special
 from pqr_cvx import parallel
 from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.fitting.within import within_regression
 from pqr_cvx.errors import DataError
+from pqr_cvx.fitting.within import within_regression
 from pqr_cvx.inference.asymptotic import normal_density
 from pqr_cvx.inference.bootstrap import bootstrap, require_resamplable
 from pqr_cvx.model.losses import Check as CheckLoss

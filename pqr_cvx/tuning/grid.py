@@ -6,12 +6,12 @@ from functools import cache
 import numpy as np
 
 from pqr_cvx import arguments
-from pqr_cvx.errors import PenaltyError
 from pqr_cvx.arrays import Array
-from pqr_cvx.model.losses import Check as CheckLoss
-from pqr_cvx.model.program import Program
+from pqr_cvx.errors import PenaltyError
 from pqr_cvx.fitting.convex import minimise as solve
 from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.model.losses import Check as CheckLoss
+from pqr_cvx.model.program import Program
 
 POINTS = 25
 

@@ -9,12 +9,12 @@ from pqr_cvx import parallel
 from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
+from pqr_cvx.fitting.convex import minimise as solve
+from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference.asymptotic import bandwidth
 from pqr_cvx.model.losses import Check as CheckLoss
 from pqr_cvx.model.penalties import Fused
 from pqr_cvx.model.program import Program
-from pqr_cvx.fitting.convex import minimise as solve
-from pqr_cvx.fitting.estimate import Estimate
 
 
 @dataclass(frozen=True, eq=False)
