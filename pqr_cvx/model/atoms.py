@@ -2,23 +2,44 @@
 
 import cvxpy as cp
 from cvxpy.atoms.affine.add_expr import AddExpression as Addition
+from cvxpy.atoms.affine.affine_atom import AffAtom as Affine
 from cvxpy.atoms.affine.binary_operators import DivExpression as Quotient
+from cvxpy.atoms.affine.concatenate import Concatenate
+from cvxpy.atoms.affine.hstack import Hstack
+from cvxpy.atoms.affine.index import index, special_index
 from cvxpy.atoms.affine.promote import Promote
+from cvxpy.atoms.affine.sum import Sum
 from cvxpy.atoms.affine.unary_operators import NegExpression as Negation
+from cvxpy.atoms.affine.vstack import Vstack
 from cvxpy.atoms.elementwise.power import Power
+from cvxpy.atoms.quad_form import QuadForm
+from cvxpy.atoms.suppfunc import SuppFuncAtom
 from cvxpy.constraints import Equality, Inequality
+from cvxpy.transforms.indicator import indicator
+from cvxpy.transforms.partial_optimize import PartialProblem
 
 Huber = type(cp.huber(0))
-RESHAPES = (Promote, cp.broadcast_to, cp.reshape)
+Transpose = type(cp.Variable((2, 2)).T)
+BROADCASTS = (Promote, cp.broadcast_to)
+RESHAPES = (*BROADCASTS, cp.reshape)
+STACKS = (Hstack, Vstack, Concatenate)
+REARRANGEMENTS = (*RESHAPES, *STACKS, Transpose, index, special_index)  # they only move entries
+# These hold a problem of their own, out of sight of a walk over an expression's arguments.
+NESTED = {
+    indicator: "cp.transforms.indicator",
+    SuppFuncAtom: "cp.suppfunc",
+    cp.perspective: "cp.perspective",
+    PartialProblem: "partial_optimize",
+}
 
 __all__ = [
-    "RESHAPES",
     "Addition",
+    "Affine",
     "Equality",
-    "Huber",
     "Inequality",
     "Negation",
     "Power",
-    "Promote",
+    "QuadForm",
     "Quotient",
+    "Sum",
 ]

@@ -1,5 +1,7 @@
 """The only code that solves. It returns plain arrays with a certificate, or raises."""
 
-from pqr_cvx.solvers.dispatch import Estimate, solve
+from pqr_cvx.solvers.dispatch import reach, solve
+from pqr_cvx.solvers.shares import Reach
+from pqr_cvx.solvers.solution import Solution
 
-__all__ = ["Estimate", "solve"]
+__all__ = ["Reach", "Solution", "reach", "solve"]

@@ -1,113 +1,187 @@
-"""cvxpy expressions as matrices. The only module that calls cvxpy's compiler."""
+"""One cvxpy expression and its constraints as ``Terms``. The only caller of cvxpy's compiler.
 
-import hashlib
+Each affine part gives way to a placeholder variable, in a unit of its own. cvxpy compiles the
+skeleton that is left, and the affine parts are put back as matrices.
+"""
+
 import operator
-import threading
 import warnings
-from dataclasses import dataclass
-from numbers import Number
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.promote import Promote
-from cvxpy.reductions.solvers.conic_solvers.clarabel_conif import dims_to_solver_cones
 from scipy import sparse
 
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, typical_size
 from pqr_cvx.errors import PenaltyError
+from pqr_cvx.model import atoms
+from pqr_cvx.solvers import affine, algebra, units
+from pqr_cvx.solvers.affine import Map
+from pqr_cvx.solvers.cones import Family
+from pqr_cvx.solvers.folding import folded
+from pqr_cvx.solvers.keeping import fingerprint, kept
+from pqr_cvx.solvers.problem import Cones, Terms
 
-# cvxpy numbers its objects from one global counter and keeps global state while it compiles.
-LOCK = threading.RLock()
 
+def with_names(node: Any, links: list[cp.Constraint]) -> Any:
+    """The same expression, with a variable for each sum that is broadcast.
 
-@dataclass(frozen=True, eq=False)
-class Conic:
-    """minimise z'Pz / 2 + q'z + offset, with b - Az in a cone: first zeros, then nonnegatives.
-
-    z holds the effects, then the coefficients (both column by column), then cvxpy's own variables.
+    The mean in ``a - cp.mean(a)`` would be written out in every row: n² entries in place of 3n.
     """
-
-    P: sparse.csc_array
-    q: Array
-    offset: float
-    A: sparse.csc_array
-    b: Array
-    dims: Any
-
-    @property
-    def polyhedral(self) -> bool:
-        return bool(self.dims.zero + self.dims.nonneg == len(self.b))
-
-    @property
-    def cones(self) -> list[Any]:
-        return dims_to_solver_cones(self.dims)
-
-
-def compile_problem(
-    objective: cp.Expression, constraints: list[cp.Constraint], leading: list[cp.Variable]
-) -> Conic:
-    """cvxpy's own compilation, with the columns of the leading variables first and in order."""
-    # The zero term gives every leading variable its columns, used or not.
-    anchor = sum(0 * cp.sum(variable) for variable in leading)
-    links: list[cp.Constraint] = []
-    goal, *rest = (
-        _name_repeats(node, links) for node in (cp.sum(objective + anchor), *constraints)
-    )
-    problem = cp.Problem(cp.Minimize(goal), rest + links)
-    if problem.is_mixed_integer():
-        raise PenaltyError("Penalties and constraints cannot use integer or boolean variables.")
-    with LOCK, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(backend|encountered in)")
-        # Clarabel's interface takes no variable bounds, so cvxpy's faulty inferred ones stay out.
-        data, _, inverse = problem.get_problem_data(cp.CLARABEL, ignore_dpp=True)
-    size, start = len(data["c"]), data["param_prob"].var_id_to_col
-    first = np.concatenate([start[v.id] + np.arange(v.size) for v in leading])
-    order = np.concatenate([first, np.delete(np.arange(size), first)])
-    P = sparse.csc_array(data["P"])[order][:, order] if "P" in data else None
-    A = sparse.csc_array(data["A"])[:, order]
-    A.eliminate_zeros()
-    P = sparse.csc_array((size, size)) if P is None else P
-    return Conic(P, data["c"][order], float(inverse[-1]["offset"]), A, data["b"], data["dims"])
-
-
-def _name_repeats(node: Any, links: list[cp.Constraint]) -> Any:
-    """The same expression, with a variable for each affine value that is broadcast.
-
-    cvxpy would write the mean in ``a - cp.mean(a)`` out in every row: n² entries in place of 3n.
-    """
-    args = [_name_repeats(arg, links) for arg in node.args]
-    broadcast = isinstance(node, Promote | cp.broadcast_to) and args[0].args
-    if broadcast and node.is_affine() and node.variables():
+    args = [with_names(arg, links) for arg in node.args]
+    if isinstance(node, atoms.BROADCASTS) and node.is_affine() and _has_sum(args[0]):
         name = cp.Variable(args[0].shape)
         links.append(name == args[0])
         args = [name]
+    return _rebuilt(node, args)
+
+
+def _has_sum(node: Any) -> bool:
+    is_sum = type(node) in (atoms.Sum, cp.MulExpression) and bool(node.variables())
+    return is_sum or any(map(_has_sum, node.args))
+
+
+def _rebuilt(node: Any, args: list[Any]) -> Any:
     return node if all(map(operator.is_, args, node.args)) else node.copy(args)
 
 
-def fingerprint(node: Any, seen: dict[int, int]) -> Any:
-    """A key that two expressions share only if they compile to the same matrices.
+def compile_term(
+    cost: cp.Expression | None,
+    constraints: Sequence[cp.Constraint],
+    starts: Mapping[int, int],
+    sizes: Array,
+) -> Terms:
+    """Terms in z, then in any variables that cvxpy adds.
 
-    ``seen`` numbers the variables in their order of appearance.
+    Each of the expressions' variables has its start in z, by id. ``sizes`` are z's likely sizes.
     """
-    if isinstance(node, cp.Variable):
-        if node.id in seen:
-            return seen[node.id]
-        seen[node.id] = len(seen)
-        return node.shape, fingerprint(list(node.attributes.items()), seen)
-    if isinstance(node, cp.Constant | cp.Parameter):
-        return fingerprint(node.value, seen)
-    if isinstance(node, cp.Expression | cp.Constraint):
-        data = () if isinstance(node, cp.Constraint) else node.get_data()
-        extra = getattr(node, "axis", None), getattr(node, "alpha", None)
-        return type(node), node.shape, fingerprint([node.args, data, extra], seen)
-    if isinstance(node, list | tuple):
-        return tuple(fingerprint(item, seen) for item in node)
-    if sparse.issparse(node):
-        csr = node.tocsr()
-        return "sparse", csr.shape, fingerprint([csr.data, csr.indices, csr.indptr], seen)
-    if isinstance(node, np.ndarray):
-        return node.shape, node.dtype.str, hashlib.sha1(node.tobytes()).digest()
-    if node is None or isinstance(node, Number | str | slice | np.generic):
-        return repr(node)
-    return object()  # an unknown kind of data equals nothing, so it is compiled afresh
+    skeleton = _Skeleton(starts, sizes)
+    linear = [constraint for constraint in constraints if _is_linear(constraint)]
+    rest = [skeleton.of(constraint) for constraint in constraints if not _is_linear(constraint)]
+    parts = []
+    if cost is not None or rest:
+        parts.append(skeleton.compiled(skeleton.of_cost(cp.Constant(0) if cost is None else cost), rest))
+    width = len(parts[0].q) if parts else len(sizes)
+    for constraint in linear:  # M z + c is at most zero, or is zero
+        M, c = affine.read(constraint.expr, starts, width)
+        rows = algebra.restrictions(-c, equal=isinstance(constraint, atoms.Equality))
+        parts.append(algebra.from_rows(M, rows))
+    if not parts:
+        return algebra.from_rows(sparse.csr_array((0, width)), algebra.restrictions(np.zeros(0), False))
+    return algebra.without_vacuous(algebra.added(parts))
+
+
+def _is_linear(constraint: cp.Constraint) -> bool:
+    plain = isinstance(constraint, atoms.Equality | atoms.Inequality)
+    return plain and affine.is_readable(constraint.expr)
+
+
+@dataclass
+class _Skeleton:
+    """Expressions without their affine parts, and the record of what each placeholder stands for."""
+
+    starts: Mapping[int, int]
+    sizes: Array
+    placeholders: list[cp.Variable] = field(default_factory=list)
+    maps: list[Map] = field(default_factory=list)  # each placeholder's value, in its unit
+    units: dict[int, float] = field(default_factory=dict)  # by id
+    links: list[cp.Constraint] = field(default_factory=list)
+
+    def of_cost(self, node: Any) -> Any:
+        """As ``of``, but an outer sum stays, so that its summands can be told apart."""
+        if isinstance(node, atoms.Affine) and node.size == 1:
+            return _rebuilt(node, [self.of_cost(arg) for arg in node.args])
+        return self.of(node)
+
+    def of(self, node: Any) -> Any:
+        if not node.variables():
+            return node
+        if isinstance(node, cp.Expression) and affine.is_readable(node):
+            return self._placeholder(node)
+        if isinstance(node, cp.Variable) and node.id not in self.units:
+            # It stays, for cvxpy to honour its attributes, and is tied to its entries of z.
+            placeholder = self._placeholder(node)
+            is_bounded = node.attributes["bounds"] is not None
+            self.units[node.id] = 1.0 if is_bounded else self.units[placeholder.id]
+            self.links.append(placeholder == node)
+        return _rebuilt(node, [self.of(arg) for arg in node.args])
+
+    def _placeholder(self, node: cp.Expression) -> cp.Variable:
+        M, c = affine.read(node, self.starts, len(self.sizes))
+        unit = units.rounded(typical_size(algebra.with_data(M, np.abs(M.data)) @ self.sizes))
+        placeholder = cp.Variable(node.shape)
+        self.placeholders.append(placeholder)
+        self.maps.append(Map(algebra.with_data(M, M.data / unit), c / unit))
+        self.units[placeholder.id] = unit
+        return placeholder
+
+    def compiled(self, cost: cp.Expression, constraints: list[cp.Constraint]) -> Terms:
+        """The skeleton as cvxpy compiles it, with the affine parts put back."""
+        stated = [cost, *constraints, *self.links]
+        key = fingerprint([self.placeholders, stated, list(self.units.values())], {})
+        terms = kept(key, lambda: self._in_units(stated), lambda terms: terms.A.nnz + terms.G.nnz)
+        extra = len(terms.q) - sum(placeholder.size for placeholder in self.placeholders)
+        width = len(self.sizes) + extra
+        maps = [Map(_with_width(M, width), c) for M, c in self.maps]
+        if extra or not maps:
+            maps.append(affine.selection(len(self.sizes), extra, width))
+        return algebra.substituted(terms, affine.joined(maps))
+
+    def _in_units(self, stated: list[Any]) -> Terms:
+        (cost, factor), *rest = (units.factored(node, self.units) for node in stated)
+        terms = _by_cvxpy(cost, [constraint for constraint, _ in rest], self.placeholders)
+        terms = replace(terms, P=factor * terms.P, q=factor * terms.q, offset=factor * terms.offset)
+        leading = sum(placeholder.size for placeholder in self.placeholders)
+        return folded(algebra.without_vacuous(terms), leading)
+
+
+def _with_width(M: sparse.csr_array, width: int) -> sparse.csr_array:
+    if M.shape[1] == width:
+        return M
+    return sparse.csr_array((M.data, M.indices, M.indptr), (M.shape[0], width))
+
+
+def _by_cvxpy(
+    cost: cp.Expression, constraints: list[cp.Constraint], leading: list[cp.Variable]
+) -> Terms:
+    """cvxpy's own compilation, with the columns of the leading variables first and in order."""
+    # The zero term gives every leading variable its columns, and the problem at least one.
+    anchor = sum(0 * cp.sum(variable) for variable in leading or [cp.Variable()])
+    problem = cp.Problem(cp.Minimize(cp.sum(cost + anchor)), constraints)
+    if problem.is_mixed_integer():
+        raise PenaltyError("Penalties and constraints cannot use integer or boolean variables.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(backend|encountered in)")
+        # Clarabel's interface takes no variable bounds, so cvxpy's faulty inferred ones stay out.
+        data, _, inverse = problem.get_problem_data(cp.CLARABEL, ignore_dpp=True)
+    size, start, dims = len(data["c"]), data["param_prob"].var_id_to_col, data["dims"]
+    first = np.concatenate([np.arange(0), *(start[v.id] + np.arange(v.size) for v in leading)])
+    order = np.concatenate([first, np.delete(np.arange(size), first)])
+    P = sparse.csr_array(data.get("P", (size, size)), dtype=float)[order][:, order]
+    A = sparse.csr_array(data["A"])[:, order]
+    A.eliminate_zeros()
+    P.eliminate_zeros()
+    b, linear = data["b"], dims.zero + dims.nonneg
+    return Terms(
+        A=A[:linear],
+        rows=algebra.restrictions(b[:linear], equal=np.arange(linear) < dims.zero),
+        P=P,
+        q=data["c"][order],
+        offset=float(inverse[-1]["offset"]),
+        G=A[linear:],
+        h=b[linear:],
+        cones=_cones(dims),
+    )
+
+
+def _cones(dims: Any) -> Cones:
+    other = [Family("semidefinite", side * (side + 1) // 2, 1) for side in dims.psd]
+    if dims.exp:
+        other.append(Family("exponential", 3, dims.exp))
+    powers = [(a, 1 - a) for a in dims.p3d] + [tuple(exponents) for exponents in dims.pnd]
+    for exponents, alike in groupby(powers):
+        other.append(Family("power", len(exponents) + 1, len(list(alike)), exponents))
+    return Cones(np.array(dims.soc, np.int64), tuple(other))

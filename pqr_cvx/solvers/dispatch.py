@@ -1,115 +1,209 @@
-"""Choose a solver, guard it against wild outcomes, and turn its answer into an estimate."""
+"""From a program to a solution: prepare it, try the solvers that suit, and certify the answer."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from pqr_cvx import arguments
-from pqr_cvx.arrays import Array, median
-from pqr_cvx.data.panel import Panel
-from pqr_cvx.errors import SolverError
-from pqr_cvx.losses import CheckLoss
-from pqr_cvx.program import Program
-from pqr_cvx.solvers import general, structured
-from pqr_cvx.solvers.scaling import Scaled
-from pqr_cvx.solvers.terms import Terms, compiled_terms
+from pqr_cvx.arrays import Array
+from pqr_cvx.errors import PenaltyError, SolverError
+from pqr_cvx.model.penalties import Penalty
+from pqr_cvx.model.program import Program
+from pqr_cvx.solvers import general, looks, structured, wild
+from pqr_cvx.solvers.certificate import Certificate, certify
+from pqr_cvx.solvers.levels import free_shifts
+from pqr_cvx.solvers.problem import Answer, Guess, Problem
+from pqr_cvx.solvers.scaling import Scaled, typical_weight
+from pqr_cvx.solvers.shares import Reach
+from pqr_cvx.solvers.solution import Prepared, Solution
+from pqr_cvx.solvers.terms import compiled
 
 SOLVERS = ("auto", "structured", "clarabel", "highs")
-WILD = 100.0  # typical deviations of y, beyond which an outcome is pulled in
+GENERAL = {"clarabel": general.by_clarabel, "highs": general.by_highs}
+NO_OPTIMUM = "Check that the constraints can hold together, and that the penalty is bounded below."
+EXTREME = "Look for miscoded values, and for weights or a λ of extreme size."
 
 
-@dataclass(frozen=True, eq=False)
-class Estimate:
-    """A certified optimum, in the user's units."""
-
-    params: Array  # (terms, quantiles)
-    effects: Array  # (individuals, 1 or quantiles); no rows if the model has none
-    objective: float
-    solver: str
-    scale: float  # the typical deviation of y from its median
-    tolerance: float  # the one rule for zero: effects, residuals and differences below this
-    unidentified: Array  # by term: whether its coefficients are arbitrary
-
-    @property
-    def reported(self) -> Array:
-        """The coefficients, with NaN for the arbitrary ones."""
-        return np.where(self.unidentified[:, None], np.nan, self.params)
-
-    def fitted(self, panel: Panel) -> Array:
-        fitted = panel.X @ self.params
-        return fitted + self.effects[panel.entity] if len(self.effects) else fitted
-
-    def residuals(self, panel: Panel) -> Array:
-        return panel.y[:, None] - self.fitted(panel)
-
-
-def solve(program: Program, solver: str = "auto") -> Estimate:
-    """Solve the program, or raise ``SolverError``."""
+def solve(program: Program, solver: str = "auto", start: Solution | None = None) -> Solution:
+    """A certified optimum, or a ``SolverError``. A similar program's ``start`` only saves time."""
     arguments.choice("solver", solver, SOLVERS)
-    scaled = Scaled.of(program)
-    terms, lam = compiled_terms(scaled)
-    if terms.presolved is None and solver in ("structured", "highs"):
-        raise SolverError(
-            f'solver="{solver}" takes only piecewise-linear and quadratic terms, and the penalty '
-            f'({program.penalty}) or a constraint needs cones. Use "clarabel" or "auto".'
-        )
-    y, panel, loss = scaled.y, program.panel, program.loss
-    limit = WILD * scaled.scale if isinstance(loss, CheckLoss) else np.inf
-    while True:
-        # The check loss sees only the sign of a residual, so a wild outcome can move in for as
-        # long as its residuals keep theirs. Left out there, it would swamp the duality gap.
-        wild = np.flatnonzero(np.abs(y) > limit)
-        pulled = replace(scaled, y=np.clip(y, -limit, limit)) if len(wild) else scaled
-        estimate = _estimate(pulled, terms, *_run(pulled, terms, lam, solver))
-        if not len(wild):
-            return estimate
-        true = estimate.residuals(panel)[wild]
-        near = true - (y - pulled.y)[wild, None]
-        if (near * np.sign(y[wild, None]) > 1e-3 * limit).all():
-            weights = panel.weights[wild]
-            beyond = loss.value(true, weights) - loss.value(near, weights)
-            return replace(estimate, objective=estimate.objective + beyond)
-        limit *= WILD
-
-
-def _run(scaled: Scaled, terms: Terms, lam: float, solver: str) -> tuple[Array, float, str]:
-    if terms.presolved is not None and solver in ("auto", "structured"):
+    prepared = _prepared(program, start)
+    problem, unit = _problem(program, prepared)
+    guess = start.guess(program, prepared) if start else None
+    failures = []
+    for name in _suitable(program, problem, solver):
         try:
-            return *structured.solve(scaled, terms.presolved, lam), "structured"
+            answer, certificate = _certified(problem, prepared.scaled, name, guess)
+        except SolverError as failure:
+            failures.append(failure)
+            continue
+        scaled, objective = prepared.scaled, certificate.objective
+        # Zero is a millionth of y's scale, and less where the fit leaves next to none of that scale.
+        left = (abs(objective) / len(problem.y)) ** (1 / scaled.degree)
+        return Solution(
+            program=program,
+            values=scaled.values(program, answer.z),
+            variables=_variables(prepared, answer.z),
+            objective=objective * unit,
+            solver=name,
+            gap=certificate.gap,
+            scale=scaled.scale,
+            tolerance=scaled.scale * min(max(1e-4 * left, 1e-10), 1e-6),
+            level_free=_level_free(program, prepared),
+            prepared=prepared,
+            problem=problem,
+            answer=answer,
+        )
+    raise failures[-1]
+
+
+def reach(program: Program, block: str) -> Reach:
+    """How the penalty and the constraints tie this block's levels together."""
+    found = program.block(block)
+    summands = _prepared(program, None).compiled.summands
+    return summands.reach(program.layout.slices[found.name], found.size)
+
+
+def _prepared(program: Program, start: Solution | None) -> Prepared:
+    """The scaled data and the compiled terms, taken from the start wherever they are the same."""
+    if start is not None and _same_data(program, start.program):
+        if _same_terms(program, start.program):
+            return start.prepared
+        scaled = start.prepared.scaled
+    else:
+        scaled = Scaled.of(program)
+    return Prepared(scaled, *compiled(program, scaled))
+
+
+def _same_data(one: Program, other: Program) -> bool:
+    """Whether two programs have the same loss, blocks and rows, whatever the rows' weights."""
+    same_rows = (one.panel.base or one.panel) is (other.panel.base or other.panel)
+    return same_rows and one.loss is other.loss and one.layout.shapes == other.layout.shapes
+
+
+def _same_terms(one: Program, other: Program) -> bool:
+    """Whether two programs on the same data differ only in their λs and shares."""
+    if one.constraints is not other.constraints or len(one.active) != len(other.active):
+        return False
+    if one.loss.pieces is None and one.panel is not other.panel:  # it is compiled with its weights
+        return False
+    pairs = zip(one.factored, other.factored, strict=True)
+    return all(_alike(first, second) for (first, _), (second, _) in pairs)
+
+
+def _alike(one: Penalty, other: Penalty) -> bool:
+    """Whether two penalties are made of the very same objects, apart from λ."""
+    if type(one) is not type(other) or vars(one).keys() != vars(other).keys():
+        return False
+    return all(value is vars(other)[name] for name, value in vars(one).items() if name != "lam")
+
+
+def _problem(program: Program, prepared: Prepared) -> tuple[Problem, float]:
+    """The scaled problem, and the unit of its objective."""
+    scaled, weights = prepared.scaled, program.panel.weights
+    weight = typical_weight(weights)
+    unit = scaled.loss_unit * weight
+    lams = [part.lam / unit for part in program.active]
+    if program.loss.pieces is None:
+        lams.append(1 / unit)
+    pairs = zip(program.active, program.factored, strict=True)
+    shares = [_placed(program, part, values) for part, (_, values) in pairs]
+    terms = prepared.compiled.weighted(lams, shares, scaled.scale)
+    return Problem(scaled.y, weights / weight, scaled.pieces, scaled.columns, terms), unit
+
+
+def _placed(program: Program, part: Penalty, shares: Array | None) -> tuple[slice, Array] | None:
+    """Where a term's block lies in z, and a share for each of its entries."""
+    if shares is None:
+        return None
+    name = program.block(part.on).name
+    shape = program.layout.shapes[name]
+    if shares.shape not in (shape, shape[:1]) or not 0 <= shares.min() <= shares.max() < np.inf:
+        raise PenaltyError(
+            f"{part!r} needs a finite weight, zero or more, for each of the {shape[0]} levels that "
+            "it is on."
+        )
+    if shares.shape != shape:
+        shares = np.broadcast_to(shares[:, None], shape)
+    return program.layout.slices[name], shares
+
+
+def _suitable(program: Program, problem: Problem, solver: str) -> list[str]:
+    """The solvers to try, in order."""
+    terms, takers = problem.terms, ["structured", "clarabel", "highs"]
+    if program.loss.pieces is None or terms.cones.other:
+        takers = ["clarabel"]
+    elif len(terms.h):
+        takers = ["structured", "clarabel"]
+    if solver == "auto":
+        return takers[:2]
+    if solver in takers:
+        return [solver]
+    takes = "piecewise-linear and quadratic terms"
+    if program.loss.pieces is None:
+        reason = f"the loss {program.loss!r} is neither"
+    elif solver == "structured":
+        takes += ", and second-order cones"
+        reason = f"the penalty ({program.penalty}) or a constraint needs other cones"
+    else:
+        reason = f"the penalty ({program.penalty}) or a constraint needs cones"
+    raise SolverError(f'solver="{solver}" takes only {takes}, and {reason}. Use "clarabel" or "auto".')
+
+
+def _certified(
+    problem: Problem, scaled: Scaled, solver: str, guess: Guess | None
+) -> tuple[Answer, Certificate]:
+    """One solver's answer. It may see wild outcomes pulled in, which the certificate never does."""
+    limit = wild.WILD
+    while True:
+        pulled = wild.pulled_in(problem, scaled, limit)
+        try:
+            for answer in _answers(pulled, solver, guess):
+                if certificate := certify(problem, answer):
+                    return answer, certificate
+                if pulled is not problem and not wild.is_harmless(problem, pulled, answer.z, limit):
+                    break
         except SolverError:
-            if solver == "structured":
+            if pulled.terms is problem.terms:  # a bound that was pulled in can shut out every z
                 raise
-    solver = "clarabel" if solver == "auto" else solver
-    return *general.solve(scaled, solver), solver
+        limit *= wild.WILD
 
 
-def _estimate(scaled: Scaled, terms: Terms, z: Array, objective: float, solver: str) -> Estimate:
-    program = scaled.program
-    panel, loss, (shape, (p, K)) = program.panel, program.loss, program.shapes
-    columns, z = K if len(shape) == 2 else 1, z * scaled.scale
-    n = shape[0] * columns
-    effects, beta = z[:n].reshape(columns, -1).T, z[n : n + K * p].reshape(K, p).T
-    unidentified = np.zeros(p, bool)
-    if program.free_effects and len(panel.absorbed[0]):
-        # The fit is flat along absorbed columns. Hand their mean contribution to the effects.
-        absorbed, null = panel.absorbed
-        unidentified = panel.involved(null)
-        unidentified[0] = True
-        if not program.active and not program.constraints:
-            move = null @ (
-                beta[absorbed] if columns > 1 else beta[absorbed] @ loss.weights[:, None]
-            )
-            beta, effects = beta - move, effects + panel.means(panel.design @ move)
-    params = panel.source.basis @ beta
-    params[0] += scaled.centre
-    if terms.level_free:
-        if isinstance(loss, CheckLoss):
-            level = np.array([median(column) for column in effects.T])
-        else:
-            level = np.average(effects, axis=0, weights=panel.sums(panel.weights))
-        effects = effects - level
-        params[0] += level
-    # Zero is a millionth of y's scale, and less where the fit leaves next to none of that scale.
-    left = (abs(objective) / scaled.unit / len(panel.y)) ** (1 / loss.degree)
-    tolerance = scaled.scale * min(max(1e-4 * left, 1e-10), 1e-6)
-    return Estimate(params, effects, objective, solver, scaled.scale, tolerance, unidentified)
+def _answers(problem: Problem, solver: str, guess: Guess | None) -> Iterator[Answer]:
+    """A solver's attempts, and then an error."""
+    if solver == "structured":
+        yield structured.solve(problem, guess)
+        raise SolverError('The structured solver did not certify an optimum. Try solver="auto".')
+    advice = EXTREME
+    for answer, point in looks.answers(problem, GENERAL[solver]):
+        advice = NO_OPTIMUM if point.hopeless else EXTREME
+        yield answer
+    if solver == "highs":
+        raise SolverError(f'HiGHS did not certify an optimum. {advice} Or use solver="auto".')
+    raise SolverError(f"Clarabel did not certify an optimum. {advice}")
+
+
+def _variables(prepared: Prepared, z: Array) -> dict[str, Array]:
+    if not any(prepared.names):
+        return {}
+    scaled, terms, _ = prepared
+    return _named(prepared, z * terms.sizes * (scaled.scale / terms.unit))
+
+
+def _level_free(program: Program, prepared: Prepared) -> dict[str, dict[str, Array]]:
+    even, free = all(shares is None for _, shares in program.factored), {}
+    for block in program.effect_blocks:
+        shifts = free_shifts(program, prepared.compiled, block, even)
+        if shifts is not None:
+            free[block.name] = _named(prepared, shifts[:, 0] if block.shared else shifts)
+    return free
+
+
+def _named(prepared: Prepared, x: Array) -> dict[str, Any]:
+    """The named variables' entries, from a vector or from the rows of a matrix."""
+    return {
+        name: x[at].reshape(shape + x.shape[1:], order="F")
+        for name, (at, shape) in zip(prepared.names, prepared.compiled.own, strict=True)
+        if name
+    }

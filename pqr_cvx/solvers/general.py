@@ -1,6 +1,16 @@
-"""Clarabel and HiGHS, on the whole problem as cvxpy compiles it."""
+"""Clarabel and HiGHS. Both are given the dual, in which every kind of row is one bounded variable:
 
-from dataclasses import replace
+    minimise  -b'd + κ d² / 2 + h'y + z'Pz / 2
+    such that  A'd - G'y - Pz = q,   lo <= d <= hi,   y in the dual cones
+
+The loss's rows are among those of A here, and z is the multiplier of the equations.
+"""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import clarabel
 import highspy
@@ -8,101 +18,142 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.errors import SolverError
-from pqr_cvx.solvers.conic import LOCK, Conic, compile_problem
-from pqr_cvx.solvers.scaling import Scaled, leading
-from pqr_cvx.solvers.units import factored
+from pqr_cvx.solvers import cones
+from pqr_cvx.solvers.problem import Cones, Terms
 
-ADVICE = "Check that the constraints can hold together, and that the penalty is bounded below."
-EXTREME = "The outcome spans too many orders of magnitude for it: look for miscoded values."
-REACH = 1e3  # the largest scaled number that Clarabel is shown
+# Iterative refinement is seldom needed without cones, and costs a sixth of the time. Shorter steps
+# cure a stall.
+CLARABEL_EFFORTS = [(False, 0.99, 1e-9), (True, 0.99, 1e-10), (True, 0.8, 1e-11)]
 
 
-def solve(scaled: Scaled, solver: str) -> tuple[Array, float]:
-    """The scaled variables and the objective, in the user's units."""
-    program, s = scaled.program, scaled.scale
-    with LOCK:
-        v = scaled.variables()
-        objective, factor = factored(program.objective(v, scaled.y), s)
-        constraints = [factored(constraint, s)[0] for constraint in program.restrict(v)]
-        c = compile_problem(objective * (factor / scaled.unit), constraints, leading(v))
-    z = _zooming(c) if solver == "clarabel" else _highs(c)
-    return z, float(z @ (c.P @ z) / 2 + c.q @ z + c.offset) * scaled.unit
+class Point(NamedTuple):
+    """What a solver returned, with its own word on it. ``hopeless`` claims that no optimum exists."""
+
+    z: Array
+    d: Array
+    y: Array
+    status: str
+    hopeless: bool
 
 
-def _zooming(c: Conic) -> Array:
-    """Clarabel's tolerances follow the largest number it sees, so huge data need several looks.
-
-    Each look solves for a correction to the last, in finer units. Inequalities that are far from
-    binding are drawn in to keep the numbers small, and checked to be slack still.
-    """
-    z, zoom = np.zeros(len(c.q)), np.abs(c.b).max(initial=0) / REACH
-    if zoom <= 1:
-        return _clarabel(c)
-    linear = np.arange(len(c.b)) - c.dims.zero
-    linear = (linear >= 0) & (linear < c.dims.nonneg)
-    for unit in np.geomspace(zoom, 1, int(np.ceil(np.log10(zoom) / 3)) + 1):
-        b = (c.b - c.A @ z) / unit
-        far = linear & (b > 2 * REACH)
-        b[far] = 2 * REACH
-        step = _clarabel(replace(c, P=c.P * unit, q=c.q + c.P @ z, b=b))
-        if ((c.A @ step)[far] > 1.99 * REACH).any():
-            raise SolverError(f"Clarabel did not certify an optimum. {EXTREME}")
-        z += unit * step
-    return z
-
-
-def _clarabel(c: Conic) -> Array:
-    upper = sparse.triu(c.P, format="csc")
-    # Its dual residual is relative to the largest cost, which a huge λ inflates.
-    tight = max(1e-9 / max(np.abs(c.q).max(), 1), 1e-13)
-    # Cones seldom get past Clarabel's own tolerances, of 1e-8, and shorter steps cure a stall.
-    attempts = [(True, 0.99, 1e-8, 1e-8), (True, 0.8, 1e-8, 1e-8)]
-    if c.polyhedral:  # iterative refinement is then seldom needed, and costs a sixth of the time
-        attempts[:1] = [(False, 0.99, 1e-9, tight), (True, 0.99, 1e-9, tight)]
-    for refine, step, gap, feasible in attempts:
-        settings = clarabel.DefaultSettings()
-        settings.verbose, settings.max_threads = False, 1
-        settings.iterative_refinement_enable, settings.max_step_fraction = refine, step
-        settings.tol_gap_abs = settings.tol_gap_rel = gap
-        settings.tol_feas = feasible
-        solution = clarabel.DefaultSolver(upper, c.q, c.A, c.b, c.cones, settings).solve()
-        if solution.status == clarabel.SolverStatus.Solved:
-            return np.array(solution.x)
-    raise SolverError(f"Clarabel did not certify an optimum ({solution.status}). {ADVICE}")
+def by_clarabel(terms: Terms, effort: int) -> Point:
+    """The dual's solution. Each ``effort``, from zero, has slower and surer settings."""
+    equations, cost, curvature = _dual(terms)
+    (n, size), (_, lo, hi, _) = equations.shape, terms.rows
+    upper, lower = np.flatnonzero(hi < np.inf), np.flatnonzero(lo > -np.inf)
+    eye = sparse.eye_array(size, format="csr")
+    matrices = [equations, eye[upper], -eye[lower]]
+    if len(terms.h):
+        matrices.append(-cones.from_dual(terms.cones) @ eye[len(lo) : len(lo) + len(terms.h)])
+    bounds = np.concatenate([terms.q, hi[upper], -lo[lower], np.zeros(len(terms.h))])
+    kinds = [clarabel.ZeroConeT(n), clarabel.NonnegativeConeT(len(upper) + len(lower))]
+    refine, step, tolerance = CLARABEL_EFFORTS[min(effort, len(CLARABEL_EFFORTS) - 1)]
+    settings = clarabel.DefaultSettings()
+    settings.verbose, settings.max_threads = False, 1
+    settings.iterative_refinement_enable = refine or len(terms.h) > 0
+    settings.max_step_fraction = step
+    settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = tolerance
+    solver = clarabel.DefaultSolver(
+        sparse.triu(curvature, format="csc"),
+        cost,
+        sparse.vstack(matrices, "csr").tocsc(),
+        bounds,
+        kinds + _clarabel_cones(terms.cones),
+        settings,
+    )
+    with _interruptible() as interrupted:
+        solver.set_termination_callback(lambda _: interrupted())
+        solution = solver.solve()
+    d, y, _ = np.split(np.array(solution.x), [len(lo), len(lo) + len(terms.h)])
+    status = str(solution.status)
+    return Point(np.array(solution.z[:n]), d, y, status, hopeless="Infeasible" in status)
 
 
-def _highs(c: Conic) -> Array:
-    """HiGHS is given an LP's dual, min b'y with A'y = -q, which it solves several times faster."""
-    rows, columns = c.A.shape
-    free = np.arange(rows) < c.dims.zero
+def _clarabel_cones(stated: Cones) -> list[Any]:
+    kinds = [clarabel.SecondOrderConeT(size) for size in stated.second_order.tolist()]
+    for family in stated.other:
+        if family.kind == "exponential":
+            kind = clarabel.ExponentialConeT()
+        elif family.kind == "semidefinite":
+            kind = clarabel.PSDTriangleConeT(family.side)
+        elif family.size == 3:
+            kind = clarabel.PowerConeT(family.exponents[0])
+        else:
+            kind = clarabel.GenPowerConeT(list(family.exponents), 1)
+        kinds += [kind] * family.count
+    return kinds
+
+
+def by_highs(terms: Terms, effort: int) -> Point:
+    """The dual's solution, at a vertex if it is linear. A second ``effort`` is the simplex method's."""
+    equations, cost, curvature = _dual(terms)
+    (n, size), (_, lo, hi, _) = equations.shape, terms.rows
     highs, model = highspy.Highs(), highspy.HighsModel()
-    lp, quadratic = model.lp_, c.P.nnz > 0
-    if quadratic:
-        matrix, lp.col_cost_, lp.col_lower_ = c.A, c.q, np.full(columns, -np.inf)
-        lp.row_lower_, lp.row_upper_ = np.where(free, c.b, -np.inf), c.b
-        lower, hessian = sparse.tril(c.P, format="csc"), model.hessian_
-        hessian.dim_, hessian.format_ = columns, highspy.HessianFormat.kTriangular
-        hessian.start_, hessian.index_, hessian.value_ = lower.indptr, lower.indices, lower.data
-    else:
-        matrix, lp.col_cost_, lp.col_lower_ = c.A.T.tocsc(), c.b, np.where(free, -np.inf, 0.0)
-        lp.row_lower_ = lp.row_upper_ = -c.q
-    lp.num_row_, lp.num_col_ = matrix.shape
-    lp.col_upper_ = np.full(matrix.shape[1], np.inf)
-    stored = lp.a_matrix_
-    stored.start_, stored.index_, stored.value_ = matrix.indptr, matrix.indices, matrix.data
+    lp, free = model.lp_, np.full(size - len(lo), np.inf)
+    lp.num_row_, lp.num_col_, lp.col_cost_ = n, size, cost
+    lp.col_lower_, lp.col_upper_ = np.r_[lo, -free], np.r_[hi, free]
+    lp.row_lower_ = lp.row_upper_ = terms.q
+    _store(equations.tocsc(), lp.a_matrix_)
+    tolerance = 1e-7 if curvature.nnz else 1e-9
     options = {
         "output_flag": False,
-        "primal_feasibility_tolerance": 1e-7 if quadratic else 1e-9,
-        "dual_feasibility_tolerance": 1e-7 if quadratic else 1e-9,
-        "qp_iteration_limit": 20 * (rows + columns),  # its active-set method can cycle
+        "primal_feasibility_tolerance": tolerance,
+        "dual_feasibility_tolerance": tolerance,
+        "small_matrix_value": 1e-12,
     }
-    for name, value in (options if quadratic else {**options, "solver": "ipx"}).items():
+    if curvature.nnz:
+        model.hessian_.dim_, model.hessian_.format_ = size, highspy.HessianFormat.kTriangular
+        _store(sparse.tril(curvature, format="csc"), model.hessian_)
+        options["qp_iteration_limit"] = 20 * (n + size)  # its active-set method can cycle
+        options["qp_regularization_value"] = 1e-10 if effort % 2 == 0 else 1e-7
+    else:
+        options["solver"] = "simplex" if effort % 2 else "ipx"
+    for name, value in options.items():
         highs.setOptionValue(name, value)
     highs.passModel(model)
-    highs.run()
-    if (status := highs.getModelStatus()) != highspy.HighsModelStatus.kOptimal:
-        advice = 'Its QP method is fragile: use solver="auto".' if quadratic else ADVICE
-        raise SolverError(f"HiGHS did not certify an optimum ({status.name[1:]}). {advice}")
-    solution = highs.getSolution()
-    return np.array(solution.col_value if quadratic else solution.row_dual)
+    with _interruptible() as interrupted:
+        for callback in (highs.cbIpmInterrupt, highs.cbSimplexInterrupt):
+            callback.subscribe(lambda event: event.interrupt(interrupted()))
+        highs.run()
+    solution, status = highs.getSolution(), highs.getModelStatus().name[1:]
+    z, x = -np.array(solution.row_dual), np.array(solution.col_value)
+    if (len(z), len(x)) != (n, size):
+        z, x = np.full(n, np.nan), np.full(size, np.nan)
+    hopeless = "Infeasible" in status or "Unbounded" in status
+    return Point(z, x[: len(lo)], np.zeros(0), status, hopeless)
+
+
+def _store(matrix: sparse.csc_array, target: Any) -> None:
+    target.start_, target.index_, target.value_ = matrix.indptr, matrix.indices, matrix.data
+
+
+def _dual(terms: Terms) -> tuple[Any, Array, Any]:
+    """The equations, the linear cost and the quadratic one, in d, y and the z that P involves."""
+    curved = np.flatnonzero(np.diff(terms.P.indptr))
+    equations = sparse.vstack([terms.A, -terms.G, -terms.P[curved]], "csr").T
+    cost = np.concatenate([-terms.rows.b, terms.h, np.zeros(len(curved))])
+    curvature = sparse.diags_array(np.r_[terms.rows.kappa, np.zeros(len(terms.h))], format="csr")
+    if len(curved):
+        curvature = sparse.block_diag([curvature, terms.P[curved][:, curved]], "csr")
+    curvature.eliminate_zeros()
+    return equations, cost, curvature
+
+
+@contextmanager
+def _interruptible() -> Iterator[Callable[[], bool]]:
+    """Hold Ctrl-C back while a solver runs. Yields a function that tells the solver to stop.
+
+    An exception that is raised inside a solver's callback would be lost there.
+    """
+    caught: list[Any] = []
+    handler = signal.getsignal(signal.SIGINT)
+    listens = callable(handler) and threading.current_thread() is threading.main_thread()
+    if listens:
+        signal.signal(signal.SIGINT, lambda *details: caught.append(details))
+    try:
+        yield lambda: bool(caught)
+    finally:
+        if listens:
+            signal.signal(signal.SIGINT, handler)
+        if caught:
+            signal.raise_signal(signal.SIGINT)

@@ -1,49 +1,102 @@
-"""A program in the units that solvers need, while its penalty still sees the user's."""
+"""A program's data in the units that solvers need, and the way back to the user's."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from typing import Any
 
-import cvxpy as cp
 import numpy as np
 
-from pqr_cvx.arrays import Array, median, typical_size
-from pqr_cvx.program import Program, Variables
+from pqr_cvx.arrays import Array, Indicators, median, typical_size
+from pqr_cvx.model.blocks import PARAMS
+from pqr_cvx.model.losses import Loss
+from pqr_cvx.model.piecewise import Pieces
+from pqr_cvx.model.program import Program
+from pqr_cvx.solvers.leverage import robust_basis
+from pqr_cvx.solvers.problem import Columns
+
+UNEVEN = 100.0  # the ratio of the largest weight to the median, past which the mean is not typical
 
 
 @dataclass(frozen=True, eq=False)
 class Scaled:
-    """Solvers work on y / scale and on every variable / scale, and minimise objective / unit."""
+    """All that does not depend on the rows' weights, or on the penalty.
 
-    program: Program
-    y: Array  # centred, with any wild values pulled in
+    Solvers see (y - centre) / scale, every unknown / scale, and the loss / ``loss_unit``.
+    """
+
+    y: Array
+    widest: float  # the largest absolute value in that y
     centre: float
     scale: float
-    unit: float
+    loss_unit: float
+    degree: int  # 1 if the loss has linear tails, and otherwise 2
+    pieces: Pieces  # none at all, if the loss is among the compiled terms
+    columns: tuple[Columns, ...]
+    basis: Any  # the user's coefficients are basis @ b, plus the centre in the intercepts
+    slope_sizes: dict[str, float]  # for a block g[x], the typical x, by which its design is divided
 
     @classmethod
     def of(cls, program: Program) -> "Scaled":
-        panel = program.panel
+        panel, loss = program.panel, program.loss
         centre = median(panel.y) if panel.source.intercept else 0.0
         y = panel.y - centre
         scale = typical_size(y)
-        unit = scale**program.loss.degree * panel.weights.sum() / len(y)
-        return cls(program, y, centre, scale, unit)
+        y /= scale
+        design, basis = robust_basis(panel)
+        matrices, slope_sizes = {PARAMS: design}, {}
+        for block in program.effect_blocks:
+            matrix: Indicators = block.design
+            if matrix.values is not None:
+                slope_sizes[block.name] = typical_size(matrix.values)
+                matrix = replace(matrix, values=matrix.values / slope_sizes[block.name])
+            matrices[block.name] = matrix
+        slices = program.layout.slices
+        columns = [Columns(matrices[b.name], b.shared, slices[b.name].start) for b in program.blocks]
+        loss_unit, degree, pieces = _scaled_loss(loss, scale)
+        return cls(
+            y=y,
+            widest=max(y.max(), -y.min()),
+            centre=centre,
+            scale=scale,
+            loss_unit=loss_unit,
+            degree=degree,
+            pieces=pieces,
+            columns=tuple(columns),
+            basis=basis,
+            slope_sizes=slope_sizes,
+        )
 
-    def variables(self) -> Variables:
-        panel, (effects, params) = self.program.panel, self.program.shapes
-        shift = np.zeros(params)
-        shift[0] = self.centre
-        alpha, beta = _variables(effects, params)
-        return Variables(panel, alpha, beta, panel.design, (panel.source.basis, shift))
+    def values(self, program: Program, z: Array) -> dict[str, Array]:
+        """Each block in the user's units."""
+        values = program.layout.unpack(z[: program.layout.size] * self.scale)
+        values[PARAMS] = self.basis @ values[PARAMS]
+        values[PARAMS][0] += self.centre
+        for name, size in self.slope_sizes.items():
+            values[name] = values[name] / size
+        return values
 
 
-@lru_cache(maxsize=64)
-def _variables(
-    effects: tuple[int, ...], params: tuple[int, int]
-) -> tuple[cp.Variable, cp.Variable]:
-    # Sharing them between fits is safe: they are only compiled, and never given values.
-    return cp.Variable(effects) if effects[0] else None, cp.Variable(params)
+def typical_weight(weights: Array) -> float:
+    """The mean of the rows' weights, with the heaviest tenth cut down if they would swamp it."""
+    heaviest = weights.max()
+    if np.count_nonzero(weights * UNEVEN < heaviest) * 2 > len(weights):
+        heaviest = np.quantile(weights[weights > 0], 0.9, method="lower")
+        weights = np.minimum(weights, heaviest)
+    return float(weights.sum()) / len(weights)
 
 
-def leading(v: Variables) -> list[cp.Variable]:
-    return [v.unknown] if v.effects is None else [v.effects, v.unknown]
+def _scaled_loss(loss: Loss, scale: float) -> tuple[float, int, Pieces]:
+    """How much a typical residual costs, the loss's degree, and its pieces in those units."""
+    below, at, above = loss.pointwise(np.array([[-scale], [0.0], [scale]])) @ loss.weights
+    bend = float(below - 2 * at + above)
+    unit = bend if 1e-12 * abs(at) < bend < np.inf else scale
+    if loss.pieces is None:
+        none = np.zeros((len(loss.weights), 0))
+        return unit, 2, Pieces(none, none, none, none, np.zeros(len(none)))
+    knot, lo, hi, kappa, constant = loss.pieces
+    degree = 1 if np.isfinite(hi - lo).all() else 2
+    # A quantile with no weight keeps a trace of one, so that an infinite side stays defined.
+    slope = np.maximum(loss.weights[:, None], 1e-100) * (scale / unit)
+    pieces = Pieces(
+        knot / scale, lo * slope, hi * slope, kappa / (slope * scale), constant * loss.weights / unit
+    )
+    return unit, degree, pieces

@@ -4,35 +4,34 @@ Dividing y by its scale is not enough. cvxpy gives each atom a variable in that 
 such as y to the 1.5, and a solver whose tolerances they swamp calls a wrong answer optimal.
 """
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.add_expr import AddExpression
-from cvxpy.atoms.affine.affine_atom import AffAtom
-from cvxpy.atoms.affine.binary_operators import DivExpression
-from cvxpy.atoms.affine.hstack import Hstack
-from cvxpy.atoms.affine.vstack import Vstack
-from cvxpy.atoms.elementwise.power import Power
-from cvxpy.atoms.quad_form import QuadForm
-from cvxpy.constraints import Equality, Inequality
 from scipy import sparse
 
 from pqr_cvx.arrays import typical_size
+from pqr_cvx.model import atoms
 
-HUBER = type(cp.huber(0))
 # f(cx) = c f(x), for one argument and for all arguments together.
 NORMS = (cp.abs, cp.norm1, cp.norm_inf, cp.Pnorm, cp.max, cp.min, cp.sum_largest, cp.normNuc)
-JOINT = (AddExpression, cp.maximum, cp.minimum, Hstack, Vstack, Equality, Inequality)
+JOINT = (atoms.Addition, cp.maximum, cp.minimum, *atoms.STACKS, atoms.Equality, atoms.Inequality)
 
 
-def factored(node: Any, scale: float) -> tuple[Any, float]:
-    """(e, f) such that node(scale * z) = f * e(z), where z stands for every variable."""
+def rounded(size: float) -> float:
+    """The nearest power of four: a unit that similar data share, and that divides exactly."""
+    return 4.0 ** round(math.log(size, 4))
+
+
+def factored(node: Any, units: Mapping[int, float]) -> tuple[Any, float]:
+    """(e, f) such that node(u z) = f e(z), where each variable z has the unit u, by its id."""
     if isinstance(node, cp.Variable):
-        return (node, 1.0) if node.attributes["bounds"] is not None else (node, scale)
+        return node, units[node.id]
     if not node.variables():
         return node, 1.0
-    args, factors = map(list, zip(*(factored(arg, scale) for arg in node.args), strict=True))
+    args, factors = map(list, zip(*(factored(arg, units) for arg in node.args), strict=True))
     first = factors[0]
     if isinstance(node, JOINT):
         common = max(f for arg, f in zip(args, factors, strict=True) if arg.variables())
@@ -43,15 +42,15 @@ def factored(node: Any, scale: float) -> tuple[Any, float]:
         size = typical_size(np.ravel(args[k].value)) if not sparse.issparse(args[k].value) else 1.0
         args[k] = _times(1 / size, args[k])
         return node.copy(args), first * factors[1] * size
-    if isinstance(node, cp.MulExpression | DivExpression):
+    if isinstance(node, cp.MulExpression | atoms.Quotient):  # one side is constant
         return node.copy(args), first * factors[1]
-    if len(args) == 1 and isinstance(node, (AffAtom, *NORMS)):
+    if len(args) == 1 and isinstance(node, (atoms.Affine, *NORMS)):
         return node.copy(args), first
-    if isinstance(node, Power):
+    if isinstance(node, atoms.Power):
         return node.copy(args), first ** float(node.p.value)
-    if isinstance(node, cp.quad_over_lin | QuadForm):
+    if isinstance(node, cp.quad_over_lin | atoms.QuadForm):
         return node.copy(args), first**2 / factors[1]
-    if isinstance(node, HUBER):
+    if isinstance(node, atoms.Huber):
         return cp.huber(args[0], node.M.value / first), first**2
     # Any other atom, such as exp, depends on the units, and so must see the user's.
     return node.copy([_times(f, arg) for arg, f in zip(args, factors, strict=True)]), 1.0

@@ -1,0 +1,61 @@
+"""The loss's design, which is a problem's blocks side by side: products with it, and its rows."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pqr_cvx.arrays import Array, Indicators
+from pqr_cvx.solvers.problem import Problem
+
+
+def residuals(problem: Problem, z: Array) -> Array:
+    """y less the fit, by quantile and row."""
+    K = len(problem.pieces.constant)
+    (design, _, start), *others = problem.columns
+    result = z[start : start + K * design.shape[1]].reshape(K, -1) @ design.T
+    np.subtract(problem.y, result, out=result)
+    for matrix, shared, start in others:
+        values = z[start : start + matrix.size * (1 if shared else K)].reshape(-1, matrix.size)
+        picked = values.take(matrix.codes, axis=1)
+        result -= picked if matrix.values is None else picked * matrix.values
+    return result
+
+
+def column_sums(problem: Problem, d: Array) -> Array:
+    """The design's transpose times d, which is by quantile and row."""
+    sums = np.zeros(len(problem.terms.q))
+    for matrix, shared, start in problem.columns:
+        if not isinstance(matrix, Indicators):
+            found = (d @ matrix).ravel()
+        elif shared:
+            found = matrix.sums(d.sum(axis=0))
+        else:
+            found = np.concatenate([matrix.sums(row) for row in d])
+        sums[start : start + len(found)] = found
+    return sums
+
+
+def absolute(problem: Problem) -> Problem:
+    """The problem with the absolute values of its design, and no outcome."""
+    columns = [block._replace(matrix=_absolute(block.matrix)) for block in problem.columns]
+    return Problem(0 * problem.y, problem.weights, problem.pieces, tuple(columns), problem.terms)
+
+
+def _absolute(matrix: Any) -> Any:
+    if not isinstance(matrix, Indicators):
+        return abs(matrix)
+    values = None if matrix.values is None else np.abs(matrix.values)
+    return Indicators(matrix.codes, matrix.size, values)
+
+
+def rows(problem: Problem, quantile: int, at: Array) -> sparse.csr_array:
+    """These rows of one quantile's design, as wide as z."""
+    shape = len(at), len(problem.terms.q)
+    total = sparse.csr_array(shape)
+    for matrix, shared, start in problem.columns:
+        whole = matrix.tocsr() if isinstance(matrix, Indicators) else matrix
+        part = sparse.csr_array(whole[at])
+        first = start if shared else start + quantile * matrix.shape[1]
+        total += sparse.csr_array((part.data, part.indices + first, part.indptr), shape)
+    return total

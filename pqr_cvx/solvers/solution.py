@@ -1,0 +1,72 @@
+"""What a solve returns."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.model.program import Program
+from pqr_cvx.solvers import design
+from pqr_cvx.solvers.problem import Answer, Guess, Problem
+from pqr_cvx.solvers.scaling import Scaled
+from pqr_cvx.solvers.terms import Compiled
+
+
+class Prepared(NamedTuple):
+    """The work that a program shares with any that differs only in its weights, λs and shares."""
+
+    scaled: Scaled
+    compiled: Compiled
+    names: list[str | None]  # of the penalty's own variables
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """A certified optimum, in the user's units.
+
+    ``level_free`` has each block to which a constant can be added, and taken from its anchor, at no
+    cost. It maps to each named variable's move for a constant of one. If the block is not shared,
+    there is a constant for each quantile, and the move has a last axis for them.
+    """
+
+    program: Program
+    values: dict[str, Array]  # by block
+    variables: dict[str, Array]  # the named variables of the penalty and the constraints
+    objective: float
+    solver: str
+    gap: float  # the certified duality gap, relative to the objective
+    scale: float  # the typical deviation of y from its median
+    tolerance: float  # the one rule for zero: effects, residuals and differences below this
+    level_free: dict[str, dict[str, Array]]
+    prepared: Prepared = field(repr=False)
+    problem: Problem = field(repr=False)
+    answer: Answer = field(repr=False)
+
+    def not_unique(self) -> Array:
+        """By term: whether its coefficient differs between optima that have different fits."""
+        return np.zeros(len(self.program.panel.terms), bool)
+
+    def guess(self, program: Program, prepared: Prepared) -> Guess | None:
+        """What this optimum suggests for another program on rows of the same source."""
+        own, panel = self.program.panel, program.panel
+        if own.source is not panel.source or len(self._residuals) != len(program.loss.weights):
+            return None
+        if prepared.scaled is self.prepared.scaled:
+            same_unknowns = len(prepared.compiled.sizes) == len(self.answer.z)
+            return Guess(self._residuals, self.answer.z if same_unknowns else None)
+        ratio = self.scale / prepared.scaled.scale
+        return Guess(self._residuals_by_source.take(panel.rows, axis=1) * ratio)
+
+    @cached_property
+    def _residuals(self) -> Array:
+        return design.residuals(self.problem, self.answer.z)
+
+    @cached_property
+    def _residuals_by_source(self) -> Array:
+        """Zero, which promises neither sign, for the rows that this panel does not have."""
+        panel = self.program.panel
+        residuals = np.zeros((len(self._residuals), len(panel.source.positions)))
+        residuals[:, panel.rows] = self._residuals
+        return residuals
