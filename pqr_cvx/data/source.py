@@ -54,6 +54,7 @@ class Source:
     spare: tuple[int, ...] = ()  # columns of X for a base category, the first to go if one must
     noise: Array | None = None  # the rounding error in each column of X, as a root mean square
     by_entity: dict[str, Array] = field(default_factory=dict, init=False)  # columns already read
+    memo: dict[str, Any] = field(default_factory=dict, init=False)  # facts worked out from X
 
     def at(self, rows: Array, **changes: Any) -> "Source":
         """The source of these rows alone."""

@@ -10,7 +10,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.errors import PenaltyError, SolverError
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers import general, looks, structured, wild
+from pqr_cvx.solvers import general, looks, wild
 from pqr_cvx.solvers.certificate import Certificate, certify
 from pqr_cvx.solvers.levels import free_shifts
 from pqr_cvx.solvers.problem import Answer, Guess, Problem
@@ -173,6 +173,10 @@ def _certified(
 def _answers(problem: Problem, solver: str, guess: Guess | None) -> Iterator[Answer]:
     """A solver's attempts, and then an error."""
     if solver == "structured":
+        try:
+            from pqr_cvx.solvers import structured
+        except ImportError as error:
+            raise SolverError("The structured solver is not available.") from error
         yield structured.solve(problem, guess)
         raise SolverError('The structured solver did not certify an optimum. Try solver="auto".')
     advice = EXTREME
