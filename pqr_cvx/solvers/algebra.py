@@ -71,7 +71,9 @@ def widened(terms: Terms, shared: int, gap: int, width: int) -> Terms:
         return terms
     place = np.arange(len(terms.q))
     place[shared:] += gap
-    M = sparse.csr_array((np.ones(len(place)), place, np.arange(len(place) + 1)), (len(place), width))
+    M = sparse.csr_array(
+        (np.ones(len(place)), place, np.arange(len(place) + 1)), (len(place), width)
+    )
     return substituted(terms, Map(M, np.zeros(len(place))))
 
 

@@ -63,14 +63,18 @@ def compile_term(
     rest = [skeleton.of(constraint) for constraint in constraints if not _is_linear(constraint)]
     parts = []
     if cost is not None or rest:
-        parts.append(skeleton.compiled(skeleton.of_cost(cp.Constant(0) if cost is None else cost), rest))
+        parts.append(
+            skeleton.compiled(skeleton.of_cost(cp.Constant(0) if cost is None else cost), rest)
+        )
     width = len(parts[0].q) if parts else len(sizes)
     for constraint in linear:  # M z + c is at most zero, or is zero
         M, c = affine.read(constraint.expr, starts, width)
         rows = algebra.restrictions(-c, equal=isinstance(constraint, atoms.Equality))
         parts.append(algebra.from_rows(M, rows))
     if not parts:
-        return algebra.from_rows(sparse.csr_array((0, width)), algebra.restrictions(np.zeros(0), False))
+        return algebra.from_rows(
+            sparse.csr_array((0, width)), algebra.restrictions(np.zeros(0), False)
+        )
     return algebra.without_vacuous(algebra.added(parts))
 
 

@@ -148,7 +148,9 @@ def _suitable(program: Program, problem: Problem, solver: str) -> list[str]:
         reason = f"the penalty ({program.penalty}) or a constraint needs other cones"
     else:
         reason = f"the penalty ({program.penalty}) or a constraint needs cones"
-    raise SolverError(f'solver="{solver}" takes only {takes}, and {reason}. Use "clarabel" or "auto".')
+    raise SolverError(
+        f'solver="{solver}" takes only {takes}, and {reason}. Use "clarabel" or "auto".'
+    )
 
 
 def _certified(

@@ -20,7 +20,9 @@ def free_shifts(program: Program, compiled: Compiled, block: Block, even: bool) 
         return None
     key = "shifts", block.name, anchor
     if key not in compiled.memo:
-        compiled.memo[key] = _analysed(compiled, _shifts(program, block, anchor, len(compiled.sizes)))
+        compiled.memo[key] = _analysed(
+            compiled, _shifts(program, block, anchor, len(compiled.sizes))
+        )
     shifts, cancels = compiled.memo[key]
     return None if cancels and not even else shifts
 

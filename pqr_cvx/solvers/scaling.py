@@ -50,7 +50,9 @@ class Scaled:
                 matrix = replace(matrix, values=matrix.values / slope_sizes[block.name])
             matrices[block.name] = matrix
         slices = program.layout.slices
-        columns = [Columns(matrices[b.name], b.shared, slices[b.name].start) for b in program.blocks]
+        columns = [
+            Columns(matrices[b.name], b.shared, slices[b.name].start) for b in program.blocks
+        ]
         loss_unit, degree, pieces = _scaled_loss(loss, scale)
         return cls(
             y=y,
@@ -86,7 +88,8 @@ def typical_weight(weights: Array) -> float:
 
 def _scaled_loss(loss: Loss, scale: float) -> tuple[float, int, Pieces]:
     """How much a typical residual costs, the loss's degree, and its pieces in those units."""
-    below, at, above = loss.pointwise(np.array([[-scale], [0.0], [scale]])) @ loss.weights
+    typical = np.array([[-scale], [0.0], [scale]]).repeat(len(loss.weights), axis=1)
+    below, at, above = loss.pointwise(typical) @ loss.weights
     bend = float(below - 2 * at + above)
     unit = bend if 1e-12 * abs(at) < bend < np.inf else scale
     if loss.pieces is None:
@@ -97,6 +100,10 @@ def _scaled_loss(loss: Loss, scale: float) -> tuple[float, int, Pieces]:
     # A quantile with no weight keeps a trace of one, so that an infinite side stays defined.
     slope = np.maximum(loss.weights[:, None], 1e-100) * (scale / unit)
     pieces = Pieces(
-        knot / scale, lo * slope, hi * slope, kappa / (slope * scale), constant * loss.weights / unit
+        knot / scale,
+        lo * slope,
+        hi * slope,
+        kappa / (slope * scale),
+        constant * loss.weights / unit,
     )
     return unit, degree, pieces

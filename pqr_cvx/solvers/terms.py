@@ -97,9 +97,15 @@ class Compiled:
                 P, q = own if P is None else P + own, q + part.q * (weight * ratio)
         if len(linear):
             cost = lines.rows.lo * by_row[linear]
-            q, offset, by_row = q - lines.A @ cost * ratio, offset + cost @ lines.rows.b, by_row[bent]
+            q, offset, by_row = (
+                q - lines.A @ cost * ratio,
+                offset + cost @ lines.rows.b,
+                by_row[bent],
+            )
         rows = _weighted_rows(terms.rows, by_row, ratio)
-        return Terms(terms.A, rows, terms.P if P is None else P, q, offset, G, h, terms.cones, terms.memo)
+        return Terms(
+            terms.A, rows, terms.P if P is None else P, q, offset, G, h, terms.cones, terms.memo
+        )
 
 
 def _weighted_rows(rows: Rows, weights: Array, ratio: float) -> Rows:
@@ -128,12 +134,16 @@ def compiled(program: Program, scaled: Scaled) -> tuple[Compiled, list[str | Non
         costs = [term.expression for term in program.terms(v)]
         if program.loss.pieces is None:
             used = np.flatnonzero(program.panel.weights)
-            costs.append(program.loss.total(program.residuals(v)[used], program.panel.weights[used]))
+            costs.append(
+                program.loss.total(program.residuals(v)[used], program.panel.weights[used])
+            )
         constraints = program.restrict(v)
         seen = {variable.id: variable for variable in variables.values()}
         key = [shapes, unit, *scaled.slope_sizes.values(), fingerprint([costs, constraints], seen)]
         on_params = any(
-            variable is variables[PARAMS] for node in costs + constraints for variable in node.variables()
+            variable is variables[PARAMS]
+            for node in costs + constraints
+            for variable in node.variables()
         )
         if on_params:
             key.append(fingerprint([scaled.basis, scaled.centre], seen))
@@ -160,7 +170,9 @@ def _compile(statement: Statement, program: Program, scaled: Scaled, on_params: 
     for cost in [*statement.costs, None]:
         links: list[cp.Constraint] = []
         if cost is None:
-            parts.append((None, [conic.with_names(c, links) for c in statement.constraints] + links))
+            parts.append(
+                (None, [conic.with_names(c, links) for c in statement.constraints] + links)
+            )
         else:
             parts.append((conic.with_names(cost, links), links))
         means += [link.args[0] for link in links]
