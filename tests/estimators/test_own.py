@@ -1,0 +1,65 @@
+"""A user's own estimator gets what the built-in ones get."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import pqr_cvx as pq
+
+
+class MinimumDistance(pq.Estimator):
+    def estimate(self, panel):
+        own = [self.solve(one, effects="none").fitted(one) for one in panel.individuals()]
+        second = [self.solve(panel.with_outcome(q), loss=pq.Squared()) for q in np.vstack(own).T]
+        return pq.Estimate(np.hstack([fit.params for fit in second]))
+
+
+DESIGN = pq.simulate.Design(n=12, T=21, model="scale", gamma=0.5)
+
+
+def fitted(data):
+    return MinimumDistance("y ~ x", data, "id", "t", quantiles=[0.3, 0.5]).fit()
+
+
+def test_it_matches_the_same_steps_taken_on_frames():
+    data = DESIGN.draw(0)
+    each = [pq.QuantReg("y ~ x", d, quantiles=0.3).fit().fitted_values for _, d in data.groupby("id")]
+    expected = pq.PanelLS("q ~ x", data.assign(q=np.vstack(each)), "id").fit()
+    assert_allclose(fitted(data).params[0.3], expected.params["mean"], atol=1e-5)
+
+
+def test_it_gets_errors_tests_the_jackknife_and_tables():
+    fit = fitted(DESIGN.draw(0))
+    booted = fit.bootstrap(19, seed=1)
+    assert booted.std_errors.loc["x"].between(0.03, 1).all()
+    assert 0 < booted.test_equal_slopes().pvalue < 1
+    assert not np.allclose(fit.jackknife().params.loc["x"], fit.params.loc["x"])
+    assert "MinimumDistance" in str(booted.summary())
+    assert "Mine" in pq.table({"Mine": booted}).to_latex()
+    with pytest.raises(pq.DataError, match="cannot predict"):
+        fit.predict(DESIGN.draw(1))
+    with pytest.raises(pq.InferenceError, match="bootstrap"):
+        fit.asymptotic()
+
+
+def test_it_gets_a_monte_carlo_column():
+    study = pq.simulate.run(DESIGN, {"Mine": fitted}, reps=5)
+    assert study.table("rmse").loc["design", "Mine"] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        (lambda panel: np.zeros((2, 1)), r"must return pq.Estimate\(params\)"),
+        (lambda panel: pq.Estimate(np.zeros((1, 1))), "2 terms by 1 quantiles"),
+        (lambda panel: pq.Estimate(np.zeros(2), {"effects": np.zeros(3)}), "must have 12 rows"),
+        (lambda panel: pq.Estimate(np.zeros(2), {"alpha": np.zeros(12)}), "block 'alpha'"),
+    ],
+)
+def test_a_faulty_estimate_is_explained(returned, message):
+    class Mine(pq.Estimator):
+        def estimate(self, panel):
+            return returned(panel)
+
+    with pytest.raises(pq.DataError, match=message):
+        Mine("y ~ x", DESIGN.draw(0), "id").fit()

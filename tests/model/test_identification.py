@@ -1,0 +1,187 @@
+"""Estimates ignore the order of terms, base categories, individuals seen once and rounding."""
+
+import itertools
+
+import cvxpy as cp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import pqr_cvx as pq
+
+TAILS = [0.1, 0.5, 0.9]
+
+
+@pytest.mark.parametrize("last", ["exper + C(year)", "C(year) + exper"])
+def test_the_order_of_absorbed_terms_changes_nothing(wages, last):
+    formula = f"lwage ~ union + married + {last}"
+    fit = pq.PanelQR(formula, wages, "nr", quantiles=TAILS, drop_absorbed=True).fit()
+    assert fit.objective == pytest.approx(304.44030, abs=1e-5)
+    assert_allclose(fit.params.loc["union"], [0.1133, 0.0666, 0.0243], atol=1e-4)
+
+
+@pytest.mark.parametrize("quantiles", [0.4, [0.3, 0.8]])
+@pytest.mark.parametrize("penalty", [None, pq.L1(0.4)], ids=repr)
+def test_every_order_gives_one_fit_with_or_without_a_penalty(panel, quantiles, penalty):
+    data = panel.assign(age=panel.t + panel.id % 11)
+    options = {"quantiles": quantiles, "weights": "w", "drop_absorbed": True}
+    fits = [
+        pq.PanelQR("y ~ x + " + " + ".join(terms), data, "id", **options).fit(penalty)
+        for terms in itertools.permutations(["age", "t", "z"])
+    ]
+    for fit in fits[1:]:
+        assert fit.objective == pytest.approx(fits[0].objective, rel=1e-8)
+        assert_allclose(fit.params.loc["x"], fits[0].params.loc["x"], atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def noisier_treated():
+    rng, (i, t) = np.random.default_rng(0), np.divmod(np.arange(200 * 40), 40)
+    data = pd.DataFrame({"id": i, "t": t, "treated": i < 100, "post": t >= 20})
+    return data.assign(y=rng.normal(size=200)[i] + (1 + data.treated) * rng.normal(size=len(i)))
+
+
+@pytest.mark.parametrize("kind", [pq.PanelQR, pq.Canay])
+def test_a_group_with_more_spread_shows_no_false_effect(noisier_treated, kind):
+    fit = kind("y ~ treated*post", noisier_treated, "id", quantiles=TAILS, drop_absorbed=True).fit()
+    assert_allclose(fit.params.loc["treated:post"], 0, atol=0.25)
+    assert_allclose(fit.params.loc["treated"], [-1.28, 0, 1.28], atol=0.25)
+    assert fit.params.loc["treated"].sum() == pytest.approx(0, abs=1e-9)
+    assert "differences from their mean over the quantiles: treated" in str(fit.summary())
+
+
+def test_individual_means_need_no_penalty_at_several_quantiles(noisier_treated):
+    data = noisier_treated.assign(D=noisier_treated.treated & noisier_treated.post)
+    fit = pq.PanelQR("y ~ D + post", data, "id", quantiles=TAILS, correlated=True).fit()
+    assert_allclose(fit.params.loc["D"], 0, atol=0.25)
+    with pytest.raises(pq.DataError, match="Free effects absorb the means"):
+        pq.PanelQR("y ~ D + post", data, "id", correlated=True).fit()
+
+
+@pytest.mark.parametrize("kind", [pq.PanelQR, pq.Canay])
+def test_individuals_seen_once_leave_the_slopes_alone_and_get_an_effect(kind):
+    rng = np.random.default_rng(1)
+    i = np.r_[np.repeat(np.arange(400), 20), 400 + np.arange(4000)]
+    x = rng.uniform(0, 2, len(i))
+    y = rng.normal(size=4400)[i] + x + (1 + x) * rng.normal(size=len(i))
+    data = pd.DataFrame({"id": i, "x": x, "y": y, "w": rng.uniform(0.9, 1.1, len(i))})
+    everyone, repeated = (
+        kind("y ~ x", d, "id", quantiles=TAILS, weights="w").fit() for d in (data, data[i < 400])
+    )
+    assert_allclose(everyone.params, repeated.params, atol=1e-4)
+    assert_allclose(everyone.params.loc["x"], [-0.28, 1, 2.28], atol=0.2)
+    assert_allclose(everyone.resids[0.5][i >= 400], 0, atol=1e-9)
+    assert dict(everyone.summary().facts)["Seen once"].startswith("4,000 individuals")
+
+
+def test_levels_seen_once_in_any_shared_block_are_left_out(panel):
+    data = panel.assign(firm=np.where(panel.index % 9, panel.index % 4, 10 + panel.index))
+    options = {"quantiles": [0.2, 0.7], "weights": "w", "effects": {"firm": "shared"}}
+    everyone, repeated = (
+        pq.PanelQR("y ~ x | firm", d, "id", **options).fit() for d in (data, data[data.firm < 10])
+    )
+    assert_allclose(everyone.params.loc["x"], repeated.params.loc["x"], atol=1e-5)
+
+
+def spending(seed=0):
+    """Logs of real and nominal spending, collinear with the years up to single precision."""
+    rng, (i, t) = np.random.default_rng(seed), np.divmod(np.arange(600), 6)
+    nominal = rng.lognormal(8, 0.2, 600)
+    logs = np.log([nominal / (1 + 0.03 * t), nominal]).astype(np.float32).astype(float)
+    y = 3 * logs[0] + rng.normal(size=100)[i] + rng.normal(size=600)
+    return pd.DataFrame({"id": i, "year": 1992 + t, "real": logs[0], "nominal": logs[1], "y": y})
+
+
+@pytest.mark.parametrize("kind", [pq.PanelLS, pq.PanelQR, pq.QuantReg])
+def test_columns_collinear_to_single_precision_are_collinear(kind):
+    formula = "y ~ C(year) + real + nominal"
+    with pytest.raises(pq.DataError, match=r"nominal: constant, or collinear.*real and nominal"):
+        kind(formula, spending(), "id").fit()
+    fit = kind(formula, spending(), "id", drop_absorbed=True).fit()
+    assert_allclose(fit.params, kind("y ~ C(year) + real", spending(), "id").fit().params, atol=1e-6)
+
+
+def test_powers_of_the_year_are_not_collinear():
+    data = spending().assign(t=lambda d: d.year - 1995)
+    raw = pq.PanelLS("y ~ real + year + I(year**2)", data, "id").fit()
+    centred = pq.PanelLS("y ~ real + t + I(t**2)", data, "id").fit()
+    assert_allclose(raw.params.iloc[[1, 3]], centred.params.iloc[[1, 3]], rtol=1e-5)
+
+
+def test_the_declared_base_category_is_the_one_dropped(wages):
+    formula = "lwage ~ C(year) + C(year, Treatment(1983)):black"
+    fit = pq.PanelLS(formula, wages, "nr", drop_absorbed=True).fit()
+    gaps = fit.params["mean"].filter(like="black")
+    assert not gaps.index.str.contains(r"\[(?:T\.)?1983\]").any()
+    means = wages.pivot_table("lwage", "year", "black")
+    gap = means[1] - means[0]
+    assert_allclose(gaps, (gap - gap[1983]).drop(1983), atol=1e-7)
+
+
+def test_a_missing_dummy_does_not_cost_the_intercept_its_draws(panel):
+    data = panel.assign(rare=(panel.id == 114) & (panel.t < 2))
+    draws = pq.PanelQR("y ~ x + rare", data, "id").fit().bootstrap(30).draws
+    assert draws["rare"].isna().to_numpy().any()
+    assert draws[["Intercept", "x"]].notna().to_numpy().all()
+
+
+def wide(N=60, p=150):
+    rng = np.random.default_rng(2)
+    data = pd.DataFrame(rng.normal(size=(N, p))).add_prefix("x")
+    formula = "y ~ " + " + ".join(data)
+    return formula, data.assign(y=3 * data.x0 - 2 * data.x1 + rng.normal(size=N) / 2, id=data.index // 6)
+
+
+@pytest.mark.parametrize("solver", ["structured", "clarabel", "highs"])
+@pytest.mark.parametrize("p", [150, 300])
+def test_a_lasso_takes_more_columns_than_rows_and_its_zeros_are_exact(lp, solver, p):
+    formula, data = wide(p=p)
+    fit = pq.QuantReg(formula, data).fit(pq.L1(6, on="slopes"), solver=solver)
+    objective, params = lp(data, list(data)[:p], [0.5], slope_lam=6)
+    assert fit.objective == pytest.approx(objective, rel=1e-7)
+    assert ((fit.params.to_numpy() == 0) == (params == 0)).all()
+    assert fit.zero_slopes == (params[1:] == 0).sum() > 100
+    assert dict(fit.summary().facts)["Zero slopes"] == f"{fit.zero_slopes} of {p}"
+
+
+def test_a_wide_lasso_goes_with_effects_and_selection():
+    formula, data = wide()
+    choice = pq.PanelQR(formula, data, "id").select(pq.L1(on="slopes"), by="cv", folds=3)
+    assert set(choice.fit.params[0.5][1:].abs().nlargest(2).index) == {"x0", "x1"}
+    with pytest.raises(pq.DataError, match=r'151 columns and only 60.*on="slopes"'):
+        pq.PanelQR(formula, data, "id").fit(pq.L1())
+
+
+def test_a_penalty_identifies_only_the_directions_that_it_holds(panel):
+    model = pq.PanelQR("y ~ x + z", panel, "id", quantiles=[0.3, 0.7])
+    assert model.fit(pq.L2(on="slopes")).params.notna().to_numpy().all()
+    alike = pq.Custom(lambda b: cp.norm1(cp.diff(b, axis=1)), on="slopes")
+    for penalty in (alike, pq.L1(on="slopes", weights={"x": 1, "z": 0})):
+        with pytest.raises(pq.DataError, match="z does not vary within id"):
+            model.fit(penalty)
+
+
+def test_many_dummies_are_judged_as_a_few_are():
+    rng, i = np.random.default_rng(0), np.repeat(np.arange(400), 5)
+    firm = np.where(i < 390, rng.integers(150, size=2000), 150 + i % 3)  # nobody leaves three firms
+    data = pd.DataFrame({"id": i, "firm": firm, "x": rng.normal(size=2000)})
+    data["y"] = data.x + rng.normal(size=2000)
+    with pytest.raises(pq.DataError, match=r"T.150\], C\(firm\)\[T.151\] and C\(firm\)\[T.152\]"):
+        pq.PanelLS("y ~ x + C(firm)", data, "id").fit()
+    dummies = pq.PanelLS("y ~ x + C(firm)", data, "id", drop_absorbed=True).fit()
+    block = pq.PanelLS("y ~ x | firm", data, "id").fit()
+    assert len(dummies.params) == 151
+    assert_allclose(dummies.fitted_values, block.fitted_values, atol=1e-6)
+    assert_allclose(dummies.predict(data), block.fitted_values, atol=1e-6)
+
+
+def test_the_summary_says_what_is_weighted_not_unique_or_too_extreme(wages, panel):
+    assert dict(pq.PanelQR("y ~ x", panel, "id", weights="w").fit().summary().facts)["Weights"] == "w"
+    even = pd.DataFrame({"d": [0, 0, 0, 1, 1], "y": [0.0, 1, 2, 3, 9]})
+    for solver in ("structured", "clarabel", "highs"):
+        text = str(pq.QuantReg("y ~ d", even).fit(solver=solver).summary())
+        assert "Not unique, as other values fit equally well: d." in text
+    for tau, extreme in ((0.05, True), (0.25, False)):
+        text = str(pq.PanelQR("lwage ~ exper", wages, "nr", quantiles=tau).fit().summary())
+        assert ("too extreme for T = 8" in text) == extreme

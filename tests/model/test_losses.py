@@ -1,0 +1,135 @@
+"""One contract for every loss, and each one's own outside values."""
+
+import inspect
+
+import cvxpy as cp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import pqr_cvx as pq
+
+
+def tube(r, tau):
+    return tau * cp.pos(r - 0.3) + (1 - tau) * cp.neg(r + 0.3)
+
+
+PUBLIC = [v for v in vars(pq).values() if inspect.isclass(v) and issubclass(v, pq.Loss)]
+LOSSES = [kind() for kind in PUBLIC if kind not in (pq.Loss, pq.CustomLoss)] + [
+    pq.CustomLoss(tube),
+    pq.CustomLoss(lambda r, tau: cp.huber(r, 0.5) + (tau - 0.5) * r + 1, name="Huber"),
+    pq.CustomLoss(lambda r, tau: cp.maximum(cp.square(r - tau), cp.abs(r)), name="Reverse"),
+]
+each_loss = pytest.mark.parametrize("loss", LOSSES, ids=repr)
+
+
+def model(data, loss):
+    quantiles = 0.5 if isinstance(loss, pq.Squared) else [0.3, 0.8]
+    return pq.PanelQR("y ~ x + v", data, "id", "t", quantiles=quantiles, loss=loss, weights="w")
+
+
+def test_the_contract_finds_every_loss():
+    assert {type(loss) for loss in LOSSES} == set(PUBLIC) - {pq.Loss}
+    assert {pq.Check, pq.Expectile, pq.Smoothed, pq.Squared} <= set(PUBLIC)
+
+
+@each_loss
+@pytest.mark.parametrize("penalty", [None, pq.L1(0.4), pq.L2(0.7)], ids=repr)
+def test_the_structured_solver_and_clarabel_reach_the_declared_optimum(panel, loss, penalty):
+    declared = model(panel, loss).problem(penalty).solve("CLARABEL")
+    for solver in ("auto", "clarabel"):
+        fit = model(panel, loss).fit(penalty, solver=solver)
+        assert fit.solver == solver.replace("auto", "structured")
+        assert fit.objective == pytest.approx(declared, rel=1e-6)
+
+
+@each_loss
+def test_a_loss_gets_paths_selection_errors_and_a_summary(panel, loss):
+    own = model(panel, loss)
+    assert own.path(pq.L1(), lams=[0, 1e3])[1].zero_effects == 24
+    fit = own.select(pq.L1(), by="cv", lams=[0.1, 0.5, 2], folds=2).fit.bootstrap(9)
+    assert (fit.std_errors.loc["x"] > 0.01).all()
+    assert fit.pseudo_r2.between(0.1, 1).all()
+    assert loss.description.partition("(")[0] in str(fit.summary())
+
+
+@each_loss
+def test_a_constant_has_a_pseudo_r2_of_zero(panel, loss):
+    taus = 0.5 if isinstance(loss, pq.Squared) else 0.3
+    fit = pq.QuantReg("y ~ 1", panel, quantiles=taus, loss=loss, weights="w").fit()
+    assert_allclose(fit.pseudo_r2, 0, atol=1e-7)
+
+
+ATOMS = [
+    lambda u, m: cp.abs(u),
+    lambda u, m: cp.pos(u),
+    lambda u, m: cp.square(u),
+    lambda u, m: cp.square(cp.neg(u)),
+    lambda u, m: cp.huber(u, m),
+    lambda u, m: cp.maximum(m * u, -u / 2, m),
+    lambda u, m: cp.huber(cp.pos(u), m),
+]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 10**6))
+def test_the_pieces_read_from_an_expression_add_up_to_it(seed):
+    rng = np.random.default_rng(seed)
+    parts = [(ATOMS[k], *rng.uniform(0.2, 2, 3), rng.normal()) for k in rng.integers(7, size=3)]
+
+    def function(r, tau):
+        return sum(c * atom(a * r - b * tau, m) for atom, a, c, m, b in parts) + tau * r
+
+    r = np.linspace(-9, 9, 181)
+    expected = np.transpose([function(cp.Constant(r), tau).value for tau in (0.2, 0.5)])
+    pieces = pq.CustomLoss(function).at([0.2, 0.5]).pieces
+    assert_allclose(pieces.value(r[:, None]), expected, atol=1e-9)
+
+
+def test_expectiles_balance_their_weighted_residuals(engel):
+    fit = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.1, 0.8], loss=pq.Expectile()).fit()
+    r = fit.resids.to_numpy()
+    score = np.abs(np.array([0.1, 0.8]) - (r < 0)) * r
+    assert_allclose(np.c_[np.ones(235), engel.income / 1000].T @ score / 235, 0, atol=1e-4)
+
+
+def test_smoothing_tends_to_the_check_loss_and_to_least_squares(engel):
+    def slope(bandwidth):
+        fit = pq.QuantReg("foodexp ~ income", engel, loss=pq.Smoothed(bandwidth)).fit()
+        return fit.params.loc["income", 0.5]
+
+    assert slope(1e-3) == pytest.approx(0.56018055, abs=1e-5)  # quantreg 5.94
+    assert slope(1e4) == pytest.approx(0.48517842, abs=1e-5)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e7])
+def test_the_default_bandwidth_follows_the_units_and_ignores_a_wild_outcome(panel, unit):
+    plain, rescaled = (model(panel.assign(y=panel.y * u), pq.Smoothed()) for u in (1, unit))
+    assert rescaled.loss.bandwidth == pytest.approx(unit * plain.loss.bandwidth)
+    assert_allclose(rescaled.fit().params[1:] / unit, plain.fit().params[1:], rtol=1e-5)
+    wild = model(panel.assign(y=panel.y.mask(panel.index == 20, 1e9)), pq.Smoothed())
+    assert wild.loss.bandwidth == pytest.approx(plain.loss.bandwidth, rel=0.4)
+
+
+def test_a_loss_with_cones_runs_on_clarabel(panel):
+    own = model(panel, pq.CustomLoss(lambda r, tau: cp.logistic(-4 * r) / 4 + tau * r))
+    fit = own.fit(pq.L1(0.5))
+    assert fit.solver == "clarabel"
+    assert fit.objective == pytest.approx(own.problem(pq.L1(0.5)).solve("CLARABEL"), rel=1e-6)
+    assert fit.pseudo_r2.between(0.1, 1).all()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda r, tau: cp.sqrt(cp.abs(r)), "The loss Mine is not convex"),
+        (lambda r, tau: cp.sum(cp.abs(r)), "Mine must return one cvxpy value for each residual"),
+        (lambda r, tau: np.abs(r), "The loss Mine failed"),
+        (lambda r: cp.abs(r), "The loss Mine failed"),
+    ],
+)
+def test_a_faulty_loss_is_named(panel, function, message):
+    with pytest.raises(pq.PenaltyError, match=message):
+        model(panel, pq.CustomLoss(function, name="Mine"))
