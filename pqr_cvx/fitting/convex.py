@@ -70,7 +70,8 @@ def _following(solution: Solution, values: dict[str, Array]) -> dict[str, Array]
     variables = dict(solution.variables)
     for block, moves in solution.level_free.items():
         for name, move in moves.items():
-            variables[name] = variables[name] + move * (values[block] - solution.values[block])[0]
+            shift = (values[block] - solution.values[block])[0]
+            variables[name] = variables[name] + np.dot(move, shift)
     return variables
 
 
