@@ -37,9 +37,9 @@ def test_every_order_gives_one_fit_with_or_without_a_penalty(panel, quantiles, p
 
 @pytest.fixture(scope="module")
 def noisier_treated():
-    rng, (i, t) = np.random.default_rng(0), np.divmod(np.arange(200 * 40), 40)
-    data = pd.DataFrame({"id": i, "t": t, "treated": i < 100, "post": t >= 20})
-    return data.assign(y=rng.normal(size=200)[i] + (1 + data.treated) * rng.normal(size=len(i)))
+    rng, (i, t) = np.random.default_rng(0), np.divmod(np.arange(600 * 40), 40)
+    data = pd.DataFrame({"id": i, "t": t, "treated": i < 300, "post": t >= 20})
+    return data.assign(y=rng.normal(size=600)[i] + (1 + data.treated) * rng.normal(size=len(i)))
 
 
 @pytest.mark.parametrize("kind", [pq.PanelQR, pq.Canay])
