@@ -1,0 +1,83 @@
+"""How a loop becomes machine code: when first needed, once, and whatever state the cache is in.
+
+numba's cache watches only the file that defines a kernel, so a kernel uses helpers and constants
+from its own file alone. Kernels allocate nothing and return only numbers. They therefore never
+call back into Python, where a pending Ctrl-C would turn into a ``SystemError``.
+"""
+
+import sqlite3
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from numba import njit
+from numba.core import event
+
+OPTIONS: dict[str, Any] = {
+    # Sums may be reordered. "nnan" lets maxima vectorise; callers test the results for NaN.
+    "fastmath": {"reassoc", "contract", "arcp", "nsz", "nnan"},
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
+# Left as calls, helpers would round differently when freshly compiled and when cached.
+helper = njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls. It runs without the interpreter's lock."""
+    dispatcher = njit(nogil=True, **OPTIONS)(function)
+    with suppress(RuntimeError):  # no folder is writable, so the code stays in memory
+        dispatcher.enable_caching()
+    dispatcher.compile = partial(_compile_aside, dispatcher)
+    return dispatcher
+
+
+def _compile_aside(dispatcher: Any, signature: Any) -> Any:
+    """Compile on another thread, since Ctrl-C is lost or garbled if it lands inside LLVM."""
+    pool = ThreadPoolExecutor(1)
+    done = pool.submit(_compile, dispatcher, signature)
+    pool.shutdown(wait=False)
+    return done.result()
+
+
+def _compile(dispatcher: Any, signature: Any) -> Any:
+    load_or_compile = partial(type(dispatcher).compile, dispatcher, signature)
+    with _alone(dispatcher.stats.cache_path), event.install_listener("numba:compile", _Notice()):
+        with suppress(Exception):  # a damaged or unwritable cache file can raise anything
+            return load_or_compile()
+        if signature not in dispatcher.overloads:
+            with suppress(Exception):
+                dispatcher._cache.flush()
+                return load_or_compile()
+        dispatcher._cache.disable()
+        return load_or_compile()
+
+
+@contextmanager
+def _alone(folder: str | None) -> Iterator[None]:
+    """Wait for any process that is compiling into this folder, and then load what it saved."""
+    with ExitStack() as stack:
+        if folder:
+            with suppress(sqlite3.Error):  # SQLite's lock is portable, and dies with its process
+                lock = sqlite3.connect(Path(folder, "compiling.lock"), timeout=60)
+                stack.enter_context(closing(lock)).execute("BEGIN EXCLUSIVE")
+        yield
+
+
+class _Notice(event.Listener):
+    def on_start(self, event: Any) -> None:
+        if event.data["dispatcher"].py_func.__module__.startswith(__package__):
+            _say_why()
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+@cache
+def _say_why() -> None:
+    print("pqr_cvx: compiling the solver for this machine. It takes seconds.", file=sys.stderr)

@@ -1,0 +1,44 @@
+"""Dense products and factors that are large enough for BLAS and LAPACK."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import lapack
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.errors import SolverError
+from pqr_cvx.solvers.structured import matrix
+
+WIDE = 96  # from this many columns on, BLAS and LAPACK are quicker than the compiled loops
+PANEL = 2048  # observations per call to BLAS
+
+
+def gram(X: Array, spans: Array, W: Array, out: Array) -> None:
+    """What ``matrix.gram`` does, by whichever way is quicker."""
+    if len(X) < WIDE:
+        matrix.gram(X, spans, W, out)
+        return
+    out.fill(0.0)
+    for total, (first, end, row) in zip(out, spans, strict=True):
+        for lo in range(first, end, PANEL):
+            hi = min(lo + PANEL, end)
+            w = W[row + lo - first : row + hi - first]
+            scaled = X[:, lo:hi] * np.sqrt(np.abs(w))
+            total += scaled @ scaled.T
+            if (w < 0).any():
+                total -= 2 * scaled[:, w < 0] @ scaled[:, w < 0].T
+
+
+def cholesky(build: Callable[[], Array], sizes: Array) -> Array:
+    """The factor of a semidefinite matrix, in the lower triangle of the array that build returns.
+
+    sizes are its diagonal before anything was eliminated. Rounding is relative to them, and so is
+    the ridge that keeps flat directions from stopping the factorisation.
+    """
+    for ridge in 1e-15, 1e-13, 1e-11, 1e-8:
+        lower = build()
+        lower[np.diag_indices(len(lower))] += ridge * sizes
+        if lapack.dpotrf(lower.T, lower=0, clean=0, overwrite_a=1)[1] == 0:
+            return lower
+        del lower
+    raise SolverError('The structured solver lost its accuracy. Try solver="clarabel".')

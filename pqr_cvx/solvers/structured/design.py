@@ -1,0 +1,98 @@
+"""The loss's columns, sorted by how they are best held: dense, by individual, or in layers."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from pqr_cvx.arrays import Array, Indicators
+from pqr_cvx.solvers.problem import Columns, Problem
+
+NARROW = 40  # up to this many columns, dense products are the quicker whatever the zeros
+MOSTLY_ZERO = 0.1  # the share of nonzeros below which a column is held sparse
+
+
+class Design(NamedTuple):
+    """The fields are those of ``Matrix``, with every group on the same observations."""
+
+    X: Array
+    dense: Array
+    starts: Array  # by run, and then the end
+    effects: Array
+    codes: Array
+    values: Array
+    offsets: Array
+
+    def take(self, observations: Array) -> "Design":
+        """The design of some observations, which are in order. Runs left empty are dropped."""
+        starts = np.searchsorted(observations, self.starts)
+        runs = np.flatnonzero(starts[1:] > starts[:-1])
+        return self._replace(
+            X=self.X.take(observations, axis=1),
+            starts=np.append(starts[runs], len(observations)),
+            effects=self.effects.take(runs, axis=1),
+            codes=self.codes.take(observations, axis=1),
+            values=self.values.take(observations, axis=1),
+        )
+
+
+def individuals(problem: Problem) -> Columns | None:
+    """The block whose levels each hold one run of observations, if there is one."""
+    if len(problem.columns) == 1:
+        return None
+    block = problem.columns[1]
+    codes = block.matrix.codes
+    return block if block.matrix.values is None and (codes[1:] >= codes[:-1]).all() else None
+
+
+def split(problem: Problem, entity: Columns | None) -> Design:
+    N, (K, pieces) = len(problem.y), problem.pieces.lo.shape
+    quantile = np.arange(K * pieces)[:, None] // pieces
+
+    def offset(block: Columns) -> Array:
+        return quantile * (0 if block.shared else block.matrix.shape[1]) + block.start
+
+    X, columns, layers = _by_density(problem.columns[0].matrix)
+    owners = [problem.columns[0]] * len(layers)
+    for block in problem.columns[1 + (entity is not None) :]:
+        layers.append(block.matrix)
+        owners.append(block)
+    codes, values = np.empty((len(layers), N), np.int64), np.empty((len(layers), N))
+    offsets = np.empty((len(quantile), len(layers)), np.int64)
+    for at, (layer, owner) in enumerate(zip(layers, owners, strict=True)):
+        codes[at], values[at] = layer.codes, 1.0 if layer.values is None else layer.values
+        offsets[:, at] = offset(owner)[:, 0]
+    if entity is None:
+        starts, effects = np.array([N]), np.empty((len(quantile), 0), np.int64)
+    else:
+        levels = np.arange(entity.matrix.size + 1)
+        starts, effects = entity.matrix.codes.searchsorted(levels), offset(entity) + levels[:-1]
+    dense = offset(problem.columns[0]) + columns
+    return Design(X, dense, starts, effects, codes, values, offsets)
+
+
+def _by_density(matrix: Any) -> tuple[Array, Array, list[Indicators]]:
+    """The dense columns, transposed; which they are; and the others as layers."""
+    N, width = matrix.shape
+    if sparse.issparse(matrix):
+        full = np.bincount(matrix.indices, minlength=width) > MOSTLY_ZERO * N
+        X = matrix[:, np.flatnonzero(full)].toarray(order="F").T
+    else:
+        full = np.ones(width, bool)
+        if width > NARROW:
+            full = np.count_nonzero(matrix, axis=0) > MOSTLY_ZERO * N
+        X = matrix.T if full.all() else matrix.T[full]
+    if X.dtype != float or not (X.flags.c_contiguous and X.flags.writeable):
+        X = np.array(X, float, order="C")
+    if len(X) == width:
+        return X, np.arange(width), []
+    thin = np.flatnonzero(~full)
+    rest = sparse.csr_array(matrix[:, thin])
+    lengths = np.diff(rest.indptr)
+    layers = []
+    for depth in range(lengths.max()):
+        codes, values, deep = np.full(N, thin[0]), np.zeros(N), np.flatnonzero(lengths > depth)
+        at = rest.indptr[deep] + depth
+        codes[deep], values[deep] = thin[rest.indices[at]], rest.data[at]
+        layers.append(Indicators(codes, width, values))
+    return X, np.flatnonzero(full), layers

@@ -1,0 +1,145 @@
+"""The choice of elimination: which unknowns go first, judged by the arithmetic that it takes.
+
+- Effects first leaves a dense system in all the coefficients. It suits most panels.
+- Quantiles first eliminates each quantile's own unknowns, and leaves a dense system in the shared.
+- A general sparse elimination suits large crossed blocks, and penalties that link widely.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.solvers.problem import Columns, Problem
+from pqr_cvx.solvers.structured.bordered import Bordered, Envelope
+from pqr_cvx.solvers.structured.crossed import Crossed
+from pqr_cvx.solvers.structured.interior import System
+from pqr_cvx.solvers.structured.limits import DENSE_RATE, MAX_ENTRIES, SKYLINE_RATE, skyline_work
+from pqr_cvx.solvers.structured.stack import Pattern, Stack, pattern, penalty_rows
+
+LONG = 32  # a row or column with this many more entries than is usual would fill the skyline
+SHORT_CONE = 6  # a cone over more unknowns than this is cheaper with its extra rows lifted
+QUICK = 2e-4  # seconds per factorisation below which no other elimination is tried
+
+
+class Plan(NamedTuple):
+    lifts: Array  # as in ``Stack``
+    envelope: Envelope | None  # None for the general sparse elimination
+    seconds: float  # a rough cost of one factorisation
+
+    def system(self, stack: Stack) -> System:
+        return Bordered(stack, self.envelope) if self.envelope else Crossed(stack)
+
+
+def choose(problem: Problem, entity: Columns | None, dense_columns: int) -> Plan:
+    K, memo = len(problem.pieces.lo), problem.terms.memo
+    blocks = tuple((block.matrix.shape[1], block.shared) for block in problem.columns)
+    key = ("plan", K, blocks, entity is None, dense_columns, len(problem.y).bit_length())
+    if key not in memo:
+        memo[key] = _cheapest(problem, entity, dense_columns)
+    return memo[key]
+
+
+def _cheapest(problem: Problem, entity: Columns | None, dense_columns: int) -> Plan:
+    K, where = len(problem.pieces.lo), pattern(problem.terms)
+    quantile = np.full(len(problem.terms.q), -1)
+    shared, others = np.zeros((2, len(quantile)), bool)
+    for block in problem.columns:
+        width = block.matrix.shape[1]
+        own = slice(block.start, block.start + width * (1 if block.shared else K))
+        shared[own], others[own] = block.shared, block is not entity
+        if not block.shared:
+            quantile[own] = np.repeat(np.arange(K), width)
+    best = _bordered(where, tail=others, clique=np.full(len(quantile), -1))
+    if best.seconds < QUICK:
+        return best
+    plans = [best]
+    if K > 1 and (entity is None or entity.shared):
+        plans.append(_bordered(where, tail=shared, clique=quantile))
+    border, rest = K * dense_columns, others.sum() - K * dense_columns
+    seconds = 2e-3 + 5e-8 * K * len(problem.y) * len(problem.columns) + 1e-7 * len(where.indices)
+    seconds += (len(quantile) * border**2 + (border**3 + rest**3) / 6) / DENSE_RATE
+    head = np.ones(len(quantile), bool)
+    head[: K * problem.columns[0].matrix.shape[1]] = False
+    plans.append(Plan(_lifts(where, _links(where, head)), None, min(seconds, 1e6)))
+    return min(plans, key=lambda plan: plan.seconds)
+
+
+def _links(where: Pattern, head: Array) -> sparse.csr_array:
+    """Which of the head's unknowns each of the penalty's rows holds."""
+    ones = np.ones(len(where.indices), np.float32)
+    return penalty_rows(where.indptr, where.indices, ones, len(head))[:, np.flatnonzero(head)]
+
+
+def _in_cone(where: Pattern) -> Array:
+    """Which rows are a cone's extra two."""
+    count = len(where.indptr) - 1
+    return np.arange(count) >= count - 2 * (len(where.bounds) - 1)
+
+
+def _lifts(where: Pattern, links: sparse.csr_array) -> Array:
+    """Number the long rows, such as a sum over all effects, that would make the head dense.
+
+    Each is lifted to an unknown of its own. Unlifted rows get -1.
+    """
+    lengths, in_cone = np.diff(links.indptr), _in_cone(where)
+    long = (lengths > LONG) & ~in_cone
+    if 4 * long.sum() >= links.shape[1]:
+        long[:] = False
+    long |= in_cone & (lengths > SHORT_CONE)
+    return np.where(long, where.width + np.cumsum(long) - 1, -1)
+
+
+def _bordered(where: Pattern, tail: Array, clique: Array) -> Plan:
+    """The plan with this tail. Unknowns with one ``clique``, other than -1, are all linked."""
+    head = np.flatnonzero(~tail)
+    links = _links(where, ~tail)
+    lifts = _lifts(where, links)
+    short, long = links[lifts < 0], links[lifts >= 0]
+    curved = (np.ones(len(where.P_row), np.float32), (where.P_row, where.P_column))
+    graph = short.T @ short + sparse.csr_array(curved, (len(tail),) * 2)[head][:, head]
+    graph = sparse.csr_array(graph + sparse.eye_array(len(head)))
+    rank = _ranks(graph, links[_in_cone(where)], clique[head])
+
+    # A lifted row comes just after the last of its unknowns.
+    after = _by_row(np.maximum, long, rank) + 0.5
+    within = np.argsort(np.concatenate([rank, after]), kind="stable")
+    order = np.concatenate([np.append(head, lifts[lifts >= 0])[within], np.flatnonzero(tail)])
+    place = np.argsort(order)
+
+    first = np.zeros(len(order), np.int64)
+    leftmost = np.full(clique.max() + 2, len(order))
+    np.minimum.at(leftmost, clique[head], place[head])
+    leftmost[-1] = len(order)
+    linked = _by_row(np.minimum, graph, place[head])
+    first[place[head]] = np.minimum(linked, leftmost[clique[head]])
+    first[place[lifts[lifts >= 0]]] = _by_row(np.minimum, long, place[head])
+
+    h, t = len(within), int(tail.sum())
+    lengths = np.where(np.arange(len(order)) < h, np.arange(len(order)) - first + 1, len(order))
+    base, entries = np.cumsum(lengths) - lengths - first, int(lengths.sum())
+    seconds = (skyline_work(first[:h]) + t * lengths[:h].sum()) / SKYLINE_RATE
+    seconds += (h * t**2 / 2 + t**3 / 6) / DENSE_RATE
+    envelope = Envelope(order, place, np.array([first, base]), h, entries)
+    return Plan(lifts, envelope, seconds if entries + 3 * t**2 < MAX_ENTRIES else np.inf)
+
+
+def _ranks(graph: sparse.csr_array, cones: sparse.csr_array, clique: Array) -> Array:
+    """An order with a low skyline. A cone's unknowns stay together, and hubs come last."""
+    size, degree = graph.shape[0], np.diff(graph.indptr)
+    hub, banded, part = np.zeros(size, bool), np.arange(size), np.zeros(size)
+    if graph.nnz > size:
+        hub = degree > LONG + 10 * np.median(degree)
+        rest = np.flatnonzero(~hub)
+        banded[rest[reverse_cuthill_mckee(graph[rest][:, rest], True)]] = np.arange(len(rest))
+    if cones.nnz:
+        joined = sparse.block_array([[graph, cones.T], [cones, None]], format="csr")
+        part = connected_components(joined, directed=False)[1][:size]
+    return np.argsort(np.lexsort((banded, part, clique, hub)))
+
+
+def _by_row(reduce: np.ufunc, matrix: sparse.csr_array, values: Array) -> Array:
+    """The least or greatest value over each row's columns. No row is empty."""
+    return reduce.reduceat(values[matrix.indices], matrix.indptr[:-1])
