@@ -131,16 +131,18 @@ def normalised(terms: Terms, sizes: Array) -> Terms:
     terms = replace(terms, A=A, rows=Rows(b / size, lo * size, hi * size, kappa / size**2))
     if len(terms.h):
         G, lengths = terms.G, cones.sizes(terms.cones)
-        data = G.data * sizes[G.indices]
         ends = G.indptr[np.r_[0, np.cumsum(lengths)]]
-        size = np.repeat(_largest(data, ends), lengths)
-        G = with_data(G, data / np.repeat(size, np.diff(G.indptr)))
-        terms = replace(terms, G=G, h=terms.h / size)
+        size = np.repeat(_largest(G.data * sizes[G.indices], ends), lengths)
+        terms = replace(terms, G=divided(G, size, 1 / sizes), h=terms.h / size)
     if terms.P.nnz:
-        P = terms.P
-        both = sizes[P.indices] * np.repeat(sizes, np.diff(P.indptr))
-        terms = replace(terms, P=with_data(P, P.data * both), q=terms.q * sizes)
+        terms = replace(terms, P=divided(terms.P, 1 / sizes, 1 / sizes), q=terms.q * sizes)
     return terms
+
+
+def divided(matrix: sparse.csr_array, rows: Array, columns: Array) -> sparse.csr_array:
+    """The matrix with each row and each column divided by its own number."""
+    both = np.repeat(rows, np.diff(matrix.indptr)) * columns[matrix.indices]
+    return with_data(matrix, matrix.data / both)
 
 
 def unit_rows(A: sparse.csr_array) -> tuple[sparse.csr_array, Array]:

@@ -35,6 +35,7 @@ class Tally(NamedTuple):
     value: float
     gap: float
     d: Array
+    force: Any  # how much of each |d| counts towards the size of the columns that it is in
 
 
 def certify(problem: Problem, answer: Answer) -> Certificate | None:
@@ -71,8 +72,8 @@ def _checked(problem: Problem, answer: Answer, absolute: Problem | None) -> Cert
         return None
     forces: Any = min(size, 1.0)
     if absolute is not None:
-        forces += design.column_sums(absolute, np.abs(loss.d)) + np.abs(terms.q)
-        forces += np.abs(rows.d) @ abs(terms.A) + np.abs(y) @ abs(terms.G)
+        forces += design.column_sums(absolute, loss.force) + np.abs(terms.q)
+        forces += rows.force @ abs(terms.A) + np.abs(y) @ abs(terms.G)
         forces += ROUNDING / BALANCE * (abs(terms.P) @ np.abs(z))
     if not (np.abs(balance) <= BALANCE * forces).all():
         return None
@@ -83,27 +84,31 @@ def _loss(problem: Problem, answer: Answer, absolute: Problem | None) -> Tally:
     """The loss's tally, with its duals summed over the pieces."""
     c, pieces = problem.weights, problem.pieces
     r = design.residuals(problem, answer.z)
-    noise = None
     if absolute is not None:
         noise = ROUNDING * np.abs(design.residuals(absolute, _believable(problem, answer.z)))
-    value, gap, total = float(pieces.constant.sum() * c.sum()), 0.0, None
+        leverage = np.abs(design.residuals(absolute, np.ones(len(answer.z))))
+    value, gap = float(pieces.constant.sum() * c.sum()), 0.0
+    duals, force = [], np.zeros((len(r), 0 if absolute is None else len(c)))
     for m in range(pieces.knot.shape[1]):
         knot, lo, hi, kappa = (part[:, m, None] for part in pieces[:4])
         u, d = r - knot, answer.loss_dual[:, m] / (c + TINY)
-        if noise is not None:
+        if absolute is not None:
             u -= np.clip(u, -noise, noise)
-        values, gaps, d = _fenchel(u, d, (lo, hi, kappa), careful=noise is not None)
+        values, gaps, d = _fenchel(u, d, (lo, hi, kappa), careful=absolute is not None)
         value, gap = value + float((values @ c).sum()), gap + float((gaps @ c).sum())
-        d *= c
-        total = d if total is None else total + d
-    return Tally(value, gap, np.zeros_like(r) if total is None else total)
+        if absolute is not None:
+            # Outlying rows that cancel must not hide what the others say, unless they can give way.
+            ordinary = np.abs(d) * (FAR / (leverage + 1) + 10 * ROUNDING / BALANCE)
+            force += c * np.minimum(np.abs(d), np.minimum(d - lo, hi - d) + ordinary)
+        duals.append(d * c)
+    return Tally(value, gap, sum(duals[1:], start=duals[0]) if duals else 0 * r, force)
 
 
 def _rows(problem: Problem, answer: Answer, careful: bool) -> Tally:
     """The tally of the penalty's and the constraints' rows."""
     A, (b, lo, hi, kappa), d = problem.terms.A, problem.terms.rows, answer.row_dual
     if not len(b):
-        return Tally(0.0, 0.0, d)
+        return Tally(0.0, 0.0, d, d)
     r = b - A @ answer.z
     slack: Any = FEASIBLE
     if careful:
@@ -113,7 +118,7 @@ def _rows(problem: Problem, answer: Answer, careful: bool) -> Tally:
     is_steep = np.abs(np.where(r > 0, hi, lo)) > STEEP * (1 + np.abs(d))
     held = is_steep & (np.abs(r) <= slack) & (kappa == 0)
     values, gaps, d = _fenchel(np.where(held, 0.0, r), d, (lo, hi, kappa), careful)
-    return Tally(float(values.sum()), float(gaps.sum() + np.abs(d * r) @ held), d)
+    return Tally(float(values.sum()), float(gaps.sum() + np.abs(d * r) @ held), d, np.abs(d))
 
 
 def _fenchel(

@@ -137,7 +137,8 @@ def _suitable(program: Program, problem: Problem, solver: str) -> list[str]:
     elif len(terms.h):
         takers = ["structured", "clarabel"]
     if solver == "auto":
-        return takers[:2]
+        is_linear = not (terms.P.nnz or terms.rows.kappa.any() or problem.pieces.kappa.any())
+        return takers if is_linear else takers[:2]
     if solver in takers:
         return [solver]
     takes = "piecewise-linear and quadratic terms"

@@ -23,7 +23,7 @@ from pqr_cvx.solvers.problem import Cones, Terms
 
 # Iterative refinement is seldom needed without cones, and costs a sixth of the time. Shorter steps
 # cure a stall.
-CLARABEL_EFFORTS = [(False, 0.99, 1e-9), (True, 0.99, 1e-10), (True, 0.8, 1e-11)]
+CLARABEL_EFFORTS = [(False, 0.99, 1e-9, 1e-8), (True, 0.99, 1e-10, 1e-11), (True, 0.8, 1e-11, 1e-12)]
 
 
 class Point(NamedTuple):
@@ -47,11 +47,11 @@ def by_clarabel(terms: Terms, effort: int) -> Point:
         matrices.append(-cones.from_dual(terms.cones) @ eye[len(lo) : len(lo) + len(terms.h)])
     bounds = np.concatenate([terms.q, hi[upper], -lo[lower], np.zeros(len(terms.h))])
     kinds = [clarabel.ZeroConeT(n), clarabel.NonnegativeConeT(len(upper) + len(lower))]
-    refine, step, tolerance = CLARABEL_EFFORTS[min(effort, len(CLARABEL_EFFORTS) - 1)]
+    refine, step, tolerance, ridge = CLARABEL_EFFORTS[min(effort, len(CLARABEL_EFFORTS) - 1)]
     settings = clarabel.DefaultSettings()
     settings.verbose, settings.max_threads = False, 1
     settings.iterative_refinement_enable = refine or len(terms.h) > 0
-    settings.max_step_fraction = step
+    settings.max_step_fraction, settings.static_regularization_constant = step, ridge
     settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = tolerance
     solver = clarabel.DefaultSolver(
         sparse.triu(curvature, format="csc"),
@@ -107,7 +107,7 @@ def by_highs(terms: Terms, effort: int) -> Point:
         options["qp_iteration_limit"] = 20 * (n + size)  # its active-set method can cycle
         options["qp_regularization_value"] = 1e-10 if effort % 2 == 0 else 1e-7
     else:
-        options["solver"] = "simplex" if effort % 2 else "ipx"
+        options["solver"] = "simplex" if effort > 1 else "ipx"
     for name, value in options.items():
         highs.setOptionValue(name, value)
     highs.passModel(model)

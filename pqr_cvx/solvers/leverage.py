@@ -43,8 +43,7 @@ def _outlying(X: Any, intercept: bool) -> bool:
 
 
 def _rebased(X: Any, intercept: bool) -> tuple[Any, Any]:
-    """Centre on medians and divide by typical deviations. If need be, make the columns orthogonal,
-    counting each outlying row as an ordinary one that points the same way."""
+    """Centre on medians and divide by typical deviations, then turn the axes to the outliers."""
     if sparse.issparse(X):
         T = sparse.diags_array(1 / _sparse_sizes(X), format="csr")
         return X @ T, T
@@ -54,12 +53,21 @@ def _rebased(X: Any, intercept: bool) -> tuple[Any, Any]:
     size = np.array([typical_size(column) for column in (X - centre).T])
     Z, T = (X - centre) / size, np.diag(1 / size)
     T[0] -= centre / size
+    # In judging collinearity, an outlying row counts as an ordinary one that points the same way.
     ordinary = Z / np.maximum(np.abs(Z).max(axis=1, keepdims=True) / 10, 1)
     if len(Z) >= Z.shape[1] and not scaling.well_conditioned(ordinary):
         R = np.linalg.qr(ordinary, mode="r") / np.sqrt(len(Z))
         if np.abs(np.diag(R)).min() > scaling.SINGULAR:
-            inverse = np.linalg.inv(R)
-            return Z @ inverse, T @ inverse
+            inverse = np.linalg.inv(R * np.sign(np.diag(R))[:, None])
+            Z, T = Z @ inverse, T @ inverse
+    # A row that is huge in two columns would hide their difference, which gets an axis of its own.
+    is_huge = np.abs(Z) > OUTLYING
+    rows = is_huge.sum(axis=1) > 1
+    if rows.any():
+        columns = is_huge[rows].any(axis=0)
+        R = np.linalg.qr(Z[is_huge.any(axis=1)][:, columns], mode="r")
+        axes = np.linalg.svd(R)[2].T
+        Z[:, columns], T[:, columns] = Z[:, columns] @ axes, T[:, columns] @ axes
     return Z, T
 
 

@@ -16,7 +16,7 @@ from pqr_cvx.solvers.general import Point
 from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms
 
 REACH = 1e3  # the largest residual, and at first the steepest slope, that a solver is shown
-RETRIES = 4  # looks beyond those that the size of the data calls for
+RETRIES = 5  # looks beyond those that the size of the data calls for
 
 
 def answers(
@@ -26,28 +26,28 @@ def answers(
     everything = _all_rows(problem)
     live = np.flatnonzero(everything.rows.lo < everything.rows.hi)
     terms = algebra.with_rows(everything, live)
-    size = np.maximum(algebra.unit_rows(terms.A)[1] / 10, 1)  # a row with leverage is scaled down
-    terms = _divided(terms, size)
     z, steep, effort = np.zeros(len(terms.q)), REACH, 0
     unit = max(np.abs(terms.rows.b).max(initial=0), np.abs(terms.h).max(initial=0), REACH) / REACH
     while effort <= RETRIES:
-        point = solver(_correction(terms, z, unit, steep), effort)
-        if _is_cut_short(terms.rows, point, steep):
+        rows, columns = _sizes(terms, effort)
+        step = _rescaled(_moved(terms, z), rows, columns, unit)
+        point = solver(_cut_down(step, steep, unit), effort)
+        if _is_cut_short(step.rows, point, steep):
             steep *= REACH
             continue
         d = np.zeros(len(everything.rows.b))
-        d[live] = point.d / size
-        yield _answer(problem, z + unit * point.z, d, point.y), point
-        if point.hopeless and effort:
+        d[live] = point.d / rows
+        yield _answer(problem, z + unit * point.z / columns, d, point.y), point
+        if point.hopeless and effort > 1:
             return
         usable = not point.hopeless and np.isfinite(point.z).all()
         if usable:
-            z = z + unit * point.z
+            z = z + unit * point.z / columns
         if unit > 1 and usable:
             unit = max(unit / REACH, 1.0)
             continue
-        effort += 1
-        if usable and not len(terms.h):  # a cone's far points cannot be cut down
+        effort, steep = effort + 1, REACH
+        if usable and effort > 1 and not len(terms.h):  # a cone's far points cannot be cut down
             unit = 1 / REACH
 
 
@@ -66,27 +66,46 @@ def _all_rows(problem: Problem) -> Terms:
     return replace(terms, A=A, rows=algebra.joined([*rows, terms.rows]))
 
 
-def _divided(terms: Terms, size: Array) -> Terms:
-    A, (b, lo, hi, kappa) = terms.A, terms.rows
-    A = algebra.with_data(A, A.data / np.repeat(size, np.diff(A.indptr)))
-    return replace(terms, A=A, rows=Rows(b / size, lo * size, hi * size, kappa / size**2))
+def _sizes(terms: Terms, effort: int) -> tuple[Array, Array]:
+    """What each row and each column is divided by. The looks take turns at the two.
+
+    An outlying row that the fit passes through is best scaled down, and weighted up. If several
+    disagree, it is their column's unknown that must be tiny.
+    """
+    rows, columns = np.ones(len(terms.rows.b)), np.ones(len(terms.q))
+    if effort % 2:
+        return rows, np.maximum(algebra.unit_rows(terms.A.T.tocsr())[1] / 10, 1)
+    return np.maximum(algebra.unit_rows(terms.A)[1] / 10, 1), columns
 
 
-def _correction(terms: Terms, z: Array, unit: float, steep: float) -> Terms:
-    """The problem of the step from z, in this unit."""
+def _moved(terms: Terms, z: Array) -> Terms:
+    """The problem of the step from z."""
+    rows = terms.rows._replace(b=terms.rows.b - terms.A @ z)
+    return replace(terms, rows=rows, q=terms.q + terms.P @ z, h=terms.h - terms.G @ z)
+
+
+def _rescaled(terms: Terms, rows: Array, columns: Array, unit: float) -> Terms:
+    """The problem over ``unit``, in the variables z × columns / unit, with its rows divided."""
     b, lo, hi, kappa = terms.rows
-    r, kappa = (b - terms.A @ z) / unit, kappa / unit
-    if len(terms.h) == 0 or unit > 1:
-        r = np.clip(r, _bend(lo, kappa) - 2 * REACH, _bend(hi, kappa) + 2 * REACH)
-    lo = np.where(np.isfinite(lo), np.maximum(lo, np.minimum(hi, 0) - steep), lo)
-    hi = np.where(np.isfinite(hi), np.minimum(hi, np.maximum(lo, 0) + steep), hi)
     return replace(
         terms,
-        rows=Rows(r, lo, hi, kappa),
-        P=terms.P * unit,
-        q=terms.q + terms.P @ z,
-        h=(terms.h - terms.G @ z) / unit,
+        A=algebra.divided(terms.A, rows, columns),
+        rows=Rows(b / (rows * unit), lo * rows, hi * rows, kappa / (rows**2 * unit)),
+        P=algebra.divided(terms.P, columns / unit, columns),
+        q=terms.q / columns,
+        G=algebra.divided(terms.G, np.ones(len(terms.h)), columns),
+        h=terms.h / unit,
     )
+
+
+def _cut_down(terms: Terms, steep: float, unit: float) -> Terms:
+    """The terms with no residual far along a linear side, and no finite slope beyond ``steep``."""
+    b, lo, hi, kappa = terms.rows
+    if len(terms.h) == 0 or unit > 1:
+        b = np.clip(b, _bend(lo, kappa) - 2 * REACH, _bend(hi, kappa) + 2 * REACH)
+    lo = np.where(np.isfinite(lo), np.maximum(lo, np.minimum(hi, 0) - steep), lo)
+    hi = np.where(np.isfinite(hi), np.minimum(hi, np.maximum(lo, 0) + steep), hi)
+    return replace(terms, rows=Rows(b, lo, hi, kappa))
 
 
 def _bend(side: Array, kappa: Array) -> Array:
