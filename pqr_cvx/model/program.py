@@ -16,6 +16,7 @@ from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError, PqrError
+from pqr_cvx.model import atoms
 from pqr_cvx.model import blocks as kinds
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, Layout
 from pqr_cvx.model.losses import Loss
@@ -195,6 +196,7 @@ class Program:
             raise PenaltyError(_explained(part, argument.shape, error)) from error
         if not isinstance(term, cp.Expression) or term.size != 1:
             raise PenaltyError(f"{part!r} must return one cvxpy scalar, such as cp.sum(...).")
+        _refuse_nested(term, part)
         if not term.is_convex():
             raise PenaltyError(
                 f"{part!r} is not convex by cvxpy's rules. Rewrite it with convex atoms, such "
@@ -216,7 +218,19 @@ class Program:
         for k, constraint in enumerate(stated, 1):
             if not isinstance(constraint, cp.Constraint) or not constraint.is_dcp():
                 raise PenaltyError(f"Constraint {k} is not a convex cvxpy constraint.")
+            _refuse_nested(constraint, f"Constraint {k}")
         return stated
+
+
+def _refuse_nested(node: Any, owner: object) -> None:
+    """Refuse the atoms that hold a problem of their own, whose variables no solver here can see."""
+    if name := atoms.NESTED.get(type(node)):
+        raise PenaltyError(
+            f"{owner} uses {name}, which is not supported. Write the inner problem out: a penalty "
+            "may have its own cp.Variable, and restrictions go in constraints=."
+        )
+    for arg in node.args:
+        _refuse_nested(arg, owner)
 
 
 def value_of(node: Any) -> Any:

@@ -85,8 +85,8 @@ def _loss(problem: Problem, answer: Answer, absolute: Problem | None) -> Tally:
     c, pieces = problem.weights, problem.pieces
     r = design.residuals(problem, answer.z)
     if absolute is not None:
-        noise = ROUNDING * np.abs(design.residuals(absolute, _believable(problem, answer.z)))
-        leverage = np.abs(design.residuals(absolute, np.ones(len(answer.z))))
+        noise = ROUNDING * design.fitted(absolute, _believable(problem, answer.z))
+        leverage = design.fitted(absolute, np.ones(len(answer.z)))
     value, gap = float(pieces.constant.sum() * c.sum()), 0.0
     duals, force = [], np.zeros((len(r), 0 if absolute is None else len(c)))
     for m in range(pieces.knot.shape[1]):
@@ -114,9 +114,10 @@ def _rows(problem: Problem, answer: Answer, careful: bool) -> Tally:
     if careful:
         noise = ROUNDING * (abs(A) @ _believable(problem, answer.z))
         r, slack = r - np.clip(r, -noise, noise), FEASIBLE * (1 + np.abs(b))
-    # A constraint holds to within its slack, and so does a kink that is as steep as one.
-    is_steep = np.abs(np.where(r > 0, hi, lo)) > STEEP * (1 + np.abs(d))
-    held = is_steep & (np.abs(r) <= slack) & (kappa == 0)
+    # A constraint holds to within its slack, and a kink as steep as one to a thousandth of that.
+    side = np.abs(np.where(r > 0, hi, lo))
+    near = np.abs(r) <= np.where(side < np.inf, slack / 1e3, slack)
+    held = near & (side > STEEP * (1 + np.abs(d))) & (kappa == 0)
     values, gaps, d = _fenchel(np.where(held, 0.0, r), d, (lo, hi, kappa), careful)
     return Tally(float(values.sum()), float(gaps.sum() + np.abs(d * r) @ held), d, np.abs(d))
 

@@ -85,7 +85,7 @@ def _is_linear(constraint: cp.Constraint) -> bool:
 
 @dataclass
 class _Skeleton:
-    """Expressions without their affine parts, and the record of what each placeholder stands for."""
+    """Expressions without their affine parts, and what each placeholder stands for."""
 
     starts: Mapping[int, int]
     sizes: Array

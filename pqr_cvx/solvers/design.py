@@ -1,5 +1,6 @@
 """The loss's design, which is a problem's blocks side by side: products with it, and its rows."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,21 @@ from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.solvers.problem import Problem
 
 
-def residuals(problem: Problem, z: Array) -> Array:
-    """y less the fit, by quantile and row."""
+def fitted(problem: Problem, z: Array) -> Array:
+    """The fit, by quantile and row."""
     K = len(problem.pieces.constant)
     (design, _, start), *others = problem.columns
-    result = z[start : start + K * design.shape[1]].reshape(K, -1) @ design.T
-    np.subtract(problem.y, result, out=result)
+    fit = z[start : start + K * design.shape[1]].reshape(K, -1) @ design.T
     for matrix, shared, start in others:
         values = z[start : start + matrix.size * (1 if shared else K)].reshape(-1, matrix.size)
         picked = values.take(matrix.codes, axis=1)
-        result -= picked if matrix.values is None else picked * matrix.values
-    return result
+        fit += picked if matrix.values is None else picked * matrix.values
+    return fit
+
+
+def residuals(problem: Problem, z: Array) -> Array:
+    fit = fitted(problem, z)
+    return np.subtract(problem.y, fit, out=fit)
 
 
 def column_sums(problem: Problem, d: Array) -> Array:
@@ -37,9 +42,9 @@ def column_sums(problem: Problem, d: Array) -> Array:
 
 
 def absolute(problem: Problem) -> Problem:
-    """The problem with the absolute values of its design, and no outcome."""
+    """The problem with the absolute values of its design."""
     columns = [block._replace(matrix=_absolute(block.matrix)) for block in problem.columns]
-    return Problem(0 * problem.y, problem.weights, problem.pieces, tuple(columns), problem.terms)
+    return replace(problem, columns=tuple(columns))
 
 
 def _absolute(matrix: Any) -> Any:
@@ -51,11 +56,13 @@ def _absolute(matrix: Any) -> Any:
 
 def rows(problem: Problem, quantile: int, at: Array) -> sparse.csr_array:
     """These rows of one quantile's design, as wide as z."""
-    shape = len(at), len(problem.terms.q)
-    total = sparse.csr_array(shape)
+    shape, parts = (len(at), len(problem.terms.q)), []
     for matrix, shared, start in problem.columns:
-        whole = matrix.tocsr() if isinstance(matrix, Indicators) else matrix
-        part = sparse.csr_array(whole[at])
+        if isinstance(matrix, Indicators):
+            values = None if matrix.values is None else matrix.values[at]
+            part = Indicators(matrix.codes[at], matrix.size, values).tocsr()
+        else:
+            part = sparse.csr_array(matrix[at])
         first = start if shared else start + quantile * matrix.shape[1]
-        total += sparse.csr_array((part.data, part.indices + first, part.indptr), shape)
-    return total
+        parts.append(sparse.csr_array((part.data, part.indices + first, part.indptr), shape))
+    return sum(parts[1:], start=parts[0])

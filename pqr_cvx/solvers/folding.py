@@ -19,7 +19,7 @@ MAX_EDGES = 200_000  # a quadratic form with more pairs than this stays in P
 
 
 def folded(terms: Terms, kept: int) -> Terms:
-    """The same function of the first ``kept`` variables, given with constraints as its only rows."""
+    """The same function of the first ``kept`` variables. The rows come as constraints."""
     spare = (np.arange(len(terms.q)) >= kept) & (terms.G.count_nonzero(axis=0) == 0)
     terms = _costs_as_rows(_fold_kinks(_fold_squares(terms, spare), spare))
     uses = sum(matrix.count_nonzero(axis=0) for matrix in (terms.A, terms.G, terms.P))

@@ -21,13 +21,23 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.solvers import cones
 from pqr_cvx.solvers.problem import Cones, Terms
 
-# Iterative refinement is seldom needed without cones, and costs a sixth of the time. Shorter steps
-# cure a stall.
-CLARABEL_EFFORTS = [(False, 0.99, 1e-9, 1e-8), (True, 0.99, 1e-10, 1e-11), (True, 0.8, 1e-11, 1e-12)]
+
+class Effort(NamedTuple):
+    refine: bool  # iterative refinement is seldom needed, and costs a sixth of the time
+    step: float  # shorter steps cure a stall
+    tolerance: float
+    ridge: float  # the usual one drowns rows of tiny weight
+
+
+CLARABEL_EFFORTS = [
+    Effort(refine=False, step=0.99, tolerance=1e-9, ridge=1e-8),
+    Effort(refine=True, step=0.99, tolerance=1e-10, ridge=1e-11),
+    Effort(refine=True, step=0.8, tolerance=1e-11, ridge=1e-12),
+]
 
 
 class Point(NamedTuple):
-    """What a solver returned, with its own word on it. ``hopeless`` claims that no optimum exists."""
+    """What a solver returned. ``hopeless`` is its claim that no optimum exists."""
 
     z: Array
     d: Array
@@ -85,7 +95,7 @@ def _clarabel_cones(stated: Cones) -> list[Any]:
 
 
 def by_highs(terms: Terms, effort: int) -> Point:
-    """The dual's solution, at a vertex if it is linear. A second ``effort`` is the simplex method's."""
+    """The dual's solution, at a vertex if it is linear. Later efforts use the simplex method."""
     equations, cost, curvature = _dual(terms)
     (n, size), (_, lo, hi, _) = equations.shape, terms.rows
     highs, model = highspy.Highs(), highspy.HighsModel()

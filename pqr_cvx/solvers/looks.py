@@ -1,7 +1,7 @@
 """Showing a problem to Clarabel or HiGHS, as often as it takes.
 
-Their tolerances follow the largest number that they see. So each look solves for a correction to the
-last, in finer units, with far residuals and steep slopes cut down to keep the numbers small.
+Their tolerances follow the largest number that they see. So each look solves for a correction to
+the last, in finer units, with far residuals and steep slopes cut down to keep the numbers small.
 """
 
 from collections.abc import Callable, Iterator
@@ -74,7 +74,8 @@ def _sizes(terms: Terms, effort: int) -> tuple[Array, Array]:
     """
     rows, columns = np.ones(len(terms.rows.b)), np.ones(len(terms.q))
     if effort % 2:
-        return rows, np.maximum(algebra.unit_rows(terms.A.T.tocsr())[1] / 10, 1)
+        columns = np.maximum(algebra.unit_rows(terms.A.T.tocsr())[1] / 10, 1)
+        return np.minimum(algebra.unit_rows(algebra.divided(terms.A, rows, columns))[1], 1), columns
     return np.maximum(algebra.unit_rows(terms.A)[1] / 10, 1), columns
 
 

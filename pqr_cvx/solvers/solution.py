@@ -8,7 +8,7 @@ import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers import design
+from pqr_cvx.solvers import attempts, design, uniqueness
 from pqr_cvx.solvers.problem import Answer, Guess, Problem
 from pqr_cvx.solvers.scaling import Scaled
 from pqr_cvx.solvers.terms import Compiled
@@ -46,7 +46,10 @@ class Solution:
 
     def not_unique(self) -> Array:
         """By term: whether its coefficient differs between optima that have different fits."""
-        return np.zeros(len(self.program.panel.terms), bool)
+        answer = self.answer
+        if self.solver == "highs":  # a vertex does not show the other optima
+            answer, _ = attempts.certified(self.problem, self.prepared.scaled, "clarabel", None)
+        return uniqueness.moving_terms(self.problem, answer, self.prepared.scaled.basis)
 
     def guess(self, program: Program, prepared: Prepared) -> Guess | None:
         """What this optimum suggests for another program on rows of the same source."""

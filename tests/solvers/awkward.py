@@ -64,7 +64,7 @@ class Case:
         slope, other_slope = (np.where(v > 0, self.hi, self.lo) for v in (r, s))
         alike = (r * s > 0) & (np.abs(s) > 1e3)
         change = np.where(alike, slope * (self.A @ (other - z)), slope * r - other_slope * s)
-        ordinary = np.abs(other_slope) @ np.minimum(np.abs(s), 10)
+        ordinary = np.abs(other_slope) @ (np.minimum(np.abs(s), 10) + 1e-7 * np.abs(other).max())
         return change.sum() / max(ordinary, np.median(self.hi[self.hi > 0]))
 
     def _residuals(self, z):

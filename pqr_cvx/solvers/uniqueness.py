@@ -1,0 +1,115 @@
+"""Which coefficients differ between optima.
+
+An interior-point method ends inside the set of optima. There a row's dual is strictly inside its
+box only if the row's residual is the same at every optimum. So the optima differ by just the
+directions that leave these pinned rows alone, and a random such direction moves whatever can move.
+"""
+
+from typing import Any
+
+import numpy as np
+import qdldl
+from scipy import sparse
+
+from pqr_cvx.arrays import Array, Indicators
+from pqr_cvx.solvers import algebra, cones, design
+from pqr_cvx.solvers.problem import Answer, Problem
+
+MOVES = 1e-6  # a smaller entry in a direction, whose free entries are of size one, is rounding
+RIDGE = 1e-13  # a smaller eigenvalue, of a matrix with ones on its diagonal, is zero
+ROUNDS = 12
+
+
+def moving_terms(problem: Problem, answer: Answer, basis: Any) -> Array:
+    """By term: whether it moves among the optima, and not merely while the fit stands still."""
+    rng, pinned = np.random.default_rng(0), _pinned(problem, answer)
+    directions = _null_directions(pinned, rng)
+    moves = _by_term(problem, directions, basis)[:, :, :1]
+    if np.abs(moves).max() <= MOVES:
+        return np.zeros(len(moves), bool)
+    # Pin some rows whose fit moves, until none does. All at once would make a far denser system.
+    for _ in range(ROUNDS):
+        more = _some_moving_rows(problem, directions[:, 0], rng)
+        if not more:
+            break
+        pinned = sparse.vstack([pinned, *more], "csr")
+        directions = _null_directions(pinned, rng)
+    # With the fit still, a term's coefficients move not at all, all together, or each on its own.
+    axes, sizes, _ = np.linalg.svd(_by_term(problem, directions, basis), full_matrices=False)
+    together = axes[:, :, :1] * (sizes[:, None, :1] > MOVES)
+    beyond = moves - together * (together * moves).sum(axis=1, keepdims=True)
+    return (np.abs(beyond).max(axis=(1, 2)) > MOVES) & ((sizes > MOVES).sum(axis=1) < 2)
+
+
+def _by_term(problem: Problem, directions: Array, basis: Any) -> Array:
+    """The coefficients' moves by term, quantile and direction, each term in a size of its own."""
+    K, p, start = len(problem.pieces.constant), basis.shape[0], problem.columns[0].start
+    scaled = directions[start : start + K * p].reshape(K, p, -1).swapaxes(0, 1).reshape(p, -1)
+    return ((basis @ scaled) / (abs(basis) @ np.ones((p, 1)))).reshape(p, K, -1)
+
+
+def _pinned(problem: Problem, answer: Answer) -> sparse.csr_array:
+    """The rows that every optimum holds at one value."""
+    terms, c, matrices = problem.terms, problem.weights, []
+    for k, r in enumerate(design.residuals(problem, answer.z)):
+        knot, lo, hi, kappa = (part[k, :, None] for part in problem.pieces[:4])
+        d = answer.loss_dual[k] / np.where(c > 0, c, 1)
+        inside = _is_inside(r - knot - kappa * d, d, lo, hi).any(axis=0)
+        matrices.append(design.rows(problem, k, np.flatnonzero(inside & (c > 0))))
+    (b, lo, hi, kappa), d = terms.rows, answer.row_dual
+    matrices += [terms.A[_is_inside(b - terms.A @ answer.z - kappa * d, d, lo, hi)], terms.P]
+    if len(terms.h):
+        matrices.append(_pinned_by_cones(problem, answer))
+    return sparse.vstack(matrices, "csr")
+
+
+def _is_inside(excess: Array, d: Array, lo: Array, hi: Array) -> Array:
+    """Whether the dual's room in its box outweighs the residual. At an optimum one is zero."""
+    return np.minimum(d - lo, hi - d) > np.abs(excess) * np.minimum(hi - lo, 1)
+
+
+def _pinned_by_cones(problem: Problem, answer: Answer) -> sparse.csr_array:
+    """A cone that binds keeps its slack on one ray, or at zero. The ray is left free only in a
+    second-order cone: the others serve strictly convex functions."""
+    G, stated = problem.terms.G, problem.terms.cones
+    lengths, slack = cones.sizes(stated), problem.terms.h - G @ answer.z
+    heads = np.cumsum(lengths) - lengths
+    force = np.maximum.reduceat(np.abs(answer.cone_dual), heads)
+    has_ray = (np.arange(len(heads)) < len(stated.second_order)) & (slack[heads] > 10 * MOVES)
+    along = slack / np.repeat(np.where(has_ray, slack[heads], np.inf), lengths)
+    across = G - sparse.diags_array(along) @ G[np.repeat(heads, lengths)]
+    return across[np.repeat(force > MOVES, lengths)]
+
+
+def _null_directions(M: sparse.csr_array, rng: np.random.Generator) -> Array:
+    """Two random z with M z = 0, found by inverse iteration."""
+    directions, free = np.zeros((M.shape[1], 2)), np.ones(M.shape[1], bool)
+    M.eliminate_zeros()
+    free[M.indices[M.indptr[:-1][np.diff(M.indptr) == 1]]] = False  # such as a lasso's zeros
+    if not free.any():
+        return directions
+    M = algebra.unit_rows(M[:, free])[0]
+    is_dense = M.nnz > M.shape[0] * M.shape[1] / 5
+    gram = sparse.csr_array(M.toarray().T @ M.toarray() if is_dense else M.T @ M)
+    ridge = RIDGE * np.maximum(gram.diagonal(), 1)
+    factor = qdldl.Solver(sparse.triu(gram + sparse.diags_array(ridge), format="csc"), upper=True)
+    for direction in directions.T:
+        found = rng.normal(size=len(ridge))
+        for _ in range(4):
+            found = factor.solve(ridge * found)
+        direction[free] = found
+    return directions
+
+
+def _some_moving_rows(problem: Problem, direction: Array, rng: np.random.Generator) -> list[Any]:
+    """Of the rows whose fit moves in this direction: one for each level, and two for each term."""
+    changes, found = design.fitted(problem, direction), []
+    for k, change in enumerate(changes):
+        moving = rng.permutation(np.flatnonzero((np.abs(change) > MOVES) & (problem.weights > 0)))
+        if len(moving):
+            picks = [moving[: 2 * problem.columns[0].matrix.shape[1]]]
+            for matrix, shared, _ in problem.columns:
+                if isinstance(matrix, Indicators) and (not shared or not found):
+                    picks.append(moving[np.unique(matrix.codes[moving], return_index=True)[1]])
+            found.append(design.rows(problem, k, np.unique(np.concatenate(picks))))
+    return found
