@@ -1,212 +1,176 @@
-"""One side of a formula and a frame become a matrix, and new rows are coded alike."""
+"""One side of a formula becomes a matrix, and new rows are coded alike."""
 
-import re
-import warnings
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic.errors import DataMismatchWarning, FormulaicError
-from formulaic.transforms import TRANSFORMS
 
-from pqr_cvx.arguments import nearest
 from pqr_cvx.arrays import Array
-from pqr_cvx.data import frame as columns
-from pqr_cvx.data.formula import INTERCEPT, Side
+from pqr_cvx.data import matrices
+from pqr_cvx.data.contrasts import Contrasts, Scope, contrasts, scopes
+from pqr_cvx.data.evaluation import Categories, Numbers, Transform, Values, categories
+from pqr_cvx.data.expressions import Expression
+from pqr_cvx.data.formula import INTERCEPT, Side, Term
+from pqr_cvx.data.matrices import Part, Product
 from pqr_cvx.errors import DataError
 
-MAX_COLUMNS = 1000
-BUILTINS = {"abs", "bool", "float", "int", "len", "list", "max", "min", "range", "round", "str"}
-LOGIC = r"xor|invert|bitwise|for [&|^]|'r?(and|or)_'"
 
-Values = dict[str, Any]  # by column name: floats, or a Categorical
-
-
-def gather(
-    side: Side, frame: pd.DataFrame, context: Mapping[str, Any], categorical: Collection[str] = ()
-) -> Values:
-    """The columns that one side uses, as plain arrays."""
-
-    def defined(name: str) -> bool:
-        return name in context or name in TRANSFORMS or name in BUILTINS
-
-    known = columns.names(frame)
-    used = [*side.lookups, *(n for n in side.mentioned if n in known or not defined(n))]
-    for name in {*used} & {*side.called, INTERCEPT}:
-        raise DataError(f"The column {name!r} hides the formula's own {name}. Rename the column.")
-    for name in side.called:
-        if name == "factor" and not defined(name):
-            raise DataError("Write C(x) for the dummies that R's factor(x) makes.")
-        if not defined(name):
-            raise DataError(
-                f"The formula calls {name}(), which is unknown.{nearest(name, TRANSFORMS)} "
-                f'Pass your own functions as context={{"{name}": {name}}}.'
-            )
-    for name in (name for name in used if name not in known):
-        for longer in (k for k in known if str(k).startswith((f"{name}.", f"{name}-"))):
-            raise DataError(f"The data has no column {name!r}. Write `{longer}` in backticks.")
-    for name in side.dated.intersection(used):
-        if columns.contents(columns.column(frame, name)) in columns.DATES:
-            raise DataError(
-                f"{name} holds dates, which a formula reads as days since 1970 and not as calendar "
-                f'years. Make the column in pandas, as in data["{name}"].dt.year, and use that.'
-            )
-    return {
-        n: columns.plain(columns.column(frame, n), n in side.categorical or n in categorical)
-        for n in used
-    }
-
-
-@dataclass(frozen=True)
 class Encoder:
-    """What was learnt from the sample about one side."""
+    """What one side learns from the sample: its columns, categories and transforms' states.
 
-    side: Side
-    context: Mapping[str, Any]
-    terms: tuple[str, ...]
-    levels: dict[str, pd.Index]  # the values seen in each column that makes dummies
-    categorical: frozenset[str]  # those of them that are not also used as numbers
-    spec: Any = None  # formulaic's ModelSpec, where the side needed it
-    pooling: str = ""  # a term whose value in one row depends on the other rows
-
-    def encode(self, values: Values, size: int) -> Array:
-        """The matrix for complete rows of ``values``."""
-        if self.pooling:
-            raise DataError(
-                f"{self.pooling} depends on the other rows, so new rows would be coded differently."
-                " Use center() or scale(), which remember the sample, or make the column in pandas."
-            )
-        for name, v in values.items():
-            if isinstance(v, pd.Categorical) and name not in self.categorical:
-                raise DataError(f"{name} held numbers in the fit, and holds categories here.")
-        for name, levels in self.levels.items():
-            if unseen := [v for v in pd.unique(values[name]).tolist() if v not in levels]:
-                raise DataError(
-                    f"{name} has the value {unseen[0]!r}, which was not in the fitted sample and "
-                    'has no coefficient. Remove those rows, or pass unseen="nan" to leave them '
-                    "unpredicted."
-                )
-            if name in self.categorical:
-                seen = levels.get_indexer(pd.Index(np.asarray(values[name])))
-                values[name] = pd.Categorical.from_codes(seen, levels, values[name].ordered)
-        if self.spec is None:
-            return _stack(self.terms, values, size)
-        return _evaluate(self.spec, values, size, self.context)[0]
-
-
-def learn(
-    side: Side, values: Values, size: int, context: Mapping[str, Any]
-) -> tuple[Array, Encoder]:
-    """The matrix for complete rows of ``values``, and its encoder."""
-    categorical = frozenset(n for n, v in values.items() if isinstance(v, pd.Categorical))
-    if side.simple is not None and not categorical:
-        encoder = Encoder(side, context, side.simple, {}, categorical)
-        return _stack(side.simple, values, size), encoder
-    levels = {}
-    for name, v in values.items():
-        if name in categorical:
-            values[name] = v.remove_unused_categories()
-            levels[name] = values[name].categories
-        elif name in side.wrapped:
-            levels[name] = pd.Index(pd.unique(v))
-    _refuse_wide(side, values)
-    matrix, spec = _evaluate(side.terms, values, size, context)
-    encoder = Encoder(side, context, tuple(spec.column_names), levels, categorical, spec)
-    if side.opaque or not context.keys().isdisjoint(side.mentioned):
-        encoder = replace(encoder, pooling=_pooling_term(encoder, values, matrix))
-    return matrix, encoder
-
-
-def _pooling_term(encoder: Encoder, values: Values, matrix: Array) -> str:
-    """A term that depends on the other rows, if any does. One that needs their order is refused.
-
-    The rows have been sorted and thinned by now, so an array from outside the frame, or a shift
-    along it, would meet the wrong ones.
+    A side that comes ``after`` another leaves out the base categories that the other spans.
     """
 
-    def changed(rows: Array) -> str:
-        part = {name: v[rows] for name, v in values.items()}
-        try:
-            again = _evaluate(encoder.spec, part, len(rows), encoder.context)[0]
-        except DataError:
-            return "A term"
-        same = np.abs(again - matrix[rows]) <= 1e-9 * np.abs(matrix).max(axis=0)
-        return "" if same.all() else encoder.terms[same.all(axis=0).argmin()]
+    def __init__(
+        self, side: Side, context: Mapping[str, Any], after: "Encoder | None" = None
+    ) -> None:
+        self.side = side
+        self.transforms = {f.text: Transform(f, context) for f in side.factors if f.code}
+        self.spanned: set[frozenset[str]] = set(after.spanned) if after else set()
+        self.dtypes: dict[str, pd.CategoricalDtype] = {}  # of the categorical variables
+        self.levels: dict[str, pd.Index] = {}  # of the categorical factors
+        self.contrasts: dict[tuple[str, bool], Contrasts] = {}
+        self.scopes: list[tuple[Term, Scope]] = []
+        self.sparse = False
+        self.terms: tuple[str, ...] = ()  # the columns' names
+        self.origins: list[Term] = []  # the term that each column comes from
+        self.spare: list[int] = []  # the columns of a base category
+        self.constant: list[str] = []  # the factors whose one category makes no column
 
-    shuffled = np.random.default_rng(0).permutation(len(matrix))
-    # Rows are sorted by individual, so the first few seldom share the whole sample's statistics.
-    pooling = changed(shuffled[: min(len(matrix) // 2 + 1, 1000)]) or changed(np.arange(1))
-    if pooling and (term := changed(shuffled)):
+    def learn(self, values: Values, rows: Array) -> Any:
+        """The matrix on these complete rows, which are the sample."""
+        for name, variable in values.items():
+            if isinstance(variable, pd.Categorical):
+                self.dtypes[name] = categories(variable[rows]).values.dtype
+        values = self.recoded(values)
+        results = {text: each.learn(values, rows) for text, each in self.transforms.items()}
+        for factor in self.side.factors:
+            if not factor.code and factor.text in self.dtypes:
+                results[factor.text] = categories(values[factor.text][rows])
+        codes = {}
+        for text, result in results.items():
+            if isinstance(result, Categories):
+                self.levels[text], codes[text] = result.values.categories, _codes(text, result)
+        for term in self.side.terms:
+            self._add(term, results)
+        products = self._products(values, rows, results, codes)
+        written = [":".join(scope) for _, scope in self.scopes]
+        self.sparse = matrices.is_sparse(products, len(rows), written)
+        self._describe(products)
+        return self._matrix(products, len(rows))
+
+    def encode(self, values: Values, rows: Array, strict: bool) -> tuple[Any, Array]:
+        """The matrix on those of these complete rows whose categories are known, and those rows.
+
+        If ``strict``, a new category is an error.
+        """
+        for name, variable in values.items():
+            if name in self.dtypes:
+                rows = rows[
+                    _located(name, variable[rows], self.dtypes[name].categories, strict) >= 0
+                ]
+            elif isinstance(variable, pd.Categorical):
+                raise DataError(f"{name} held numbers in the fit, and holds categories here.")
+        if not len(rows):
+            return matrices.nothing(len(self.terms), self.sparse), rows
+        values = self.recoded(values)
+        results = {text: each.apply(values, rows) for text, each in self.transforms.items()}
+        known, codes = np.ones(len(rows), bool), {}
+        for factor in (factor for factor in self.side.factors if factor.text in self.levels):
+            found = _labels(factor, values, rows, results)
+            codes[factor.text] = _located(factor.subject, found, self.levels[factor.text], strict)
+            known &= codes[factor.text] >= 0
+        X = self._matrix(self._products(values, rows, results, codes), len(rows))
+        return (X, rows) if known.all() else (X[known], rows[known])
+
+    def recoded(self, values: Values) -> Values:
+        """The variables, with the sample's categories and no others."""
+        recoded = dict(values)
+        for name, dtype in self.dtypes.items():
+            moved = np.append(dtype.categories.get_indexer(values[name].categories), -1)
+            recoded[name] = pd.Categorical.from_codes(moved[values[name].codes], dtype=dtype)
+        return recoded
+
+    def _add(self, term: Term, results: Mapping[str, Any]) -> None:
+        for scope in scopes(term, self.levels, self.spanned):
+            self.scopes.append((term, scope))
+            for factor in term:
+                if factor.text not in self.levels or factor.text not in scope:
+                    continue
+                key = (factor.text, scope[factor.text])
+                if key not in self.contrasts:
+                    self.contrasts[key] = contrasts(factor.text, results[factor.text], key[1])
+                    if not self.contrasts[key].names:
+                        self.constant.append(factor.subject)
+
+    def _products(
+        self, values: Values, rows: Array, results: Mapping[str, Any], codes: Mapping[str, Array]
+    ) -> list[Product]:
+        def part(text: str, reduced: bool) -> Part:
+            if text in codes:
+                coding = self.contrasts[text, reduced]
+                return Part(coding.names, coding.table, codes[text])
+            if text in results:
+                return Part(list(results[text]), list(results[text].values()))
+            return Part([text], [values[text]], rows)
+
+        return [[part(*factor) for factor in scope.items()] for _, scope in self.scopes]
+
+    def _describe(self, products: list[Product]) -> None:
+        names: list[str] = []
+        for (term, scope), product in zip(self.scopes, products, strict=True):
+            codings = [self.contrasts.get(factor) for factor in scope.items()]
+            bases = {c.names[c.base] for c in codings if c and c.base is not None}
+            for chosen in matrices.combinations([part.names for part in product]):
+                if not bases.isdisjoint(chosen):
+                    self.spare.append(len(names))
+                names.append(":".join(chosen) or INTERCEPT)
+                self.origins.append(term)
+        self.terms = tuple(names)
+
+    def _matrix(self, products: list[Product], size: int) -> Any:
+        with np.errstate(all="ignore"):
+            X = matrices.csr(products, size) if self.sparse else matrices.dense(products, size)
+            undefined = matrices.undefined(X)
+        if undefined.any():
+            first = int(np.flatnonzero(undefined)[0])
+            raise _undefined(self.terms[first], undefined[first])
+        return X
+
+
+def _codes(text: str, result: Categories) -> Array:
+    codes = result.values.codes.astype(np.intp)
+    if (codes < 0).any():
+        raise _undefined(text, int((codes < 0).sum()))
+    return codes
+
+
+def _labels(
+    factor: Expression, values: Values, rows: Array, results: Mapping[str, Numbers | Categories]
+) -> pd.Categorical:
+    """A categorical factor's values on new rows."""
+    result = results[factor.text] if factor.code else categories(values[factor.text][rows])
+    if not isinstance(result, Categories):
+        raise DataError(f"{factor.text} gave categories in the fit, and gives numbers here.")
+    _codes(factor.text, result)
+    return result.values
+
+
+def _located(name: str, found: pd.Categorical, levels: pd.Index, strict: bool) -> Array:
+    """Each value's position among the sample's categories, or -1."""
+    codes = levels.get_indexer(found.categories)[found.codes]
+    if strict and (codes < 0).any():
         raise DataError(
-            f"{term} depends on the order of the rows, or on values from outside the data, so it "
-            "cannot follow its rows. Make it a column of the data."
+            f"{name} has the value {found[codes < 0].tolist()[0]!r}, which was not in the fitted "
+            'sample and has no coefficient. Remove those rows, or pass unseen="nan" to leave them '
+            "unpredicted."
         )
-    return pooling
+    return codes
 
 
-def _refuse_wide(side: Side, values: Values) -> None:
-    def width(factor: Any) -> int:
-        names = [n for n in values if re.fullmatch(rf"(C\(`?)?{re.escape(n)}(\W.*)?", factor.expr)]
-        if names and (factor.expr[:2] == "C(" or isinstance(values[names[0]], pd.Categorical)):
-            return max(len(pd.unique(values[names[0]])) - 1, 1)
-        return 1
-
-    widths = {str(term): int(np.prod([width(f) for f in term.factors])) for term in side.terms}
-    if sum(widths.values()) > MAX_COLUMNS:
-        term = max(widths, key=widths.__getitem__)
-        raise DataError(
-            f"{term} makes {widths[term]:,} columns, and a design may have {MAX_COLUMNS:,} in all. "
-            "If it identifies individuals, remove it from the formula and pass it as entity=."
-        )
-
-
-def _stack(terms: tuple[str, ...], values: Values, size: int) -> Array:
-    """A sum of numeric columns needs no formula engine, which costs more than a small fit."""
-    matrix = np.empty((size, len(terms)), order="F")
-    for j, term in enumerate(terms):
-        matrix[:, j] = 1.0 if term == INTERCEPT else values[term]
-    return _finite(matrix, terms)
-
-
-def _evaluate(
-    spec: Any, values: Values, size: int, context: Mapping[str, Any]
-) -> tuple[Array, Any]:
-    frame = pd.DataFrame(values, index=range(size), copy=False)
-    try:
-        with np.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.simplefilter("error", DataMismatchWarning)
-            # Ignoring missing values would code a missing category as the base.
-            matrix = spec.get_model_matrix(
-                frame, context=dict(context), na_action="raise", output="numpy"
-            )
-    except DataMismatchWarning as warning:
-        found = re.search(r"\{.*\}", str(warning))
-        raise DataError(
-            f"The categories {found[0] if found else ''} are not among a term's levels, and have "
-            "no coefficient. Remove those rows."
-        ) from None
-    except (FormulaicError, TypeError, ValueError) as error:
-        if null := re.search(r"nulls in `(.*)`: `\1` contains null", str(error)):
-            raise _undefined(null[1], "some") from None
-        hint = " Columns are numbers here: write x**2 for a power, and (x == 1) for a condition."
-        hint *= bool(re.search(LOGIC, str(error)))
-        raise DataError(f"Cannot evaluate the formula: {error}{hint}") from error
-    array = np.asfortranarray(matrix.__wrapped__, dtype=float)
-    return _finite(array, matrix.model_spec.column_names), matrix.model_spec
-
-
-def _finite(matrix: Array, terms: tuple[str, ...]) -> Array:
-    if not np.isfinite(matrix).all():
-        bad = (~np.isfinite(matrix)).sum(axis=0)
-        j = int(np.flatnonzero(bad)[0])
-        raise _undefined(terms[j], f"{bad[j]:,}")
-    return matrix
-
-
-def _undefined(term: str, count: str) -> DataError:
+def _undefined(term: str, count: int) -> DataError:
     return DataError(
-        f"{term} is infinite or undefined in {count} of the rows, as a logarithm of zero would be. "
-        "Recode those values, or set them to NaN to drop the rows."
+        f"{term} is infinite or undefined in {count:,} of the rows, as a logarithm of zero would "
+        "be. Recode those values, or set them to NaN to drop the rows."
     )

@@ -1,44 +1,47 @@
-"""Reading a formula, and refusing one that would not mean what it seems to.
+"""Reading ``outcome ~ regressors + [endogenous ~ instruments] | effects``.
 
 Formulas run as Python, so they are trusted code.
 """
 
-import ast
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
 import formulaic
-import numpy as np
 from formulaic.errors import FormulaicError
-from formulaic.transforms import TRANSFORMS
 
+from pqr_cvx.data import expressions, slips
+from pqr_cvx.data.expressions import Expression, Shift, spelt
 from pqr_cvx.errors import DataError
 
 INTERCEPT = "Intercept"
-QUOTED = re.compile(r"`([^`]*)`")
-NAME = r"[\w.]+"
-CALENDAR = re.compile(r"(?<![\d.])(1[5-9]|20)\d\d(?!\d)")
+NAME = r"[^\W\d][\w.]*"
+BRACKETED = re.compile(r"[(\[{][^()\[\]{}]*[)\]}]")
+RESERVED = ("params", "effects")  # the names of the blocks that need no bar
+
+Term = tuple[Expression, ...]  # a product of factors; the intercept has none
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Side:
-    """One side of a formula."""
+    """A sum of terms."""
 
-    terms: Any  # formulaic's parse
-    lookups: tuple[str, ...]  # names that stand alone, and must be columns
-    mentioned: tuple[str, ...]  # names inside Python code, which may be columns
-    called: tuple[str, ...]  # names called as functions
-    wrapped: frozenset[str]  # names that occur as C(name)
-    categorical: frozenset[str]  # names that occur only so
-    dated: frozenset[str]  # names that meet a calendar year or date, as in I(name >= 1990)
-    simple: tuple[str, ...] | None  # the columns, if the side is nothing but a sum of names
-    opaque: bool  # whether it runs code that is not known to work row by row
+    terms: tuple[Term, ...]
+
+    @cached_property
+    def factors(self) -> tuple[Expression, ...]:
+        return tuple({factor.text: factor for term in self.terms for factor in term}.values())
+
+    @cached_property
+    def shifts(self) -> tuple[Shift, ...]:
+        """Its lags, each after those that are nested in it."""
+        return tuple(_nested(self.factors))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Bar:
     """A term after the bar: ``g``, ``a:b`` or ``g[x]``."""
 
@@ -47,140 +50,162 @@ class Bar:
     slope: Side | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Formula:
     outcome: Side
     regressors: Side
+    endogenous: Side | None
+    instruments: Side | None
     bars: tuple[Bar, ...]
 
+    @property
+    def sides(self) -> list[Side]:
+        main = [self.outcome, self.regressors, self.endogenous, self.instruments]
+        return [side for side in (*main, *(bar.slope for bar in self.bars)) if side]
 
-@lru_cache(maxsize=256)
+
+@lru_cache(maxsize=64)
 def parse(formula: str) -> Formula:
-    """The parts of ``outcome ~ regressors | bars``."""
-    main, *after = _split(formula, "|")
-    _refuse_misreadings(main)
+    slips.check_text(formula)
     try:
-        parsed: Any = formulaic.Formula(main)
+        return _formula(expressions.aliased(formula))
     except (FormulaicError, SyntaxError) as error:
-        reason = str(error).partition("\n")[0]
+        reason = spelt(str(error).partition("\n")[0])
+        shown = formula if len(formula) < 200 else f"{formula[:200]}..."
         raise DataError(
-            f"Cannot read the formula {formula!r}: {reason} Arithmetic goes inside I(), and a name "
+            f"Cannot read the formula {shown!r}: {reason} Arithmetic goes inside I(), and a name "
             "with spaces inside backticks."
         ) from None
-    if not hasattr(parsed, "lhs") or not len(parsed.lhs):
-        raise DataError(f'The formula needs an outcome, as in "y ~ x", not {formula!r}.')
+
+
+def _formula(text: str) -> Formula:
+    main, *after = _split(text, "|")
     if len(after) > 1:
-        raise DataError('A formula has one bar, as in "y ~ x | firm + year".')
-    bars = tuple(_bar(term) for text in after for term in _split(text, "+"))
-    return Formula(_side(parsed.lhs), _side(parsed.rhs), bars)
+        raise DataError(f'A formula has one bar, as in "y ~ x | firm + year". {slips.INSTRUMENTS}')
+    left, *right = _split(main, "~")
+    if len(right) > 1:
+        raise DataError(f"A formula has one outcome. {slips.INSTRUMENTS}")
+    outcome = _side(_signed(left)) if right else None
+    if not outcome or not outcome.factors:
+        raise DataError(f'The formula needs an outcome, as in "y ~ x", not {spelt(text)!r}.')
+    pieces = list(_signed(right[0]))
+    brackets = [piece for piece in pieces if piece[1].startswith("[")]
+    regressors = _side([(True, "1"), *(piece for piece in pieces if piece not in brackets)])
+    endogenous, instruments = _instrumented(brackets) if brackets else (None, None)
+    return Formula(outcome, regressors, endogenous, instruments, _bars(after[0]) if after else ())
 
 
-def _split(text: str, separator: str) -> list[str]:
-    """The pieces between the separators that stand outside all quotes and brackets."""
-    bare, before = _masked(r"`[^`]*`|'[^']*'|\"[^\"]*\"", text), None
-    while bare != before:
-        bare, before = _masked(r"[(\[{][^()\[\]{}]*[)\]}]", bare), bare
-    cuts = [-1, *(found.start() for found in re.finditer(f"[{separator}]", bare)), len(text)]
-    return [text[start + 1 : end].strip() for start, end in pairwise(cuts)]
+def _cuts(text: str, separators: str) -> list[int]:
+    """Where the separators stand outside all quotes and brackets."""
+    return [
+        found.start() for found in re.finditer(f"[{separators}]", slips.masked(text, BRACKETED))
+    ]
+
+
+def _split(text: str, separators: str) -> list[str]:
+    edges = [-1, *_cuts(text, separators), len(text)]
+    return [text[start + 1 : end].strip() for start, end in pairwise(edges)]
+
+
+def _signed(text: str) -> Iterator[tuple[bool, str]]:
+    """The pieces of a sum, each with whether it is added or removed."""
+    signs = ["+", *(text[at] for at in _cuts(text, "-+"))]
+    pieces = _split(text, "-+")
+    if len(pieces) > 1 and not pieces[-1]:
+        raise SyntaxError(f"Nothing follows the last {signs[-1]}.")
+    added = True
+    for sign, piece in zip(signs, pieces, strict=True):
+        if sign == "-":
+            added = not added
+        if piece:
+            yield added, piece
+            added = True
+
+
+def _side(pieces: Iterable[tuple[bool, str]]) -> Side:
+    """The sum's terms, main ones first. formulaic takes quadratic time to add them up itself."""
+    terms: dict[frozenset[str], Term] = {}
+    for added, piece in pieces:
+        if piece == "0":
+            added, piece = not added, "1"
+        for term in _expanded(piece):
+            key = frozenset(factor.text for factor in term)
+            if added:
+                terms.setdefault(key, term)
+            else:
+                terms.pop(key, None)
+    return Side(tuple(sorted(terms.values(), key=len)))
+
+
+def _expanded(piece: str) -> list[Term]:
+    """The terms that one piece of a sum stands for, as ``a*b`` does for three."""
+    if piece == "1":
+        return [()]
+    if re.fullmatch(NAME, piece):
+        return [(expressions.variable(piece),)]
+    terms = []
+    for term in formulaic.Formula(f"0 + {piece}"):  # type: ignore[attr-defined]
+        factors = []
+        for factor in term.factors:
+            if factor.eval_method.value == "lookup":
+                factors.append(expressions.variable(factor.expr))
+            elif factor.eval_method.value == "python":
+                factors.append(expressions.python(factor.expr))
+            elif factor.expr != "1":
+                raise SyntaxError(f"{factor.expr} is not a variable.")
+        terms.append(tuple(factors))
+    return terms
+
+
+def _instrumented(brackets: list[tuple[bool, str]]) -> tuple[Side, Side]:
+    """The two sides of ``[d ~ z]``."""
+    added, text = brackets[0]
+    if len(brackets) > 1:
+        raise DataError("Put all the instruments in one bracket, as in [d1 + d2 ~ z1 + z2].")
+    sides = [_side(_signed(part)) for part in _split(text[1:-1], "~")] if text[-1] == "]" else []
+    if not added or len(sides) != 2 or not all(side.factors for side in sides):
+        raise DataError(f"Cannot read {spelt(text)}. {slips.INSTRUMENTS}")
+    endogenous, instruments = (Side(tuple(filter(None, side.terms))) for side in sides)
+    return endogenous, instruments
+
+
+def _bars(text: str) -> tuple[Bar, ...]:
+    bars: dict[Any, Bar] = {}
+    for bar in map(_bar, _split(text, "+")):
+        key = (frozenset(bar.groups), frozenset(bar.slope.factors if bar.slope else ()))
+        if key in bars:
+            raise DataError(f"After the bar, {bar.name} repeats {bars[key].name}. Remove one.")
+        if bar.name in RESERVED:
+            raise DataError(f"Every model has a block named {bar.name!r}. Rename the column.")
+        bars[key] = bar
+    return tuple(bars.values())
 
 
 def _bar(text: str) -> Bar:
-    name = r"(?:`[^`]+`|[^\W\d][\w.]*)"
-    found = re.fullmatch(rf"({name}(?:\s*[:^]\s*{name})*)\s*(?:\[(.+)\])?", text)
+    name = spelt(text, quote="")
+    found = re.fullmatch(rf"({NAME}(?:\s*[:^]\s*{NAME})*)\s*(?:\[(.+)\])?", text, re.DOTALL)
     if not found:
-        raise DataError(f"Cannot read {text!r} after the bar. Write g, a:b or g[x].")
-    groups = tuple(group.strip("`") for group in re.findall(name, found[1]))
-    slope = _side(formulaic.Formula(f"0 + {found[2]}")) if found[2] else None
-    return Bar(text.replace("`", ""), groups, slope)
-
-
-def _masked(pattern: str, text: str) -> str:
-    """The text with each match turned into a name of the same length."""
-    return re.sub(pattern, lambda found: "_" * len(found[0]), text)
-
-
-def _refuse_misreadings(formula: str) -> None:
-    def original(found: re.Match[str], group: int = 0) -> str:
-        return formula[slice(*found.span(group))].strip()
-
-    bare, before = _masked(r"`[^`]*`|'[^']*'|\"[^\"]*\"", formula), None
-    if re.search(r"\b(lag|diff|shift|cumsum|pct_change|rolling)\s*\(", bare):
         raise DataError(
-            "A lag or difference in a formula would cross from one individual to the next. Make "
-            'it in pandas: data["y_lag"] = data.sort_values("year").groupby("id")["y"].shift().'
+            f"Cannot read {name!r} after the bar. Write g for an effect of each level of the "
+            "column g, a:b for each cell, or g[x] for a slope of x, and join them with +."
         )
-    while bare != before:  # calls and braces are Python, and the rest is the formula language
-        bare, before = _masked(r"(?<=\w)\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\}", bare), bare
-    for power in re.finditer(rf"({NAME}|\([^()]*\))\s*(?:\*\*|\^)\s*([\d.]+)", bare):
-        # A power of a sum of names, (a + b)**2, is the usual way to ask for their interactions.
-        if not re.fullmatch(r"\(\s*[^\W\d][\w.]*(\s*[+*:]\s*[^\W\d][\w.]*)+\s*\)", power[1]):
-            raise DataError(
-                f"In a formula, {original(power)} is not a power. "
-                f"Write I({original(power, 1)}**{power[2]})."
-            )
-    for product in re.finditer(rf"(?<![\w.])(?=({NAME})\s*[*:]\s*({NAME}))", bare):
-        if (name := original(product, 1)) == original(product, 2):
-            raise DataError(f"In a formula, {name} times itself is {name}. Write I({name}**2).")
-    if arithmetic := re.match(r"([^~]*[-+*/][^~]*)~", bare):
+    groups = tuple(spelt(group, quote="") for group in _split(found[1], ":^"))
+    if len(set(groups)) < len(groups):
+        raise DataError(f"After the bar, {name} names one column twice.")
+    if not found[2]:
+        return Bar(name, groups, None)
+    several = len(_split(found[2], ",")) > 1 or found[2].strip().startswith("[")
+    slope = Side(()) if several else _side(_signed(found[2]))
+    if len(slope.terms) != 1 or not slope.factors:
         raise DataError(
-            f"The outcome must be one column. For arithmetic, write I({original(arithmetic, 1)})."
+            f"{name} must have one slope in its brackets. Write g[x] + g[z] for two, and "
+            "g[I(x - z)] for arithmetic."
         )
-    if re.search(r"(?<![\w.])\.(?![\w.])", bare):
-        raise DataError('List the regressors by name, not as ".": "y ~ " + " + ".join(names).')
-    if re.search(r"\b(Entity|Time)Effects\b", bare):
-        raise DataError("entity= gives the individual effects, and C(year) the time effects.")
+    return Bar(name, groups, slope)
 
 
-def _side(terms: Any) -> Side:
-    lookups: list[str] = []
-    mentioned: list[str] = []
-    wrapped: list[str] = []
-    dated: list[str] = []
-    functions: list[ast.expr] = []
-    for factor in (factor for term in terms for factor in term.factors):
-        if factor.eval_method.value == "lookup":
-            lookups.append(factor.expr)
-        elif factor.eval_method.value == "python":
-            nodes = list(ast.walk(ast.parse(QUOTED.sub(lambda m: f"Q({m[1]!r})", factor.expr))))
-            calls = [node for node in nodes if isinstance(node, ast.Call)]
-            functions += [call.func for call in calls]
-            in_c = [c.args[0] for c in calls if _name(c.func) == "C" and c.args]
-            for node in nodes:
-                dated += _dated(node)
-                if _name(node) and node not in functions:
-                    (wrapped if node in in_c else mentioned).append(_name(node))
-    names = tuple(INTERCEPT if str(term) == "1" else term.factors[0].expr for term in terms)
-    simple = all(len(term.factors) == 1 for term in terms) and {*names} <= {*lookups, INTERCEPT}
-    return Side(
-        terms,
-        tuple(lookups),
-        tuple(mentioned + wrapped),
-        tuple(filter(None, map(_name, functions))),
-        frozenset(wrapped),
-        frozenset(wrapped) - {*lookups, *mentioned},
-        frozenset(filter(None, dated)),
-        names if simple else None,
-        opaque=not all(map(_row_by_row, functions)),
-    )
-
-
-def _name(node: ast.AST) -> str:
-    if isinstance(node, ast.Call) and _name(node.func) == "Q":
-        return str(getattr(node.args[0], "value", ""))
-    return node.id if isinstance(node, ast.Name) else ""
-
-
-def _dated(node: ast.AST) -> list[str]:
-    """The names that this operation takes with ``.dt``, or with what looks like a year or date."""
-    parts = list(ast.iter_child_nodes(node))
-    constants = [str(part.value) for part in parts if isinstance(part, ast.Constant)]
-    if getattr(node, "attr", "") == "dt" or any(map(CALENDAR.search, constants)):
-        return [_name(part.value if isinstance(part, ast.Attribute) else part) for part in parts]
-    return []
-
-
-def _row_by_row(function: ast.expr) -> bool:
-    if isinstance(function, ast.Attribute):
-        owner = _name(function.value)
-        return isinstance(getattr(np, function.attr, 0), np.ufunc) if owner == "np" else False
-    return _name(function) in TRANSFORMS
+def _nested(factors: Iterable[Expression]) -> Iterator[Shift]:
+    for factor in factors:
+        for shift in factor.shifts:
+            yield from _nested([shift.inner])
+            yield shift

@@ -1,6 +1,5 @@
 """Columns as users hold them become plain NumPy-backed ones."""
 
-import unicodedata
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,51 +10,78 @@ from pandas.io.stata import StataMissingValue
 
 from pqr_cvx.arguments import listing, nearest
 from pqr_cvx.arrays import Array
+from pqr_cvx.data.labels import cleaned
 from pqr_cvx.errors import DataError
 
 DATES = ("datetime", "datetime64", "date", "period")
-INVISIBLE = " \t\r\n\0\u200b\ufeff"
 DECORATION = r"[\s,.%$€£'’()−]|^-|-$"  # what a spreadsheet puts in and around a number's digits
+COPY_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
 
 
-def as_frame(data: Any) -> pd.DataFrame:
-    """A pandas frame that later edits to the user's own do not reach."""
-    if isinstance(data, pd.DataFrame):
-        copy_on_write = int(pd.__version__.partition(".")[0]) >= 3
-        return data.copy(deep=not copy_on_write)
-    other = nw.from_native(data, eager_only=True, pass_through=True)
-    if not isinstance(other, nw.DataFrame):
-        raise DataError(f"data must be a pandas or polars DataFrame, not {type(data).__name__}.")
-    return pd.DataFrame({name: _converted(other[name]) for name in other.columns})
+class Frame:
+    """The user's table, out of reach of later edits. A column is converted only when it is read."""
+
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, pd.DataFrame):
+            self.table: Any = data.copy(deep=not COPY_ON_WRITE)
+            self.index: pd.Index = self.table.index
+            names = [*data.columns.tolist(), *(n for n in data.index.names if n is not None)]
+        else:
+            other = nw.from_native(data, eager_only=True, pass_through=True)
+            if not isinstance(other, nw.DataFrame):
+                kind = type(data).__name__
+                raise DataError(f"data must be a pandas or polars DataFrame, not {kind}.")
+            self.table, self.index = other.clone().to_native(), pd.RangeIndex(len(other))
+            names = other.columns
+        self.names: dict[Hashable, None] = dict.fromkeys(names)  # columns, then index levels
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+
+def column(frame: Frame, name: Hashable) -> pd.Series:
+    """A column, or failing that an index level."""
+    if not isinstance(name, Hashable):
+        raise DataError(f"Give the name of a column, not a {type(name).__name__}.")
+    if name not in frame.names:
+        known = listing(map(repr, frame.names)) if frame.names else "none"
+        hint = nearest(name, frame.names) or f" It has {known}."
+        raise DataError(f"The data has no column {name!r}.{hint}")
+    if not isinstance(frame.table, pd.DataFrame):
+        other = nw.from_native(frame.table, eager_only=True).get_column(str(name))
+        return pd.Series(_converted(other), name=name)
+    if name in frame.table.columns:
+        values = frame.table[name]
+    else:
+        values = pd.Series(frame.index.get_level_values(name), name=name)  # type: ignore[arg-type]
+    if values.ndim > 1:
+        raise DataError(f"The data has several columns named {name!r}.")
+    if isinstance(values.dtype, pd.ArrowDtype) and hasattr(values.dtype.pyarrow_dtype, "ordered"):
+        return pd.Series(_decoded(values.array.__arrow_array__()), name=name)
+    return _without_stata_codes(values) if values.dtype == object else values
 
 
 def _converted(values: nw.Series[Any]) -> Any:
     """Another library's column, without needing pyarrow."""
-    if isinstance(values.dtype, nw.Enum):
-        return pd.Categorical(values.to_numpy(), list(values.dtype.categories), ordered=True)
-    if values.dtype.is_integer() and values.null_count():  # as floats, long ids would merge
+    dtype = values.dtype
+    if dtype.is_nested():
+        raise DataError(f"{values.name} must hold one value in each row, not a {dtype}.")
+    if isinstance(dtype, nw.Enum):
+        return pd.Categorical(values.to_numpy(), list(dtype.categories), ordered=True)
+    if dtype == nw.Categorical and values.implementation.is_pyarrow():
+        return _decoded(values.to_native())
+    if dtype in (nw.Int128, nw.UInt128):  # NumPy has no such type
+        return np.array(values.to_list(), object)
+    if dtype.is_integer() and values.null_count():  # as floats, long ids would merge
         return pd.arrays.IntegerArray(values.fill_null(0).to_numpy(), values.is_null().to_numpy())
     return values.to_numpy()
 
 
-def names(frame: pd.DataFrame) -> list[Hashable]:
-    return [*frame.columns.tolist(), *(name for name in frame.index.names if name is not None)]
-
-
-def column(frame: pd.DataFrame, name: Hashable) -> pd.Series:
-    """A column, or failing that an index level."""
-    if not isinstance(name, Hashable):
-        raise DataError(f"Give the name of a column, not a {type(name).__name__}.")
-    if name in frame.columns:
-        values = frame[name]
-        if values.ndim > 1:
-            raise DataError(f"The data has several columns named {name!r}.")
-        return _without_stata_codes(values) if values.dtype == object else values
-    if name is not None and name in frame.index.names:
-        return pd.Series(frame.index.get_level_values(name), name=name)  # type: ignore[arg-type]
-    known = names(frame)
-    hint = nearest(name, known) or f" It has {listing(map(repr, known)) if known else 'none'}."
-    raise DataError(f"The data has no column {name!r}.{hint}")
+def _decoded(dictionary: Any) -> Any:
+    """An Arrow dictionary column. Unless it is ordered, its own order is only that of the rows."""
+    if dictionary.type.ordered:
+        return dictionary.to_pandas().array
+    return pd.Categorical(dictionary.cast(dictionary.type.value_type).to_pylist())
 
 
 def _without_stata_codes(values: pd.Series) -> pd.Series:
@@ -66,32 +92,6 @@ def _without_stata_codes(values: pd.Series) -> pd.Series:
     return values.mask(coded) if coded.any() else values
 
 
-def labels(values: pd.Series) -> pd.Series:
-    """A column of ids or categories, in which no label is spelt in two ways.
-
-    Blank text, as Stata writes a missing string, is missing.
-    """
-    if values.dtype.kind not in "OU":
-        return values
-    declared = isinstance(values.dtype, pd.CategoricalDtype)
-    first: dict[str, Any] = {}
-    blanks, levels = [], values.unique()
-    for level in levels[~pd.isna(levels)].tolist():
-        key = unicodedata.normalize("NFKC", str(level)).strip(INVISIBLE)
-        if not key:
-            blanks.append(level)
-            continue
-        key = key if declared else key.casefold().removesuffix(".")
-        if (other := first.setdefault(key, level)) is not level:
-            raise DataError(
-                f"{values.name} holds both {other!a} and {level!a}, which would count as different."
-                " Give them one spelling and type."
-                + " If they do differ, use .astype('category')."
-                * (not declared)
-            )
-    return values.mask(values.isin(blanks)) if blanks else values
-
-
 def plain(values: pd.Series, categorical: bool = False) -> Any:
     """Floats for numbers of any dtype, days since 1970 for dates, or else a Categorical.
 
@@ -99,13 +99,15 @@ def plain(values: pd.Series, categorical: bool = False) -> Any:
     """
     dtype = values.dtype
     if isinstance(dtype, pd.CategoricalDtype):
-        return labels(values).array
+        return cleaned(values).array
     if categorical and dtype.kind == "M":
         dated = pd.Categorical(values.astype(object))
         return dated.rename_categories(lambda date: str(date).removesuffix(" 00:00:00"))
+    if categorical and isinstance(dtype, np.dtype) and dtype.kind in "iu":
+        return pd.Categorical(values)
     if categorical:
         whole = dtype.kind in "fO" and _is_whole(values)
-        return pd.Categorical((values.astype("Int64") if whole else labels(values)).astype(object))
+        return pd.Categorical((values.astype("Int64") if whole else cleaned(values)).astype(object))
     if dtype.kind in "iufb":
         return values.to_numpy(float) if isinstance(dtype, np.dtype) else _floats(values)
     if dtype.kind == "c":
@@ -117,6 +119,8 @@ def plain(values: pd.Series, categorical: bool = False) -> Any:
         return _floats(since / pd.Timedelta(days=1))
     if kind in ("timedelta", "timedelta64"):
         return _floats(pd.to_timedelta(values.astype(object)) / pd.Timedelta(days=1))
+    if kind in ("mixed", "unknown-array"):
+        cleaned(values)  # refuses lists
     codes, levels = pd.factorize(values.astype(object))
     is_text = np.array([isinstance(level, str) for level in levels], bool)
     if not is_text.any():
@@ -132,7 +136,7 @@ def plain(values: pd.Series, categorical: bool = False) -> Any:
             f"{levels[odd if odd.any() else is_text][0]!r}. Convert it with pandas.to_numeric, "
             f"or write C({values.name}) if its values are categories."
         )
-    return pd.Categorical(labels(values).astype(object))
+    return pd.Categorical(cleaned(values).astype(object))
 
 
 def contents(values: pd.Series) -> str:
@@ -153,32 +157,3 @@ def _is_whole(values: pd.Series) -> bool:
         return False
     floats = seen.to_numpy(float)
     return bool((np.abs(floats) < 2**53).all() and (floats % 1 == 0).all())
-
-
-def codes(values: pd.Series, keep: Array, ordered: bool = False) -> tuple[Array, pd.Index]:
-    """The kept rows' positions among the sorted labels that occur, and those labels.
-
-    For periods (``ordered``), categories keep their own order and numbers held as text sort as
-    numbers.
-    """
-    dtype = values.dtype
-    raw: Any = values.to_numpy() if isinstance(dtype, np.dtype) else values.array
-    if isinstance(dtype, pd.CategoricalDtype) and not (ordered and dtype.ordered):
-        raw = np.asarray(raw)
-    found, seen = pd.factorize(raw[keep], sort=True)
-    index = pd.Index(seen, name=values.name)
-    if ordered and index.inferred_type == "string" and not getattr(dtype, "ordered", False):
-        numbers = pd.to_numeric(index.to_numpy(), errors="coerce")
-        if not np.isnan(numbers).any():
-            order = np.argsort(numbers)
-            return np.argsort(order)[found], index[order]
-    return found, index
-
-
-def chronological(periods: pd.Index) -> bool:
-    """Whether sorted periods are in order of time, as "10/1/2020" and "9/1/2020" are not."""
-    if isinstance(periods, pd.CategoricalIndex) or periods.inferred_type != "string":
-        return True
-    text = periods.to_series()
-    year_first = text.str.fullmatch(r"\d{4}(\D{1,2}\d+)+").all() and text.str.len().nunique() == 1
-    return bool(year_first or pd.to_numeric(text, errors="coerce").notna().all())

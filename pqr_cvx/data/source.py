@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx.arrays import Array
+from pqr_cvx.data.frame import Frame
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +38,12 @@ class Factor:
 class Source:
     """The used rows of the user's frame, sorted by individual."""
 
-    frame: pd.DataFrame
+    frame: Frame
     positions: Array  # each row's position in the frame
     X: Any  # the design in the user's units: an array, or CSR if it is mostly dummies and wide
-    basis: Any  # T, stored like X: the scaled design is X T, and the user's coefficients are T b
+    basis: (
+        Any  # T: the scaled design is X T, and coefficients are T b. CSR if X is, or is very wide
+    )
     terms: tuple[str, ...]
     intercept: bool
     entity: Array  # each row's individual

@@ -1,0 +1,99 @@
+"""Columns of ids, periods and categories, as codes into sorted labels."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.errors import DataError
+
+INVISIBLE = " \t\r\n\0\u200b\ufeff"
+
+
+class Coded(NamedTuple):
+    codes: Array  # each row's position among the labels, or -1 where it is missing
+    labels: pd.Index
+
+    def at(self, rows: Array) -> "Coded":
+        """These rows, none of them missing, with only the labels that they use."""
+        codes = self.codes[rows]
+        used = np.bincount(codes, minlength=len(self.labels)) > 0
+        if used.all():
+            return Coded(codes, self.labels)
+        return Coded((np.cumsum(used) - 1)[codes], self.labels[used])
+
+
+def cleaned(values: pd.Series) -> pd.Series:
+    """A column of ids or categories, in which no label is spelt in two ways.
+
+    Blank text, as Stata writes a missing string, is missing.
+    """
+    if values.dtype.kind not in "OU":
+        return values
+    declared = isinstance(values.dtype, pd.CategoricalDtype)
+    first: dict[str, Any] = {}
+    blanks = []
+    for level in _distinct(values):
+        key = unicodedata.normalize("NFKC", str(level)).strip(INVISIBLE)
+        if not key:
+            blanks.append(level)
+            continue
+        key = key if declared else key.casefold().removesuffix(".")
+        if (other := first.setdefault(key, level)) is not level:
+            otherwise = "" if declared else " If they do differ, use .astype('category')."
+            raise DataError(
+                f"{values.name} holds both {other!a} and {level!a}, which would count as different."
+                f" Give them one spelling and type.{otherwise}"
+            )
+    return values.mask(values.isin(blanks)) if blanks else values
+
+
+def _distinct(values: pd.Series) -> list[Any]:
+    try:
+        # pandas compares Python's strings only up to the first NUL.
+        if values.dtype == object or getattr(values.dtype, "storage", "") == "python":
+            return list(dict.fromkeys(values.dropna().tolist()))
+        return values.dropna().unique().tolist()
+    except (TypeError, NotImplementedError):
+        raise DataError(f"{values.name} must hold one value in each row, not a list.") from None
+
+
+def coded(values: pd.Series, ordered: bool = False) -> Coded:
+    """Each row's position among the sorted labels that occur.
+
+    If ``ordered``, as periods are, ordered categories keep their order, and numbers held as text
+    sort as numbers.
+    """
+    values = cleaned(values)
+    dtype = values.dtype
+    declared = ordered and getattr(dtype, "ordered", False)
+    raw: Any = values.to_numpy() if isinstance(dtype, np.dtype) else values.array
+    codes, seen = pd.factorize(raw)
+    if isinstance(dtype, pd.CategoricalDtype) and not declared:
+        seen = np.asarray(seen)
+    ranks, seen = pd.factorize(seen, sort=True)
+    labels = pd.Index(seen, name=values.name)
+    if ordered and not declared and labels.inferred_type == "string":
+        numbers = pd.to_numeric(labels.to_numpy(), errors="coerce")
+        if not np.isnan(numbers).any():
+            order = np.argsort(numbers)
+            ranks, labels = np.argsort(order)[ranks], labels[order]
+    return Coded(np.append(ranks, -1)[codes], labels)
+
+
+def cells(parts: Sequence[Coded]) -> Coded:
+    """The combinations that occur of several complete columns' labels, sorted."""
+    if len(parts) == 1:
+        return parts[0]
+    codes = parts[0].codes
+    for part in parts[1:]:  # numbering the cells afresh each time prevents overflow
+        codes = pd.factorize(codes * len(part.labels) + part.codes, sort=True)[0]
+    example = np.empty(codes.max() + 1, int)
+    example[codes] = np.arange(len(codes))
+    levels: Any = [part.labels for part in parts]
+    positions: Any = [part.codes[example] for part in parts]
+    names = [part.labels.name for part in parts]
+    return Coded(codes, pd.MultiIndex(levels, positions, names=names, verify_integrity=False))

@@ -1,0 +1,124 @@
+"""How much rounding error the data carry, so that collinearity is judged at their own precision.
+
+Single-precision values often arrive as doubles, or as the digits that were printed from them.
+Errors here are relative, as a ratio of root mean squares, until the last step.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.data import matrices
+from pqr_cvx.data.encoding import Encoder
+from pqr_cvx.data.evaluation import Categories, Transform, Values
+from pqr_cvx.errors import DataError
+
+LOOKED_AT = 500  # rows of each variable, or fewer if there are thousands of variables
+SHORT, LONG = 6, 12  # digits: a shorter number is taken as exact, and a longer one as unrounded
+PARSED = 1e-12  # the relative error that reading a number from text may add
+
+
+def of_design(
+    X: Any, encoder: Encoder, values: Values, rows: Array, known: Mapping[str, float]
+) -> Array:
+    """The rounding error in each column of X, as a root mean square in the user's units."""
+    errors = of_variables(values, rows) | {name: known[name] for name in values if name in known}
+    if not any(errors.values()):
+        return np.zeros(X.shape[1])
+    for text, transform in encoder.transforms.items():
+        errors[text] = carried(transform, encoder.recoded(values), rows, errors)
+    squares = [sum(errors.get(f.text, 0.0) ** 2 for f in term) for term in encoder.origins]
+    return np.sqrt(squares * matrices.sums_of_squares(X) / len(rows))
+
+
+def of_variables(values: Values, rows: Array) -> dict[str, float]:
+    """The relative error of each variable that went through single precision."""
+    names = [name for name, variable in values.items() if isinstance(variable, np.ndarray)]
+    if not names:
+        return {}
+    some = _spaced(rows, max(30, min(LOOKED_AT, 500_000 // len(names))))
+    sizes = np.abs([values[name][some] for name in names])
+    sizes[~((sizes > 1e-37) & (sizes < 1e38))] = 0  # beyond single precision's range, or missing
+    with np.errstate(all="ignore"):
+        errors = _relative(sizes)
+    return {name: float(error) for name, error in zip(names, errors, strict=True) if error}
+
+
+def _relative(sizes: Array) -> Array:
+    """The relative error of each row of absolute values."""
+    single = sizes.astype(np.float32)
+    distance = np.abs(sizes - single) - PARSED * sizes
+    errors = np.zeros(len(sizes))
+    whole = ((sizes == np.floor(sizes)) & (sizes < 2**24)).all(axis=1)
+    suspect = ~whole & (distance <= 10.0**-SHORT * sizes).all(axis=1)
+    leading = 10 ** np.floor(np.log10(np.where(sizes > 0, sizes, 1)))  # the first digit's unit
+    held = (distance <= 0).all(axis=1)
+    suspect &= held | _has_digits(sizes / leading, LONG).all(axis=1)
+    if not suspect.any():
+        return errors
+    sizes, single, distance, leading, held = (
+        each[suspect] for each in (sizes, single, distance, leading, held)
+    )
+    digits = np.full(sizes.shape, LONG)
+    for count in range(LONG - 1, SHORT - 1, -1):
+        digits[_has_digits(sizes / leading, count)] = count
+    printed = (distance <= leading * 10.0 ** (1 - digits) / 2).all(axis=1)
+    few_bits = held & (np.frexp(sizes)[0] * 2**18 % 1 == 0).all(axis=1)  # as 1980.125 has
+    rounded = (held | printed) & ~few_bits & (digits.max(axis=1) > SHORT)
+    last_digit = np.where(held[:, None], 0, leading * 10.0 ** (1 - digits.max(axis=1)[:, None]))
+    variance = (np.spacing(single).astype(float) ** 2 + last_digit**2) * (sizes > 0) / 12
+    errors[suspect] = rounded * np.sqrt(variance.sum(axis=1) / (sizes**2).sum(axis=1))
+    return errors
+
+
+def _has_digits(mantissas: Array, count: int) -> Array:
+    """Whether numbers from 1 to 10 end within ``count`` digits."""
+    shifted = mantissas * 10.0 ** (count - 1)
+    return np.abs(shifted - np.round(shifted)) <= np.minimum(PARSED * shifted, 0.01)
+
+
+def carried(
+    transform: Transform, values: Values, rows: Array, errors: Mapping[str, float]
+) -> float:
+    """An expression's relative error, found by moving its variables by theirs."""
+    names = [name for name in values if name in transform.expression.names]
+    if not any(errors.get(name) for name in names):
+        return 0.0
+    some, rng = _spaced(rows, LOOKED_AT), np.random.default_rng(0)
+    still = {name: values[name][some] for name in names}
+    moved = still | {
+        name: still[name] * (1 + errors[name] * rng.choice([-1, 1], len(some)))
+        for name in names
+        if errors.get(name) and isinstance(still[name], np.ndarray)
+    }
+    try:
+        results = [transform.run(each, np.arange(len(some))) for each in (still, moved)]
+    except DataError:  # moved out of its domain, as past a spline's last knot
+        return max(errors.get(name, 0.0) for name in names)
+    if any(isinstance(result, Categories) for result in results):
+        return 0.0
+    before, after = (np.array(list(result.values())) for result in results)  # type: ignore[operator]
+    with np.errstate(all="ignore"):
+        size, change = _size(before), np.abs(after - before)
+        # A row that jumps has crossed a threshold, as in x > 0.5, which says nothing of the rest.
+        return _size(np.where(change < 0.01 * size, change, 0)) / size if size else 0.0
+
+
+def magnified(levels: Array, differences: Array) -> float:
+    """What taking differences multiplies a relative error by."""
+    size = _size(differences)
+    return np.sqrt(2) * _size(levels) / size if size else 0.0
+
+
+def _size(values: Array) -> float:
+    finite = values[np.isfinite(values)]
+    return float(np.sqrt(np.mean(finite**2))) if len(finite) else 0.0
+
+
+def _spaced(rows: Array, count: int) -> Array:
+    """Rows spread over the sample, at steps that do not keep time with a panel's periods."""
+    if len(rows) <= count:
+        return rows
+    return rows[(np.arange(count) * (np.sqrt(5) - 1) / 2 % 1 * len(rows)).astype(int)]
