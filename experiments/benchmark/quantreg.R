@@ -1,4 +1,4 @@
-# Times quantreg's solver, and nothing else, on problems that speed_peers.py writes to a folder.
+# Times quantreg's solver, and nothing else, on problems that quantreg.py writes to a folder.
 # Prints the seconds and the objective of each problem.
 suppressMessages({
   library(quantreg)
@@ -25,15 +25,16 @@ fastest <- function(repeats, solve) {
 
 check_loss <- function(residuals, tau) sum(residuals * (tau - (residuals < 0)))
 
-# One block of rows for each quartile, then one median row for each effect: |2 lam a| / 2.
-panel <- function(y, X, id, lam, repeats) {
-  taus <- c(0.25, 0.5, 0.75)
-  w <- c(0.25, 0.5, 0.25)
+# One block of rows for each quantile, then one median row for each effect: |2 lam a| / 2.
+panel <- function(y, X, id, firm, lam, repeats, K) {
+  taus <- if (K == 1) 0.5 else c(0.25, 0.5, 0.75)
+  w <- if (K == 1) 1 else c(0.25, 0.5, 0.25)
+  X <- cbind(Matrix(X, sparse = TRUE), sparseMatrix(seq_along(y), firm, x = 1)[, -1, drop = FALSE])
   n <- max(id)
   owner <- sparseMatrix(seq_along(y), id, x = 1)
   design <- rbind(
-    cbind(kronecker(Diagonal(x = w), Matrix(X, sparse = TRUE)), kronecker(w, owner)),
-    cbind(Matrix(0, n, 3 * ncol(X), sparse = TRUE), Diagonal(n, 2 * lam))
+    cbind(kronecker(Diagonal(x = w), X), kronecker(w, owner)),
+    cbind(Matrix(0, n, K * ncol(X), sparse = TRUE), Diagonal(n, 2 * lam))
   )
   rows <- as(as(design, "CsparseMatrix"), "RsparseMatrix")
   csr <- new("matrix.csr", ra = rows@x, ja = rows@j + 1L, ia = rows@p + 1L, dimension = dim(rows))
@@ -41,7 +42,8 @@ panel <- function(y, X, id, lam, repeats) {
   outcome <- c(w %x% y, rep(0, n))
   rhs <- as.vector(crossprod(design, 1 - tau))
   # The default work space is too small for a wide design.
-  control <- list(tmpmax = 6 * ncol(design) + (3 * ncol(X))^2)
+  room <- 6 * ncol(design) + (K * ncol(X))^2
+  control <- list(tmpmax = room, nnzlmax = 4 * length(rows@x) + room, nsubmax = 4 * length(rows@x) + room)
   fit <- fastest(repeats, function() rq.fit.sfn(csr, outcome, rhs = rhs, control = control))
   c(fit$seconds, check_loss(outcome - as.vector(design %*% fit$coefficients), tau))
 }
@@ -52,14 +54,14 @@ pooled <- function(y, X, repeats) {
 }
 
 set.seed(1)
-problems <- read_matrix("problems") # the data's number, lambda (NaN if pooled), repeats
+problems <- read_matrix("problems") # the data's number, lambda (NaN if pooled), repeats, K
 for (k in seq_len(nrow(problems))) {
-  data <- read_matrix(problems[k, 1]) # id, y, X
-  X <- data[, -(1:2), drop = FALSE]
+  data <- read_matrix(problems[k, 1]) # id, firm, y, X
+  X <- data[, -(1:3), drop = FALSE]
   result <- if (is.na(problems[k, 2])) {
-    pooled(data[, 2], X, problems[k, 3])
+    pooled(data[, 3], X, problems[k, 3])
   } else {
-    panel(data[, 2], X, data[, 1], problems[k, 2], problems[k, 3])
+    panel(data[, 3], X, data[, 1], data[, 2], problems[k, 2], problems[k, 3], problems[k, 4])
   }
   cat(sprintf("%.17g", result), "\n")
 }
