@@ -98,7 +98,8 @@ def _reproduce(name: str, args: argparse.Namespace) -> None:
     print(f"{name}: {STUDIES[name][0]}", flush=True)
     checkpoint = args.checkpoint / name if args.checkpoint else None
     study = Study(folder, args.quick, args.reps, args.seed or 0, args.jobs or -1, checkpoint)
-    importlib.import_module(f"pqr_cvx.experiments.{name}").run(study)
+    package = "benchmark" if name == "speed" else name
+    importlib.import_module(f"pqr_cvx.experiments.{package}").run(study)
     written = sorted(p.name for p in folder.iterdir() if p.stat().st_mtime_ns != before.get(p))
     seconds = time.perf_counter() - start
     print(f"  wrote to {folder} in {seconds:.1f} s: {', '.join(written)}", flush=True)

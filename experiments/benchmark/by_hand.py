@@ -55,9 +55,7 @@ def rows(quick: bool) -> Iterator[Row]:
     # Each timing drops another man, so that our side too compiles its penalty every time.
     models = (inputs.wage_model(wages[8 * men :]) for men in range(1, 100))
     for name, penalty, by_hand, solver in cases[: 2 if quick else None]:
-        timings = [
-            fastest(partial(next(models).fit, penalty, solver=solver), 1) for _ in range(3)
-        ]
+        timings = [fastest(partial(next(models).fit, penalty, solver=solver), 1) for _ in range(3)]
         ours, fit = min(timings, key=lambda timing: timing[0])
         theirs = partial(_solve, fit.panel, by_hand, solver)
         peer, objective = min(fastest(partial(theirs, form)) for form in ("pos", "split"))

@@ -25,7 +25,7 @@ def _from_frames(n: int) -> Iterator[Job]:
     formula, data = inputs.synthetic(n, 10, 5)
     data["firm"] = np.random.default_rng(0).integers(n // 5, size=len(data))
     indexed, X = data.set_index(["id", "t"]), data.filter(like="x")
-    full, size, taus = formula.replace("~", "~ 1 +"), f"{10 * n:,} rows", [0.25, 0.5, 0.75]
+    full, size = formula.replace("~", "~ 1 +"), f"{10 * n:,} rows"
 
     def least_squares(model: Any, bar: str = "") -> Call:
         return lambda: model(formula + bar, data, "id", "t").fit().asymptotic("iid")
@@ -56,9 +56,9 @@ def _from_frames(n: int) -> Iterator[Job]:
     )
     yield Job(
         f"Quantiles via moments, {size}",
-        lambda: pq.LocationScale(formula, data, "id", quantiles=taus).fit().asymptotic(),
+        lambda: pq.LocationScale(formula, data, "id").fit().asymptotic(),
         "statspai",
-        lambda m: m.mmqreg(data, y="y", x=list(X), absorb="id", quantiles=taus, cluster="id"),
+        lambda m: m.mmqreg(data, y="y", x=list(X), absorb="id", cluster="id"),
     )
 
 
@@ -79,7 +79,11 @@ def _large(quick: bool) -> Iterator[Job]:
 
     N, p = (100, 200) if quick else (1000, 2000)
     long_formula, wide = inputs.wide(N, p)
-    W, outcome, model = wide.drop(columns="y").to_numpy(), wide.y.to_numpy(), pq.QuantReg(long_formula, wide)
+    W, outcome, model = (
+        wide.drop(columns="y").to_numpy(),
+        wide.y.to_numpy(),
+        pq.QuantReg(long_formula, wide),
+    )
     top = np.abs(W.T @ np.sign(outcome - np.median(outcome))).max() / 2  # every slope is zero here
     lams = np.geomspace(top, top / 10, 50)
     yield Job(

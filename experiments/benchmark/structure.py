@@ -68,4 +68,9 @@ def _pairs(quick: bool) -> Iterator[tuple[str, Call, str, Call]]:
 def rows(quick: bool) -> Iterator[Row]:
     for work, harder, against, plain in _pairs(quick):
         seconds, base = fastest(harder)[0], fastest(plain)[0]
-        yield {"work": work, "seconds": seconds, "against": against, "times as long": seconds / base}
+        yield {
+            "work": work,
+            "seconds": seconds,
+            "against": against,
+            "times as long": seconds / base,
+        }

@@ -40,7 +40,9 @@ class Canay(Estimator):
         context: Mapping[str, Any] | None = None,
     ) -> None:
         shared: dict[str, Any] = {"weights": weights, "drop_absorbed": drop_absorbed}
-        super().__init__(formula, data, entity, time, quantiles=quantiles, context=context, **shared)
+        super().__init__(
+            formula, data, entity, time, quantiles=quantiles, context=context, **shared
+        )
 
     def estimate(self, panel: Panel) -> Estimate:
         """Both steps."""

@@ -98,7 +98,11 @@ def _cause(sample: Sample, program: Program, found: Relations) -> str:
     """Which effects absorb these terms, as the start of a sentence that ends with their names."""
     terms, panel = np.array(program.panel.terms), program.panel
     culprits = next(
-        ([b] for b in program.free if np.isin(found.dependent, rank.relations(panel, [b]).dependent).all()),
+        (
+            [b]
+            for b in program.free
+            if np.isin(found.dependent, rank.relations(panel, [b]).dependent).all()
+        ),
         program.free,
     )
     names = [str(sample.entity) if b.name == EFFECTS else b.name for b in culprits]

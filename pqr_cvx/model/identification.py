@@ -140,7 +140,9 @@ def _least_squares_blocks(program: Program, values: Values) -> None:
         _add(values, _redistribution(Absorber(own), each))
     if len(program.free) > max(len(own), 1):
         means = {
-            b.name: values[b.name][:, None] if b.shared else values[b.name] @ program.loss.weights[:, None]
+            b.name: values[b.name][:, None]
+            if b.shared
+            else values[b.name] @ program.loss.weights[:, None]
             for b in program.free
         }
         _add(values, _redistribution(Absorber(program.free), means))

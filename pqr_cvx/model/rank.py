@@ -130,7 +130,9 @@ def _by_gram(panel: Panel, absorber: Absorber, order: list[int]) -> Relations:
     null[pivots[rank:] - 1, np.arange(null.shape[1])] = 1
     if null.size:
         head = U[:rank, :rank]
-        null[pivots[:rank] - 1] = -linalg.solve_triangular(head, U[:rank, rank:], check_finite=False)
+        null[pivots[:rank] - 1] = -linalg.solve_triangular(
+            head, U[:rank, rank:], check_finite=False
+        )
     dependent = np.zeros(null.shape[1], int)
     for k, vector in enumerate(null.T):  # solve each relation for its last term
         vector[np.abs(vector) < 1e-7 * np.abs(vector).max()] = 0

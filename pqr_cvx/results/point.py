@@ -177,7 +177,9 @@ class PointEstimates:
         left = panel.weights @ loss.pointwise(self.estimate.residuals(panel))
         total = panel.weights @ loss.pointwise(panel.y[:, None] - null)
         floor = panel.weights.sum() * loss.least()
-        return pd.Series(1 - (left - floor) / np.where(total > floor, total - floor, np.nan), loss.labels)
+        return pd.Series(
+            1 - (left - floor) / np.where(total > floor, total - floor, np.nan), loss.labels
+        )
 
     @property
     def _predicts(self) -> bool:
@@ -203,7 +205,9 @@ class PointEstimates:
         resting[[b.anchor for b in model.effect_blocks if b.anchor is not None]] = False
         return [term for term, rests in zip(self.panel.terms, resting, strict=True) if rests]
 
-    def plot_effects(self, bins: Any = 40, ax: "Axes | None" = None, *, on: str = EFFECTS) -> "Axes":
+    def plot_effects(
+        self, bins: Any = 40, ax: "Axes | None" = None, *, on: str = EFFECTS
+    ) -> "Axes":
         """A histogram of the individual effects, or of the block named by ``on``."""
         block, values = self._block(on)
         ax = plots.histogram(pd.DataFrame(self._labelled(block, values)), bins, ax)

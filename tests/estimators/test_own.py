@@ -23,7 +23,9 @@ def fitted(data):
 
 def test_it_matches_the_same_steps_taken_on_frames():
     data = DESIGN.draw(0)
-    each = [pq.QuantReg("y ~ x", d, quantiles=0.3).fit().fitted_values for _, d in data.groupby("id")]
+    each = [
+        pq.QuantReg("y ~ x", d, quantiles=0.3).fit().fitted_values for _, d in data.groupby("id")
+    ]
     expected = pq.PanelLS("q ~ x", data.assign(q=np.vstack(each)), "id").fit()
     assert_allclose(fitted(data).params[0.3], expected.params["mean"], atol=1e-5)
 

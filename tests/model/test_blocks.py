@@ -109,7 +109,9 @@ def test_least_squares_matches_pyfixest(wages):
     unbalanced = wages[(wages.nr + wages.year) % 5 > 0].copy()
     unbalanced["job"] = unbalanced.filter(regex=r"^occ\d").to_numpy().argmax(axis=1)
     fit = pq.PanelLS("lwage ~ union + married + hours | nr + year + job", unbalanced).fit()
-    assert_allclose(fit.params["mean"][1:], [0.0872634187, 0.0615042654, -0.000125836911], rtol=1e-6)
+    assert_allclose(
+        fit.params["mean"][1:], [0.0872634187, 0.0615042654, -0.000125836911], rtol=1e-6
+    )
 
 
 def test_every_solver_reports_the_same_normalised_values():

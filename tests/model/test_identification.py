@@ -99,7 +99,9 @@ def test_columns_collinear_to_single_precision_are_collinear(kind):
     with pytest.raises(pq.DataError, match=r"nominal: constant, or collinear.*real and nominal"):
         kind(formula, spending(), "id").fit()
     fit = kind(formula, spending(), "id", drop_absorbed=True).fit()
-    assert_allclose(fit.params, kind("y ~ C(year) + real", spending(), "id").fit().params, atol=1e-6)
+    assert_allclose(
+        fit.params, kind("y ~ C(year) + real", spending(), "id").fit().params, atol=1e-6
+    )
 
 
 def test_powers_of_the_year_are_not_collinear():
@@ -130,7 +132,9 @@ def wide(N=60, p=150):
     rng = np.random.default_rng(2)
     data = pd.DataFrame(rng.normal(size=(N, p))).add_prefix("x")
     formula = "y ~ " + " + ".join(data)
-    return formula, data.assign(y=3 * data.x0 - 2 * data.x1 + rng.normal(size=N) / 2, id=data.index // 6)
+    return formula, data.assign(
+        y=3 * data.x0 - 2 * data.x1 + rng.normal(size=N) / 2, id=data.index // 6
+    )
 
 
 @pytest.mark.parametrize("solver", ["structured", "clarabel", "highs"])
@@ -177,7 +181,9 @@ def test_many_dummies_are_judged_as_a_few_are():
 
 
 def test_the_summary_says_what_is_weighted_not_unique_or_too_extreme(wages, panel):
-    assert dict(pq.PanelQR("y ~ x", panel, "id", weights="w").fit().summary().facts)["Weights"] == "w"
+    assert (
+        dict(pq.PanelQR("y ~ x", panel, "id", weights="w").fit().summary().facts)["Weights"] == "w"
+    )
     even = pd.DataFrame({"d": [0, 0, 0, 1, 1], "y": [0.0, 1, 2, 3, 9]})
     for solver in ("structured", "clarabel", "highs"):
         text = str(pq.QuantReg("y ~ d", even).fit(solver=solver).summary())
