@@ -16,8 +16,11 @@ from pqr_cvx.errors import (
 from pqr_cvx.estimators.base import Estimator
 from pqr_cvx.estimators.canay import Canay
 from pqr_cvx.estimators.grouped import GroupedQR
+from pqr_cvx.estimators.instrumental import InstrumentalQR
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
+from pqr_cvx.estimators.location_scale import LocationScale
 from pqr_cvx.estimators.quantile import PanelQR, QuantReg
+from pqr_cvx.estimators.unconditional import UnconditionalQR
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference.hypotheses import TestResult
 from pqr_cvx.model.losses import Check, CustomLoss, Expectile, Loss, Smoothed, Squared
@@ -26,6 +29,8 @@ from pqr_cvx.model.program import Variables
 from pqr_cvx.report.tables import Table
 from pqr_cvx.results.compare import plot, table
 from pqr_cvx.results.grouped import GroupedResult
+from pqr_cvx.results.instrumental import InstrumentalResult
+from pqr_cvx.results.location_scale import LocationScaleResult
 from pqr_cvx.results.result import Result
 from pqr_cvx.results.sequences import Choice, Path, Sweep
 
@@ -48,6 +53,10 @@ __all__ = [
     "GroupedQR",
     "GroupedResult",
     "InferenceError",
+    "InstrumentalQR",
+    "InstrumentalResult",
+    "LocationScale",
+    "LocationScaleResult",
     "Loss",
     "Panel",
     "PanelLS",
@@ -66,6 +75,7 @@ __all__ = [
     "Sweep",
     "Table",
     "TestResult",
+    "UnconditionalQR",
     "Variables",
     "datasets",
     "plot",

@@ -37,6 +37,12 @@ def share(name: str, value: float) -> float:
     return value
 
 
+def bandwidth(value: float | None) -> float | None:
+    if value is None or (isinstance(value, Real) and value is not True and 0 < value < np.inf):
+        return value
+    raise DataError(f"bandwidth must be a positive number in the units of y, not {value!r}.")
+
+
 def choice(name: str, value: Any, options: Sequence[Any]) -> None:
     if value not in options:
         raise DataError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")

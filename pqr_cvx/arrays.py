@@ -16,6 +16,17 @@ def median(values: Array) -> float:
     return float(parted[half] if len(values) % 2 else (parted[half] + parted[:half].max()) / 2)
 
 
+def quantiles(values: Array, weights: Array, taus: Array) -> Array:
+    """Weighted sample quantiles. Where several values would do, their midpoint."""
+    if weights.min() == weights.max():
+        ordered, reached = np.sort(values), np.arange(1, len(values) + 1)
+    else:
+        order = np.argsort(values)
+        ordered, reached = values[order], np.cumsum(weights[order])
+    low, high = (np.searchsorted(reached, taus * reached[-1] * x) for x in (1 - 1e-12, 1 + 1e-12))
+    return (ordered[low] + ordered[high]) / 2
+
+
 def typical_size(deviations: Array) -> float:
     """The median of the nonzero absolute values: a scale that ties and outliers leave alone."""
     sizes = np.abs(deviations[deviations != 0])

@@ -36,6 +36,7 @@ class Sample:
     averaged: tuple[int, ...]  # the positions of the mean(x) columns among the panel's terms
     instrument_terms: tuple[str, ...]
     lagged_outcome: tuple[str, ...]  # the terms that hold an earlier value of the outcome
+    lagged_instruments: tuple[str, ...]  # the instruments that do
     constant_terms: tuple[str, ...]  # categorical columns left with one category, and so no dummy
     missing_rows: int
     weightless_rows: int
@@ -125,6 +126,7 @@ def build(
     factors = tuple(factor for factor, _ in further.values())
 
     encoders = list(filter(None, [right.regressors, right.endogenous]))
+    instruments = [right.instruments.encoder] if right.instruments else []
     stated = len(right.regressors.terms)
     recipe = Recipe(
         context,
@@ -148,6 +150,7 @@ def build(
         averaged=tuple(range(stated, stated + len(right.averaged))),
         instrument_terms=right.instruments.encoder.terms if right.instruments else (),
         lagged_outcome=_earlier(parsed.outcome, encoders, frame.names) if reading.lags else (),
+        lagged_instruments=_earlier(parsed.outcome, instruments, frame.names),
         constant_terms=tuple(name for encoder in encoders for name in encoder.constant),
         missing_rows=reading.kept.missing,
         weightless_rows=reading.kept.weightless,

@@ -44,6 +44,11 @@ class Canay(Estimator):
             formula, data, entity, time, quantiles=quantiles, context=context, **shared
         )
 
+    @property
+    def shares_effects(self) -> bool:
+        """Even a single quantile is given the mean's effects."""
+        return True
+
     def estimate(self, panel: Panel) -> Estimate:
         """Both steps."""
         # An individual seen once would enter the second step with an error of exactly zero.

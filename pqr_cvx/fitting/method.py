@@ -42,6 +42,11 @@ class Method(ABC):
         blocks = kinds.declared(panel, self.sharing)
         return Program(self.loss, blocks, self.penalty, self.constraints)
 
+    @property
+    def shares_effects(self) -> bool:
+        """Whether it takes an individual's effect to be the same at different quantiles."""
+        return self.sharing.get(kinds.EFFECTS, False) and len(self.loss.weights) > 1
+
     def but(self, **changes: Any) -> Self:
         """A copy with other settings, such as ``penalty`` or ``start``."""
         other = copy.copy(self)

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from numbers import Real
 from typing import Any, Self
 
 import cvxpy as cp
@@ -228,9 +227,7 @@ class Smoothed(Loss):
     bandwidth: float | None = None
 
     def __post_init__(self) -> None:
-        h = self.bandwidth
-        if h is not None and (isinstance(h, bool) or not isinstance(h, Real) or not 0 < h < np.inf):
-            raise DataError(f"bandwidth must be a positive number in the units of y, not {h!r}.")
+        arguments.bandwidth(self.bandwidth)
 
     def expression(self, r: cp.Expression, tau: float) -> cp.Expression:
         h = self.bandwidth or 1.0

@@ -13,7 +13,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.inference import asymptotic
+from pqr_cvx.inference import asymptotic, shared_effects
 from pqr_cvx.inference.bootstrap import bootstrap, require_resamplable
 from pqr_cvx.inference.hypotheses import TestResult, wald
 from pqr_cvx.inference.jackknife import jackknife
@@ -219,6 +219,18 @@ class Result(PointEstimates):
         R = np.kron(np.eye(len(difference))[at], np.eye(difference.shape[1]))
         spread = bootstrap(statistic, panel, reps, seed, n_jobs, cluster)
         return wald("No shrinkage bias", difference.ravel(), spread, R, 0.0)
+
+    def test_shared_effects(self, terms: str | Sequence[str] | None = None) -> TestResult:
+        """Test that individuals differ in level only, as effects shared by the quantiles assume.
+
+        It looks for a spread that follows an individual's mean of these terms (by default all)
+        and, given ``time=``, for one that persists for any reason. It needs no bootstrap.
+        """
+        if not self.method.shares_effects:
+            raise InferenceError("This fit does not share individual effects between quantiles.")
+        others = np.delete(self.panel.terms, self._slopes(terms))
+        skipped = {*others, *self.sample.lagged_outcome}
+        return shared_effects.moments(self.panel, self.estimate, skipped).test()
 
     def summary(self, digits: int = 4) -> tables.Table:
         """The estimates and how they were made, as text or, in a notebook, as HTML."""

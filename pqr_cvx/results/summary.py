@@ -3,6 +3,8 @@
 import numpy as np
 
 from pqr_cvx.arguments import listing
+from pqr_cvx.errors import InferenceError
+from pqr_cvx.inference import shared_effects
 from pqr_cvx.model import identification
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.report import tables
@@ -107,7 +109,25 @@ def _on_zeros(fit: PointEstimates) -> dict[str, str]:
 
 
 def notes(fit: PointEstimates) -> list[str]:
-    return [*_on_terms(fit), *_on_quantiles(fit), *fit.method.notes(fit.panel, fit.estimate)]
+    own = fit.method.notes(fit.panel, fit.estimate)
+    return [*_on_terms(fit), *_on_quantiles(fit), *_on_shared_effects(fit), *own]
+
+
+def _on_shared_effects(fit: PointEstimates) -> list[str]:
+    if not (fit.method.shares_effects and fit._predicts):
+        return []
+    premise = "Shared effects assume that individuals differ in level, not in spread."
+    try:
+        moments = shared_effects.moments(fit.panel, fit.estimate, fit.sample.lagged_outcome)
+    except InferenceError as reason:
+        return [f"{premise} That was not checked. {reason}"]
+    if suspects := moments.suspects():
+        return [
+            f"{premise} Here their spread follows their mean of {listing(suspects)}, which biases "
+            'the outer quantiles. Use LocationScale, or PanelQR with effects="by_quantile" or '
+            "correlated=True."
+        ]
+    return [f"{premise} No spread was found to follow a regressor's mean."]
 
 
 def _on_terms(fit: PointEstimates) -> list[str]:
@@ -127,9 +147,11 @@ def _on_terms(fit: PointEstimates) -> list[str]:
     if fit.estimate.solution and (several := fit.estimate.solution.not_unique() & ~arbitrary).any():
         lines.append(f"Not unique, as other values fit equally well: {listing(terms[several])}.")
     free_effects = EFFECTS in (block.name for block in fit._model.free)
-    if fit.sample.lagged_outcome and free_effects and not fit.panel.source.endogenous:
+    instrumented = terms[list(fit.panel.source.endogenous)]
+    lagged = [term for term in fit.sample.lagged_outcome if term not in instrumented]
+    if lagged and free_effects:
         lines.append(
-            f"With free effects, a lagged outcome ({listing(fit.sample.lagged_outcome)}) is biased "
+            f"With free effects, a lagged outcome ({listing(lagged)}) is biased "
             "by order 1/T. Use .jackknife(), or InstrumentalQR with a lagged regressor."
         )
     return lines

@@ -51,6 +51,13 @@ class Solution:
             answer, _ = attempts.certified(self.problem, self.prepared.scaled, "clarabel", None)
         return uniqueness.moving_terms(self.problem, answer, self.prepared.scaled.basis)
 
+    @property
+    def scores(self) -> Array:
+        """The check loss's rank scores, by row and quantile: τ - 1{r < 0}, and between at r = 0."""
+        problem = self.problem
+        widths = (problem.pieces.hi - problem.pieces.lo).T * problem.weights[:, None]
+        return self.answer.loss_dual[:, 0].T / np.where(widths > 0, widths, np.inf)
+
     def guess(self, program: Program, prepared: Prepared) -> Guess | None:
         """What this optimum suggests for another program on rows of the same source."""
         own, panel = self.program.panel, program.panel

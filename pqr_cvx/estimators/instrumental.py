@@ -1,0 +1,190 @@
+"""Chernozhukov and Hansen's inverse quantile regression, with Galvao's (2011) effects."""
+
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+
+from pqr_cvx import arguments
+from pqr_cvx.arguments import listing
+from pqr_cvx.arrays import Array, Indicators, dense, typical_size
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import DataError, InferenceError, SolverError
+from pqr_cvx.estimators.separate import SeparateQuantiles
+from pqr_cvx.fitting import roots
+from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.inference import instruments, kernels
+from pqr_cvx.inference.instruments import FirstStage
+from pqr_cvx.results.instrumental import InstrumentalResult
+
+WEAK = 10  # a first stage's F below this is remarked on
+FAR = 300  # the search ends where d a is this many times the size of the errors
+
+
+class InstrumentalQR(SeparateQuantiles):
+    """Quantile regression with one or two endogenous terms d, written ``"y ~ x + [d ~ z]"``::
+
+        P = the least-squares fit of d on z, x and the effects
+        γ(a), β(a) = argmin  Σ_it ρ_τ( y_it - d_it'a - P_it'γ - x_it'β - α_i )
+        the estimate is the a at which γ(a) = 0, with its β(a)
+
+    Each quantile is fitted by itself. With ``entity``, or a name after the bar, each individual has
+    an effect, unless ``effects="none"``. The other arguments are as in ``PanelQR``.
+
+    >>> formula = "lwage ~ exper + [union ~ lag(union)]"
+    >>> fit = pq.InstrumentalQR(formula, wages, "nr", "year", effects="none").fit()
+    >>> bool(fit.first_stage.loc["union", "F"] > 100)
+    True
+    """
+
+    name = "Instrumental quantile regression"
+    result = InstrumentalResult
+    instrumented = True
+    workers = "processes"
+
+    def _check_sample(self) -> None:
+        source = self.sample.panel.source
+        if len(source.endogenous) not in (1, 2):
+            raise DataError(
+                f'InstrumentalQR takes one or two endogenous columns, as in "y ~ x + [d ~ z]", and '
+                f"this model has {len(source.endogenous)}."
+            )
+        if not source.intercept:
+            raise DataError('InstrumentalQR needs an intercept: remove "0 +" or "- 1".')
+
+    def estimate(self, panel: Panel) -> Estimate:
+        """The search, at each quantile."""
+        stage = FirstStage(panel, self.has_effects)
+        params, fits = np.zeros((len(panel.terms), len(self.loss.quantiles))), []
+        for k, tau in enumerate(self.loss.quantiles):
+            search = _Search(self.but(loss=self.loss.at(tau)), stage)
+            a, fit = search.solution()
+            params[stage.at, k], params[stage.others, k] = a, fit.params[:, 0]
+            fits.append(fit)
+        blocks = {
+            name: np.column_stack([fit.blocks[name] for fit in fits]) for name in self.sharing
+        }
+        return Estimate(params, blocks, tolerance=max(fit.tolerance for fit in fits))
+
+    def influence(self, panel: Panel, estimate: Estimate) -> Array:
+        """J⁻¹ Ψ (τ - 1{u < 0}) for each row, with Ψ = (P, x) and J = Σ K_h(u) Ψ (d, x)'."""
+        if self.sharing:
+            raise InferenceError(
+                "With effects, the errors' density cannot be estimated well enough for a formula. "
+                "Use fit.bootstrap(), or fit.robust_set() for the endogenous term."
+            )
+        psi = dense(FirstStage(panel, effects=False).projected().design) * panel.weights[:, None]
+        residuals, by_quantile = estimate.residuals(panel), []
+        signs = np.sign(residuals) * (np.abs(residuals) > estimate.tolerance)
+        for tau, u, sign in zip(self.loss.quantiles, residuals.T, signs.T, strict=True):
+            J = (psi.T * kernels.epanechnikov(u, panel.weights)) @ panel.design
+            bread = panel.source.basis @ np.linalg.inv(J)
+            by_quantile.append((psi * (tau - 0.5 + sign / 2)[:, None]) @ bread.T)
+        return np.stack(by_quantile, axis=2)
+
+    def robust_set(self, level: float = 0.95, *, cluster: str | None = None) -> pd.DataFrame:
+        """A confidence set for one endogenous coefficient that holds with weak instruments.
+
+        It has each a at which a rank-score test finds no effect of z on y - d a, clustered by
+        individual or by ``cluster``. A row is an interval: a quantile may have several, an end
+        may be infinite, and an empty set has NaN. It needs no fit, and so no solution.
+        """
+        ready, size = self._ready(solver=self.solver), 1 - arguments.share("level", level)
+        panel = ready.sample.panel
+        if len(panel.source.endogenous) > 1:
+            raise InferenceError("A robust set is found for one endogenous term, not for two.")
+        stage, clusters, rows = FirstStage(panel, self.has_effects), _clusters(panel, cluster), []
+        for tau in self.loss.quantiles:
+            search = _Search(ready.but(loss=self.loss.at(tau)), stage)
+            intervals = search.accepted(size, clusters) or [(np.nan, np.nan)]
+            rows += [(stage.names[0], tau, *interval) for interval in intervals]
+        frame = pd.DataFrame(rows, columns=["term", "quantile", "lower", "upper"])
+        return frame.set_index(["term", "quantile"])
+
+    def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
+        """The instruments, and their strength."""
+        strength = FirstStage(panel, self.has_effects).strength()
+        each = [f"{F:,.1f} for {term}" for term, F in strength.F.items()]
+        return {
+            "Instruments": listing(self.sample.instrument_terms),
+            "First-stage F": listing(each),
+        }
+
+    def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
+        """Weak instruments, and what free effects do to a dynamic model."""
+        strength, lines = FirstStage(panel, self.has_effects).strength(), []
+        if not (strength.F >= WEAK).all():
+            remedy = " Use .robust_set()." if len(strength) == 1 else ""
+            lines.append(
+                f"The instruments are weak (F under {WEAK}), so the estimates and their standard "
+                f"errors may mislead.{remedy}"
+            )
+        if self.has_effects and (lags := self.sample.lagged_instruments):
+            lines.append(
+                f"With free effects, a lagged outcome ({listing(lags)}) is a valid instrument only "
+                "in long panels: its bias, of order 1/T, can exceed that of no instrument. Use a "
+                "lag of a strictly exogenous regressor."
+            )
+        return lines
+
+
+class _Search:
+    """The regressions of y - d a at one quantile, as a is varied."""
+
+    def __init__(self, model: InstrumentalQR, stage: FirstStage) -> None:
+        self.model, self.stage, self.projected = model, stage, stage.projected()
+        ordinary = model.solve(stage.panel)
+        residuals = ordinary.residuals(stage.panel)
+        self.scale = typical_size(residuals[np.abs(residuals) > ordinary.tolerance])
+        self.start = ordinary.params[stage.at, 0]
+        self.reach = FAR * self.scale / stage.size(stage.left)
+        self.unit = self.scale / stage.size(stage.fitted)  # of γ: it moves the fit by one error
+
+    def purged(self, panel: Panel, a: Array) -> Panel:
+        return panel.with_outcome(panel.y - self.stage.d @ a)
+
+    def gamma(self, a: Array) -> Array:
+        return self.model.solve(self.purged(self.projected, a)).params[self.stage.at, 0]
+
+    def root(self) -> Array:
+        return roots.root(self.gamma, self.start, self.reach, 1e-6 * self.unit)
+
+    def solution(self) -> tuple[Array, Estimate]:
+        """The a at which γ is zero, and the fit of y - d a on x alone."""
+        with suppress(roots.NoRoot):
+            a = self.root()
+            without = self.model.solve(self.purged(self.stage.exogenous, a))
+            with_p = self.model.solve(self.purged(self.projected, a))
+            # γ can jump across zero. At a true zero, P lowers the loss by next to nothing.
+            allowed = 0.01 * self.scale * self.projected.weights.mean() + 1e-6 * without.objective
+            if without.objective - with_p.objective <= allowed:
+                return a, without
+        remedy = " model.robust_set() shows what they allow." if len(self.start) == 1 else ""
+        (tau,) = self.model.loss.quantiles
+        raise SolverError(
+            f"At τ = {tau:g}, no coefficient of {listing(self.stage.names)} "
+            "was found that leaves the instruments without effect. They are too weak at that "
+            f"quantile, or not valid.{remedy}"
+        )
+
+    def accepted(self, size: float, clusters: Indicators) -> list[tuple[float, float]]:
+        """The intervals of a in which z has no significant effect."""
+
+        def accepts(a: float) -> bool:
+            purged = self.purged(self.stage.exogenous, np.array([a]))
+            return self.stage.pvalue(purged, self.model.solve(purged), clusters) > size
+
+        centre = self.start
+        with suppress(roots.NoRoot):
+            centre = self.root()
+        step = 4 * self.unit[0] / np.sqrt(len(self.projected.y))  # about two standard errors
+        return instruments.accepted(accepts, centre[0], step, 2 * self.reach[0])
+
+
+def _clusters(panel: Panel, cluster: str | None) -> Indicators:
+    codes = (
+        panel.entity
+        if cluster is None
+        else pd.factorize(panel.per_entity(cluster))[0][panel.entity]
+    )
+    return Indicators(codes, codes.max() + 1)

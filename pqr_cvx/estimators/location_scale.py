@@ -1,0 +1,134 @@
+"""Machado and Santos Silva's (2019) quantiles via moments."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pqr_cvx import arrays
+from pqr_cvx.arrays import Array
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import DataError
+from pqr_cvx.estimators.separate import SeparateQuantiles
+from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.within import Within
+from pqr_cvx.inference.asymptotic import bandwidth
+from pqr_cvx.results.location_scale import LocationScaleResult
+
+SHORT = 10  # individuals per period, beyond which the bias of order 1/T rivals the standard error
+
+
+class Moments(NamedTuple):
+    """The three steps' estimates, and what the first two leave by row."""
+
+    location: Estimate  # b and a_i
+    scale: Estimate  # g and d_i
+    q: Array
+    r: Array  # the residuals
+    s: Array  # the fitted scales, exactly zero for a row that its effects fit alone
+    within: Within
+
+    def combined(self) -> Estimate:
+        """The quantiles' coefficients b + q g, and their effects a_i + q d_i."""
+        location, scale, q = self.location, self.scale, self.q
+        blocks = {name: a + q * scale.blocks[name] for name, a in location.blocks.items()}
+        return Estimate(location.params + q * scale.params, blocks, details=self)
+
+
+class LocationScale(SeparateQuantiles):
+    """Quantiles of y = a_i + x'b + (d_i + x'g) e, from two regressions (Stata's ``xtqreg``)::
+
+        1.  least squares of y on x and the effects gives b, and residuals r
+        2.  least squares of |r| on the same gives g, and fitted scales s
+        3.  q is the τ-quantile of r / s, and the slopes are b + q g
+
+    Every block of effects enters both parts. With ``entity``, or a name after the bar, each
+    individual has an effect, unless ``effects="none"``. The other arguments are as in ``PanelQR``.
+
+    >>> formula = "lwage ~ union + married + exper + expersq"
+    >>> fit = pq.LocationScale(formula, wages, "nr", quantiles=[0.25, 0.75]).fit()
+    >>> fit.params.loc["union"].round(4).tolist()
+    [0.0784, 0.0858]
+    """
+
+    name = "Quantiles via moments"
+    result = LocationScaleResult
+
+    def _check_sample(self) -> None:
+        if self.has_effects and self.sample.panel.sizes.max() == 2:
+            raise DataError(
+                f"No {self.sample.entity} has over two rows. Their residuals are equal and "
+                "opposite, and so say nothing of how x moves the scale. Use PanelQR with a penalty."
+            )
+
+    def estimate(self, panel: Panel) -> Estimate:
+        """The three steps."""
+        within, y, w = Within(panel, self.has_effects), panel.y[:, None], panel.weights
+        location = within.fit(y)
+        r = location.residuals(panel)[:, 0]
+        scale = within.fit(np.abs(r)[:, None])
+        s = scale.fitted(panel)[:, 0]
+        # For an individual seen once, r / s is 0 / 0. That row is left out of q.
+        rounding = 1e-8 * (w @ np.abs(r)) / w.sum() + 1e-13 * np.abs(y).max()
+        s[np.abs(s) <= rounding] = 0
+        q = _quantiles(r, s, w, self.loss.quantiles)
+        return Moments(location, scale, q, r, s, within).combined()
+
+    def influence(self, panel: Panel, estimate: Estimate) -> Array:
+        """That of b + q g, as in Rios-Avila, Siles and Canavire-Bacarreza (2024)."""
+        moments = estimate.details
+        of_b, of_g = (self.influence_of(part, panel, moments) for part in ("location", "scale"))
+        return of_b + moments.q * of_g + moments.scale.params * self._of_q(panel, moments)[:, None]
+
+    def influence_of(self, part: str, panel: Panel, moments: Moments) -> Array:
+        """The influence of "location" or of "scale"."""
+        if part == "location":
+            return moments.within.influence(moments.r[:, None], moments.location)
+        return moments.within.influence(_scale_errors(panel, moments), moments.scale)
+
+    def _of_q(self, panel: Panel, moments: Moments) -> Array:
+        """[ (τ - 1{e ≤ q}) / f - (r + q (v - s)) / mean(s) ] / N, by row and quantile."""
+        taus, q, r, s = self.loss.quantiles, moments.q, moments.r, moments.s
+        weights = panel.weights * (s != 0)
+        if not weights.any():
+            return np.zeros((len(r), len(taus)))
+        shares = weights / weights.sum()
+        h = np.array([bandwidth(tau, int(np.count_nonzero(weights))) for tau in taus])
+        low, high = _quantiles(r, s, weights, np.array([taus - h, taus + h]))
+        e = r / np.where(s != 0, s, np.inf)
+        directly = (taus - (e[:, None] <= q)) * (high - low) / (2 * h)
+        through_steps = (r[:, None] + q * _scale_errors(panel, moments)) / (shares @ s)
+        return shares[:, None] * (directly - through_steps)
+
+    def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
+        """The errors' quantiles, and the rows at which the model fails."""
+        q, s = estimate.details.q, estimate.details.s
+        return {
+            "Quantiles of e": ", ".join(f"{value:.4f}" for value in q),
+            "Negative scales": f"{(s < 0).sum():,} of {len(s):,} rows",
+        }
+
+    def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
+        """The bias in a short panel."""
+        sizes = panel.sizes[panel.sizes > 1]
+        if not self.has_effects or len(sizes) <= SHORT * sizes.mean():
+            return []
+        return [
+            f"With n/T over {SHORT}, a bias of order 1/T draws the quantiles' slopes together by "
+            "enough to mislead intervals. Use .jackknife()."
+        ]
+
+
+def _quantiles(r: Array, s: Array, weights: Array, taus: Array) -> Array:
+    """Of e = r / s. They are zero if the fit is exact."""
+    used = (s != 0) & (weights > 0)
+    if not used.any():
+        return np.zeros(taus.shape)
+    return arrays.quantiles(r[used] / s[used], weights[used], taus)
+
+
+def _scale_errors(panel: Panel, moments: Moments) -> Array:
+    """v - s, as a column. v = 2r (1{r ≥ 0} - its mean) is |r|, allowing for the error in b."""
+    r, s = moments.r, moments.s
+    weights = panel.weights * (s != 0)
+    positive = weights @ (r >= 0) / (weights.sum() or 1)
+    return (2 * r * ((r >= 0) - positive) - s)[:, None]

@@ -1,0 +1,123 @@
+"""Firpo, Fortin and Lemieux's (2009) regression of the recentred influence function."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pqr_cvx import arguments, arrays
+from pqr_cvx.arguments import listing
+from pqr_cvx.arrays import Array
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import DataError
+from pqr_cvx.estimators.separate import SeparateQuantiles
+from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.within import Within
+from pqr_cvx.inference import kernels
+from pqr_cvx.inference.asymptotic import normal_density
+
+HEAPED = 0.02  # the share of rows at a quantile beyond which a summary remarks on it
+
+
+class _Marginal(NamedTuple):
+    """The outcome's distribution around each quantile."""
+
+    q: Array
+    h: float
+    f: Array
+
+
+class UnconditionalQR(SeparateQuantiles):
+    """How x moves the τ-quantile q of y in the whole population::
+
+        RIF = q + ( τ - 1{y < q} ) / f(q),    f a Gaussian kernel density
+        least squares of RIF on x and the effects
+
+    ``bandwidth`` is in the units of y, and defaults to 1.0592 min(sd, IQR / 1.349) N^(-1/5), as in
+    Stata's ``rifhdreg``. With ``entity``, or a name after the bar, each individual has an effect,
+    unless ``effects="none"``. The other arguments are as in ``PanelQR``.
+
+    >>> model = pq.UnconditionalQR("lwage ~ union + exper", wages, "nr", quantiles=[0.1, 0.9])
+    >>> model.fit().params.loc["union"].round(2).tolist()
+    [0.08, 0.06]
+    """
+
+    name = "Unconditional quantile regression"
+    conditional = False
+
+    def __init__(
+        self,
+        formula: str,
+        data: Any,
+        entity: Hashable | None = None,
+        time: Hashable | None = None,
+        *,
+        quantiles: Any = 0.5,
+        bandwidth: float | None = None,
+        weights: Hashable | None = None,
+        effects: str | None = None,
+        drop_absorbed: bool = False,
+        context: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.bandwidth = arguments.bandwidth(bandwidth)
+        super().__init__(
+            formula,
+            data,
+            entity,
+            time,
+            quantiles=quantiles,
+            weights=weights,
+            effects=effects,
+            drop_absorbed=drop_absorbed,
+            context=context,
+        )
+
+    def _check_sample(self) -> None:
+        if not np.ptp(self.sample.panel.y):
+            raise DataError(f"{self.sample.outcome} is constant, so it has no density.")
+
+    def estimate(self, panel: Panel) -> Estimate:
+        """The quantiles and their densities, then the regression."""
+        y, w = panel.y, panel.weights
+        # Each q is an outcome itself, so that the density there is never zero.
+        q = np.array(
+            [y[(y >= x) & (w > 0)].min() for x in arrays.quantiles(y, w, self.loss.quantiles)]
+        )
+        h = self.bandwidth or kernels.rule_of_thumb(y, w, 1.0592)
+        marginal = _Marginal(q, h, w @ normal_density((y[:, None] - q) / h) / (h * w.sum()))
+        fit = Within(panel, self.has_effects).fit(self._rif(y, marginal))
+        return replace(fit, details=marginal)
+
+    def _rif(self, y: Array, marginal: _Marginal) -> Array:
+        return marginal.q + (self.loss.quantiles - (y[:, None] < marginal.q)) / marginal.f
+
+    def influence(self, panel: Panel, estimate: Estimate) -> Array:
+        """That of least squares, plus what each row does through q and through f."""
+        q, h, f = estimate.details
+        within, rif = Within(panel, self.has_effects), self._rif(panel.y, estimate.details)
+        shares, u = panel.weights / panel.weights.sum(), (panel.y[:, None] - q) / h
+        kernel = normal_density(u) / h
+        of_q = shares[:, None] * (rif - shares @ rif)
+        of_f = shares[:, None] * (kernel - f) + (shares @ (kernel * u) / h) * of_q
+        by_q = within.fit(1 - kernel / f).params  # the coefficients' derivatives
+        by_f = within.fit((q - rif) / f).params
+        given_both = within.influence(rif - estimate.fitted(panel), estimate)
+        return given_both + by_q * of_q[:, None] + by_f * of_f[:, None]
+
+    def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
+        """The quantiles whose movement the coefficients describe, and the bandwidth."""
+        q, h, _ = estimate.details
+        return {"Its quantiles": ", ".join(f"{x:.4g}" for x in q), "Bandwidth": f"{h:.4g}"}
+
+    def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
+        """Quantiles at which the outcome is heaped."""
+        tied = panel.y[:, None] == estimate.details.q
+        heaped = (tied.sum(axis=0) > 5) & (np.average(tied, 0, panel.weights) > HEAPED)
+        if not heaped.any():
+            return []
+        taus = listing(f"{tau:g}" for tau in self.loss.quantiles[heaped])
+        return [
+            f"Over {HEAPED:.0%} of the rows are tied at τ = {taus}. The outcome has no density "
+            "there, so the coefficients' size depends on the bandwidth."
+        ]
