@@ -68,14 +68,15 @@ def _checked(problem: Problem, answer: Answer, absolute: Problem | None) -> Cert
     # about what it would be without them. An exact fit has no objective to be measured against.
     mass = float(problem.weights.sum())
     size = max(min(abs(loss.value) + abs(penalty), mass), 1e-5 * min(mass, len(problem.y)))
-    if not gap <= GAP * size:
-        return None
     forces: Any = min(size, 1.0)
+    drift = abs(float(balance @ z))  # a small imbalance counts if z has gone far along it
     if absolute is not None:
         forces += design.column_sums(absolute, loss.force) + np.abs(terms.q)
         forces += rows.force @ abs(terms.A) + np.abs(y) @ abs(terms.G)
         forces += ROUNDING / BALANCE * (abs(terms.P) @ np.abs(z))
-    if not (np.abs(balance) <= BALANCE * forces).all():
+        drift = max(drift - 1e-4 * BALANCE * float(forces @ _believable(problem, z)), 0.0)
+    gap += drift
+    if not (gap <= GAP * size and (np.abs(balance) <= BALANCE * forces).all()):
         return None
     return Certificate(loss.value + penalty, max(gap, 0.0) / size)
 

@@ -72,7 +72,7 @@ class Case:
         return np.where(np.abs(r) > rounding, r, 0)
 
     def outcome(self, solver, optimum):
-        """ "right", "wrong" or "raised", or "unchecked" if the reference is the worse of the two."""
+        """One of right, wrong and raised, or unchecked if the reference is the worse."""
         try:
             z = self.program.layout.pack(solve(self.program, solver).values) / self.units
         except SolverError:
