@@ -23,6 +23,7 @@ class Map(NamedTuple):
 
     M: sparse.csr_array
     c: Array
+    start: int | None = None  # if these are just consecutive entries of z, the first one's place
 
     def rows(self, at: Array) -> "Map":
         if len(at) == len(self.c) and (at == np.arange(len(at))).all():
@@ -30,14 +31,18 @@ class Map(NamedTuple):
         return Map(self.M[at], self.c[at])
 
     def times(self, matrix: Any) -> "Map":
-        return Map(sparse.csr_array(matrix @ self.M), matrix @ self.c)
+        c = matrix @ self.c if self.c.any() else np.zeros(matrix.shape[0])
+        if self.start is None:
+            return Map(sparse.csr_array(matrix @ self.M), c)
+        stored = matrix.data.copy(), matrix.indices + self.start, matrix.indptr.copy()
+        return Map(sparse.csr_array(stored, (len(c), self.M.shape[1])), c)
 
 
 def selection(start: int, count: int, width: int) -> Map:
     """``count`` consecutive entries of z."""
     at = np.arange(count + 1)
     M = sparse.csr_array((np.ones(count), start + at[:-1], at), (count, width))
-    return Map(M, np.zeros(count))
+    return Map(M, np.zeros(count), start)
 
 
 def joined(maps: list[Map]) -> Map:

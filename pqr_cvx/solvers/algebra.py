@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,20 @@ ROUNDS = 8  # the depth of nested atoms to which ``natural_sizes`` follows a siz
 def from_rows(A: sparse.csr_array, rows: Rows) -> Terms:
     """Terms that are rows alone."""
     n = A.shape[1]
-    P, G = sparse.csr_array((n, n)), sparse.csr_array((0, n))
-    return Terms(A, rows, P, np.zeros(n), 0.0, G, np.zeros(0), cones.NONE)
+    return Terms(A, rows, _empty(n, n), np.zeros(n), 0.0, _empty(0, n), np.zeros(0), cones.NONE)
+
+
+def nothing(width: int) -> Terms:
+    return from_rows(_empty(0, width), restrictions(np.zeros(0), equal=False))
+
+
+def is_nothing(terms: Terms) -> bool:
+    return not (len(terms.rows.b) or len(terms.h) or terms.P.nnz or terms.offset)
+
+
+@lru_cache(maxsize=8)
+def _empty(height: int, width: int) -> sparse.csr_array:
+    return sparse.csr_array((height, width))
 
 
 def restrictions(b: Array, equal: Any) -> Rows:
@@ -53,8 +66,11 @@ def without_vacuous(terms: Terms) -> Terms:
 
 def substituted(terms: Terms, x: Map) -> Terms:
     """The same terms in z, where their old variables are x = M z + c."""
-    (M, c), n = x, x.M.shape[1]
-    new = from_rows(terms.A @ M, terms.rows._replace(b=terms.rows.b - terms.A @ c))
+    M, c, n = x.M, x.c, x.M.shape[1]
+    if is_nothing(terms):
+        return nothing(n)
+    A, shift, _ = x.times(terms.A)
+    new = from_rows(A, terms.rows._replace(b=terms.rows.b - shift))
     new = replace(new, offset=terms.offset)
     if len(terms.h):
         new = replace(new, G=terms.G @ M, h=terms.h - terms.G @ c, cones=terms.cones)
@@ -79,6 +95,7 @@ def widened(terms: Terms, shared: int, gap: int, width: int) -> Terms:
 
 def added(parts: Sequence[Terms]) -> Terms:
     """The sum of terms in the same variables. Their rows of A keep their order."""
+    parts = [part for part in parts if not is_nothing(part)] or parts[:1]
     if len(parts) == 1:
         return parts[0]
     G = sparse.vstack([part.G for part in parts], "csr")
@@ -126,6 +143,10 @@ def natural_sizes(terms: Terms, known: Array, fallback: Array) -> Array:
 
 def normalised(terms: Terms, sizes: Array) -> Terms:
     """The terms in the variables x / sizes, with a largest entry of one in each row and cone."""
+    if is_nothing(terms):
+        return terms
+    for matrix in (terms.A, terms.G, terms.P):
+        matrix.sum_duplicates()  # or scipy might later sort, in place, a pattern that two share
     A, size = unit_rows(with_data(terms.A, terms.A.data * sizes[terms.A.indices]))
     b, lo, hi, kappa = terms.rows
     terms = replace(terms, A=A, rows=Rows(b / size, lo * size, hi * size, kappa / size**2))

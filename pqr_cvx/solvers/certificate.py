@@ -30,97 +30,114 @@ class Certificate(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """Some rows' part of the objective and of the gap, and the duals that give that gap."""
+    """What one part of the problem adds to the check."""
 
     value: float
+    size: float  # the value without outliers: no row counts for more than a typical one
     gap: float
-    d: Array
-    force: Any  # how much of each |d| counts towards the size of the columns that it is in
+    balance: Any  # by column
+    forces: Any  # by column: the size of what the balance is a sum of. Only a careful tally has it
+
+
+NOTHING = Tally(0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 def certify(problem: Problem, answer: Answer) -> Certificate | None:
     """The objective and the gap, if the answer proves itself optimal."""
     if not np.isfinite(answer.z).all():
         return None
-    # Most answers pass without the allowances, which cost a second look at the design.
-    return _checked(problem, answer, None) or _checked(problem, answer, design.absolute(problem))
+    # Most answers pass without the allowances for size, which cost more looks at the design.
+    return _checked(problem, answer, careful=False) or _checked(problem, answer, careful=True)
 
 
-def _checked(problem: Problem, answer: Answer, absolute: Problem | None) -> Certificate | None:
-    terms, z, y = problem.terms, answer.z, answer.cone_dual
-    loss, rows = _loss(problem, answer, absolute), _rows(problem, answer, absolute is not None)
-    penalty, gap = rows.value + float(terms.q @ z) + terms.offset, loss.gap + rows.gap
-    balance = terms.q - design.column_sums(problem, loss.d)
-    if len(rows.d):
-        balance -= _transposed_times(terms.A, rows.d)
-    if terms.P.nnz:
-        pull = terms.P @ z
-        penalty, balance = penalty + float(z @ pull) / 2, balance + pull
-    if len(y):
-        slack = terms.h - terms.G @ z
-        dual = cones.from_dual(terms.cones) @ y if terms.cones.other else y
-        if not all(cones.contain(terms.cones, point, FEASIBLE) for point in (slack, dual)):
-            return None
-        gap += max(abs(slack @ y) - ROUNDING * np.abs(slack) @ np.abs(y), 0.0)
-        balance += _transposed_times(terms.G, y)
-
-    # Outliers inflate the objective, and would let the slopes drift. The loss's total weight is
-    # about what it would be without them. An exact fit has no objective to be measured against.
-    mass = float(problem.weights.sum())
-    size = max(min(abs(loss.value) + abs(penalty), mass), 1e-5 * min(mass, len(problem.y)))
-    forces: Any = min(size, 1.0)
-    drift = abs(float(balance @ z))  # a small imbalance counts if z has gone far along it
-    if absolute is not None:
-        forces += design.column_sums(absolute, loss.force) + np.abs(terms.q)
-        forces += rows.force @ abs(terms.A) + np.abs(y) @ abs(terms.G)
-        forces += ROUNDING / BALANCE * (abs(terms.P) @ np.abs(z))
-        drift = max(drift - 1e-4 * BALANCE * float(forces @ _believable(problem, z)), 0.0)
-    gap += drift
-    if not (gap <= GAP * size and (np.abs(balance) <= BALANCE * forces).all()):
-        return None
-    return Certificate(loss.value + penalty, max(gap, 0.0) / size)
+def _checked(problem: Problem, answer: Answer, careful: bool) -> Certificate | None:
+    tallies = [part(problem, answer, careful) for part in (_loss, _rows, _rest)]
+    value, size, gap, balance, forces = map(sum, zip(*tallies, strict=True))
+    size = max(size, 1e-5 * len(problem.y))  # an exact fit has no objective to be measured against
+    forces += min(size, 1.0)
+    drift = abs(float(balance @ answer.z))  # a small imbalance counts if z has gone far along it
+    if careful:
+        drift -= min(1e-4 * BALANCE * float(forces @ _believable(problem, answer.z)), drift)
+    if gap + drift <= GAP * size and (np.abs(balance) <= BALANCE * forces).all():
+        return Certificate(value, max(gap + drift, 0.0) / size)
+    return None
 
 
-def _loss(problem: Problem, answer: Answer, absolute: Problem | None) -> Tally:
-    """The loss's tally, with its duals summed over the pieces."""
+def _loss(problem: Problem, answer: Answer, careful: bool) -> Tally:
     c, pieces = problem.weights, problem.pieces
     r = design.residuals(problem, answer.z)
-    if absolute is not None:
+    if careful:
+        absolute = design.absolute(problem)
         noise = ROUNDING * design.fitted(absolute, _believable(problem, answer.z))
         leverage = design.fitted(absolute, np.ones(len(answer.z)))
-    value, gap = float(pieces.constant.sum() * c.sum()), 0.0
-    duals, force = [], np.zeros((len(r), 0 if absolute is None else len(c)))
+    value = size = gap = 0.0
+    balance, forces = np.zeros((2, len(answer.z)))
     for m in range(pieces.knot.shape[1]):
         knot, lo, hi, kappa = (part[:, m, None] for part in pieces[:4])
         u, d = r - knot, answer.loss_dual[:, m] / (c + TINY)
-        if absolute is not None:
+        if careful:
             u -= np.clip(u, -noise, noise)
-        values, gaps, d = _fenchel(u, d, (lo, hi, kappa), careful=absolute is not None)
-        value, gap = value + float((values @ c).sum()), gap + float((gaps @ c).sum())
-        if absolute is not None:
+        values, gaps, d = _fenchel(u, d, (lo, hi, kappa), careful)
+        value, gap = value + _total(values, c), gap + _total(gaps, c)
+        size += _total(np.minimum(np.abs(values, out=values), 1 / len(r), out=values), c)
+        if careful:
             # Outlying rows that cancel must not hide what the others say, unless they can give way.
             ordinary = np.abs(d) * (FAR / (leverage + 1) + 10 * ROUNDING / BALANCE)
-            force += c * np.minimum(np.abs(d), np.minimum(d - lo, hi - d) + ordinary)
-        duals.append(d * c)
-    return Tally(value, gap, sum(duals[1:], start=duals[0]) if duals else 0 * r, force)
+            force = np.minimum(np.abs(d), np.minimum(d - lo, hi - d) + ordinary)
+            forces += design.column_sums(absolute, force * c)
+        balance -= design.column_sums(problem, np.multiply(d, c, out=d))
+    if constant := sum(pieces.constant.tolist()):
+        value += constant * float(c.sum())
+    return Tally(value, size, gap, balance, forces)
+
+
+def _total(by_quantile: Array, weights: Array) -> float:
+    return sum(by_quantile.dot(weights).tolist())
 
 
 def _rows(problem: Problem, answer: Answer, careful: bool) -> Tally:
     """The tally of the penalty's and the constraints' rows."""
     A, (b, lo, hi, kappa), d = problem.terms.A, problem.terms.rows, answer.row_dual
     if not len(b):
-        return Tally(0.0, 0.0, d, d)
-    r = b - A @ answer.z
-    slack: Any = FEASIBLE
+        return NOTHING
+    r, gap = b - A @ answer.z, 0.0
     if careful:
         noise = ROUNDING * (abs(A) @ _believable(problem, answer.z))
-        r, slack = r - np.clip(r, -noise, noise), FEASIBLE * (1 + np.abs(b))
-    # A constraint holds to within its slack, and a kink as steep as one to a thousandth of that.
-    side = np.abs(np.where(r > 0, hi, lo))
-    near = np.abs(r) <= np.where(side < np.inf, slack / 1e3, slack)
-    held = near & (side > STEEP * (1 + np.abs(d))) & (kappa == 0)
-    values, gaps, d = _fenchel(np.where(held, 0.0, r), d, (lo, hi, kappa), careful)
-    return Tally(float(values.sum()), float(gaps.sum() + np.abs(d * r) @ held), d, np.abs(d))
+        r -= np.clip(r, -noise, noise)
+    side = np.where(r > 0, hi, -lo)
+    if side.max() > STEEP:
+        # A constraint holds to within its slack, and a steep kink to a thousandth of that.
+        slack = np.where(side < np.inf, FEASIBLE / 1e3, FEASIBLE) * (1 + np.abs(b))
+        held = (np.abs(r) <= slack) & (side > STEEP * (1 + np.abs(d))) & (kappa == 0)
+        gap, r = float(np.abs(d * r) @ held), np.where(held, 0.0, r)
+    values, gaps, d = _fenchel(r, d, (lo, hi, kappa), careful)
+    return Tally(
+        value=float(values.sum()),
+        size=float(np.minimum(np.abs(values), 1).sum()),
+        gap=gap + float(gaps.sum()),
+        balance=_transposed_times(A, -d),
+        forces=np.abs(d) @ abs(A) if careful else 0.0,
+    )
+
+
+def _rest(problem: Problem, answer: Answer, careful: bool) -> Tally:
+    """The tally of the linear and quadratic costs, and of the cones."""
+    terms, z, y = problem.terms, answer.z, answer.cone_dual
+    value, gap, balance = float(terms.q @ z), 0.0, terms.q
+    if len(terms.P.data):
+        pull = terms.P @ z
+        value, balance = value + float(z @ pull) / 2, balance + pull
+    if len(y):
+        slack = terms.h - terms.G @ z
+        dual = cones.from_dual(terms.cones) @ y if terms.cones.other else y
+        inside = all(cones.contain(terms.cones, point, FEASIBLE) for point in (slack, dual))
+        gap = max(abs(slack @ y) - ROUNDING * np.abs(slack) @ np.abs(y), 0.0) if inside else np.inf
+        balance = balance + _transposed_times(terms.G, y)
+    forces: Any = 0.0
+    if careful:
+        forces = np.abs(terms.q) + np.abs(y) @ abs(terms.G)
+        forces += ROUNDING / BALANCE * (abs(terms.P) @ np.abs(z))
+    return Tally(value + terms.offset, min(abs(value), len(problem.y)), gap, balance, forces)
 
 
 def _fenchel(
@@ -128,19 +145,21 @@ def _fenchel(
 ) -> tuple[Array, Array, Array]:
     """f(r), by how much d falls short of attaining it, and that d, which is put in its box."""
     lo, hi, kappa = shape
-    best = np.minimum(np.maximum(r / (kappa + TINY), lo), hi)
-    d = np.minimum(np.maximum(d, lo), hi)
+    best, d = r / (kappa + TINY), np.maximum(d, lo)
+    np.minimum(np.maximum(best, lo, out=best), hi, out=best)
+    np.minimum(d, hi, out=d)
     if careful:
         d = np.where(np.abs(r) > FAR, best, d)
-    if not kappa.any():
-        return best * r, (best - d) * r, d
+    if not np.count_nonzero(kappa):
+        return best * r, np.multiply(np.subtract(best, d, out=best), r, out=best), d
     return best * (r - kappa * best / 2), (best - d) * (r - kappa * (best + d) / 2), d
 
 
 def _believable(problem: Problem, z: Array) -> Array:
     """|z|, cut down where it is far beyond the data: such a z earns no allowance for rounding."""
     terms = problem.terms
-    reach = max(np.abs(part).max(initial=1.0) for part in (problem.y, terms.rows.b, terms.h))
+    binding = terms.rows.b[(terms.rows.b < 0) | (terms.rows.hi > 0)]
+    reach = max(np.abs(part).max(initial=1.0) for part in (problem.y, binding, terms.h))
     return np.minimum(np.abs(z), 100 * reach)
 
 

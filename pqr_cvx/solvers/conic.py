@@ -23,7 +23,7 @@ from pqr_cvx.solvers.affine import Map
 from pqr_cvx.solvers.cones import Family
 from pqr_cvx.solvers.folding import folded
 from pqr_cvx.solvers.keeping import fingerprint, kept
-from pqr_cvx.solvers.problem import Cones, Terms
+from pqr_cvx.solvers.problem import Cones, Rows, Terms
 
 
 def with_names(node: Any, links: list[cp.Constraint]) -> Any:
@@ -58,24 +58,38 @@ def compile_term(
 
     Each of the expressions' variables has its start in z, by id. ``sizes`` are z's likely sizes.
     """
-    skeleton = _Skeleton(starts, sizes)
-    linear = [constraint for constraint in constraints if _is_linear(constraint)]
-    rest = [skeleton.of(constraint) for constraint in constraints if not _is_linear(constraint)]
     parts = []
-    if cost is not None or rest:
-        parts.append(
-            skeleton.compiled(skeleton.of_cost(cp.Constant(0) if cost is None else cost), rest)
-        )
+    rest = [constraint for constraint in constraints if not _is_linear(constraint)]
+    if cost is not None and not rest and (rows := _plain_sum(cost, starts, len(sizes))):
+        parts.append(rows)
+    elif cost is not None or rest:
+        skeleton = _Skeleton(starts, sizes)
+        bare = skeleton.of_cost(cp.Constant(0) if cost is None else cost)
+        parts.append(skeleton.compiled(bare, [skeleton.of(constraint) for constraint in rest]))
     width = len(parts[0].q) if parts else len(sizes)
-    for constraint in linear:  # M z + c is at most zero, or is zero
-        M, c = affine.read(constraint.expr, starts, width)
-        rows = algebra.restrictions(-c, equal=isinstance(constraint, atoms.Equality))
-        parts.append(algebra.from_rows(M, rows))
-    if not parts:
-        return algebra.from_rows(
-            sparse.csr_array((0, width)), algebra.restrictions(np.zeros(0), False)
-        )
-    return algebra.without_vacuous(algebra.added(parts))
+    for constraint in filter(_is_linear, constraints):  # M z + c is at most zero, or is zero
+        M, c, _ = affine.read(constraint.expr, starts, width)
+        bounds = algebra.restrictions(-c, equal=isinstance(constraint, atoms.Equality))
+        parts.append(algebra.from_rows(M, bounds))
+    return algebra.without_vacuous(algebra.added(parts)) if parts else algebra.nothing(width)
+
+
+def _plain_sum(cost: Any, starts: Mapping[int, int], width: int) -> Terms | None:
+    """The rows of a sum of absolute values or of squares, which is too simple to need compiling."""
+    weight = 1.0
+    if isinstance(cost, atoms.Quotient):
+        cost, weight = cost.args[0], 1 / float(np.sum(cost.args[1].value))
+    if not (isinstance(cost, cp.norm1 | cp.quad_over_lin) and 0 < weight < np.inf):
+        return None
+    inner, *divisors = cost.args
+    if not affine.is_readable(inner) or any(x.variables() or x.value != 1 for x in divisors):
+        return None
+    M, c, _ = affine.read(inner, starts, width)
+    if isinstance(cost, cp.norm1):
+        lo, hi, kappa = -weight, weight, 0.0
+    else:
+        lo, hi, kappa = -np.inf, np.inf, 1 / (2 * weight)
+    return algebra.from_rows(M, Rows(-c, *(np.full(len(c), side) for side in (lo, hi, kappa))))
 
 
 def _is_linear(constraint: cp.Constraint) -> bool:
@@ -114,7 +128,7 @@ class _Skeleton:
         return _rebuilt(node, [self.of(arg) for arg in node.args])
 
     def _placeholder(self, node: cp.Expression) -> cp.Variable:
-        M, c = affine.read(node, self.starts, len(self.sizes))
+        M, c, _ = affine.read(node, self.starts, len(self.sizes))
         unit = units.rounded(typical_size(algebra.with_data(M, np.abs(M.data)) @ self.sizes))
         placeholder = cp.Variable(node.shape)
         self.placeholders.append(placeholder)
@@ -129,7 +143,7 @@ class _Skeleton:
         terms = kept(key, lambda: self._in_units(stated), lambda terms: terms.A.nnz + terms.G.nnz)
         extra = len(terms.q) - sum(placeholder.size for placeholder in self.placeholders)
         width = len(self.sizes) + extra
-        maps = [Map(_with_width(M, width), c) for M, c in self.maps]
+        maps = [Map(_with_width(M, width), c) for M, c, _ in self.maps]
         if extra or not maps:
             maps.append(affine.selection(len(self.sizes), extra, width))
         return algebra.substituted(terms, affine.joined(maps))

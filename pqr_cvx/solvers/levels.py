@@ -1,5 +1,7 @@
 """Whether a constant can move between a block and its anchor without the terms noticing."""
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
@@ -7,6 +9,7 @@ from scipy.sparse.linalg import lsqr
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
+from pqr_cvx.solvers.problem import Terms
 from pqr_cvx.solvers.terms import Compiled
 
 
@@ -39,27 +42,37 @@ def _shifts(program: Program, block: Block, anchor: int, width: int) -> Array:
 
 def _analysed(compiled: Compiled, shifts: Array) -> tuple[Array | None, bool]:
     """The shifts with the other variables moving along, and whether linear costs had to cancel."""
-    whole = compiled.whole
-    is_linear = whole.rows.lo == whole.rows.hi
-    matrices = [whole.A[~is_linear] if is_linear.any() else whole.A, whole.G, whole.P]
-    matrices = [matrix for matrix in matrices if matrix.nnz]
+    parts = compiled.stated
+    has_lines = any((part.rows.lo == part.rows.hi).any() for part in parts)
+    matrices = [M for part in parts for M in (_bending(part), part.G, part.P) if M.nnz]
     if len(shifts) > compiled.blocks and not all(_is_flat(M, shifts) for M in matrices):
-        # A centre may move along, as may a variable of cvxpy's that many rows share.
-        M = sparse.vstack(matrices, "csc")
-        movable = (np.diff(M.indptr) > 3) | (np.arange(len(shifts)) < compiled.declared)
-        movable[: compiled.blocks] = False
-        if movable.any():
-            for shift in shifts.T:
-                found = lsqr(M[:, movable], -M @ shift, atol=0, btol=0, iter_lim=100)[0]
-                shift[movable] = np.where(np.abs(found) > 1e-12 * np.abs(found).max(), found, 0)
+        _move_along(sparse.vstack(matrices, "csc"), shifts, compiled)
     if not all(_is_flat(M, shifts) for M in matrices):
         return None, False
-    if not is_linear.any() or _is_flat(whole.A, shifts):
+    if not has_lines or all(_is_flat(part.A, shifts) for part in parts):
         return shifts, False
-    costs = np.where(is_linear, whole.rows.lo, 0.0)
-    by_part = sparse.csr_array((costs, (compiled.owner, np.arange(len(costs)))))
-    return shifts if _is_flat(by_part @ whole.A, shifts) else None, True
+    for part in parts:
+        costs = np.where(part.rows.lo == part.rows.hi, part.rows.lo, 0.0)
+        if not _is_flat((costs @ part.A)[None], shifts):
+            return None, True
+    return shifts, True
 
 
-def _is_flat(M: sparse.csr_array, shifts: Array) -> bool:
-    return bool((np.abs(M @ shifts) <= 1e-10 * (abs(M) @ np.abs(shifts))).all())
+def _bending(terms: Terms) -> sparse.csr_array:
+    bends = terms.rows.lo < terms.rows.hi
+    return terms.A if bends.all() else terms.A[bends]
+
+
+def _move_along(M: sparse.csc_array, shifts: Array, compiled: Compiled) -> None:
+    """Let a centre follow each shift, and any variable of cvxpy's that many rows share."""
+    movable = (np.diff(M.indptr) > 3) | (np.arange(len(shifts)) < compiled.declared)
+    movable[: compiled.blocks] = False
+    if movable.any():
+        for shift in shifts.T:
+            found = lsqr(M[:, movable], -M @ shift, atol=0, btol=0, iter_lim=100)[0]
+            shift[movable] = np.where(np.abs(found) > 1e-12 * np.abs(found).max(), found, 0)
+
+
+def _is_flat(M: Any, shifts: Array) -> bool:
+    moves = M @ shifts
+    return not moves.any() or bool((np.abs(moves) <= 1e-10 * (abs(M) @ np.abs(shifts))).all())

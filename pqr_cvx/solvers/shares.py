@@ -14,7 +14,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from pqr_cvx.arrays import Array, Indicators
-from pqr_cvx.solvers import cones
+from pqr_cvx.solvers import algebra, cones
 from pqr_cvx.solvers.problem import Terms
 
 NARROW = 8  # the most levels in one piece for which the links are listed
@@ -40,8 +40,9 @@ class Summands:
     memo: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, parts: Sequence[Terms], whole: Terms, blocks: int, declared: int) -> "Summands":
+    def of(cls, parts: Sequence[Terms], blocks: int, declared: int) -> "Summands":
         """``blocks`` and ``declared`` count the blocks' entries, without and with the own ones."""
+        whole = algebra.added(parts)
         lengths = cones.sizes(whole.cones)
         by_cone = Indicators(np.repeat(np.arange(len(lengths)), lengths), len(lengths)).tocsr().T
         forms = sparse.csr_array([np.diff(part.P.indptr) for part in parts])

@@ -48,17 +48,13 @@ class Compiled:
     memo: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
-    def whole(self) -> Terms:
-        return algebra.added(self.stated)
-
-    @cached_property
     def owner(self) -> Array:
         """The part that each row of A comes from."""
         return np.repeat(np.arange(len(self.stated)), [len(part.rows.b) for part in self.stated])
 
     @cached_property
     def summands(self) -> Summands:
-        return Summands.of(self.stated, self.whole, self.blocks, self.declared)
+        return Summands.of(self.stated, self.blocks, self.declared)
 
     @cached_property
     def _split(self) -> tuple[Terms, Array, Terms, Array]:
@@ -70,8 +66,6 @@ class Compiled:
         if len(linear):
             whole, lines = algebra.with_rows(whole, bent), algebra.with_rows(whole, linear)
             lines = replace(lines, A=lines.A.T)
-        for matrix in (whole.A, whole.G):
-            matrix.sort_indices()
         return replace(whole, memo={}), bent, lines, linear
 
     def weighted(
@@ -79,7 +73,7 @@ class Compiled:
     ) -> Terms:
         """Σ λ_j P_j with these shares, in variables that are the stated ones over ``scale``."""
         terms, bent, lines, linear = self._split
-        if not len(self.owner) and not terms.P.nnz and not len(terms.h) and not terms.offset:
+        if algebra.is_nothing(terms) and not len(linear):
             return terms
         ratio, by_part = scale / self.unit, np.array([*lams, 1.0])
         by_row, G, h = by_part[self.owner], terms.G, terms.h / (scale / self.unit)
