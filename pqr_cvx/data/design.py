@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from pqr_cvx import arguments
 from pqr_cvx.arguments import listing
-from pqr_cvx.arrays import Array, Indicators, dense
+from pqr_cvx.arrays import Array
 from pqr_cvx.data import matrices
 from pqr_cvx.data.encoding import Encoder
 from pqr_cvx.data.formula import INTERCEPT, Formula
@@ -27,7 +26,7 @@ class Design:
     spare: tuple[int, ...]
     regressors: Encoder
     averaged: list[int]  # the regressors whose means follow them
-    means: Array  # those means, by individual
+    means: Any  # those means, by individual
     endogenous: Encoder | None
     instruments: Columns | None
 
@@ -46,9 +45,8 @@ def design(
 
     averaged, means = _averaged(X, terms, who, correlated), np.zeros((0, 0))
     if averaged:
-        totals = Indicators(who, who[-1] + 1, reading.weights).tocsr().T
-        means = dense(totals @ X[:, averaged]) / np.asarray(totals.sum(axis=1)).reshape(-1, 1)
-        blocks.append((sparse.csr_array(means) if regressors.sparse else means)[who])
+        means = matrices.means(X[:, averaged], who, reading.weights)
+        blocks.append(means[who])
         terms += tuple(f"mean({terms[j]})" for j in averaged)
         noise = np.append(noise, noise[averaged])
 

@@ -43,6 +43,10 @@ class Encoder:
         for name, variable in values.items():
             if isinstance(variable, pd.Categorical):
                 self.dtypes[name] = categories(variable[rows]).values.dtype
+        if self.side.variables is not None and not self.dtypes:
+            self.terms, self.origins = self.side.variables, list(self.side.terms)
+            self.spanned.update(frozenset(f.text for f in term) for term in self.origins)
+            return self._stacked(values, rows)
         values = self.recoded(values)
         results = {text: each.learn(values, rows) for text, each in self.transforms.items()}
         for factor in self.side.factors:
@@ -74,6 +78,8 @@ class Encoder:
                 raise DataError(f"{name} held numbers in the fit, and holds categories here.")
         if not len(rows):
             return matrices.nothing(len(self.terms), self.sparse), rows
+        if not self.scopes:
+            return self._stacked(values, rows), rows
         values = self.recoded(values)
         results = {text: each.apply(values, rows) for text, each in self.transforms.items()}
         known, codes = np.ones(len(rows), bool), {}
@@ -132,8 +138,15 @@ class Encoder:
     def _matrix(self, products: list[Product], size: int) -> Any:
         with np.errstate(all="ignore"):
             X = matrices.csr(products, size) if self.sparse else matrices.dense(products, size)
+        return self._finite(X)
+
+    def _stacked(self, values: Values, rows: Array) -> Array:
+        """A sum of numeric columns, for which the general way would take as long as a small fit."""
+        return self._finite(matrices.stacked([values.get(term) for term in self.terms], rows))
+
+    def _finite(self, X: Any) -> Any:
+        if not np.isfinite(X.data if self.sparse else X).all():
             undefined = matrices.undefined(X)
-        if undefined.any():
             first = int(np.flatnonzero(undefined)[0])
             raise _undefined(self.terms[first], undefined[first])
         return X

@@ -36,6 +36,13 @@ class Side:
         return tuple({factor.text: factor for term in self.terms for factor in term}.values())
 
     @cached_property
+    def variables(self) -> tuple[str, ...] | None:
+        """Its terms' names, if each is the intercept or just one variable."""
+        if any(len(term) > 1 or (term and term[0].code) for term in self.terms):
+            return None
+        return tuple(term[0].text if term else INTERCEPT for term in self.terms)
+
+    @cached_property
     def shifts(self) -> tuple[Shift, ...]:
         """Its lags, each after those that are nested in it."""
         return tuple(_nested(self.factors))

@@ -67,8 +67,11 @@ def coded(values: pd.Series, ordered: bool = False) -> Coded:
     If ``ordered``, as periods are, ordered categories keep their order, and numbers held as text
     sort as numbers.
     """
-    values = cleaned(values)
     dtype = values.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "iuf":
+        codes, numbers = pd.factorize(values.to_numpy(), sort=True)
+        return Coded(codes, pd.Index(numbers, name=values.name, copy=False))
+    values = cleaned(values)
     declared = ordered and getattr(dtype, "ordered", False)
     raw: Any = values.to_numpy() if isinstance(dtype, np.dtype) else values.array
     codes, seen = pd.factorize(raw)

@@ -138,9 +138,9 @@ class Lags:
 
     def _unshifted(self, shift: Shift, fitted: "Lags | None") -> pd.Series:
         inner, size = shift.inner, len(self.frame)
-        if fitted and not shift.difference:  # a forecast's rows need not hold the outcome
-            if any(n in fitted.frame.names and n not in self.frame.names for n in inner.names):
-                return pd.Series(np.full(size, np.nan))
+        absent = set(inner.names) - self.frame.names.keys()
+        if fitted and not shift.difference and absent & fitted.frame.names.keys():
+            return pd.Series(np.full(size, np.nan))  # a forecast's rows need not hold the outcome
         rows = self.timeline.order
         if not inner.code:
             series = self.columns[inner.text] if inner.shifts else column(self.frame, inner.text)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.errors import DataError
 
 NARROW = 100  # columns up to which a design is always dense
@@ -46,7 +46,7 @@ class Part:
     def rows(self, values: Array, out: Array | None = None) -> Array:
         """One of its columns, by row."""
         if self.at is not None:
-            return values.take(self.at, out=out, mode="clip")  # "raise" would buffer the output
+            return values.take(self.at, out=out, mode="clip")
         if out is not None:
             out[:] = values
         return values
@@ -83,14 +83,18 @@ def is_sparse(products: Sequence[Product], size: int, terms: Sequence[str]) -> b
     p = sum(widths)
     entries = sum(math.prod(part.entries for part in product) for product in products)
     chosen = p > NARROW and entries < SPARSE_SHARE * p
-    needed = COPIES * size * (12 * entries if chosen else 8 * p)
+    _refuse_huge(size, p, row_bytes=12 * entries if chosen else 8 * p)
+    return chosen
+
+
+def _refuse_huge(size: int, p: int, row_bytes: float) -> None:
+    needed = COPIES * size * row_bytes
     if needed > 1e8 and needed > _memory():
         raise DataError(
             f"A design of {size:,} rows and {p:,} columns needs about {needed / 1e9:,.1f} GB to "
             f"fit, and there are {_memory() / 1e9:,.1f}. Use fewer rows or columns, or put effects "
             'after a bar, as in "y ~ x | firm".'
         )
-    return chosen
 
 
 def _memory() -> float:
@@ -102,6 +106,18 @@ def _memory() -> float:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     cap = resource.getrlimit(resource.RLIMIT_AS)[0]
     return min(physical, cap) if cap > 0 else physical
+
+
+def stacked(columns: Sequence[Array | None], rows: Array) -> Array:
+    """These rows of these columns, with ones in place of None."""
+    _refuse_huge(len(rows), len(columns), row_bytes=8 * len(columns))
+    X = np.empty((len(rows), len(columns)), order="F")
+    for values, out in zip(columns, X.T, strict=True):
+        if values is None:
+            out.fill(1.0)
+        else:
+            values.take(rows, out=out, mode="clip")  # "raise" would buffer the output
+    return X
 
 
 def dense(products: Sequence[Product], size: int) -> Array:
@@ -155,6 +171,13 @@ def spread(X: Any, rows: Array, size: int) -> Any:
     return placed @ X
 
 
+def means(X: Any, groups: Array, weights: Array) -> Any:
+    """Each group's weighted mean of the rows of X, stored like X."""
+    totals = np.bincount(groups, weights)
+    shares = Indicators(groups, len(totals), weights / totals[groups])
+    return shares.tocsr().T.tocsr() @ X
+
+
 def sums_of_squares(X: Any) -> Array:
     if sparse.issparse(X):
         return np.bincount(X.indices, X.data**2, X.shape[1])
@@ -165,8 +188,6 @@ def undefined(X: Any) -> Array:
     """How many rows of each column are infinite or NaN."""
     if sparse.issparse(X):
         return np.bincount(X.indices[~np.isfinite(X.data)], minlength=X.shape[1])
-    if np.isfinite(X.sum()):
-        return np.zeros(X.shape[1], int)
     return (~np.isfinite(X)).sum(axis=0)
 
 

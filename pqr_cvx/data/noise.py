@@ -4,6 +4,9 @@ Single-precision values often arrive as doubles, or as the digits that were prin
 Errors here are relative, as a ratio of root mean squares, until the last step.
 """
 
+import itertools
+import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +15,11 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.data import matrices
 from pqr_cvx.data.encoding import Encoder
-from pqr_cvx.data.evaluation import Categories, Transform, Values
+from pqr_cvx.data.evaluation import Transform, Values
 from pqr_cvx.errors import DataError
 
 LOOKED_AT = 500  # rows of each variable, or fewer if there are thousands of variables
-SHORT, LONG = 6, 12  # digits: a shorter number is taken as exact, and a longer one as unrounded
+SHORT, LONG = 6, 10  # digits: a shorter number is taken as exact, and a longer one as unrounded
 PARSED = 1e-12  # the relative error that reading a number from text may add
 
 
@@ -27,56 +30,75 @@ def of_design(
     errors = of_variables(values, rows) | {name: known[name] for name in values if name in known}
     if not any(errors.values()):
         return np.zeros(X.shape[1])
+    errors |= dict.fromkeys(_in_polynomials(encoder, values, rows, errors), 0.0)
     for text, transform in encoder.transforms.items():
         errors[text] = carried(transform, encoder.recoded(values), rows, errors)
     squares = [sum(errors.get(f.text, 0.0) ** 2 for f in term) for term in encoder.origins]
-    return np.sqrt(squares * matrices.sums_of_squares(X) / len(rows))
+    return np.sqrt(np.array(squares) * matrices.sums_of_squares(X) / len(rows))
+
+
+def _in_polynomials(
+    encoder: Encoder, values: Values, rows: Array, errors: Mapping[str, float]
+) -> list[str]:
+    """The rounded variables that lie far from zero and are in several factors, as t and I(t**2).
+
+    Their columns are nearly collinear, but share one error, which cancels and so hides nothing.
+    """
+    uses = Counter(name for factor in encoder.side.factors for name in set(factor.names))
+    some = _spaced(rows, LOOKED_AT)
+    shared = [name for name in errors if uses[name] > 1 and isinstance(values[name], np.ndarray)]
+    return [name for name in shared if values[name][some].std() < 0.1 * _size(values[name][some])]
 
 
 def of_variables(values: Values, rows: Array) -> dict[str, float]:
     """The relative error of each variable that went through single precision."""
-    names = [name for name, variable in values.items() if isinstance(variable, np.ndarray)]
+    numeric = {name: v for name, v in values.items() if isinstance(v, np.ndarray)}
+    names = [name for name, v in numeric.items() if not _needs_double(float(v[rows[0]]))]
     if not names:
         return {}
     some = _spaced(rows, max(30, min(LOOKED_AT, 500_000 // len(names))))
     sizes = np.abs([values[name][some] for name in names])
+    whole = ((sizes == np.floor(sizes)) & (sizes < 2**24)).all(axis=1)
+    if whole.all():
+        return {}
     sizes[~((sizes > 1e-37) & (sizes < 1e38))] = 0  # beyond single precision's range, or missing
     with np.errstate(all="ignore"):
-        errors = _relative(sizes)
-    return {name: float(error) for name, error in zip(names, errors, strict=True) if error}
+        errors = _relative(sizes[~whole])
+    pairs = zip(itertools.compress(names, ~whole), errors, strict=True)
+    return {name: float(error) for name, error in pairs if error > 0}
+
+
+def _needs_double(value: float) -> bool:
+    """Whether one value shows that its variable is not single, which saves looking at more."""
+    bits = math.frexp(value)[0] * 2**24
+    if not math.isfinite(bits) or abs(bits - round(bits)) <= PARSED * 2**24:
+        return False
+    return abs(float(f"{value:.{LONG}g}") - value) > PARSED * abs(value)
 
 
 def _relative(sizes: Array) -> Array:
-    """The relative error of each row of absolute values."""
+    """The relative error of each row of absolute values, or zero if they are not single."""
     single = sizes.astype(np.float32)
     distance = np.abs(sizes - single) - PARSED * sizes
-    errors = np.zeros(len(sizes))
-    whole = ((sizes == np.floor(sizes)) & (sizes < 2**24)).all(axis=1)
-    suspect = ~whole & (distance <= 10.0**-SHORT * sizes).all(axis=1)
     leading = 10 ** np.floor(np.log10(np.where(sizes > 0, sizes, 1)))  # the first digit's unit
-    held = (distance <= 0).all(axis=1)
-    suspect &= held | _has_digits(sizes / leading, LONG).all(axis=1)
-    if not suspect.any():
-        return errors
-    sizes, single, distance, leading, held = (
-        each[suspect] for each in (sizes, single, distance, leading, held)
-    )
-    digits = np.full(sizes.shape, LONG)
-    for count in range(LONG - 1, SHORT - 1, -1):
-        digits[_has_digits(sizes / leading, count)] = count
-    printed = (distance <= leading * 10.0 ** (1 - digits) / 2).all(axis=1)
-    few_bits = held & (np.frexp(sizes)[0] * 2**18 % 1 == 0).all(axis=1)  # as 1980.125 has
-    rounded = (held | printed) & ~few_bits & (digits.max(axis=1) > SHORT)
-    last_digit = np.where(held[:, None], 0, leading * 10.0 ** (1 - digits.max(axis=1)[:, None]))
+    counts = np.arange(SHORT, LONG + 1)[:, None, None]
+    digits = SHORT + (~_has_digits(sizes / leading, counts)).sum(axis=0)
+    most = digits.max(axis=1, keepdims=True)
+
+    held = (distance <= 0).all(axis=1, keepdims=True)
+    printed = (distance <= (digits <= LONG) * leading * 10.0 ** (1 - digits) / 2).all(axis=1)
+    few_bits = (np.frexp(sizes)[0] * 2**18 % 1 == 0).all(axis=1)  # as 1980.125 has
+    rounded = printed & ~few_bits & (most[:, 0] > SHORT)
+
+    last_digit = np.where(held, 0, leading * 10.0 ** (1 - most))
     variance = (np.spacing(single).astype(float) ** 2 + last_digit**2) * (sizes > 0) / 12
-    errors[suspect] = rounded * np.sqrt(variance.sum(axis=1) / (sizes**2).sum(axis=1))
-    return errors
+    return rounded * np.sqrt(variance.sum(axis=1) / (sizes**2).sum(axis=1))
 
 
-def _has_digits(mantissas: Array, count: int) -> Array:
+def _has_digits(mantissas: Array, count: Array) -> Array:
     """Whether numbers from 1 to 10 end within ``count`` digits."""
     shifted = mantissas * 10.0 ** (count - 1)
-    return np.abs(shifted - np.round(shifted)) <= np.minimum(PARSED * shifted, 0.01)
+    return np.abs(shifted - np.round(shifted)) <= np.minimum(PARSED * shifted, 0.1)
 
 
 def carried(
@@ -97,9 +119,10 @@ def carried(
         results = [transform.run(each, np.arange(len(some))) for each in (still, moved)]
     except DataError:  # moved out of its domain, as past a spline's last knot
         return max(errors.get(name, 0.0) for name in names)
-    if any(isinstance(result, Categories) for result in results):
+    numbers = [result for result in results if isinstance(result, dict) and len(result) == 1]
+    if len(numbers) < 2:  # dummies have no error, and a basis such as poly(x, 2) shares one
         return 0.0
-    before, after = (np.array(list(result.values())) for result in results)  # type: ignore[operator]
+    (before,), (after,) = (result.values() for result in numbers)
     with np.errstate(all="ignore"):
         size, change = _size(before), np.abs(after - before)
         # A row that jumps has crossed a threshold, as in x > 0.5, which says nothing of the rest.

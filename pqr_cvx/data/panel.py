@@ -112,7 +112,7 @@ class Panel:
         return Indicators(self.entity, self.n_entities).sums(values)
 
     def means(self, values: Array) -> Array:
-        """Each individual's weighted mean of the rows of ``values``, or zero if it has no weight."""
+        """Each individual's weighted mean of the rows of ``values``; zero if it has no weight."""
         totals = self.sums(self.weights)
         return (self.sums((values.T * self.weights).T).T / np.where(totals > 0, totals, 1)).T
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx import arguments
-from pqr_cvx.arrays import Array, dense
+from pqr_cvx.arrays import Array
 from pqr_cvx.data import matrices
 from pqr_cvx.data.encoding import Encoder
 from pqr_cvx.data.evaluation import complete, gather
@@ -39,7 +39,7 @@ class Recipe:
     lags: Lags | None
     regressors: Encoder
     averaged: list[int]  # the regressors whose means follow them
-    means: Array  # those means, by individual
+    means: Any  # those means, by individual
     endogenous: Encoder | None
     slopes: dict[Bar, Encoder | None]  # for every term after the bar
     kept: Array  # the design's columns that have not been dropped
@@ -83,7 +83,8 @@ class Recipe:
         rows = np.flatnonzero(usable)
         design = matrices.spread(matrices.beside(blocks)[rows][:, self.kept], rows, len(frame))
         factors = {
-            bar.name: (levels[bar], slope and X[slope][:, 0]) for bar, slope in self.slopes.items()
+            bar.name: (levels[bar], X[slope][:, 0] if slope else None)
+            for bar, slope in self.slopes.items()
         }
         return NewRows(frame.index, design, usable, who, factors)
 
@@ -92,13 +93,15 @@ class Recipe:
         lags = self.lags.on(shifts, frame, self.entity).columns if self.lags and shifts else {}
         return [gather(e.side.factors, frame, self.context, lags, e.dtypes) for e in encoders]
 
-    def _means(self, X: Any, usable: Array, who: Array, ids: Coded) -> Array:
+    def _means(self, X: Any, usable: Array, who: Array, ids: Coded) -> Any:
         """The sample's means for a known individual, and for a new one those of its new rows."""
-        means = self.means[who]
-        new = np.flatnonzero(usable & (who < 0))
-        own = pd.DataFrame(dense(X[new][:, self.averaged]))
-        means[new] = own.groupby(ids.codes[new]).transform("mean")
-        return means
+        known, new = np.flatnonzero(who >= 0), np.flatnonzero(usable & (who < 0))
+        means = matrices.spread(self.means[who[known]], known, len(who))
+        if not len(new):
+            return means
+        groups = ids.at(new).codes
+        own = matrices.means(X[new][:, self.averaged], groups, np.ones(len(new)))
+        return means + matrices.spread(own[groups], new, len(who))
 
 
 def _among(parts: list[Coded], known: pd.Index, unseen: str) -> Array:

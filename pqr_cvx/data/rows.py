@@ -34,10 +34,12 @@ def kept(
     for key in keys.values():
         present &= key.codes >= 0
     weighted = present & (weights > 0)
-    rows = np.flatnonzero(weighted & complete((variables[name] for name in lagged), size))
-    counts = [size, np.count_nonzero(present), np.count_nonzero(weighted), len(rows)]
+    rows = np.flatnonzero(weighted)
+    if lagged:
+        rows = rows[complete((variables[name] for name in lagged), size)[rows]]
+    whole, positive = int(np.count_nonzero(present)), int(np.count_nonzero(weighted))
     if len(rows):
-        return Kept(rows, *(-np.diff(counts)).tolist())
+        return Kept(rows, size - whole, weightless=whole - positive, lagless=positive - len(rows))
     if weighted.any():
         raise DataError(f"No row has all the periods that {listing(lagged)} would need.")
     empty = [name for name, v in variables.items() if name not in lagged and pd.isna(v).all()]

@@ -38,7 +38,8 @@ def standardise(X: Array, intercept: bool) -> tuple[Array, Any]:
     Z = np.subtract(X, centre, order="F")
     size = np.sqrt(sums_of_squares(Z) / N)
     flat = size <= 1e-14 * np.abs(centre)  # a constant column leaves only rounding error
-    Z[:, flat], size[flat] = 0.0, 1.0
+    if flat.any():
+        Z[:, flat], size[flat] = 0.0, 1.0
     Z /= size
     if p > WIDE:
         first_row = sparse.csr_array((centre / size, (np.zeros(p, int), np.arange(p))), (p, p))

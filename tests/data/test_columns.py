@@ -5,6 +5,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 
@@ -27,6 +28,20 @@ def fit(data, formula=FORMULA):
     return pq.PanelQR(formula, data, "nr", "year").fit(pq.L2(0.5))
 
 
+def with_dictionaries(data):
+    table = pa.table(data)
+    encoded = {name: table[name].dictionary_encode() for name in ("nr", "area")}
+    return pa.table({name: encoded.get(name, table[name]) for name in table.column_names})
+
+
+def with_odd_columns(data):
+    return pl.from_pandas(data).with_columns(
+        record=pl.struct("year", "union"),
+        pair=pl.concat_list("year", "year").list.to_array(2),
+        huge=pl.col("year").cast(pl.Int128),
+    )
+
+
 HELD = {
     "nullable": lambda d: d.convert_dtypes(),
     "arrow": lambda d: d.convert_dtypes(dtype_backend="pyarrow"),
@@ -42,6 +57,12 @@ HELD = {
     "index": lambda d: d.set_index(["nr", "year"]),
     "index and columns": lambda d: d.set_index(["nr", "year"], drop=False),
     "polars": lambda d: pl.from_pandas(d.convert_dtypes().astype({"union": "boolean"})),
+    "arrow table": lambda d: pa.table(d),
+    "arrow table of dictionaries": lambda d: with_dictionaries(d),
+    "arrow dictionaries": lambda d: with_dictionaries(d).to_pandas(types_mapper=pd.ArrowDtype),
+    "polars categorical": lambda d: pl.from_pandas(d).cast({"area": pl.Categorical}),
+    "polars 128-bit ids": lambda d: pl.from_pandas(d.convert_dtypes()).cast({"nr": pl.Int128}),
+    "polars with odd columns unused": lambda d: with_odd_columns(d),
     "polars long ids": lambda d: pl.from_pandas(d.assign(nr=d.nr.astype("Int64") + 2**60)),
 }
 
@@ -52,6 +73,23 @@ def test_every_dtype_gives_the_fit_of_plain_pandas(men, hold):
     assert (other.dropped_rows, other.n_entities) == (5, 50)
     pd.testing.assert_frame_equal(other.params, plain.params, atol=1e-8)
     assert_allclose(other.predict(hold(men)), plain.predict(men), atol=1e-8)
+
+
+def test_a_column_outside_the_formula_is_read_later_as_it_was(panel):
+    data = pl.from_pandas(panel)
+    model = pq.PanelQR("y ~ x", data, "id", "t")
+    data[0, "cost"] = -1.0
+    data.drop_in_place("v")
+    assert_allclose(model.panel.column("cost"), panel.cost)
+    assert_allclose(model.panel.column("v"), panel.v)
+
+
+@pytest.mark.parametrize("formula", ["lwage ~ pair", "lwage ~ C(pair)", "lwage ~ union | pair"])
+def test_a_column_of_lists_is_named(men, formula):
+    lists = men.assign(pair=[[1, 2]] * len(men))
+    for data in (with_odd_columns(men), lists):
+        with pytest.raises(pq.DataError, match="pair must hold one value in each row"):
+            pq.QuantReg(formula, data)
 
 
 def test_int8_does_not_overflow(wages):
@@ -107,9 +145,10 @@ def test_age_bands_are_categories(panel):
 @pytest.mark.parametrize(
     "twin", ["café ", "Café", "café.", "cafe\u0301", "ｃafé", "café\0", "café\xa0"]
 )
-@pytest.mark.parametrize("formula", ["y ~ kind", "y ~ C(kind)"])
-def test_one_category_spelt_two_ways_is_refused(panel, formula, twin):
-    panel["kind"] = panel.kind.replace("b", "café").mask(panel.index == 4, twin)
+@pytest.mark.parametrize("formula", ["y ~ kind", "y ~ C(kind)", "y ~ x | kind"])
+@pytest.mark.parametrize("dtype", [object, "string[python]", "string[pyarrow]"])
+def test_one_category_spelt_two_ways_is_refused(panel, formula, twin, dtype):
+    panel["kind"] = panel.kind.replace("b", "café").mask(panel.index == 4, twin).astype(dtype)
     with pytest.raises(pq.DataError, match="kind holds both"):
         pq.QuantReg(formula, panel)
 

@@ -38,7 +38,7 @@ def test_absorbed_columns_are_named_or_dropped_from_the_right(wages, terms, name
 def test_collinear_columns_are_named(panel):
     panel["both"] = panel.x + 2 * panel.v
     with pytest.raises(pq.DataError, match=r"both: .*involves x, v and both"):
-        pq.QuantReg("y ~ x + v + z + both", panel)
+        pq.QuantReg("y ~ x + v + z + both", panel).fit()
     dropped = pq.QuantReg("y ~ x + v + both", panel, drop_absorbed=True).fit()
     assert_allclose(dropped.params, pq.QuantReg("y ~ x + v", panel).fit().params)
 
@@ -46,7 +46,7 @@ def test_collinear_columns_are_named(panel):
 @pytest.mark.parametrize("value", [0, 3.7, "same"])
 def test_a_constant_column_never_vanishes_unremarked(panel, value):
     with pytest.raises(pq.DataError, match=r"flat: .*drop_absorbed=True"):
-        pq.QuantReg("y ~ x + flat", panel.assign(flat=value))
+        pq.QuantReg("y ~ x + flat", panel.assign(flat=value)).fit()
     dropped = pq.QuantReg("y ~ x + flat", panel.assign(flat=value), drop_absorbed=True).fit()
     assert "Dropped as absorbed or collinear: flat." in str(dropped.summary())
 

@@ -20,10 +20,13 @@ REFUSED = {
     "y ~ I(x^2)": "x**2",
     "y - x ~ v": "I(y - x)",
     "y ~ x / 100": "I()",
-    "y ~ lag(y)": 'groupby("id")["y"].shift()',
-    "y ~ x.shift(1)": 'groupby("id")["y"].shift()',
-    "y ~ x | id": 'entity="id"',
-    "y ~ x | id + t": 'entity="id"',
+    "y ~ 2:x": "I()",
+    "y ~ x +": "Nothing follows",
+    "y ~ x.shift(1)": "Write lag(x)",
+    "y ~ np.diff(x)": "Write lag(x)",
+    "y ~ L2.x": "Write lag(x, 2)",
+    "y ~ C(t, levels=[0, 1])": "leaves out some of the categories",
+    "y ~ C(t, Treatment(9))": "Cannot evaluate C(t, Treatment(9))",
     "y ~ x + EntityEffects": "entity=",
     "y ~ .": "by name",
     "y ~ x + kinds": "Did you mean 'kind'?",
@@ -57,6 +60,10 @@ MEANT = {
     "np.where(x > 0, x, v)": lambda d: [d.x.where(d.x > 0, d.v)],
     "I(x - x.mean())": lambda d: [d.x - d.x.mean()],
     "C(kind, Treatment('b'))": lambda d: [d.kind == "a", d.kind == "c"],
+    "exp10(x)": lambda d: [10**d.x],
+    "C(np.where(x > 0, 'hi', 'lo'))": lambda d: [d.x <= 0],
+    "np.where(x > 0, 'hi', 'lo')": lambda d: [d.x <= 0],
+    "Q('x') + v + z - v": lambda d: [d.x, d.z],
     "cube(x - knot)": lambda d: [(d.x - 0.5) ** 3],
 }
 
@@ -115,11 +122,13 @@ def test_a_misspelt_entity_gets_the_nearest_name(wages):
         pq.PanelQR("lwage ~ union", wages, entity="NR")
 
 
-def test_dummies_for_thousands_of_individuals_are_refused():
-    data = pq.simulate.Design(n=3000, T=2).draw()
-    for term, ids in (("C(id)", data.id), ("id", "p" + data.id.astype(str))):
-        with pytest.raises(pq.DataError, match=r"2,999 columns.*entity="):
-            pq.QuantReg(f"y ~ x + {term}", data.assign(id=ids))
+def test_names_that_differ_only_in_punctuation_stay_apart(panel):
+    odd = panel.rename(columns={"x": "a b", "v": "a.b", "w": "a b c"})
+    fit = pq.PooledLS("y ~ scale(`a b`) + scale(`a.b`) + I(`a b c` * `a b`)", odd).fit()
+    plain = pq.PooledLS("y ~ scale(x) + scale(v) + I(w * x)", panel).fit()
+    assert fit.params.index[1:].tolist() == ["scale(`a b`)", "scale(`a.b`)", "I(`a b c` * `a b`)"]
+    assert_allclose(fit.params, plain.params)
+    assert_allclose(fit.predict(odd.head(3)), plain.fitted_values.head(3))
 
 
 @pytest.mark.parametrize(
