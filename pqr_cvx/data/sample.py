@@ -9,7 +9,6 @@ import pandas as pd
 
 from pqr_cvx.arrays import Array, dense
 from pqr_cvx.data import scaling
-from pqr_cvx.data.design import Design, design
 from pqr_cvx.data.encoding import Encoder
 from pqr_cvx.data.formula import Formula, Side, parse
 from pqr_cvx.data.frame import Frame, column
@@ -18,6 +17,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.periods import chronological
 from pqr_cvx.data.prediction import NewRows, Recipe
 from pqr_cvx.data.reading import Reading, read
+from pqr_cvx.data.right_side import RightSide, right_side
 from pqr_cvx.data.source import Factor, Source
 from pqr_cvx.errors import DataError
 
@@ -115,7 +115,7 @@ def build(
     who = Coded(np.arange(size), pd.RangeIndex(size)) if entity is None else reading.key(entity)
 
     y, left = reading.number(parsed.outcome, "The outcome")
-    right = design(parsed, reading, who.codes, correlated)
+    right = right_side(parsed, reading, who.codes, correlated)
     (outcome,) = left.terms
     if not right.terms or (effects and not right.intercept):
         raise DataError('Each quantile needs its own intercept: remove "0 +" or "- 1".')
@@ -181,7 +181,7 @@ def _individuals(
 def _panel(
     reading: Reading,
     y: Array,
-    right: Design,
+    right: RightSide,
     *,
     who: Coded,
     when: Coded | None,

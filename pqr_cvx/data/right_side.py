@@ -19,7 +19,7 @@ STILL = 1e-9  # the share of its spread within individuals, under which a column
 
 
 @dataclass(frozen=True, eq=False)
-class Design:
+class RightSide:
     X: Any
     terms: tuple[str, ...]
     noise: Array
@@ -35,9 +35,9 @@ class Design:
         return self.terms[:1] == (INTERCEPT,)
 
 
-def design(
+def right_side(
     formula: Formula, reading: Reading, who: Array, correlated: bool | Sequence[str]
-) -> Design:
+) -> RightSide:
     stated = reading.columns(formula.regressors)
     X, regressors = stated
     blocks, terms = [X], regressors.terms
@@ -60,7 +60,7 @@ def design(
         spare += [len(terms) + j for j in endogenous.spare]
         terms += endogenous.terms
         noise = np.append(noise, reading.noise(instrumented))
-    return Design(
+    return RightSide(
         matrices.beside(blocks),
         terms,
         noise=noise,
