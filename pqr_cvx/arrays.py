@@ -39,6 +39,22 @@ def ranges(starts: Array, lengths: Array) -> Array:
     return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
 
 
+def columns_of(matrix: Any, positions: list[int]) -> Any:
+    """These columns of a matrix, without a copy if they are its last ones."""
+    first = matrix.shape[1] - len(positions)
+    last_ones = positions == list(range(first, matrix.shape[1]))
+    return matrix[:, first:] if last_ones else matrix[:, positions]
+
+
+def times_rows(weights: Array, matrix: Any) -> Any:
+    """A dense or sparse matrix with each row times its weight: the same object, if they are one."""
+    if (weights == 1).all():
+        return matrix
+    if isinstance(matrix, np.ndarray):
+        return matrix * weights[:, None]
+    return sparse.diags_array(weights) @ matrix
+
+
 def dense(matrix: Any) -> Array:
     """A dense or sparse matrix as an array."""
     return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
@@ -57,11 +73,13 @@ class Indicators:
         return len(self.codes), self.size
 
     def __matmul__(self, other: Array) -> Array:
-        picked = other[self.codes]
+        picked = other.take(self.codes, axis=0)
         return picked if self.values is None else (picked.T * self.values).T
 
     def sums(self, rows: Array) -> Array:
         """The transpose of this matrix, times a vector or a matrix."""
+        if rows.ndim > 1 and rows.flags.f_contiguous and rows.size:
+            return np.array([self.sums(column) for column in rows.T]).T
         if rows.ndim > 1:
             return self.tocsr().T @ rows
         weighted = rows if self.values is None else rows * self.values

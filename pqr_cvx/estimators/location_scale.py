@@ -64,9 +64,9 @@ class LocationScale(SeparateQuantiles):
         """The three steps."""
         within, y, w = Within(panel, self.has_effects), panel.y[:, None], panel.weights
         location = within.fit(y)
-        r = location.residuals(panel)[:, 0]
+        r = location.details[:, 0]
         scale = within.fit(np.abs(r)[:, None])
-        s = scale.fitted(panel)[:, 0]
+        s = np.abs(r) - scale.details[:, 0]
         # For an individual seen once, r / s is 0 / 0. That row is left out of q.
         rounding = 1e-8 * (w @ np.abs(r)) / w.sum() + 1e-13 * np.abs(y).max()
         s[np.abs(s) <= rounding] = 0
@@ -76,8 +76,12 @@ class LocationScale(SeparateQuantiles):
     def influence(self, panel: Panel, estimate: Estimate) -> Array:
         """That of b + q g, as in Rios-Avila, Siles and Canavire-Bacarreza (2024)."""
         moments = estimate.details
-        of_b, of_g = (self.influence_of(part, panel, moments) for part in ("location", "scale"))
-        return of_b + moments.q * of_g + moments.scale.params * self._of_q(panel, moments)[:, None]
+        errors = moments.r[:, None] + moments.q * _scale_errors(panel, moments)
+        influence = moments.within.influence(errors, estimate)  # with q held fixed
+        of_q = self._of_q(panel, moments, errors)
+        for term, g in enumerate(moments.scale.params):
+            influence[:, term] += g * of_q
+        return influence
 
     def influence_of(self, part: str, panel: Panel, moments: Moments) -> Array:
         """The influence of "location" or of "scale"."""
@@ -85,7 +89,7 @@ class LocationScale(SeparateQuantiles):
             return moments.within.influence(moments.r[:, None], moments.location)
         return moments.within.influence(_scale_errors(panel, moments), moments.scale)
 
-    def _of_q(self, panel: Panel, moments: Moments) -> Array:
+    def _of_q(self, panel: Panel, moments: Moments, errors: Array) -> Array:
         """[ (τ - 1{e ≤ q}) / f - (r + q (v - s)) / mean(s) ] / N, by row and quantile."""
         taus, q, r, s = self.loss.quantiles, moments.q, moments.r, moments.s
         weights = panel.weights * (s != 0)
@@ -96,8 +100,7 @@ class LocationScale(SeparateQuantiles):
         low, high = _quantiles(r, s, weights, np.array([taus - h, taus + h]))
         e = r / np.where(s != 0, s, np.inf)
         directly = (taus - (e[:, None] <= q)) * (high - low) / (2 * h)
-        through_steps = (r[:, None] + q * _scale_errors(panel, moments)) / (shares @ s)
-        return shares[:, None] * (directly - through_steps)
+        return shares[:, None] * (directly - errors / (shares @ s))
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         """The errors' quantiles, and the rows at which the model fails."""

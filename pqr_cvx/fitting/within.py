@@ -1,10 +1,10 @@
 """Least squares with free effects in closed form, where an estimator needs it as a step."""
 
-from functools import cached_property
+from collections.abc import Mapping
 
 import numpy as np
 
-from pqr_cvx.arrays import Array, dense
+from pqr_cvx.arrays import Array, columns_of, dense, times_rows
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
@@ -12,7 +12,7 @@ from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.model import blocks, identification, rank
 from pqr_cvx.model.absorbing import Absorber
-from pqr_cvx.model.blocks import EFFECTS, PARAMS
+from pqr_cvx.model.blocks import EFFECTS, Block
 from pqr_cvx.model.losses import Squared
 from pqr_cvx.model.program import Program
 
@@ -44,60 +44,60 @@ class Within:
                 f"{len(kept):,} columns on {len(panel.y):,} rows are too many for this estimator. "
                 'Move the categories after the bar, as in "y ~ x | firm".'
             )
-        swept = self._absorber.residuals(dense(panel.design[:, kept]))
-        to_orthonormal = np.linalg.inv(_triangular(swept, panel.weights))
-        self._orthonormal = swept @ to_orthonormal  # Q, with Q'WQ = I
-        self._to_terms = panel.source.basis[:, kept] @ to_orthonormal
+        design, basis = dense(columns_of(panel.design, kept)), dense(panel.source.basis[:, kept])
+        levels = self._absorber.fit(design)
+        swept = self._absorber.less(design, levels)
+        gram = swept.T @ times_rows(panel.weights, swept)
+        if kept and np.linalg.eigvalsh(gram)[0] <= scaling.ILL * panel.weights.sum():
+            # Nearly collinear columns give way to orthogonal ones with the same span.
+            turn = np.linalg.inv(np.linalg.qr(swept * np.sqrt(panel.weights)[:, None], mode="r"))
+            swept, basis = swept @ turn, basis @ turn
+            levels = {name: values @ turn for name, values in levels.items()}
+            gram = swept.T @ times_rows(panel.weights, swept)
+        self._swept, self._levels, self._basis = swept, levels, basis
+        self._inverse = np.linalg.inv(gram)
 
-    def _along(self, outcomes: Array) -> Array:
-        return self._orthonormal.T @ (outcomes * self.panel.weights[:, None])
+    def fit(self, outcomes: Array) -> Estimate:
+        """The coefficients and the effects by outcome, with the residuals as its ``details``."""
+        own = self._absorber.fit(outcomes)
+        swept = self._absorber.less(outcomes, own)
+        slopes = self._inverse @ (self._swept.T @ times_rows(self.panel.weights, swept))
+        params = self._basis @ slopes
+        levels = {name: own[name] - self._levels[name] @ slopes for name in own}
+        for block in self.program.free:
+            if block.anchor is not None:
+                mean = self._mean(block, levels)
+                levels[block.name] -= mean
+                params[block.anchor] += mean
+        return Estimate(params, levels, details=swept - self._swept @ slopes)
+
+    def _mean(self, block: Block, levels: Mapping[str, Array]) -> Array:
+        return identification.centre(self.program, block, levels[block.name])
 
     def residuals(self, outcomes: Array) -> Array:
         """The outcomes, less their fit."""
-        swept = self._absorber.residuals(outcomes)
-        return swept - self._orthonormal @ self._along(swept)
-
-    def fit(self, outcomes: Array) -> Estimate:
-        """The coefficients and the effects, with a column for each outcome."""
-        params = self._to_terms @ self._along(self._absorber.residuals(outcomes))
-        levels = self._absorber.fit(outcomes - self.program.blocks[0].fitted(params))
-        for block in self.program.free:
-            if block.anchor is not None:
-                mean = identification.centre(self.program, block, levels[block.name])
-                levels[block.name] -= mean
-                params[block.anchor] += mean
-        return Estimate(params, levels)
-
-    @cached_property
-    def rows(self) -> Array:
-        """W X~ (X~'W X~)⁻¹, by row and term: how far each row's outcome moves each coefficient."""
-        return (self._orthonormal @ self._to_terms.T) * self.panel.weights[:, None]
+        return self.fit(outcomes).details
 
     def influence(self, residuals: Array, fit: Estimate) -> Array:
-        """Each row's part in a fit's sampling error, by row, term and outcome.
+        """(X~'WX~)⁻¹ x~ w r: each row's part in a fit's error, by row, term and outcome.
 
         An intercept that holds the effects' mean is that of the population of individuals.
         """
-        influence = self.rows[:, :, None] * residuals[:, None, :]
-        shares = self.panel.weights / self.panel.weights.sum()
-        anchors = {block.anchor for block in self.program.free if block.anchor is not None}
-        if anchors == {0} and self.panel.source.intercept:
-            unexplained = residuals + self._absorber.fitted(dict(fit.blocks))
-            means = shares @ self.panel.source.X[self.panel.rows]
-            through_slopes = self.rows[:, 1:] @ means[1:]
-            influence[:, 0] = shares[:, None] * unexplained - through_slopes[:, None] * residuals
+        panel, weighted = self.panel, times_rows(self.panel.weights, residuals)
+        to_terms = self._basis @ self._inverse
+        anchors = [block.anchor for block in self.program.free if block.anchor is not None]
+        mean_effect = panel.source.intercept and set(anchors) == {0}
+        if mean_effect:  # it is ȳ - x̄'b
+            means = sum(self._mean(block, self._levels) for block in self.program.free)
+            to_terms[0] -= means @ self._inverse
         else:
-            influence[:, list(anchors)] = np.nan
-        return influence
-
-
-def _triangular(columns: Array, weights: Array) -> Array:
-    """R, with R'R = X'WX."""
-    rooted = columns * np.sqrt(weights)[:, None]
-    gram = rooted.T @ rooted
-    if len(gram) and np.linalg.eigvalsh(gram)[0] <= scaling.ILL * weights.sum():
-        return np.asarray(np.linalg.qr(rooted, mode="r"))
-    return np.linalg.cholesky(gram).T
+            to_terms[anchors] = np.nan
+        influence = np.empty((len(to_terms), *residuals.T.shape))
+        np.multiply((to_terms @ self._swept.T)[:, None], weighted.T, out=influence)
+        if mean_effect:
+            unexplained = residuals + self._absorber.fitted(fit.blocks)
+            influence[0] += times_rows(panel.weights, unexplained).T / panel.weights.sum()
+        return influence.transpose(2, 0, 1)
 
 
 def within_regression(panel: Panel, effects: bool = True) -> Estimate:

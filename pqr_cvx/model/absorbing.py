@@ -1,13 +1,13 @@
 """Weighted least squares on blocks of effects, without ever forming their dummies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from pqr_cvx.arrays import Array, dense
+from pqr_cvx.arrays import Array, Indicators, dense, times_rows
 from pqr_cvx.errors import SolverError
 from pqr_cvx.model.blocks import Block
 
@@ -29,68 +29,66 @@ class Absorber:
         if not self.blocks:
             return {}
         first, *others = self.blocks
-        values = {first.name: self._means(columns)}
+        weighted = times_rows(first.panel.weights, columns)
+        means = first.sums(weighted) * self._inverse_mass[:, None]
         if not others:
-            return values
-        weights = first.panel.weights[:, None]
-        left = columns - first.design @ values[first.name]
-        sizes = np.sqrt((weights * columns**2).sum(axis=0))
-        solved = self._conjugate_gradients(self._others.T @ (weights * left), sizes)
-        values[first.name] -= self._inverse_mass[:, None] * (self._across @ solved)
+            return {first.name: means}
+        right = np.vstack([block.sums(weighted) for block in others]) - self._across.T @ means
+        solved = self._conjugate_gradients(right, np.sqrt(np.einsum("ij,ij->j", weighted, columns)))
+        values = {first.name: means - self._inverse_mass[:, None] * (self._across @ solved)}
         parts = np.split(solved, np.cumsum([block.size for block in others])[:-1])
         return values | {block.name: part for block, part in zip(others, parts, strict=True)}
 
-    def fitted(self, values: dict[str, Array]) -> Any:
+    def fitted(self, values: Mapping[str, Array]) -> Any:
         return sum(block.design @ values[block.name] for block in self.blocks)
+
+    def less(self, columns: Array, values: Mapping[str, Array]) -> Array:
+        """A matrix less the blocks at these values. A column at a time stays in the cache."""
+        left = np.array(columns, float, order="F")
+        for j, column in enumerate(left.T):
+            for block in self.blocks:
+                column -= block.design @ values[block.name][:, j]
+        return left
 
     def residuals(self, columns: Array) -> Array:
         """A vector or a matrix, less its fit on the blocks."""
         matrix = columns.reshape(len(columns), -1)
-        return (matrix - self.fitted(self.fit(matrix))).reshape(columns.shape)
+        return self.less(matrix, self.fit(matrix)).reshape(columns.shape)
 
     def gram(self, columns: Any, weights: Array) -> Array:
-        """R'WR, for the residuals R of a dense or sparse matrix. A sparse one stays sparse."""
-        if isinstance(columns, np.ndarray):
-            rooted = self.residuals(columns) * np.sqrt(weights)[:, None]
-            return rooted.T @ rooted
-        weighted = sparse.diags_array(weights) @ columns
+        """R'WR, for the residuals R of a dense or sparse matrix X.
+
+        R is never formed, so the rounding error is relative to X'WX.
+        """
+        weighted = times_rows(weights, columns)
         gram = columns.T @ weighted
         if not self.blocks:
             return dense(gram)
-        sums = self.blocks[0].design.tocsr().T @ weighted
-        means = sparse.diags_array(self._inverse_mass) @ sums
-        left = dense(gram - sums.T @ means)
-        if len(self.blocks) > 1:
-            right = dense(self._others.T @ weighted - self._across.T @ means)
+        first, *others = (_sums(block, weighted) for block in self.blocks)
+        means = first * self._inverse_mass[:, None]
+        left = dense(gram - first.T @ means)
+        if others:
+            right = np.vstack([dense(sums) for sums in others]) - dense(self._across.T @ means)
             left -= right.T @ self._conjugate_gradients(right, np.sqrt(gram.diagonal()))
         return left
-
-    def _means(self, columns: Array) -> Array:
-        first = self.blocks[0]
-        return first.sums(columns * first.panel.weights[:, None]) * self._inverse_mass[:, None]
 
     @cached_property
     def _inverse_mass(self) -> Array:
         return _reciprocal(self.blocks[0].mass)
 
     @cached_property
-    def _others(self) -> sparse.csr_array:
-        """Z₂."""
-        return sparse.hstack([block.design.tocsr() for block in self.blocks[1:]], format="csr")
-
-    @cached_property
-    def _weighted(self) -> sparse.csr_array:
-        """WZ₂."""
-        return sparse.diags_array(self.blocks[0].panel.weights) @ self._others
-
-    @cached_property
-    def _across(self) -> sparse.csr_array:
+    def _across(self) -> Any:
         """Z₁'WZ₂."""
-        return sparse.csr_array(self.blocks[0].design.tocsr().T @ self._weighted)
+        return _crossed(self.blocks[:1], self.blocks[1:])
+
+    @cached_property
+    def _among(self) -> Any:
+        """Z₂'WZ₂."""
+        return _crossed(self.blocks[1:], self.blocks[1:])
 
     def _conjugate_gradients(self, right: Array, sizes: Array) -> Array:
         """Solve S θ = right for every column at once, where S = Z₂'WZ₂ with Z₁ swept out."""
-        among, back = self._others.T @ self._weighted, self._across.T
+        among, back = self._among, self._across.T
         scale = _reciprocal(among.diagonal())[:, None]
         solution, residual = np.zeros(right.shape), right.copy()
         direction = scale * residual
@@ -110,6 +108,35 @@ class Absorber:
             before, error = error, going * (scale * residual**2).sum(axis=0)
             direction = scale * residual + error * _reciprocal(before) * direction
         raise SolverError("The blocks of effects are too weakly connected to be told apart.")
+
+
+def _sums(block: Block, columns: Any) -> Any:
+    """Z'X for a dense or sparse X."""
+    if isinstance(columns, np.ndarray):
+        return block.sums(columns)
+    return sparse.csr_array(block.design.tocsr().T @ columns)
+
+
+def _crossed(rows: Sequence[Block], columns: Sequence[Block]) -> Any:
+    """Z'WZ between two sets of blocks. It is dense if that takes little more room than the data."""
+    weights = rows[0].panel.weights
+    cells = sum(block.size for block in rows) * sum(block.size for block in columns)
+    small = cells <= 4 * len(weights)
+
+    def cross(one: Indicators, other: Indicators) -> Any:
+        entries = weights
+        for design in (one, other):
+            entries = entries if design.values is None else entries * design.values
+        shape = (one.size, other.size)
+        if not small:
+            return sparse.csr_array((entries, (one.codes, other.codes)), shape)
+        cell = np.multiply(one.codes, other.size, dtype=np.int64) + other.codes
+        return np.bincount(cell, entries, one.size * other.size).reshape(shape)
+
+    parts = [[cross(one.design, other.design) for other in columns] for one in rows]
+    if len(rows) == len(columns) == 1:
+        return parts[0][0]
+    return np.block(parts) if small else sparse.block_array(parts, format="csr")
 
 
 def _reciprocal(values: Array) -> Array:

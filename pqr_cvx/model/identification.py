@@ -158,7 +158,9 @@ def centre(program: Program, block: Block, values: Array) -> Array:
     """The median level for the individuals' effects under a check loss, and otherwise the mean."""
     if block.name == EFFECTS and program.loss.estimates_quantiles:
         return _median(values, block)
-    rows = np.bincount(block.design.codes, program.panel.weights, block.size) * (block.mass > 0)
+    rows = block.mass
+    if block.design.values is not None:
+        rows = np.bincount(block.design.codes, program.panel.weights, block.size) * (rows > 0)
     return rows @ values / rows.sum() if rows.any() else np.zeros(values.shape[1:])
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from pqr_cvx.arrays import Array, dense
+from pqr_cvx.arrays import Array, columns_of, dense
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.model.absorbing import Absorber
@@ -68,7 +68,7 @@ def _plainly_independent(panel: Panel, absorber: Absorber, columns: list[int]) -
     if len(columns) > len(panel.y):
         return False
     Z, noise = panel.design, panel.source.noise
-    gram = absorber.gram(Z if len(columns) == Z.shape[1] else Z[:, columns], panel.weights)
+    gram = absorber.gram(columns_of(Z, columns), panel.weights)
     gram /= panel.weights.sum()
     least = np.linalg.eigvalsh(gram)[0]
     if least <= scaling.ILL:
