@@ -1,1 +1,1 @@
-"""Standard errors, intervals and tests, on arrays and refit functions."""
+"""Standard errors, intervals and tests, for any method."""

@@ -1,95 +1,134 @@
-"""The bootstrap by individual. One drawn twice gets two effects, and two shares of the penalty."""
+"""The bootstrap: repeat a method, or any statistic, on panels that a scheme draws."""
 
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from pqr_cvx import arguments, parallel
-from pqr_cvx.arrays import Array, ranges, typical_size
+from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.errors import InferenceError, PenaltyError, PqrWarning, SolverError
-from pqr_cvx.inference.uncertainty import Uncertainty
-from pqr_cvx.model.program import Program
+from pqr_cvx.errors import InferenceError, PqrWarning, SolverError
+from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.method import Method
+from pqr_cvx.inference import clusters as clustering
+from pqr_cvx.inference.clusters import Cluster
+from pqr_cvx.inference.schemes import Counts, Pairs, Scheme, Weights
+from pqr_cvx.inference.spreads import Draws, TwoWay
+from pqr_cvx.inference.suitability import scheme_for
+from pqr_cvx.inference.support import Support
+from pqr_cvx.inference.uncertainty import Uncertainty, rounding
 
-# From a panel to an array whose first axis is the terms.
-Statistic = Callable[[Panel], Array]
+
+@dataclass(frozen=True)
+class Plan:
+    """How to resample, as ``Result.bootstrap`` takes it."""
+
+    reps: int = 499
+    seed: int = 0
+    n_jobs: int | None = None
+    cluster: Cluster = None
+    block: int | None = None
+    scheme: str = "auto"
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        arguments.count("reps", self.reps, 2)
+        arguments.count("seed", self.seed, 0)
+
+
+class Statistic(NamedTuple):
+    """A function from a panel to a matrix, and its value on the sample."""
+
+    function: Callable[[Panel], Array]
+    value: Array
+    by_term: bool = True  # whether it has a row for each term, in that term's units
+    weighted: bool = False  # whether a row of weight 2 is to it the same as two copies
+
+
+def coefficients(method: Method, panel: Panel) -> Array:
+    return method(panel).reported
 
 
 def bootstrap(
-    statistic: Statistic,
-    panel: Panel,
-    reps: int,
-    seed: int,
-    n_jobs: int | None,
-    cluster: str | None = None,
-    progress: bool = True,
-    prefer: str = "threads",
+    method: Method, panel: Panel, estimate: Estimate, plan: Plan, statistic: Statistic | None = None
 ) -> Uncertainty:
-    """Recompute the statistic on ``reps`` resamples of the individuals, or of their clusters."""
-    reps, seed = arguments.count("reps", reps, 2), arguments.count("seed", seed, 0)
-    # Listing individuals by their data, not their labels, makes the draws ignore the ids' type.
-    members = np.argsort(panel.y[panel.starts[:-1]], kind="stable")
-    sizes = np.ones(len(members), np.int64)
-    if cluster is not None:
-        codes = pd.factorize(panel.per_entity(cluster)[members])[0]
-        members, sizes = members[np.argsort(codes, kind="stable")], np.bincount(codes)
-    if len(sizes) < 2:
-        raise InferenceError("The bootstrap needs at least two individuals or clusters to draw.")
-    task = partial(_draws, statistic, panel, members, sizes, seed)
-    work = parallel.batches(reps, int(np.clip(min(20_000 // len(panel.y), reps // 8), 1, 50)))
-    done = parallel.run(task, work, n_jobs, "bootstrap" if progress else None, prefer)
+    """The uncertainty of a method's coefficients, or of a statistic on the draws that suit it."""
+    method = method.but(start=estimate)
+    if statistic is None:
+        statistic = Statistic(partial(coefficients, method), estimate.reported, weighted=True)
+    ways = clustering.stated(panel, plan.cluster, plan.block)
+    schemes = [scheme_for(method, panel, clusters, plan.scheme) for clusters in ways]
+    if len(ways) == 2:
+        schemes.append(scheme_for(method, panel, ways[0].crossed(ways[1]), plan.scheme))
+    if not statistic.weighted:
+        schemes = [Pairs(panel, s.clusters) if isinstance(s, Counts) else s for s in schemes]
+
+    sets = [
+        resample(statistic.function, scheme, plan, method.workers, first=k * plan.reps)
+        for k, scheme in enumerate(schemes)
+    ]
+    failed = sum(plan.reps - len(draws.values) for draws in sets)
+    value = np.reshape(statistic.value, (len(statistic.value), -1))
+    noise = rounding(panel, estimate.tolerance) if statistic.by_term else 1e-9 * np.abs(value)
+    return Uncertainty(
+        value,
+        sets[0] if len(sets) == 1 else TwoWay(*sets),
+        Support(method.program(panel), ways),
+        noise,
+        _description(schemes, plan, failed),
+        clusters=" and ".join(clusters.label for clusters in ways),
+        failed=failed,
+        reps=plan.reps,
+        by_term=statistic.by_term,
+    )
+
+
+def resample(
+    function: Callable[[Panel], Array],
+    scheme: Scheme,
+    plan: Plan,
+    workers: str = "threads",
+    first: int = 0,
+) -> Draws:
+    """The function on each draw, flattened. Draws are numbered, so that any worker can make one."""
+    size = int(np.clip(min(20_000 // len(scheme.panel.y), plan.reps // 8), 1, 50))
+    work = [range(first + at.start, first + at.stop) for at in parallel.batches(plan.reps, size)]
+    task = partial(_draws, function, scheme, plan.seed)
+    done = parallel.run(task, work, plan.n_jobs, "bootstrap" if plan.progress else None, workers)
     outcomes = [outcome for batch in done for outcome in batch]
     errors = [outcome for outcome in outcomes if isinstance(outcome, str)]
     if errors:
-        message = f"{len(errors)} of {reps} bootstrap draws failed. The first said: {errors[0]}"
-        if len(errors) > min(reps / 2, reps - 2):
+        message = f"{len(errors)} of {plan.reps} bootstrap draws failed. The first said: {errors[0]}"
+        if len(errors) > min(plan.reps / 2, plan.reps - 2):
             raise InferenceError(message)
-        warnings.warn(message, PqrWarning, stacklevel=3)
-    draws = np.array([outcome for outcome in outcomes if not isinstance(outcome, str)])
-    unit = f"{len(sizes):,} clusters of {cluster}" if cluster else "individual"
-    description = f"bootstrap by {unit}, {reps:,} draws ({len(errors)} failed), seed {seed}"
-    df = len(sizes) - 1 if cluster else np.inf
-    return Uncertainty(description, draws=draws, failed=len(errors), df=df)
+        warnings.warn(message, PqrWarning, stacklevel=5)
+    return Draws(np.array([outcome for outcome in outcomes if not isinstance(outcome, str)]))
 
 
 def _draws(
-    statistic: Statistic, panel: Panel, members: Array, sizes: Array, seed: int, numbers: range
+    function: Callable[[Panel], Array], scheme: Scheme, seed: int, numbers: range
 ) -> list[Array | str]:
-    starts, outcomes = np.cumsum(sizes) - sizes, list[Array | str]()
+    outcomes: list[Array | str] = []
     for number in numbers:
-        drawn = parallel.generator(seed, number).integers(len(sizes), size=len(sizes))
-        drawn = drawn if len(sizes) == len(members) else ranges(starts[drawn], sizes[drawn])
         try:
-            outcomes.append(statistic(panel.take(members[drawn])).ravel())
+            outcomes.append(np.ravel(function(scheme.draw(parallel.generator(seed, number)))))
         except SolverError as error:  # a worker's warnings are lost, so failures travel as data
             outcomes.append(str(error))
     return outcomes
 
 
-def require_resamplable(program: Program) -> None:
-    """Refuse a penalty or constraint that ties data to positions, not to individuals.
-
-    Shuffling the individuals together with their effects must change no value.
-    """
-    if not program.active and not program.constraints:
-        return
-    panel, rng = program.panel, np.random.default_rng(0)
-    order = rng.permutation(panel.n_entities)
-    shuffled, size = program.on(panel.take(order)), typical_size(panel.y - panel.y.mean())
-    for scale in (size, 1e3 * size):
-        values = {name: scale * rng.normal(size=at) for name, at in program.layout.shapes.items()}
-        moved = {name: v[order] if name == "effects" else v for name, v in values.items()}
-        for part in program.active:
-            if not np.isclose(program.evaluate(part, values), shuffled.evaluate(part, moved), 1e-9, 0):
-                culprit = repr(part)
-                raise PenaltyError(
-                    f"{culprit} changes when individuals are reordered, so it holds per-individual "
-                    "data that cannot follow a resample. Read that data from the panel (v.panel in "
-                    "a constraint):\n\n"
-                    "    class Mine(pq.Penalty):\n"
-                    "        def expression(self, effects, panel):\n"
-                    '            return cp.norm1(cp.multiply(panel.per_entity("column"), effects))'
-                )
+def _description(schemes: list[Scheme], plan: Plan, failed: int) -> str:
+    units = []
+    for clusters in (scheme.clusters for scheme in schemes[:2]):
+        blocks = f" in blocks of {clusters.block}" if clusters.block > 1 else ""
+        units.append(f"{clusters.count:,} clusters of {clusters.name}{blocks}")
+    by = " and ".join(units) if plan.cluster else "individual"
+    kind = "weighted bootstrap" if isinstance(schemes[0], Weights) else "bootstrap"
+    draws = f"{plan.reps:,}"
+    if len(schemes) > 1:
+        kind, draws = "two-way bootstrap", f"3 × {draws}"
+    return f"{kind} by {by}, {draws} draws ({failed} failed), seed {plan.seed}"

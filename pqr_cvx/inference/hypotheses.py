@@ -1,13 +1,16 @@
 """Wald tests of linear restrictions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
+from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import InferenceError
-from pqr_cvx.inference.uncertainty import Uncertainty
+from pqr_cvx.inference.spreads import Draws
+from pqr_cvx.inference.uncertainty import Uncertainty, combined
 
 
 @dataclass(frozen=True)
@@ -27,36 +30,79 @@ class TestResult:
     pvalue: float
 
     def __repr__(self) -> str:
-        f = f"F({self.df[0]}, {self.df[1]:.0f}) = {self.statistic:.3f}"
+        f = f"F({self.df[0]}, {round(self.df[1], 1):.10g}) = {self.statistic:.3f}"
         return f"{self.hypothesis}: {f}, p = {self.pvalue:.3g}"
 
 
-def wald(name: str, estimate: Array, spread: Uncertainty, R: Array, r: Array | float) -> TestResult:
-    """Test R b = r. A covariance from draws is itself noisy, which Hotelling's T² allows for."""
-    at = np.flatnonzero(np.abs(R).sum(axis=0))
-    R, q = R[:, at], len(R)
-    if not q or np.linalg.matrix_rank(R / np.abs(R).max(axis=0)) < q:
+def wald(name: str, uncertainty: Uncertainty, R: Any, r: Array | float = 0.0) -> TestResult:
+    """Test R b = r, for a dense or sparse R with a column for each flattened coefficient."""
+    R = sparse.csr_array(R)
+    R.eliminate_zeros()
+    q, used = R.shape[0], R[:, np.unique(R.indices)].toarray()
+    if not used.size or np.linalg.matrix_rank(used / np.abs(used).max(axis=0)) < q:
         raise InferenceError("There is nothing to test, or the restrictions repeat one another.")
-    distance = R @ estimate[at] - r
-    if spread.draws is None:
-        cov, shrink = R @ spread.cov()[np.ix_(at, at)] @ R.T, 1.0
-        df = spread.df if spread.joint_df is None else spread.joint_df - q
-    else:
-        draws = spread.draws[:, at] @ R.T
-        draws = draws[~np.isnan(draws).any(axis=1)]
-        count = min(len(draws), spread.df + 1)
-        if count < q + 2 and not np.isnan(distance).any():
-            raise InferenceError(
-                f"{q} restrictions need more than the {count:.0f} usable draws or clusters. "
-                "Raise reps, or test fewer terms."
-            )
-        cov = np.atleast_2d(np.cov(draws.T)) if len(draws) > 1 else np.full((q, q), np.nan)
-        df, shrink = count - q, (count - q) / (count - 1)
-    sd = np.sqrt(np.diag(cov))
-    if np.isnan(distance).any() or not (sd > 0).all() or df < 1:
-        raise InferenceError("The test involves a coefficient that has no usable standard error.")
-    correlation = cov / np.outer(sd, sd)
-    if np.linalg.cond(correlation) > 1e12:
+    margins = uncertainty.contrasts(R)
+    if reason := next(filter(None, margins.reasons), ""):
+        raise InferenceError(f"A tested quantity has no usable standard error, because {reason}.")
+    spread = margins.spread
+    if isinstance(spread, Draws):
+        spread = Draws(spread.values[np.isfinite(spread.values).all(axis=1)])
+    df, shrink = _reference(uncertainty, R, spread.counts.min())
+    df = min(df, margins.df.min()) if uncertainty.classical is None else df
+
+    cov = spread.among(np.arange(q))
+    sd = np.sqrt(cov.diagonal())
+    if not (sd > 0).all() or np.linalg.cond(cov / np.outer(sd, sd)) > 1e12:
         raise InferenceError("The restrictions' covariance is singular. Test fewer terms.")
-    F = float((distance / sd) @ np.linalg.solve(correlation, distance / sd)) * shrink / q
-    return TestResult(name, F, (q, df), float(special.fdtrc(q, min(df, 1e12), F)))
+    t = (margins.estimate - r) / sd
+    F = float(t @ np.linalg.solve(cov / np.outer(sd, sd), t) * shrink / q)
+    return TestResult(name, F, (q, float(df)), float(special.fdtrc(q, df, F)))
+
+
+def wald_where_possible(name: str, uncertainty: Uncertainty, R: Any, labels: Array) -> TestResult:
+    """Test R b = 0 on the rows that the data support. The name lists the labels of the others."""
+    R = sparse.csr_array(R)
+    if not R.shape[0]:
+        return wald(name, uncertainty, R)
+    usable = uncertainty.contrasts(R).reasons == ""
+    if usable.all() or not usable.any():
+        return wald(name, uncertainty, R)
+    left_out = listing(dict.fromkeys(labels[~usable]))
+    return wald(f"{name}, where testable (not {left_out})", uncertainty, R[np.flatnonzero(usable)])
+
+
+def _reference(uncertainty: Uncertainty, R: sparse.csr_array, draws: float) -> tuple[float, float]:
+    """The F test's second degrees of freedom, and the factor on its statistic.
+
+    A covariance with ν degrees of freedom gives Hotelling's T²: (ν - q + 1) / ν of the statistic is
+    F(q, ν - q + 1). That must hold for the clusters as counted and all q restrictions, and for the
+    effective clusters and the combinations of terms that the restrictions involve.
+    """
+    q, (terms, K) = R.shape[0], uncertainty.estimate.shape
+    entries = R.tocoo()
+    term, quantile = np.divmod(entries.col, K)
+    if classical := uncertainty.classical:
+        return (classical.stacked - q if np.ptp(quantile) else classical.residual), 1.0
+    support = uncertainty.support
+    assert support is not None
+    cases = [(float(support.clusters), q)]
+    if q > 1 and uncertainty.by_term:
+        column = np.unique(entries.row * K + quantile, return_inverse=True)[1]
+        directions = sparse.coo_array((entries.data, (term, column)), (terms, column.max() + 1))
+        cases.append(support.joint(_distinct(directions.toarray())))
+    df, shrink = np.inf, 1.0
+    for clusters, size in cases:
+        nu = float(combined(clusters, draws)) if min(clusters, draws) > 1 else 0.0
+        if q > 1 and nu < size:
+            advice = "Raise reps, or test" if clusters > size + 1 else "Test"
+            behind = f"{clusters:.0f} effective clusters"
+            behind += f" and {draws:.0f} usable draws" if np.isfinite(draws) else ""
+            raise InferenceError(f"{q} restrictions need more than {behind}. {advice} fewer terms.")
+        df, shrink = min(df, nu - size + 1), min(shrink, 1 - (size - 1) / max(nu, 1))
+    return df, shrink
+
+
+def _distinct(directions: Array) -> Array:
+    """The columns, without multiples of one another."""
+    first = directions[(directions != 0).argmax(axis=0), np.arange(directions.shape[1])]
+    return np.unique(directions / first, axis=1)

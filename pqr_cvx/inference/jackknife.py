@@ -1,28 +1,81 @@
 """The split-panel jackknife (Dhaene and Jochmans 2015), which removes a bias of order 1/T."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.method import Method
+from pqr_cvx.model.blocks import EFFECTS
+
+LEAST_PERIODS = 4  # so that each half has two
 
 
-def jackknife(refit: Callable[[Panel], Estimate], panel: Panel) -> Estimate:
+class Jackknife(Method):
     """2b - (b₁ + b₂) / 2, from the first and the last half of each individual's rows.
 
     At odd T the halves share the middle row, and the factors change to match their length.
+    Individuals too short to split are left out of all three fits.
     """
-    period = np.arange(len(panel.y)) - panel.starts[panel.entity]
-    T = panel.sizes[panel.entity]
-    early, late = period < (T + 1) // 2, period >= T // 2
-    halves = [refit(panel.keep(half)).reported for half in (early, late)]
-    whole = refit(panel)
-    bias = (np.mean(halves, axis=0) - whole.params) * early.sum() / (~early).sum()
-    return replace(
-        whole,
-        params=whole.params - np.nan_to_num(bias),
-        objective=np.nan,
-        unidentified=whole.unidentified | np.isnan(bias).any(axis=1),
-    )
+
+    def __init__(self, inner: Method) -> None:
+        self.inner, self.name = inner, f"{inner.name}, jackknifed"
+        self.loss, self.sharing, self.centred = inner.loss, inner.sharing, inner.centred
+        self.solver, self.conditional, self.workers = inner.solver, inner.conditional, inner.workers
+
+    def estimate(self, panel: Panel) -> Estimate:
+        inner, long = self.inner.but(start=self.start), panel.sizes >= LEAST_PERIODS
+        everyone = inner(panel)
+        if not long.any():  # as a resample can be
+            return replace(everyone, unidentified=np.ones(len(panel.terms), bool))
+        split = panel if long.all() else panel.keep(long[panel.entity])
+        whole = everyone if long.all() else inner(split)
+
+        place = np.arange(len(split.y)) - split.starts[split.entity]
+        T = split.sizes[split.entity]
+        early, late = place < (T + 1) // 2, place >= T // 2
+        halves = [self.inner(split.keep(half)) for half in (early, late)]
+        share = split.weights @ (early / 2 + late / 2) / split.weights.sum()
+
+        def extrapolate(value: Array, first: Array, second: Array) -> Array:
+            return value - ((first + second) / 2 - value) * share / (1 - share)
+
+        corrected = self.inner.jackknifed(whole, halves, extrapolate)
+        lost = np.isnan(corrected.reported).any(axis=1)
+        params = np.where(lost[:, None], everyone.params, corrected.params)
+        changes = {"params": params, "blocks": everyone.blocks, "unidentified": lost}
+        return replace(corrected, **changes, objective=np.nan)
+
+    def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
+        facts = self.inner.facts(panel, estimate)
+        if short := int((panel.sizes < LEAST_PERIODS).sum()):
+            facts["Too short to split"] = f"{short:,} of the individuals, left out of the slopes"
+        return facts
+
+    def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
+        return self.inner.notes(panel, estimate)
+
+
+def checked(method: Method, panel: Panel) -> Jackknife:
+    """The jackknife of a method, if it suits that method and these data."""
+    program = method.program(panel)
+    free = EFFECTS in (block.name for block in program.free)
+    if not free or program.active or program.constraints or isinstance(method, Jackknife):
+        raise InferenceError("The jackknife corrects fits with unpenalized, free effects, once.")
+    if not panel.source.timed or panel.sizes.max() < LEAST_PERIODS:
+        raise InferenceError(
+            "The jackknife needs four or more periods in a known order: give the model a time= "
+            "of numbers, dates or an ordered Categorical."
+        )
+    sizes = panel.sizes[panel.sizes > 1]
+    short = sizes < LEAST_PERIODS
+    if sizes[short].sum() > sizes[~short].sum():
+        raise InferenceError(
+            f"{short.sum():,} individuals with two or three periods are too short to split, and "
+            f"they hold most of the data. To correct a fit of the other {(~short).sum():,} alone, "
+            "drop them first."
+        )
+    return Jackknife(method)

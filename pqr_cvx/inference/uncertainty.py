@@ -1,77 +1,137 @@
-"""The sampling uncertainty of a coefficient matrix, from a covariance or from draws."""
+"""The one rule for what the data can support, for a coefficient or any function of several.
 
-import warnings
-from dataclasses import dataclass
+A quantity is referred to a t distribution with
+
+    1 / df = 1 / (G* - 1) + 1 / (draws - 1)
+
+where G* is the effective number of clusters behind it. It gets no standard error if one cluster
+alone identifies it, or if it does not vary beyond the solver's rounding.
+"""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import sparse
 
-from pqr_cvx import arguments
-from pqr_cvx.arrays import Array
-from pqr_cvx.errors import InferenceError
+from pqr_cvx.arrays import Array, dense, median, typical_size
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.inference.margins import Margins
+from pqr_cvx.inference.spreads import Spread
+from pqr_cvx.inference.support import Count, Support
+
+UNIDENTIFIED = "the data do not identify it"
+NO_FORMULA = "no formula covers it, though the bootstrap does"
+FEW_DRAWS = "fewer than two draws identify it"
+STUCK = "it stays at one value, as tied outcomes, a constraint or a penalty can make it"
+LONE = "it rests on a single {}"
+
+
+class Classical(NamedTuple):
+    """The degrees of freedom of a formula that models each row's variance, as quantreg has them."""
+
+    residual: int
+    stacked: int  # rows times quantiles, for tests across quantiles
+
+
+def combined(clusters: Any, draws: Any) -> Any:
+    """The degrees of freedom of a variance from so many draws of so many clusters."""
+    with np.errstate(divide="ignore"):
+        return 1 / (1 / (np.asarray(clusters, float) - 1) + 1 / (np.asarray(draws, float) - 1))
+
+
+def rounding(panel: Panel, tolerance: float) -> Array:
+    """By term, as a column: the change in its coefficient that moves no fit beyond the tolerance."""
+    tolerance = tolerance or 1e-10 * typical_size(panel.y - median(panel.y))
+    largest = np.ravel(dense(abs(panel.source.X).max(axis=0)))
+    return tolerance / np.where(largest > 0, largest, 1)[:, None]
 
 
 @dataclass(frozen=True, eq=False)
 class Uncertainty:
-    """Coefficients are flattened term by term, with a term's quantiles side by side."""
+    """What is known of an estimate's sampling error.
 
+    Flattened, the coefficients run term by term, with a term's quantiles side by side.
+    """
+
+    estimate: Array  # terms by quantiles
+    spread: Spread
+    support: Support | None  # None where the errors are taken to have one law
+    noise: Array  # the rounding error in the estimate, by term as a column
     description: str
-    covariance: Array | None = None
-    draws: Array | None = None  # (draws, coefficients); NaN where a draw cannot identify one
-    failed: int = 0
-    df: float = np.inf  # of the t distribution behind p-values and intervals
-    joint_df: float | None = None  # an F test's denominator has this less one per restriction
+    _: KW_ONLY
+    clusters: str = ""  # a short label for them, such as "state (50)"
+    classical: Classical | None = None
+    failed: int = 0  # draws that no solver could certify
+    reps: int = 0  # draws that were asked for
+    by_term: bool = True  # whether the estimate's rows are the model's terms
 
     @cached_property
-    def std_errors(self) -> Array:
-        if self.draws is None:
-            return np.sqrt(np.diag(self.cov()))
-        with warnings.catch_warnings(action="ignore"):  # a coefficient with no draws gets NaN
-            return np.nanstd(self.draws, axis=0, ddof=1)
+    def coefficients(self) -> Margins:
+        """Every coefficient, flattened."""
+        p, K = self.estimate.shape
+        count = self.support.terms if self.support and self.by_term else self._overall(p)
+        each = Count(count.effective.repeat(K), count.lone.repeat(K))
+        return self._margins(self.estimate.ravel(), self.spread, each, self._noise)
 
-    def require_draws(self) -> Array:
-        if self.draws is None:
-            raise InferenceError("This needs bootstrap draws: call fit.bootstrap() first.")
-        return self.draws
+    def contrasts(self, R: Any) -> Margins:
+        """R b, for a dense or sparse matrix with a column for each flattened coefficient."""
+        R = sparse.csr_array(R)
+        R.eliminate_zeros()
+        value = R @ self.estimate.ravel()
+        return self._margins(value, self.spread.linear(R), self._count(R), abs(R) @ self._noise)
 
-    def cov(self) -> Array:
-        if self.draws is None:
-            return np.asarray(self.covariance)
-        masked = np.ma.cov(np.ma.masked_invalid(self.draws), rowvar=False)
-        return np.atleast_2d(np.ma.filled(masked, np.nan))
+    def function(self, function: Callable[[Array], Any]) -> Margins:
+        """Any smooth function from coefficients, terms by quantiles, to one number or several.
 
-    def ratios(self, estimate: Array) -> Array:
-        with np.errstate(all="ignore"):
-            return estimate / self.std_errors
+        It is applied to every draw, or after a formula goes through the delta method.
+        """
 
-    def pvalues(self, estimate: Array) -> Array:
-        return 2 * special.stdtr(min(self.df, 1e15), -np.abs(self.ratios(estimate)))
+        def flat(b: Array) -> Array:
+            with np.errstate(all="ignore"):
+                return np.array(function(b.reshape(self.estimate.shape).copy()), float).ravel()
 
-    def interval(self, estimate: Array, level: float, method: str, K: int) -> tuple[Array, Array]:
-        arguments.choice("method", method, ["normal", "percentile", "uniform"])
-        tail = (1 - arguments.share("level", level)) / 2
-        if method == "percentile":
-            draws = self.require_draws()
-            with warnings.catch_warnings(action="ignore"):
-                # Plotting positions k / (draws + 1) keep the level right with few draws.
-                low, high = np.nanquantile(draws, [tail, 1 - tail], axis=0, method="weibull")
-            return low, high
-        width = special.stdtrit(min(self.df, 1e15), 1 - tail) * np.ones(len(estimate))
-        if method == "uniform":
-            cov = self.cov()
-            for at in range(0, len(estimate), K):
-                block = cov[at : at + K, at : at + K]
-                width[at : at + K] = max(width[at], _largest_of(block, level))
-        return estimate - width * self.std_errors, estimate + width * self.std_errors
+        b = self.estimate.ravel()
+        steps = np.fmax(1e-4 * np.sqrt(self.spread.variances), self._noise)
+        J = _jacobian(flat, b, steps)
+        spread = self.spread.through(flat, J)
+        return self._margins(flat(b), spread, self._count(J), abs(J) @ self._noise)
+
+    @property
+    def _noise(self) -> Array:
+        return np.broadcast_to(self.noise, self.estimate.shape).ravel()
+
+    def _overall(self, size: int) -> Count:
+        if self.support is None:
+            return Count(np.full(size, np.inf), np.full(size, "", object))
+        return Count(*(part.repeat(size) for part in self.support.overall()))
+
+    def _count(self, R: sparse.csr_array) -> Count:
+        if self.support is None or not self.by_term:
+            return self._overall(R.shape[0])
+        weights = (R[[i]].toarray().reshape(self.estimate.shape) for i in range(R.shape[0]))
+        counts = [self.support.contrast(w) if w.any() else self._overall(1) for w in weights]
+        return Count(*map(np.concatenate, zip(*counts, strict=True)))
+
+    def _margins(self, value: Array, spread: Spread, count: Count, noise: Array) -> Margins:
+        reasons = np.full(len(value), "", object)  # of several, the last is the one to give
+        reasons[np.isnan(spread.variances)] = NO_FORMULA
+        reasons[spread.stuck(noise)] = STUCK
+        reasons[spread.counts < 2] = FEW_DRAWS
+        lone = count.lone != ""
+        reasons[lone] = [LONE.format(name) for name in count.lone[lone]]
+        reasons[~np.isfinite(value)] = UNIDENTIFIED
+        df = self.classical.residual if self.classical else combined(count.effective, spread.counts)
+        return Margins(value, spread, np.where(reasons == "", df, np.nan), reasons)
 
 
-def _largest_of(cov: Array, level: float) -> float:
-    """The quantile of max |t| over jointly normal coefficients with this covariance."""
-    sd = np.sqrt(np.diag(cov))
-    if len(sd) == 1 or not (sd > 0).all() or np.isnan(cov).any():
-        return 0.0
-    values, vectors = np.linalg.eigh(cov / np.outer(sd, sd))
-    normal = np.random.default_rng(0).standard_normal((len(sd), 20_000))
-    t = (vectors * np.sqrt(values.clip(0))) @ normal
-    return float(np.quantile(np.abs(t).max(axis=0), level))
+def _jacobian(function: Callable[[Array], Array], b: Array, steps: Array) -> sparse.csr_array:
+    """By central differences. A coefficient that is NaN, or that is not used, gets zeros."""
+    columns = []
+    for j, step in enumerate(steps):
+        move = step * (np.arange(len(b)) == j)
+        slope = (function(b + move) - function(b - move)) / (2 * step)
+        columns.append(np.where(np.isfinite(slope), slope, 0))
+    return sparse.csr_array(np.column_stack(columns))

@@ -1,0 +1,136 @@
+"""The groups of rows that inference takes to be independent of one another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from pqr_cvx import arguments
+from pqr_cvx.arrays import Array, Indicators, ranges
+from pqr_cvx.data import factors
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import DataError, InferenceError
+
+Cluster = str | Sequence[str] | None  # what a user gives as cluster=
+
+
+@dataclass(frozen=True, eq=False)
+class Clusters:
+    """Each row's cluster. With ``block``, they are periods in order, and neighbours may be tied."""
+
+    codes: Array
+    name: str
+    block: int = 1
+
+    @cached_property
+    def count(self) -> int:
+        return int(self.codes.max()) + 1
+
+    @property
+    def label(self) -> str:
+        """Such as ``state (50)``, for a table's row."""
+        blocks = f", blocks of {self.block}" if self.block > 1 else ""
+        return f"{self.name} ({self.count:,}{blocks})"
+
+    @cached_property
+    def independent(self) -> "Clusters":
+        """These clusters or, for blocks of periods, as many as fit end to end."""
+        if self.block == 1:
+            return self
+        blocks = self.count // self.block
+        return Clusters(self.codes * blocks // self.count, f"block of {self.name}")
+
+    @cached_property
+    def _members(self) -> object:
+        return Indicators(self.codes, self.count).tocsr().T
+
+    def sums(self, rows: Array) -> Array:
+        """Each cluster's sum of the rows of a dense or sparse matrix."""
+        return self._members @ rows
+
+    def contain(self, levels: Array) -> bool:
+        """Whether each of these levels, given by row, lies within one cluster."""
+        return self.block == 1 and factors.nested(levels, self.codes)
+
+    def crossed(self, other: "Clusters") -> "Clusters":
+        """The cells that two clusterings share."""
+        one, two = self.independent, other.independent
+        cells = np.unique(one.codes * two.count + two.codes, return_inverse=True)[1]
+        return Clusters(cells, f"{self.name}:{other.name}")
+
+
+def listed(panel: Panel) -> Array:
+    """The individuals in the order of their data, so that draws ignore the labels and their type."""
+    return np.argsort(panel.y[panel.starts[:-1]], kind="stable")
+
+
+def individuals(panel: Panel) -> Clusters:
+    name = panel.source.entity_labels.name
+    return Clusters(np.argsort(listed(panel))[panel.entity], "row" if name is None else str(name))
+
+
+def rows(panel: Panel) -> Clusters:
+    return Clusters(np.arange(len(panel.y)), "row")
+
+
+def stated(panel: Panel, cluster: Cluster, block: int | None = None) -> tuple[Clusters, ...]:
+    """One clustering, or two for two-way errors. By default, each individual is a cluster."""
+    names = [] if cluster is None else _names(cluster)
+    found = [_column(panel, name) for name in names] or [individuals(panel)]
+    if block is not None:
+        if not names:
+            raise DataError('block= counts periods. Name them too: cluster="year", block=5.')
+        periods = panel.source.period_labels
+        at = names.index(periods.name) if periods is not None and periods.name in names else -1
+        found[at] = _periods(panel, names[at], arguments.count("block", block))
+    for clusters in found:
+        if clusters.count < 2 * clusters.block:
+            raise InferenceError(
+                f"Standard errors need at least two individuals, clusters or blocks of periods, "
+                f"and there is only {clusters.label}."
+            )
+    return tuple(found)
+
+
+def _names(cluster: Cluster) -> list[str]:
+    names = list(cluster) if isinstance(cluster, list | tuple) else [cluster]
+    if not all(isinstance(name, str) for name in names) or not 0 < len({*names}) == len(names) < 3:
+        raise DataError('cluster= names one column, or two different ones: ["id", "year"].')
+    return names
+
+
+def _column(panel: Panel, name: str) -> Clusters:
+    order = listed(panel)
+    at = ranges(panel.starts[order], panel.sizes[order])
+    codes = np.empty(len(at), np.int64)
+    codes[at] = pd.factorize(panel.column(name)[at])[0]
+    if missing := int((codes < 0).sum()):
+        raise DataError(f"Clustering needs a label on every row, and {name} lacks {missing:,}.")
+    return Clusters(codes, name)
+
+
+def _periods(panel: Panel, name: str, block: int) -> Clusters:
+    source = panel.source
+    if source.period_labels is not None and source.period_labels.name == name and source.timed:
+        values = panel.period
+    else:
+        values = panel.column(name)
+        if source.period_labels is not None or values.dtype.kind not in "iufM":
+            raise DataError(
+                f"block= joins consecutive periods, so {name} must be the model's time=, held as "
+                "numbers, dates or an ordered Categorical."
+            )
+    return Clusters(np.unique(values, return_inverse=True)[1], name, block)
+
+
+def only_over_time(panel: Panel) -> Array:
+    """By term: whether it is the same for everyone in a period, and is not one period's dummy."""
+    if panel.source.period is None or panel.n_entities < 2:
+        return np.zeros(len(panel.terms), bool)
+    _, first, period = np.unique(panel.period, return_index=True, return_inverse=True)
+    X = panel.source.X[panel.rows]
+    common = np.ravel((X != X[first[period]]).sum(axis=0)) == 0
+    common[0] &= not panel.source.intercept
+    return common & (np.ravel((X[first] != 0).sum(axis=0)) > 1) & (len(first) < len(period))

@@ -1,0 +1,81 @@
+"""How much each row counts towards a coefficient in weighted least squares with free effects."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+from pqr_cvx.arrays import Array, dense
+from pqr_cvx.model.absorbing import Absorber
+from pqr_cvx.model.program import Program
+
+AT_ONCE = 4_000_000  # the most entries of a rows-by-terms matrix that are held at a time
+
+
+def chunks(terms: int, rows: int) -> list[Array]:
+    """The terms, in groups small enough to hold a column of rows for each."""
+    return np.array_split(np.arange(terms), min(terms, -(-terms * rows // AT_ONCE)))
+
+
+def picking(terms: Array, count: int) -> Array:
+    """The columns of the identity matrix that pick out these terms."""
+    return (np.arange(count)[:, None] == terms).astype(float)
+
+
+class Projection:
+    """X̃ (X̃'DX̃)⁻¹, where X̃ is the design less its fit on the free effects under row weights D."""
+
+    def __init__(self, program: Program, weights: Array | None = None) -> None:
+        if weights is not None and program.free:
+            program = program.on(replace(program.panel, weights=weights))
+        self.panel, self.absorber = program.panel, Absorber(program.free)
+        self.weights = self.panel.weights if weights is None else weights
+        self.anchors = sorted({block.anchor for block in program.free} - {None})
+
+    @cached_property
+    def _factor(self) -> tuple[Array, Array, Array]:
+        """The Cholesky factor of X̃'DX̃ on a largest independent set of columns, and their scale."""
+        Z = self.panel.design
+        size = np.sqrt(self.weights @ (Z * Z))
+        size[size == 0] = 1
+        gram = self.absorber.gram(Z, self.weights) / np.outer(size, size)
+        U, pivots, rank, _ = linalg.lapack.dpstrf(gram, tol=1e-12)
+        kept = pivots[: rank if gram.diagonal().max() > 1e-12 else 0] - 1
+        return U[: len(kept), : len(kept)], kept, size[kept, None]
+
+    @property
+    def rank(self) -> int:
+        return len(self._factor[1])
+
+    def solve(self, contrasts: Array) -> Array:
+        """(X̃'DX̃)⁻¹ c in the scaled design's coordinates, for each column c of weights on terms."""
+        U, kept, size = self._factor
+        right = self.panel.source.basis.T @ contrasts
+        solved = np.zeros(right.shape)
+        if len(kept):
+            solved[kept] = linalg.cho_solve((U, False), right[kept] / size) / size
+        return solved
+
+    def rows(self, contrasts: Array) -> Array:
+        """X̃ (X̃'DX̃)⁻¹ c. Beside effects with a mean of zero, the intercept is ȳ - x̄'β."""
+        level = np.zeros(contrasts.shape[1])
+        if self.panel.source.intercept and 0 in self.anchors and contrasts[0].any():
+            level = contrasts[0]
+            contrasts = contrasts - np.outer(self._means, level)
+        swept = self.absorber.residuals(self.panel.design @ self.solve(contrasts))
+        return swept + level / self.weights.sum() if level.any() else swept
+
+    def alone(self, terms: Array) -> Array:
+        """The same for each term in a regression of its own, without the effects if they absorb it."""
+        X = dense(self.panel.source.X[:, terms][self.panel.rows])
+        centred = X - self.weights @ X / self.weights.sum()
+        for narrower in (centred, self.absorber.residuals(centred)):
+            X = np.where(self.weights @ narrower**2 > 1e-18 * (self.weights @ X**2), narrower, X)
+        return X / np.maximum(self.weights @ X**2, 1e-300)
+
+    @cached_property
+    def _means(self) -> Array:
+        source = self.panel.source
+        by_row = np.bincount(self.panel.rows, self.weights, len(source.positions))
+        return by_row @ source.X / self.weights.sum()

@@ -1,0 +1,127 @@
+"""How many clusters really identify a coefficient (Carter, Schnepel and Steigerwald 2017).
+
+Least squares would estimate it by Σ a_j y_j. If the errors in a cluster had a correlation of 1/2,
+cluster g would add γ_g ∝ Σ a_j² + (Σ a_j)² to its variance. The effective number of clusters is
+
+    G* = (Σ γ_g)² / Σ γ_g²
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.inference.clusters import Clusters
+from pqr_cvx.inference.projection import Projection, chunks, picking
+from pqr_cvx.model import rank
+from pqr_cvx.model.blocks import PARAMS
+from pqr_cvx.model.program import Program
+
+# One treated cluster holds at least this share of Σ γ, however few the others are.
+LONE = 2 / 3 - 1e-9
+
+
+class Count(NamedTuple):
+    """For each quantity: G*, and the kind of cluster of which one alone identifies it, or ""."""
+
+    effective: Array
+    lone: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Support:
+    """The clusters behind a model's terms. With two clusterings, the poorer one counts."""
+
+    program: Program
+    clusterings: tuple[Clusters, ...]
+
+    @property
+    def clusters(self) -> int:
+        return min(clusters.independent.count for clusters in self.clusterings)
+
+    @cached_property
+    def terms(self) -> Count:
+        panel = self.program.panel
+        p = len(panel.terms)
+        parts = [self._count(self._rows(picking(at, p))) for at in chunks(p, len(panel.y))]
+        effective, lone = map(np.concatenate, zip(*parts, strict=True))
+        used = panel.source.X[panel.rows] != 0
+        for clusters in (c.independent for c in self.clusterings):
+            homes = np.ravel((clusters.sums(used) != 0).sum(axis=0))
+            lone[homes == 1] = clusters.name
+        return Count(effective, lone)
+
+    def overall(self) -> Count:
+        """For a statistic to which every row contributes alike."""
+        return self._count(self.program.panel.weights[:, None])
+
+    def contrast(self, weights: Array) -> Count:
+        """For one combination of coefficients, with ``weights`` by term and quantile.
+
+        It cannot be better founded than a term in it that one cluster identifies.
+        """
+        terms = np.flatnonzero(weights.any(axis=1))
+        lone = terms[self.terms.lone[terms] != ""]
+        if len(terms) == 1 or len(lone):
+            at = (lone if len(lone) else terms)[:1]
+            return Count(self.terms.effective[at], self.terms.lone[at])
+        return self._count(self._rows(weights[:, weights.any(axis=0)]), together=True)
+
+    def joint(self, directions: Array) -> tuple[float, int]:
+        """G* for several combinations of terms at once, and how many of them are independent.
+
+        With Γ_g the matrix form of γ_g, scaled to sum to I, the q by q covariance is as noisy as
+        one from q (q + 1) / Σ_g [ tr(Γ_g²) + tr(Γ_g)² ] equal clusters (Tipton and Pustejovsky 2015).
+        """
+        rows, least, q = self._rows(directions), np.inf, 1
+        rows /= np.maximum(np.linalg.norm(rows, axis=0), 1e-300)
+        for clusters in (c.independent for c in self.clusterings):
+            sums = clusters.sums(rows)
+            sizes, axes = np.linalg.eigh(rows.T @ rows + sums.T @ sums)
+            kept = sizes > 1e-10 * sizes[-1]
+            whiten, q = axes[:, kept] / np.sqrt(sizes[kept]), int(kept.sum())
+            A, S = rows @ whiten, sums @ whiten
+            squares, traces = 0.0, np.zeros(clusters.count)
+            for s in range(q):
+                column = clusters.sums(A * A[:, [s]]) + S * S[:, [s]]  # of every Γ_g
+                squares += (column**2).sum()
+                traces += column[:, s]
+            least = min(least, q * (q + 1) / (squares + traces @ traces))
+        return least, q
+
+    def _count(self, rows: Array, together: bool = False) -> Count:
+        width = 1 if together else rows.shape[1]
+        effective, lone = np.full(width, np.inf), np.full(width, "", object)
+        for clusters in (c.independent for c in self.clusterings):
+            gamma = clusters.sums(rows**2) + clusters.sums(rows) ** 2
+            gamma = gamma.sum(axis=1, keepdims=True) if together else gamma
+            shares = gamma / np.maximum(gamma.sum(axis=0), 1e-300)
+            effective = np.minimum(effective, 1 / np.maximum((shares**2).sum(axis=0), 1e-300))
+            lone[shares.max(axis=0) >= LONE] = clusters.name
+        return Count(effective, lone)
+
+    def _rows(self, contrasts: Array) -> Array:
+        """The a_j of each column of weights on terms."""
+        projection, apart = self._projection, self._apart
+        rows = np.zeros((len(projection.weights), contrasts.shape[1]))
+        if contrasts[~apart].any():
+            rows = projection.rows(contrasts * ~apart[:, None])
+        if len(terms := np.flatnonzero(apart & contrasts.any(axis=1))):
+            rows += projection.alone(terms) @ contrasts[terms]
+        return rows * projection.weights[:, None]
+
+    @cached_property
+    def _projection(self) -> Projection:
+        return Projection(self.program)
+
+    @cached_property
+    def _apart(self) -> Array:
+        """By term: whether least squares could not tell it from the others and the effects."""
+        panel = self.program.panel
+        if PARAMS in self.program.penalized:
+            return np.ones(len(panel.terms), bool)
+        apart = rank.relations(panel, self.program.free).involved
+        apart[[j for j in self._projection.anchors if j >= panel.source.intercept]] = True
+        return apart
