@@ -11,7 +11,7 @@ from pqr_cvx.errors import DataError
 from pqr_cvx.estimators.separate import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.within import Within
-from pqr_cvx.inference.asymptotic import bandwidth
+from pqr_cvx.inference.densities import bandwidth
 from pqr_cvx.results.location_scale import LocationScaleResult
 
 SHORT = 10  # individuals per period, beyond which the bias of order 1/T rivals the standard error

@@ -15,7 +15,7 @@ from pqr_cvx.estimators.separate import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.within import Within
 from pqr_cvx.inference import kernels
-from pqr_cvx.inference.asymptotic import normal_density
+from pqr_cvx.inference.densities import normal_density
 
 HEAPED = 0.02  # the share of rows at a quantile beyond which a summary remarks on it
 

@@ -2,12 +2,13 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
+from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.estimate import Estimate
@@ -32,6 +33,7 @@ class Method(ABC):
     one_step = False  # whether solving ``program(panel)`` is all that it does
     conditional = True  # whether x'β plus the effects is meant as a quantile of y given x
     workers = "threads"  # what suits its repeats: "processes" if it spends its time in Python
+    small_sample = False  # whether errors from ``influence`` take G / (G - 1) × (N - 1) / (N - K)
 
     @abstractmethod
     def estimate(self, panel: Panel) -> Estimate:
@@ -52,6 +54,19 @@ class Method(ABC):
         other = copy.copy(self)
         vars(other).update(changes)
         return other
+
+    def influence(self, panel: Panel, estimate: Estimate) -> Array | None:
+        """Rows by terms by quantiles, whose sum over the rows is about the estimate's error.
+
+        If a method gives it, ``asymptotic()`` makes robust and clustered errors from it.
+        """
+        return None
+
+    def jackknifed(
+        self, whole: Estimate, halves: Sequence[Estimate], extrapolate: Callable[..., Array]
+    ) -> Estimate:
+        """The estimate less its bias, where ``extrapolate(b, b₁, b₂)`` corrects any array."""
+        return replace(whole, params=extrapolate(*(e.reported for e in (whole, *halves))))
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         """Lines of its own for the head of a summary, by label."""

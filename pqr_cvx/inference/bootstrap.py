@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -102,7 +102,9 @@ def resample(
     outcomes = [outcome for batch in done for outcome in batch]
     errors = [outcome for outcome in outcomes if isinstance(outcome, str)]
     if errors:
-        message = f"{len(errors)} of {plan.reps} bootstrap draws failed. The first said: {errors[0]}"
+        message = (
+            f"{len(errors)} of {plan.reps} bootstrap draws failed. The first said: {errors[0]}"
+        )
         if len(errors) > min(plan.reps / 2, plan.reps - 2):
             raise InferenceError(message)
         warnings.warn(message, PqrWarning, stacklevel=5)

@@ -9,7 +9,6 @@ import pandas as pd
 
 from pqr_cvx import arguments
 from pqr_cvx.arrays import Array, Indicators, ranges
-from pqr_cvx.data import factors
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError
 
@@ -52,7 +51,9 @@ class Clusters:
 
     def contain(self, levels: Array) -> bool:
         """Whether each of these levels, given by row, lies within one cluster."""
-        return self.block == 1 and factors.nested(levels, self.codes)
+        home = np.empty(levels.max() + 1, self.codes.dtype)
+        home[levels] = self.codes
+        return self.block == 1 and bool((home[levels] == self.codes).all())
 
     def crossed(self, other: "Clusters") -> "Clusters":
         """The cells that two clusterings share."""
@@ -131,6 +132,6 @@ def only_over_time(panel: Panel) -> Array:
         return np.zeros(len(panel.terms), bool)
     _, first, period = np.unique(panel.period, return_index=True, return_inverse=True)
     X = panel.source.X[panel.rows]
-    common = np.ravel((X != X[first[period]]).sum(axis=0)) == 0
+    common = np.ravel((X[first[period]] != X).sum(axis=0)) == 0
     common[0] &= not panel.source.intercept
     return common & (np.ravel((X[first] != 0).sum(axis=0)) > 1) & (len(first) < len(period))

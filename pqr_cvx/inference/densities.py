@@ -52,7 +52,8 @@ def common(r: Array, tau: float, p: int, zero: float) -> float:
     if ranks[-1] >= N:
         return np.nan
     near = np.sort(r[np.argsort(np.abs(r))[ranks]])
-    line = build("r ~ share", pd.DataFrame({"r": near, "share": ranks / (N - p)})).panel
+    points = pd.DataFrame({"r": near, "share": ranks / (N - p)})
+    line = build("r ~ share", points, effects=False).panel
     slope = minimise(Program(Check().at(0.5), [blocks.coefficients(line)])).params[1, 0]
     return 1 / slope if slope > zero else np.nan
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from pqr_cvx import arguments
-from pqr_cvx.arrays import Array, dense
+from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
@@ -25,7 +25,9 @@ from pqr_cvx.model.program import Program
 USE_BOOTSTRAP = "Use fit.bootstrap()."
 ROWS_BEYOND = 10  # that the levels of a block need past the quantile, on average, to count as large
 
-Influence = Callable[[int, Array], Array]  # from a quantile's place and some terms, to rows by terms
+Influence = Callable[
+    [int, Array], Array
+]  # from a quantile's place and some terms, to rows by terms
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ class Request:
         kind = self.kind or ("cluster" if clustered else kinds[0])
         arguments.choice("kind", kind, [*kinds, "cluster"])
         if self.independent if kind == "cluster" else self.cluster is not None:
-            raise InferenceError('cluster= goes with kind="cluster", and independent=True does not.')
+            raise InferenceError(
+                'cluster= goes with kind="cluster", and independent=True does not.'
+            )
         if kind != "cluster":
             return kind, (clustering.rows(panel),)
         if self.cluster is None and not repeated:
@@ -55,7 +59,9 @@ def asymptotic(method: Method, panel: Panel, estimate: Estimate, request: Reques
     """The formula that suits this method, if there is one."""
     program, loss = method.program(panel), method.loss
     if program.active or program.constraints:
-        raise InferenceError(f"A penalized or constrained fit has no usable formula. {USE_BOOTSTRAP}")
+        raise InferenceError(
+            f"A penalized or constrained fit has no usable formula. {USE_BOOTSTRAP}"
+        )
     if (influence := method.influence(panel, estimate)) is not None:
         return from_influence(program, estimate, influence, request, method.small_sample)
     if not method.one_step:
@@ -209,7 +215,9 @@ def _smooth(program: Program, estimate: Estimate, request: Request) -> Uncertain
     kind, ways = request.settled(panel, kinds)
     if kind == "iid":
         variance = slope.T @ slope / _residual_df(program)
-        return _modelled(program, estimate, _scores(program, w * curvature, w, True), variance, kind)
+        return _modelled(
+            program, estimate, _scores(program, w * curvature, w, True), variance, kind
+        )
     scores = _scores(program, w * curvature, w * slope, linear)
     return _clustered(program, estimate, scores, kind, ways, _small_sample(program, ways, kind))
 
@@ -238,7 +246,9 @@ def _quantiles(program: Program, estimate: Estimate, request: Request) -> Uncert
         return _modelled(program, estimate, scores, across, kind)
     signs = taus - 0.5 + 0.5 * np.sign(r) * (np.abs(r) > estimate.tolerance)
     G = min(clusters.count for clusters in ways)
-    return _clustered(program, estimate, _scores(program, w * f, w * signs), kind, ways, G / (G - 1))
+    return _clustered(
+        program, estimate, _scores(program, w * f, w * signs), kind, ways, G / (G - 1)
+    )
 
 
 def _require_regular(program: Program, r: Array, zero: float) -> None:

@@ -15,7 +15,7 @@ from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference.clusters import Clusters, individuals
 from pqr_cvx.inference.schemes import Counts, Pairs, Scheme, Weights
 from pqr_cvx.model.blocks import Block
-from pqr_cvx.model.program import Program, Variables, value_of
+from pqr_cvx.model.program import Program, Variables
 from pqr_cvx.solvers import Reach, reach
 
 SCHEMES = ["auto", "pairs", "weights"]
@@ -81,7 +81,9 @@ def _is_fixed_graph(alone: Program, block: str, found: Reach) -> bool:
     if links is None or not links.nnz or _all_cliques(links):
         return False
     panel = alone.panel
-    other = reach(alone.on(panel.with_outcome(np.random.default_rng(0).permutation(panel.y))), block)
+    other = reach(
+        alone.on(panel.with_outcome(np.random.default_rng(0).permutation(panel.y))), block
+    )
     return other.links is not None and not ((other.links != 0) != (links != 0)).nnz
 
 
@@ -157,7 +159,10 @@ def _unchanged(alone: Program, shuffled: Program, rng: np.random.Generator) -> b
 def _expressions(v: Variables) -> list[cp.Expression]:
     """The penalty's terms, and what each constraint bounds."""
     program = v.program
-    bounded = [[c.expr] if len(c.args) == 2 and hasattr(c, "_expr") else c.args for c in program.restrict(v)]
+    bounded = [
+        [c.expr] if len(c.args) == 2 and hasattr(c, "_expr") else c.args
+        for c in program.restrict(v)
+    ]
     return [program.expression(part, v) for part in program.active] + sum(bounded, [])
 
 

@@ -18,6 +18,7 @@ from scipy import sparse
 
 from pqr_cvx.arrays import Array, dense, median, typical_size
 from pqr_cvx.data.panel import Panel
+from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.margins import Margins
 from pqr_cvx.inference.spreads import Spread
 from pqr_cvx.inference.support import Count, Support
@@ -98,6 +99,11 @@ class Uncertainty:
         J = _jacobian(flat, b, steps)
         spread = self.spread.through(flat, J)
         return self._margins(flat(b), spread, self._count(J), abs(J) @ self._noise)
+
+    @property
+    def ways(self) -> tuple[Clusters, ...]:
+        """The one or two clusterings of the rows, or none."""
+        return self.support.clusterings if self.support else ()
 
     @property
     def _noise(self) -> Array:

@@ -138,7 +138,7 @@ def _scored(outcome: Any, design: Generator) -> Records:
     values = np.full((4, b.size), np.nan)
     values[0] = b.ravel()
     if spread := outcome.uncertainty:
-        values[1:] = spread.std_errors, *spread.interval(values[0], 0.95, "normal", b.shape[1])
+        values[1:] = spread.coefficients.std_errors, *spread.coefficients.interval(0.95)
     plain = values.astype(object)
     plain[~np.isfinite(values)] = None  # JSON has no NaN
     by_term, rows = plain.T.reshape(*b.shape, 4), []

@@ -11,8 +11,11 @@ from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.within import within_regression
-from pqr_cvx.inference.asymptotic import normal_density
-from pqr_cvx.inference.bootstrap import bootstrap, require_resamplable
+from pqr_cvx.inference.bootstrap import Plan, resample
+from pqr_cvx.inference.clusters import individuals
+from pqr_cvx.inference.densities import normal_density
+from pqr_cvx.inference.schemes import Pairs
+from pqr_cvx.inference.suitability import require_resamplable
 from pqr_cvx.model.losses import Check as CheckLoss
 from pqr_cvx.model.penalties import L1
 from pqr_cvx.model.program import Program
@@ -132,8 +135,9 @@ def bootstrap_variance(
 ) -> Columns:
     """The slopes' mean bootstrap variance, each relative to its value at the least λ."""
     require_resamplable(program)
-    spread = bootstrap(partial(_along, program, lams, solver), program.panel, reps, seed, n_jobs)
-    by_term = spread.std_errors.reshape(len(program.panel.terms), -1) ** 2
+    scheme = Pairs(program.panel, individuals(program.panel))
+    draws = resample(partial(_along, program, lams, solver), scheme, Plan(reps, seed, n_jobs))
+    by_term = draws.variances.reshape(len(program.panel.terms), -1)
     variances = by_term[int(program.panel.source.intercept) :].reshape(-1, len(lams))
     variances = variances[(variances > 0).all(axis=1)]
     if not len(variances):

@@ -11,7 +11,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.convex import minimise as solve
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.inference.asymptotic import bandwidth
+from pqr_cvx.inference.densities import bandwidth
 from pqr_cvx.model.losses import Check as CheckLoss
 from pqr_cvx.model.penalties import Fused
 from pqr_cvx.model.program import Program

@@ -32,7 +32,8 @@ def test_the_within_estimator_and_its_standard_errors_match_plm(wages):
     assert_allclose(fit.asymptotic("iid").std_errors["mean"][1:], iid)
     # vcovHC, which lacks our factor G / (G - 1).
     arellano = np.array([0.023080900061, 0.003367445675, 0.021180823425])
-    assert_allclose(fit.asymptotic().std_errors["mean"][1:], arellano * np.sqrt(545 / 544))
+    small_sample = np.sqrt(545 / 544 * 4359 / 4356)  # as in fixest and Stata
+    assert_allclose(fit.asymptotic().std_errors["mean"][1:], arellano * small_sample)
 
 
 def test_weighted_least_squares_is_the_closed_form(panel):
