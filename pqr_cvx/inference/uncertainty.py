@@ -27,7 +27,7 @@ UNIDENTIFIED = "the data do not identify it"
 NO_FORMULA = "no formula covers it, though the bootstrap does"
 FEW_DRAWS = "fewer than two draws identify it"
 STUCK = "it stays at one value, as tied outcomes, a constraint or a penalty can make it"
-LONE = "it rests on a single {}"
+LONE = "one {} is all or most of the evidence on it"
 
 
 class Classical(NamedTuple):
