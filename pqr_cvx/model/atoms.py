@@ -13,10 +13,7 @@ from cvxpy.atoms.affine.unary_operators import NegExpression as Negation
 from cvxpy.atoms.affine.vstack import Vstack
 from cvxpy.atoms.elementwise.power import Power
 from cvxpy.atoms.quad_form import QuadForm
-from cvxpy.atoms.suppfunc import SuppFuncAtom
 from cvxpy.constraints import Equality, Inequality
-from cvxpy.transforms.indicator import indicator
-from cvxpy.transforms.partial_optimize import PartialProblem
 
 Huber = type(cp.huber(0))
 Transpose = type(cp.Variable((2, 2)).T)
@@ -24,12 +21,12 @@ BROADCASTS = (Promote, cp.broadcast_to)
 RESHAPES = (*BROADCASTS, cp.reshape)
 STACKS = (Hstack, Vstack, Concatenate)
 REARRANGEMENTS = (*RESHAPES, *STACKS, Transpose, index, special_index)  # they only move entries
-# These hold a problem of their own, out of sight of a walk over an expression's arguments.
+# By module: atoms that hold a problem of their own, which a walk over their arguments cannot see.
 NESTED = {
-    indicator: "cp.transforms.indicator",
-    SuppFuncAtom: "cp.suppfunc",
-    cp.perspective: "cp.perspective",
-    PartialProblem: "partial_optimize",
+    "cvxpy.transforms.indicator": "cp.transforms.indicator",
+    "cvxpy.atoms.suppfunc": "cp.suppfunc",
+    "cvxpy.atoms.perspective": "cp.perspective",
+    "cvxpy.transforms.partial_optimize": "partial_optimize",
 }
 
 __all__ = [

@@ -224,7 +224,7 @@ class Program:
 
 def _refuse_nested(node: Any, owner: object) -> None:
     """Refuse the atoms that hold a problem of their own, whose variables no solver here can see."""
-    if name := atoms.NESTED.get(type(node)):
+    if name := atoms.NESTED.get(type(node).__module__):
         raise PenaltyError(
             f"{owner} uses {name}, which is not supported. Write the inner problem out: a penalty "
             "may have its own cp.Variable, and restrictions go in constraints=."

@@ -79,7 +79,7 @@ def _same_data(one: Program, other: Program) -> bool:
 
 def _same_terms(one: Program, other: Program) -> bool:
     """Whether two programs on the same data differ only in their λs and shares."""
-    if one.constraints is not other.constraints or len(one.active) != len(other.active):
+    if one.constraints != other.constraints or len(one.active) != len(other.active):
         return False
     if one.loss.pieces is None and one.panel is not other.panel:  # it is compiled with its weights
         return False

@@ -83,6 +83,16 @@ class Case:
         return "wrong" if excess > WRONG else "right" if excess > -WRONG else "unchecked"
 
 
+def program_of(formula, data, taus, penalty=None, constraints=None, *, effects=True, shared=True):
+    """The program as stated, without what an estimator does about identification."""
+    weights = "w" if "w" in data else None
+    panel = build(formula, data, entity="id", weights=weights, effects=effects).panel
+    sharing = {factor.name: False for factor in panel.factors}
+    if effects:
+        sharing["effects"] = shared
+    return Program(Check().at(taus), blocks.declared(panel, sharing), penalty, constraints)
+
+
 def awkward(seed):
     rng = np.random.default_rng(seed)
     has = dict(zip(TROUBLES, rng.random(len(TROUBLES)) < 0.3, strict=True))
@@ -110,7 +120,6 @@ def awkward(seed):
 
     data = pd.DataFrame(X * [x_unit, 1, 1], columns=["a", "b", "c"])
     data = data.assign(id=ids, y=y * unit, w=w, v=v[ids])
-    panel = build("y ~ a + b + c", data, entity="id", weights="w", effects=name != "pooled").panel
     first, second = np.triu_indices(n, 1)
     on_a = L1(lam, on="slopes", weights={"a": x_unit, "b": 1, "c": 1})
     penalty, D = {
@@ -123,8 +132,7 @@ def awkward(seed):
         "slopes": (L1(lam) + on_a, eye),
     }[name]
     cap = (lambda v: [v.coef("a") <= 0, v.coef("b") >= -np.inf]) if has["bound"] else None
-    declared = blocks.declared(panel, {} if name == "pooled" else {"effects": True})
-    program = Program(Check().at(taus), declared, penalty, cap)
+    program = program_of("y ~ a + b + c", data, taus, penalty, cap, effects=name != "pooled")
 
     Z = eye[ids][:, : D.shape[1]]
     fit = np.c_[np.kron(np.eye(K), np.c_[np.ones(N), X]), np.tile(Z, (K, 1))]

@@ -1,4 +1,6 @@
-"""The structured solver against Clarabel and HiGHS, on awkward random panels."""
+"""The solvers against an independent linear program, and each other, on awkward panels."""
+
+from pathlib import Path
 
 import cvxpy as cp
 import numpy as np
@@ -8,6 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pqr_cvx as pq
+from pqr_cvx.solvers import solve
+
+from .awkward import awkward, program_of
+
+HERE = Path(__file__).parent
+SOLVERS = ["auto", "structured", "clarabel", "highs"]
 
 # Each takes the unit of y, so that the penalty bites alike at any scale.
 LINEAR = {
@@ -15,53 +23,112 @@ LINEAR = {
     "l1": lambda s: pq.L1(),
     "weighted l1": lambda s: pq.L1(weights="v"),
     "fused": lambda s: pq.Fused(),
-    "neighbours": lambda s: pq.Fused(10, neighbours=2),
     "largest": lambda s: pq.Custom(lambda a: cp.norm_inf(a) + cp.sum(cp.pos(a - s))),
     "top three": lambda s: pq.Custom(lambda a: cp.sum_largest(cp.abs(a), 3)),
 }
-QUADRATIC = {
+CURVED = {
     "l2": lambda s: pq.L2(1 / s),
     "huber": lambda s: pq.Custom(lambda a: cp.sum(cp.huber(a, 0.3 * s)), 1 / s),
     "elastic net": lambda s: pq.L1(0.5) + pq.L2(0.5 / s),
     "mean": lambda s: pq.L1() + pq.Custom(lambda a: cp.square(cp.sum(a) - s), 1 / s),
+    "groups": lambda s: pq.GroupLasso(groups="g"),
+    "power": lambda s: pq.Custom(lambda a: cp.sum(cp.abs(a) ** 1.5), s**-0.5),
 }
-PENALTIES = LINEAR | QUADRATIC
+PENALTIES = LINEAR | CURVED
 
 
-def awkward(seed):
-    """A model and a penalty, with a random mix of what troubles solvers."""
+@pytest.mark.parametrize("seed", [*range(60), 119, 361, 905])
+def test_no_solver_passes_a_wrong_answer_and_auto_finds_the_right_one(seed):
+    case = awkward(seed)
+    optimum = case.optimum()
+    outcomes = {solver: case.outcome(solver, optimum) for solver in SOLVERS}
+    assert "wrong" not in outcomes.values()
+    assert outcomes["auto"] != "raised"
+
+
+def test_the_comparison_sees_a_small_error_in_a_slope_beside_wild_outcomes():
+    cases = [case for case in map(awkward, range(40)) if case.label.endswith(" wild")]
+    assert cases
+    for case in cases:
+        optimum = case.optimum()
+        assert case.excess(optimum + 0.01 * (np.arange(len(optimum)) == 1), optimum) > 1e-6
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_penalties_beyond_linear_programs_agree_between_solvers(seed):
+    """The wild outcomes' part of the objective is taken out before it is compared."""
     rng = np.random.default_rng(seed)
-    ties, singletons, extreme, outliers, weighted, rescaled = rng.random(6) < 0.35
-    n = int(rng.integers(8, 60))
-    ids = np.repeat(np.arange(n), rng.integers(1 if singletons else 3, 9, n))
-    N = len(ids)
-    x, dummy = rng.normal(size=N) + rng.normal(size=n)[ids], rng.random(N) < 0.3
-    y = rng.normal(size=n)[ids] + x + dummy + rng.standard_t(3, N)
-    if ties:
-        x, y = x.round(), y.round()
-    if outliers:
-        crowded = np.flatnonzero(np.bincount(ids)[ids] > 4)
-        y[rng.choice(crowded, 2)] = rng.choice([-1e4, 1e6, 1e9], 2)
-    unit, x_unit = 10.0 ** rng.integers(-8, 9, 2) if rescaled else (1.0, 1.0)
-    w = rng.exponential(size=N) * (rng.random(N) > 0.1) if weighted else 1.0
-    data = pd.DataFrame({"id": ids, "y": y * unit, "x": x * x_unit, "d": dummy, "w": w})
-    data["v"] = rng.exponential(size=n)[ids]
-    pool = [0.01, 0.05, 0.5, 0.95, 0.99] if extreme else [0.2, 0.25, 0.5, 0.6, 0.75]
-    quantiles = rng.choice(pool, rng.integers(1, 4), replace=False)
-    model = pq.PanelQR("y ~ x + d", data, "id", quantiles=quantiles, weights="w")
-    name = str(rng.choice(list(PENALTIES)))
-    lam = rng.choice([1e-4, 0.05, 0.5, 1.0, 3.0, 20.0, 1e4])
-    return model, name, PENALTIES[name](unit) * lam, unit
+    data = pq.simulate.Design(n=20, T=6, errors="t3").draw(seed)
+    data["w"] = rng.exponential(size=120) * 10 ** rng.uniform(-1, 1, 120)
+    data["v"], data["g"] = rng.exponential(size=20)[data.id], data.id % 4
+    data.loc[7, ["y", "w"]] = rng.choice([0, -1e4, 1e9]), 1e-3
+    data.loc[50, "x"] = rng.choice([1, 1e6])
+    unit = 10.0 ** rng.integers(-8, 9)
+    penalty = list(PENALTIES.values())[seed % 12](unit) * rng.choice([1e-3, 0.5, 3.0, 1e4])
+    program = program_of("y ~ x", data.assign(y=data.y * unit), [0.25, 0.6], penalty)
+    mild = np.clip(program.panel.y, -100 * unit, 100 * unit)
+
+    def objective(solver):
+        values = solve(program, solver).values
+        fit = sum(block.fitted(values[block.name]) for block in program.blocks)
+        cost = sum(program.evaluate(part, values) for part in program.active)
+        return cost + program.loss.value(mild[:, None] - fit, program.panel.weights)
+
+    assert objective("auto") == pytest.approx(objective("clarabel"), rel=1e-6)
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
-@given(st.integers(0, 10**6))
-def test_three_solvers_reach_one_objective(seed):
-    model, name, penalty, _ = awkward(seed)
-    ours = model.fit(penalty, solver="structured")
-    for solver in ["clarabel", "highs"] if name in LINEAR else ["clarabel"]:
-        other = model.fit(penalty, solver=solver)
-        assert ours.objective == pytest.approx(other.objective, rel=1e-7)
+@pytest.mark.parametrize("solver", ["auto", "clarabel", "highs"])
+def test_one_huge_regressor_among_weights_over_twelve_orders(solver):
+    """The values here and in the next test are those of a rescaled linear program."""
+    data = pd.read_csv(HERE / "leverage_wide_weights.csv")
+    fit = pq.PanelQR("y ~ a + b + c", data, "id", weights="w").fit(pq.L1(0.5), solver=solver)
+    assert fit.objective == pytest.approx(116.14528, abs=2e-5)
+    np.testing.assert_allclose(fit.params[0.5][1:], [-0.2697, 1.0141, 0.8516], atol=1e-4)
+
+
+@pytest.mark.parametrize("solver", ["auto", "clarabel", "highs"])
+def test_a_missing_value_code_in_two_columns_of_a_row(solver):
+    data = pd.read_csv(HERE / "leverage_two_columns.csv")
+    program = program_of("y ~ a + b + c", data, [0.001, 0.5, 0.999])
+    assert solve(program, solver).objective == pytest.approx(108014.659, rel=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("solver", "penalty"),
+    [*((solver, pq.L1(0.5)) for solver in SOLVERS), ("auto", pq.GroupLasso(0.5, groups="g"))],
+)
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_a_constraint_holds_on_a_regressor_in_any_units(solver, penalty, unit):
+    data = pq.simulate.Design(n=30, T=6).draw(0)
+    z = np.random.default_rng(0).normal(size=180)
+    data = data.assign(y=data.y - z, z=z * unit, g=data.id % 5)
+    model = pq.PanelQR("y ~ x + z", data, "id", constraints=lambda v: [v.coef("z") >= 0])
+    fit, without = model.fit(penalty, solver=solver), pq.PanelQR("y ~ x", data, "id").fit(penalty)
+    assert fit.params.loc["z", 0.5] * unit == pytest.approx(0, abs=1e-7)
+    assert fit.objective == pytest.approx(without.objective, rel=1e-7)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("far", [np.inf, 1e30])
+def test_a_far_bound_is_vacuous(panel, solver, far):
+    def bounds(v):
+        return [v.slopes >= np.array([[-far], [0]]), v.effects <= far, cp.abs(v.coef("x")) <= far]
+
+    def fit(constraints):
+        model = pq.PanelQR("y ~ x + v", panel, "id", constraints=constraints)
+        return model.fit(pq.L1(0.3), solver=solver).objective
+
+    assert fit(bounds) == pytest.approx(fit(lambda v: [v.coef("v") >= 0]), rel=1e-8)
+    with pytest.raises(pq.SolverError, match="nothing can meet"):
+        fit(lambda v: [v.coef("x") >= np.inf])
+    with pytest.raises(pq.PenaltyError, match="NaN"):
+        fit(lambda v: [cp.norm2(v.coef("x") - np.inf) <= 1])
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_bound_that_forces_a_fit_far_from_the_data_is_met(panel, solver):
+    model = pq.QuantReg("y ~ x", panel, constraints=lambda v: [v.coef("x") >= 1e5])
+    assert model.fit(solver=solver).params.loc["x", 0.5] == pytest.approx(1e5, rel=1e-9)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)

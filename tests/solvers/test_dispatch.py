@@ -1,16 +1,19 @@
 """Which solver runs, what is refused, and the special routes through the solvers."""
 
 import os
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import cvxpy as cp
 import numpy as np
 import pandas as pd
 import pytest
+from cvxpy.transforms.partial_optimize import partial_optimize
 
 import pqr_cvx as pq
-from pqr_cvx.solvers import structured
+from pqr_cvx.solvers import general, structured
 
 SOLVERS = ["structured", "clarabel", "highs"]
 
@@ -24,11 +27,75 @@ def quartiles(data, **options):
     return pq.PanelQR("y ~ x", data, "id", quantiles=[0.25, 0.5, 0.75], **options)
 
 
-def test_auto_takes_the_structured_solver_unless_cones_are_needed(data):
+def test_auto_takes_the_structured_solver_unless_other_cones_are_needed(data):
+    logistic = pq.Custom(lambda a: cp.sum(cp.logistic(a) + cp.logistic(-a)))
     assert quartiles(data).fit(pq.Custom(lambda a: cp.sum(cp.huber(a)))).solver == "structured"
-    assert quartiles(data).fit(pq.Custom(cp.norm2)).solver == "clarabel"
+    assert quartiles(data).fit(pq.Custom(cp.norm2)).solver == "structured"
+    assert quartiles(data).fit(logistic).solver == "clarabel"
+    with pytest.raises(pq.SolverError, match="needs other cones"):
+        quartiles(data).fit(logistic, solver="structured")
     with pytest.raises(pq.SolverError, match="needs cones"):
-        quartiles(data).fit(pq.Custom(cp.norm2), solver="structured")
+        quartiles(data).fit(pq.Custom(cp.norm2), solver="highs")
+
+
+@pytest.mark.parametrize(
+    "cost", [lambda r, tau: cp.logistic(r) + (tau - 1) * r, lambda r, tau: cp.abs(r) ** 1.5]
+)
+def test_a_loss_without_pieces_runs_on_clarabel_and_is_named_by_the_others(data, cost):
+    model = pq.PanelQR("y ~ x", data, "id", loss=pq.CustomLoss(cost, name="Mine"))
+    fit = model.fit(pq.L1())
+    assert fit.solver == "clarabel"
+    assert fit.objective == pytest.approx(model.problem(pq.L1()).solve("CLARABEL"), rel=1e-6)
+    for solver in ("structured", "highs"):
+        with pytest.raises(pq.SolverError, match="the loss Mine is neither"):
+            model.fit(pq.L1(), solver=solver)
+
+
+def nested_atoms():
+    x, t = cp.Variable(60), cp.Variable(nonneg=True)
+    return {
+        "indicator": lambda a: cp.transforms.indicator([a >= 0]),
+        "suppfunc": lambda a: cp.suppfunc(x, [cp.norm2(x) <= 1])(a),
+        "perspective": lambda a: cp.perspective(cp.sum_squares(a), t) + t,
+        "partial_optimize": lambda a: partial_optimize(
+            cp.Problem(cp.Minimize(cp.norm1(a - x) + cp.sum_squares(x))), opt_vars=[x]
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", nested_atoms())
+def test_an_atom_that_holds_a_problem_is_refused_by_name(data, name):
+    function = nested_atoms()[name]
+    with pytest.raises(pq.PenaltyError, match=f"Custom.* uses .*{name}"):
+        quartiles(data).fit(pq.Custom(function))
+    with pytest.raises(pq.PenaltyError, match=f"Constraint 1 uses .*{name}"):
+        quartiles(data, constraints=lambda v: [function(v.effects) <= 1]).fit()
+
+
+@pytest.mark.parametrize("solver", ["clarabel", "highs"])
+def test_ctrl_c_stops_a_general_solver_at_its_next_iteration(data, solver, monkeypatch):
+    polls, interruptible = [], general._interruptible
+
+    @contextmanager
+    def pressing():
+        with interruptible() as interrupted:
+
+            def poll():
+                signal.raise_signal(signal.SIGINT)
+                polls.append(interrupted())
+                return polls[-1]
+
+            yield poll
+
+    monkeypatch.setattr(general, "_interruptible", pressing)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            quartiles(data).fit(pq.L1(), solver=solver)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert all(polls) and 1 <= len(polls) <= 3
 
 
 def test_auto_hands_an_uncertified_solve_to_clarabel(data, monkeypatch):
@@ -45,9 +112,9 @@ def test_auto_hands_an_uncertified_solve_to_clarabel(data, monkeypatch):
 @pytest.mark.parametrize("solver", ["auto", *SOLVERS])
 def test_infeasible_and_unbounded_problems_raise(data, solver):
     impossible = quartiles(data, constraints=lambda v: [v.coef("x") >= 1, v.coef("x") <= 0])
-    with pytest.raises(pq.SolverError, match="did not certify"):
+    with pytest.raises(pq.SolverError, match="did not .* an optimum"):
         impossible.fit(solver=solver)
-    with pytest.raises(pq.SolverError, match="did not certify"):
+    with pytest.raises(pq.SolverError, match="did not .* an optimum"):
         quartiles(data).fit(pq.Custom(cp.sum, 100), solver=solver)
 
 
@@ -68,6 +135,10 @@ SHAPES = {
     "dense rows": lambda a: cp.norm1(a - cp.mean(a)),
     "three pieces and a constant": lambda a: cp.sum(cp.maximum(a, -2 * a, 0.3)) + 7,
     "a squared kink": lambda a: cp.sum_squares(cp.pos(a)),
+    "a form that is not dominant": lambda a: cp.quad_form(a - 1, RING @ RING + 1),
+    "a signed variable": lambda a: cp.norm1(a - cp.Variable(60, nonneg=True)) + cp.norm2(a),
+    "a bounded variable": lambda a: cp.norm1(a - cp.Variable(60, bounds=[-0.2, 0.4])),
+    "the range": lambda a: cp.max(a) - cp.min(a),
 }
 
 
