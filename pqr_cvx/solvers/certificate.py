@@ -52,7 +52,8 @@ def certify(problem: Problem, answer: Answer) -> Certificate | None:
 
 def _checked(problem: Problem, answer: Answer, careful: bool) -> Certificate | None:
     tallies = [part(problem, answer, careful) for part in (_loss, _rows, _rest)]
-    value, size, gap, balance, forces = map(sum, zip(*tallies, strict=True))
+    totals: list[Any] = [*map(sum, zip(*tallies, strict=True))]
+    value, size, gap, balance, forces = totals
     size = max(size, 1e-5 * len(problem.y))  # an exact fit has no objective to be measured against
     forces += min(size, 1.0)
     drift = abs(float(balance @ answer.z))  # a small imbalance counts if z has gone far along it

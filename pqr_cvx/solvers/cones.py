@@ -13,7 +13,7 @@ NONE = Cones(np.zeros(0, np.int64))
 
 
 class Family(NamedTuple):
-    """``count`` cones of one kind and size, one after another.
+    """``number`` cones of one kind and size, one after another.
 
     - "exponential": y exp(x / y) <= z;
     - "power": Π x_i ** exponents_i >= |z|;
@@ -22,7 +22,7 @@ class Family(NamedTuple):
 
     kind: str
     size: int
-    count: int
+    number: int
     exponents: tuple[float, ...] = ()
 
     @property
@@ -62,7 +62,7 @@ class Family(NamedTuple):
 
 def sizes(cones: Cones) -> Array:
     """The number of rows of each cone."""
-    other = [np.full(family.count, family.size) for family in cones.other]
+    other = [np.full(family.number, family.size) for family in cones.other]
     return np.concatenate([cones.second_order, *other])
 
 
@@ -70,12 +70,12 @@ def centre(cones: Cones) -> Array:
     """A point well inside all the cones."""
     point = np.zeros(cones.second_order.sum())
     point[_heads(cones)] = 1
-    return np.concatenate([point, *(np.tile(f.centre(), f.count) for f in cones.other)])
+    return np.concatenate([point, *(np.tile(f.centre(), f.number) for f in cones.other)])
 
 
 def from_dual(cones: Cones) -> Any:
     """The linear map that takes the dual cones onto the cones."""
-    other = [sparse.kron(sparse.eye_array(f.count), f.from_dual()) for f in cones.other]
+    other = [sparse.kron(sparse.eye_array(f.number), f.from_dual()) for f in cones.other]
     return sparse.block_diag([sparse.eye_array(cones.second_order.sum()), *other], "csr")
 
 
@@ -99,5 +99,5 @@ def _heads(cones: Cones) -> Array:
 def _by_family(cones: Cones, point: Array) -> Iterator[tuple[Family, Array]]:
     start = cones.second_order.sum()
     for family in cones.other:
-        yield family, point[start : start + family.count * family.size].reshape(family.count, -1)
-        start += family.count * family.size
+        yield family, point[start : start + family.number * family.size].reshape(family.number, -1)
+        start += family.number * family.size

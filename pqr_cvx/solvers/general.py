@@ -90,7 +90,7 @@ def _clarabel_cones(stated: Cones) -> list[Any]:
             kind = clarabel.PowerConeT(family.exponents[0])
         else:
             kind = clarabel.GenPowerConeT(list(family.exponents), 1)
-        kinds += [kind] * family.count
+        kinds += [kind] * family.number
     return kinds
 
 
@@ -105,7 +105,7 @@ def by_highs(terms: Terms, effort: int) -> Point:
     lp.row_lower_ = lp.row_upper_ = terms.q
     _store(equations.tocsc(), lp.a_matrix_)
     tolerance = 1e-7 if curvature.nnz else 1e-9
-    options = {
+    options: dict[str, Any] = {
         "output_flag": False,
         "primal_feasibility_tolerance": tolerance,
         "dual_feasibility_tolerance": tolerance,

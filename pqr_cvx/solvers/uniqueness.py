@@ -103,8 +103,8 @@ def _null_directions(M: sparse.csr_array, rng: np.random.Generator) -> Array:
 
 def _some_moving_rows(problem: Problem, direction: Array, rng: np.random.Generator) -> list[Any]:
     """Of the rows whose fit moves in this direction: one for each level, and two for each term."""
-    changes, found = design.fitted(problem, direction), []
-    for k, change in enumerate(changes):
+    found: list[Any] = []
+    for k, change in enumerate(design.fitted(problem, direction)):
         moving = rng.permutation(np.flatnonzero((np.abs(change) > MOVES) & (problem.weights > 0)))
         if len(moving):
             picks = [moving[: 2 * problem.columns[0].matrix.shape[1]]]

@@ -122,7 +122,7 @@ def test_a_far_bound_is_vacuous(panel, solver, far):
     with pytest.raises(pq.SolverError, match="nothing can meet"):
         fit(lambda v: [v.coef("x") >= np.inf])
     with pytest.raises(pq.PenaltyError, match="NaN"):
-        fit(lambda v: [cp.norm2(v.coef("x") - np.inf) <= 1])
+        fit(lambda v: [cp.SOC(cp.Constant(1), v.coef("x") - np.inf)])
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

@@ -112,9 +112,9 @@ def test_auto_hands_an_uncertified_solve_to_clarabel(data, monkeypatch):
 @pytest.mark.parametrize("solver", ["auto", *SOLVERS])
 def test_infeasible_and_unbounded_problems_raise(data, solver):
     impossible = quartiles(data, constraints=lambda v: [v.coef("x") >= 1, v.coef("x") <= 0])
-    with pytest.raises(pq.SolverError, match="did not .* an optimum"):
+    with pytest.raises(pq.SolverError, match=r"did not .* an optimum"):
         impossible.fit(solver=solver)
-    with pytest.raises(pq.SolverError, match="did not .* an optimum"):
+    with pytest.raises(pq.SolverError, match=r"did not .* an optimum"):
         quartiles(data).fit(pq.Custom(cp.sum, 100), solver=solver)
 
 

@@ -59,7 +59,7 @@ WEIGHTED = {
     "graph": (lambda a, s: mean_by(STEPS, s) @ cp.abs(STEPS @ a), 2),
     "laplacian": (lambda a, s: cp.quad_form(a, (STEPS.T * mean_by(STEPS, s)) @ STEPS), 2),
     "groups": (
-        lambda a, s: sum(s[GROUP == g].mean() * cp.norm2(a[GROUP == g]) for g in range(4)),
+        lambda a, s: sum(s[g == GROUP].mean() * cp.norm2(a[g == GROUP]) for g in range(4)),
         6,
     ),
     "largest": (lambda a, s: s.mean() * cp.norm_inf(a), n),
