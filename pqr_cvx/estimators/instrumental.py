@@ -7,13 +7,15 @@ import pandas as pd
 
 from pqr_cvx import arguments
 from pqr_cvx.arguments import listing
-from pqr_cvx.arrays import Array, Indicators, dense, typical_size
+from pqr_cvx.arrays import Array, dense, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError, SolverError
 from pqr_cvx.estimators.separate import SeparateQuantiles
 from pqr_cvx.fitting import roots
 from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.inference import clusters as clustering
 from pqr_cvx.inference import instruments, kernels
+from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.instruments import FirstStage
 from pqr_cvx.results.instrumental import InstrumentalResult
 
@@ -78,9 +80,19 @@ class InstrumentalQR(SeparateQuantiles):
         signs = np.sign(residuals) * (np.abs(residuals) > estimate.tolerance)
         for tau, u, sign in zip(self.loss.quantiles, residuals.T, signs.T, strict=True):
             J = (psi.T * kernels.epanechnikov(u, panel.weights)) @ panel.design
+            if not np.linalg.cond(J) < 1e13:
+                raise InferenceError(f"Too few rows lie near τ = {tau:g}. Use fit.bootstrap().")
             bread = panel.source.basis @ np.linalg.inv(J)
             by_quantile.append((psi * (tau - 0.5 + sign / 2)[:, None]) @ bread.T)
         return np.stack(by_quantile, axis=2)
+
+    @property
+    def first_stage(self) -> pd.DataFrame:
+        """By endogenous term: the instruments' F, clustered by individual, and their partial R².
+
+        With two such terms, each F is conditional on the other (Sanderson and Windmeijer 2016).
+        """
+        return FirstStage(self.panel, self.has_effects).strength()
 
     def robust_set(self, level: float = 0.95, *, cluster: str | None = None) -> pd.DataFrame:
         """A confidence set for one endogenous coefficient that holds with weak instruments.
@@ -93,7 +105,10 @@ class InstrumentalQR(SeparateQuantiles):
         panel = ready.sample.panel
         if len(panel.source.endogenous) > 1:
             raise InferenceError("A robust set is found for one endogenous term, not for two.")
-        stage, clusters, rows = FirstStage(panel, self.has_effects), _clusters(panel, cluster), []
+        clusters, *further = clustering.stated(panel, cluster)
+        if further:
+            raise InferenceError("A robust set takes one column of clusters.")
+        stage, rows = FirstStage(panel, self.has_effects), []
         for tau in self.loss.quantiles:
             search = _Search(ready.but(loss=self.loss.at(tau)), stage)
             intervals = search.accepted(size, clusters) or [(np.nan, np.nan)]
@@ -159,15 +174,15 @@ class _Search:
             allowed = 0.01 * self.scale * self.projected.weights.mean() + 1e-6 * without.objective
             if without.objective - with_p.objective <= allowed:
                 return a, without
-        remedy = " model.robust_set() shows what they allow." if len(self.start) == 1 else ""
+        remedy = " and model.robust_set()" if len(self.start) == 1 else ""
         (tau,) = self.model.loss.quantiles
         raise SolverError(
             f"At τ = {tau:g}, no coefficient of {listing(self.stage.names)} "
             "was found that leaves the instruments without effect. They are too weak at that "
-            f"quantile, or not valid.{remedy}"
+            f"quantile, or not valid. See model.first_stage{remedy}."
         )
 
-    def accepted(self, size: float, clusters: Indicators) -> list[tuple[float, float]]:
+    def accepted(self, size: float, clusters: Clusters) -> list[tuple[float, float]]:
         """The intervals of a in which z has no significant effect."""
 
         def accepts(a: float) -> bool:
@@ -179,12 +194,3 @@ class _Search:
             centre = self.root()
         step = 4 * self.unit[0] / np.sqrt(len(self.projected.y))  # about two standard errors
         return instruments.accepted(accepts, centre[0], step, 2 * self.reach[0])
-
-
-def _clusters(panel: Panel, cluster: str | None) -> Indicators:
-    codes = (
-        panel.entity
-        if cluster is None
-        else pd.factorize(panel.per_entity(cluster))[0][panel.entity]
-    )
-    return Indicators(codes, codes.max() + 1)

@@ -1,5 +1,7 @@
 """Machado and Santos Silva's (2019) quantiles via moments."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +28,7 @@ class Moments(NamedTuple):
     r: Array  # the residuals
     s: Array  # the fitted scales, exactly zero for a row that its effects fit alone
     within: Within
+    corrected: bool = False  # by the jackknife
 
     def combined(self) -> Estimate:
         """The quantiles' coefficients b + q g, and their effects a_i + q d_i."""
@@ -73,6 +76,18 @@ class LocationScale(SeparateQuantiles):
         q = _quantiles(r, s, w, self.loss.quantiles)
         return Moments(location, scale, q, r, s, within).combined()
 
+    def jackknifed(
+        self, whole: Estimate, halves: Sequence[Estimate], extrapolate: Callable[..., Array]
+    ) -> Estimate:
+        """The paper's correction: g and q each by itself, and b, which has no bias, not at all."""
+        fits = (whole, *halves)
+        g = extrapolate(*(fit.details.scale.params for fit in fits))
+        q = extrapolate(*(fit.details.q for fit in fits))
+        b = whole.details.location.params
+        moments = whole.details._replace(location=Estimate(b), scale=Estimate(g), q=q, corrected=True)
+        lost = np.isnan([fit.reported for fit in fits]).any(axis=(0, 2))
+        return replace(moments.combined(), unidentified=lost)
+
     def influence(self, panel: Panel, estimate: Estimate) -> Array:
         """That of b + q g, as in Rios-Avila, Siles and Canavire-Bacarreza (2024)."""
         moments = estimate.details
@@ -113,7 +128,7 @@ class LocationScale(SeparateQuantiles):
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
         """The bias in a short panel."""
         sizes = panel.sizes[panel.sizes > 1]
-        if not self.has_effects or len(sizes) <= SHORT * sizes.mean():
+        if not self.has_effects or estimate.details.corrected or len(sizes) <= SHORT * sizes.mean():
             return []
         return [
             f"With n/T over {SHORT}, a bias of order 1/T draws the quantiles' slopes together by "

@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx.arguments import listing
-from pqr_cvx.arrays import Array, Indicators
+from pqr_cvx.arrays import Array
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, SolverError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.within import Within
 from pqr_cvx.inference import kernels
+from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.mean_zero import hotelling
 
 TRIALS, HALVINGS = 41, 12  # of the search for a confidence set, and then for each of its ends
@@ -86,11 +87,12 @@ class FirstStage:
             rows.append([wald / (L - m + 1), slopes @ slopes / self.size(own) ** 2])
         return pd.DataFrame(rows, pd.Index(self.names, name="term"), ["F", "partial_r2"])
 
-    def pvalue(self, purged: Panel, fit: Estimate, clusters: Indicators) -> float:
+    def pvalue(self, purged: Panel, fit: Estimate, clusters: Clusters) -> float:
         """The rank-score test that z adds nothing to ``fit``, of y - d a on x at one quantile."""
         assert fit.solution is not None
         density = kernels.epanechnikov(fit.residuals(purged)[:, 0], purged.weights)
-        near = replace(purged, weights=purged.weights * (density + 0.01 * density.max()))
+        floor = 0.01 * (density.max() or 1)  # so that every individual keeps some weight
+        near = replace(purged, weights=purged.weights * (density + floor))
         z = Within(near, self.effects).residuals(self.instruments)
         scores = z * fit.solution.scores * purged.weights[:, None]
         return hotelling("", clusters.sums(scores)).pvalue

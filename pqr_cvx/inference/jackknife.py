@@ -26,6 +26,10 @@ class Jackknife(Method):
         self.loss, self.sharing, self.centred = inner.loss, inner.sharing, inner.centred
         self.solver, self.conditional, self.workers = inner.solver, inner.conditional, inner.workers
 
+    @property
+    def shares_effects(self) -> bool:
+        return self.inner.shares_effects
+
     def estimate(self, panel: Panel) -> Estimate:
         inner, long = self.inner.but(start=self.start), panel.sizes >= LEAST_PERIODS
         everyone = inner(panel)

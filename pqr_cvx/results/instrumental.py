@@ -5,8 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from pqr_cvx.inference.instruments import FirstStage
-from pqr_cvx.model.blocks import EFFECTS
+from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.results.result import Result
 
 
@@ -21,14 +20,14 @@ class InstrumentalResult(Result):
     """
 
     @property
-    def first_stage(self) -> pd.DataFrame:
-        """By endogenous term: the instruments' F, clustered by individual, and their partial R².
+    def _instrumented(self) -> Any:
+        return self.method.inner if isinstance(self.method, Jackknife) else self.method
 
-        With two such terms, each F is conditional on the other (Sanderson and Windmeijer 2016).
-        """
-        return FirstStage(self.panel, EFFECTS in self.method.sharing).strength()
+    @property
+    def first_stage(self) -> pd.DataFrame:
+        """The model's ``first_stage``: the instruments' F and partial R², by endogenous term."""
+        return self._instrumented.first_stage
 
     def robust_set(self, level: float = 0.95, *, cluster: str | None = None) -> pd.DataFrame:
         """The model's ``robust_set``: intervals that hold however weak the instruments are."""
-        model: Any = self.method
-        return model.robust_set(level, cluster=cluster)
+        return self._instrumented.robust_set(level, cluster=cluster)

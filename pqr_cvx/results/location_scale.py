@@ -31,7 +31,9 @@ class _Part(Method):
             part.params, part.blocks, unidentified=whole.unidentified, details=whole.details
         )
 
-    def influence(self, panel: Panel, estimate: Estimate) -> Array:
+    def influence(self, panel: Panel, estimate: Estimate) -> Array | None:
+        if estimate.details.corrected:
+            return None
         return self.whole.influence_of(self.part, panel, estimate.details)
 
 
