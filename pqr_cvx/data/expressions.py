@@ -92,10 +92,13 @@ def python(code: str) -> Expression:
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     functions = [call.func for call in calls]
     in_c = [call.args[0] for call in calls if _name(call.func) == "C" and call.args]
+    others = _names([node for node in nodes if node not in functions and node not in in_c])
+    local = {node.arg for node in nodes if isinstance(node, ast.arg)}  # of a lambda
+    local.update(_names([node.target for node in nodes if isinstance(node, ast.comprehension)]))
     return Expression(
         text,
         code=ast.unparse(tree),
-        mentioned=_names([node for node in nodes if node not in functions and node not in in_c]),
+        mentioned=tuple(name for name in others if name not in local),
         wrapped=_names(in_c),
         called=_names(functions),
         dated=_names([part for node in nodes for part in _dated(node)]),

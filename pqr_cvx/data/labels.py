@@ -55,10 +55,12 @@ def _distinct(values: pd.Series) -> list[Any]:
     try:
         # pandas compares Python's strings only up to the first NUL.
         if values.dtype == object or getattr(values.dtype, "storage", "") == "python":
-            return list(dict.fromkeys(values.dropna().tolist()))
-        return values.dropna().unique().tolist()
+            levels = list(dict.fromkeys(values.tolist()))
+        else:
+            levels = values.unique().tolist()
     except (TypeError, NotImplementedError):
         raise DataError(f"{values.name} must hold one value in each row, not a list.") from None
+    return [level for level in levels if isinstance(level, str) or not pd.isna(level)]
 
 
 def coded(values: pd.Series, ordered: bool = False) -> Coded:
@@ -74,10 +76,10 @@ def coded(values: pd.Series, ordered: bool = False) -> Coded:
     values = cleaned(values)
     declared = ordered and getattr(dtype, "ordered", False)
     raw: Any = values.to_numpy() if isinstance(dtype, np.dtype) else values.array
-    codes, seen = pd.factorize(raw)
+    codes, seen = pd.factorize(raw, sort=True)
+    ranks = np.arange(len(seen))
     if isinstance(dtype, pd.CategoricalDtype) and not declared:
-        seen = np.asarray(seen)
-    ranks, seen = pd.factorize(seen, sort=True)
+        ranks, seen = pd.factorize(np.asarray(seen), sort=True)
     labels = pd.Index(seen, name=values.name)
     if ordered and not declared and labels.inferred_type == "string":
         numbers = pd.to_numeric(labels.to_numpy(), errors="coerce")

@@ -151,7 +151,7 @@ def _refuse_calendar_codes(periods: pd.Index, times: Array) -> None:
 
 def _refuse_working_days(periods: pd.Index, days: Array) -> None:
     weekend = np.diff(days) == 3
-    if np.diff(days).min() == 1 and weekend.any() and _local(periods).weekday.max() < 5:
+    if np.diff(days).min() == 1 and weekend.any() and _local(periods).day_of_week.max() < 5:
         raise _ambiguous(
             periods, int(weekend.argmax()), "may be one working day apart, or three days"
         )

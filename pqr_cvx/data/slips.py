@@ -80,10 +80,12 @@ def check_functions(called: Iterable[str], defined: Collection[str], used: Colle
 
 
 def check_absent(name: str, known: Iterable[Hashable]) -> None:
-    """Explain a name that is no column, if it is part of one or is Stata's way to write a lag."""
+    """Explain a name that is no column, if it is part of one, a module, or Stata's lag."""
     for longer in known:
         if str(longer).startswith((f"{name}.", f"{name}-")):
             raise DataError(f"The data has no column {name!r}. Write `{longer}` in backticks.")
+    if name in ("pd", "math", "scipy", "stats"):
+        raise DataError(f'A formula does not see your imports. Pass context={{"{name}": {name}}}.')
     if found := re.fullmatch(r"([LFD])(\d*)\.(.+)", name, re.IGNORECASE):
         function = {"L": "lag", "F": "lead", "D": "diff"}[found[1].upper()]
         if not found[2]:

@@ -148,7 +148,7 @@ def test_age_bands_are_categories(panel):
 @pytest.mark.parametrize("formula", ["y ~ kind", "y ~ C(kind)", "y ~ x | kind"])
 @pytest.mark.parametrize("dtype", [object, "string[python]", "string[pyarrow]"])
 def test_one_category_spelt_two_ways_is_refused(panel, formula, twin, dtype):
-    panel["kind"] = panel.kind.replace("b", "café").mask(panel.index == 4, twin).astype(dtype)
+    panel["kind"] = pd.Series([twin, *panel.kind.replace("b", "café")[1:]], dtype=dtype)
     with pytest.raises(pq.DataError, match="kind holds both"):
         pq.QuantReg(formula, panel)
 
