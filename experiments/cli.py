@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import joblib
@@ -23,7 +24,7 @@ STUDIES = {
     "canay": ("The bias and MSE of Canay's (2011) two-step estimator", OPTIONS),
     "grouped": ("The grouped-effects simulation of Gu and Volgushev (2019)", OPTIONS),
     "estimators": ("The union premium by quantile under six estimators", RESAMPLING),
-    "coverage": ("How often the confidence intervals cover the truth", OPTIONS),
+    "coverage": ("How often the confidence intervals cover the truth", (*OPTIONS, "sections")),
     "speed": ("Timings of the solvers and estimators", ()),
 }
 HEADLINE = ("wages", "koenker")
@@ -54,12 +55,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--reps", type=reps, metavar="N", help="replications, or bootstrap draws")
     add("--seed", type=seed, metavar="N", help="the random seed (default: 0)")
     add("--checkpoint", type=Path, metavar="DIR", help="save finished batches, and resume")
+    add("--sections", metavar="A,B", help="only these sections of the coverage study")
     jobs = _whole(lambda n: n >= 1 or n == -1, "1 or more, or -1 for every core")
     workers("--jobs", type=jobs, metavar="N", help="workers (default: one for each core)")
     workers("--scheduler", metavar="ADDRESS", help="run on this Dask scheduler's workers")
 
     args = top.parse_args(argv)
-    given = [option for option in OPTIONS if getattr(args, option) is not None]
+    given = [option for option in (*OPTIONS, "sections") if getattr(args, option) is not None]
     if args.list and (args.names or given or args.quick or args.out):
         parser.error("--list runs nothing, so it takes no study and no other option")
     args.names = list(dict.fromkeys(args.names or HEADLINE))
@@ -98,6 +100,8 @@ def _reproduce(name: str, args: argparse.Namespace) -> None:
     print(f"{name}: {STUDIES[name][0]}", flush=True)
     checkpoint = args.checkpoint / name if args.checkpoint else None
     study = Study(folder, args.quick, args.reps, args.seed or 0, args.jobs or -1, checkpoint)
+    if args.sections is not None:
+        study = replace(study, sections=tuple(args.sections.split(",")))
     package = "benchmark" if name == "speed" else name
     importlib.import_module(f"pqr_cvx.experiments.{package}").run(study)
     written = sorted(p.name for p in folder.iterdir() if p.stat().st_mtime_ns != before.get(p))

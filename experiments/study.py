@@ -22,6 +22,7 @@ class Study:
     seed: int = 0
     n_jobs: int = -1
     checkpoint: Path | None = None
+    sections: tuple[str, ...] = ()  # the parts to run, of a study that has them. By default, all
 
     def replications(self, full: int, quick: int) -> int:
         return self.reps or (quick if self.quick else full)

@@ -1,10 +1,11 @@
 """Which scheme suits a method: what its penalty and constraints allow, and what is quickest."""
 
 from dataclasses import replace
-from typing import Any
 
 import cvxpy as cp
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from pqr_cvx import arguments, parallel
 from pqr_cvx.arrays import Array, median, typical_size
@@ -87,10 +88,10 @@ def _is_fixed_graph(alone: Program, block: str, found: Reach) -> bool:
     return other.links is not None and not ((other.links != 0) != (links != 0)).nnz
 
 
-def _all_cliques(links: Any) -> bool:
-    """Whether every level is linked to every other, so that any resample has the same graph."""
-    both = (links + links.T) != 0
-    return bool(both.nnz == links.shape[0] * (links.shape[0] - 1))
+def _all_cliques(links: sparse.csr_array) -> bool:
+    """Whether the links only say who is in which group, as they do in any resample too."""
+    sizes = np.bincount(connected_components(links, directed=False)[1])
+    return bool(links.nnz == sizes @ (sizes - 1))
 
 
 def _counts_agree(method: Method, pairs: Pairs) -> bool:
@@ -159,11 +160,11 @@ def _unchanged(alone: Program, shuffled: Program, rng: np.random.Generator) -> b
 def _expressions(v: Variables) -> list[cp.Expression]:
     """The penalty's terms, and what each constraint bounds."""
     program = v.program
-    bounded = [
-        [c.expr] if len(c.args) == 2 and hasattr(c, "_expr") else c.args
-        for c in program.restrict(v)
-    ]
-    return [program.expression(part, v) for part in program.active] + sum(bounded, [])
+    nodes = [program.expression(part, v) for part in program.active]
+    for constraint in program.restrict(v):
+        two_sided = isinstance(constraint, cp.constraints.Inequality | cp.constraints.Equality)
+        nodes += [constraint.expr] if two_sided else constraint.args
+    return nodes
 
 
 def _values(nodes: list[cp.Expression]) -> Array:
