@@ -25,6 +25,7 @@ class Moments(NamedTuple):
     location: Estimate  # b and a_i
     scale: Estimate  # g and d_i
     q: Array
+    sparsity: Array  # 1 / f: the slope of e's quantile function at q
     r: Array  # the residuals
     s: Array  # the fitted scales, exactly zero for a row that its effects fit alone
     within: Within
@@ -73,8 +74,8 @@ class LocationScale(SeparateQuantiles):
         # For an individual seen once, r / s is 0 / 0. That row is left out of q.
         rounding = 1e-8 * (w @ np.abs(r)) / w.sum() + 1e-13 * np.abs(y).max()
         s[np.abs(s) <= rounding] = 0
-        q = _quantiles(r, s, w, self.loss.quantiles)
-        return Moments(location, scale, q, r, s, within).combined()
+        q, sparsity = _quantiles(r, s, w, self.loss.quantiles)
+        return Moments(location, scale, q, sparsity, r, s, within).combined()
 
     def jackknifed(
         self, whole: Estimate, halves: Sequence[Estimate], extrapolate: Callable[..., Array]
@@ -106,16 +107,12 @@ class LocationScale(SeparateQuantiles):
 
     def _of_q(self, panel: Panel, moments: Moments, errors: Array) -> Array:
         """[ (τ - 1{e ≤ q}) / f - (r + q (v - s)) / mean(s) ] / N, by row and quantile."""
-        taus, q, r, s = self.loss.quantiles, moments.q, moments.r, moments.s
+        r, s = moments.r, moments.s
         weights = panel.weights * (s != 0)
-        if not weights.any():
-            return np.zeros((len(r), len(taus)))
-        shares = weights / weights.sum()
-        h = np.array([bandwidth(tau, int(np.count_nonzero(weights))) for tau in taus])
-        low, high = _quantiles(r, s, weights, np.array([taus - h, taus + h]))
-        e = r / np.where(s != 0, s, np.inf)
-        directly = (taus - (e[:, None] <= q)) * (high - low) / (2 * h)
-        return shares[:, None] * (directly - errors / (shares @ s))
+        shares = weights / (weights.sum() or 1)
+        below = (r / np.where(s != 0, s, 1))[:, None] <= moments.q
+        directly = (self.loss.quantiles - below) * moments.sparsity
+        return shares[:, None] * (directly - errors / (shares @ s or 1))
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         """The errors' quantiles, and the rows at which the model fails."""
@@ -136,12 +133,16 @@ class LocationScale(SeparateQuantiles):
         ]
 
 
-def _quantiles(r: Array, s: Array, weights: Array, taus: Array) -> Array:
-    """Of e = r / s. They are zero if the fit is exact."""
+def _quantiles(r: Array, s: Array, weights: Array, taus: Array) -> tuple[Array, Array]:
+    """The quantiles of e = r / s, and their slopes in τ over Hall and Sheather's bandwidth."""
     used = (s != 0) & (weights > 0)
-    if not used.any():
-        return np.zeros(taus.shape)
-    return arrays.quantiles(r[used] / s[used], weights[used], taus)
+    if not used.any():  # the fit is exact
+        return np.zeros(len(taus)), np.zeros(len(taus))
+    if not used.all():
+        r, s, weights = r[used], s[used], weights[used]
+    h = np.array([bandwidth(tau, len(r)) for tau in taus])
+    low, q, high = arrays.quantiles(r / s, weights, np.array([taus - h, taus, taus + h]))
+    return q, (high - low) / (2 * h)
 
 
 def _scale_errors(panel: Panel, moments: Moments) -> Array:

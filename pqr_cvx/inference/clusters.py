@@ -47,6 +47,8 @@ class Clusters:
 
     def sums(self, rows: Array) -> Array:
         """Each cluster's sum of the rows of a dense or sparse matrix."""
+        if isinstance(rows, np.ndarray) and rows.flags.f_contiguous:
+            return Indicators(self.codes, self.count).sums(rows)
         return self._members @ rows
 
     def contain(self, levels: Array) -> bool:
@@ -69,7 +71,9 @@ def listed(panel: Panel) -> Array:
 
 def individuals(panel: Panel) -> Clusters:
     name = panel.source.entity_labels.name
-    return Clusters(np.argsort(listed(panel))[panel.entity], "row" if name is None else str(name))
+    places = np.empty(panel.n_entities, int)
+    places[listed(panel)] = np.arange(len(places))
+    return Clusters(places.repeat(panel.sizes), "row" if name is None else str(name))
 
 
 def rows(panel: Panel) -> Clusters:

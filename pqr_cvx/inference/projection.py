@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
-from pqr_cvx.arrays import Array, dense
+from pqr_cvx.arrays import Array, dense, times_rows
+from pqr_cvx.data.matrices import sums_of_squares
 from pqr_cvx.model.absorbing import Absorber
 from pqr_cvx.model.program import Program
 
@@ -37,7 +38,7 @@ class Projection:
     def _factor(self) -> tuple[Array, Array, Array]:
         """The Cholesky factor of X̃'DX̃ on a largest independent set of columns, and their scale."""
         Z = self.panel.design
-        size = np.sqrt(self.weights @ (Z * Z))
+        size = np.sqrt(sums_of_squares(times_rows(np.sqrt(self.weights), Z)))
         size[size == 0] = 1
         gram = self.absorber.gram(Z, self.weights) / np.outer(size, size)
         U, pivots, rank, _ = linalg.lapack.dpstrf(gram, tol=1e-12)
@@ -63,8 +64,10 @@ class Projection:
         if self.panel.source.intercept and 0 in self.anchors and contrasts[0].any():
             level = contrasts[0]
             contrasts = contrasts - np.outer(self._means, level)
-        swept = self.absorber.residuals(self.panel.design @ self.solve(contrasts))
-        return swept + level / self.weights.sum() if level.any() else swept
+        by_column = (self.solve(contrasts).T @ self.panel.design.T).T
+        swept = self.absorber.residuals(by_column)
+        swept[:, level != 0] += level[level != 0] / self.weights.sum()
+        return swept
 
     def alone(self, terms: Array) -> Array:
         """The same for each term in a regression of its own, without the effects if they absorb it."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, times_rows
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.projection import Projection, chunks, picking
 from pqr_cvx.model import rank
@@ -47,10 +47,13 @@ class Support:
         p = len(panel.terms)
         parts = [self._count(self._rows(picking(at, p))) for at in chunks(p, len(panel.y))]
         effective, lone = map(np.concatenate, zip(*parts, strict=True))
-        used = panel.source.X[panel.rows] != 0
-        for clusters in (c.independent for c in self.clusterings):
-            homes = np.ravel((clusters.sums(used) != 0).sum(axis=0))
-            lone[homes == 1] = clusters.name
+        X = panel.source.X
+        zeros = len(panel.source.positions) - np.ravel((X != 0).sum(axis=0, dtype=np.int32))
+        if len(partly := np.flatnonzero(zeros)):
+            used = X[:, partly][panel.rows] != 0
+            for clusters in (c.independent for c in self.clusterings):
+                homes = np.ravel((clusters.sums(used) != 0).sum(axis=0))
+                lone[partly[homes == 1]] = clusters.name
         return Count(effective, lone)
 
     def overall(self) -> Count:
@@ -105,12 +108,13 @@ class Support:
     def _rows(self, contrasts: Array) -> Array:
         """The a_j of each column of weights on terms."""
         projection, apart = self._projection, self._apart
-        rows = np.zeros((len(projection.weights), contrasts.shape[1]))
         if contrasts[~apart].any():
             rows = projection.rows(contrasts * ~apart[:, None])
+        else:
+            rows = np.zeros((len(projection.weights), contrasts.shape[1]))
         if len(terms := np.flatnonzero(apart & contrasts.any(axis=1))):
             rows += projection.alone(terms) @ contrasts[terms]
-        return rows * projection.weights[:, None]
+        return times_rows(projection.weights, rows)
 
     @cached_property
     def _projection(self) -> Projection:

@@ -46,7 +46,8 @@ def combined(clusters: Any, draws: Any) -> Any:
 def rounding(panel: Panel, tolerance: float) -> Array:
     """By term, as a column: the change in its coefficient that moves no fit beyond the tolerance."""
     tolerance = tolerance or 1e-10 * typical_size(panel.y - median(panel.y))
-    largest = np.ravel(dense(abs(panel.source.X).max(axis=0)))
+    X = panel.source.X
+    largest = np.ravel(np.maximum(dense(X.max(axis=0)), -dense(X.min(axis=0))))
     return tolerance / np.where(largest > 0, largest, 1)[:, None]
 
 
