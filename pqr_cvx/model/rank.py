@@ -1,17 +1,19 @@
 """The columns of a design that the others, and some blocks of effects, explain exactly."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from pqr_cvx.arrays import Array, columns_of, dense
+from pqr_cvx.arrays import Array, columns_of, dense, typical_size
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.model.absorbing import Absorber
 from pqr_cvx.model.blocks import Block
 
+FAR = 100  # typical deviations, past which a row is weighted down
 NOISE = 5  # what is left of a column is rounding error if within this many times that error's size
 
 
@@ -57,7 +59,7 @@ def _find(panel: Panel, blocks: Sequence[Block], among: Array | None) -> Relatio
     if is_dense and among is None and _plainly_independent(panel, absorber, order):
         return _none(p)
     order.sort(key=set(panel.source.spare).__contains__)
-    found = _by_qr(panel, absorber, order) if is_dense else _by_gram(panel, absorber, order)
+    found = _by_qr(panel, blocks, order) if is_dense else _by_gram(panel, absorber, order)
     null = np.zeros((p, len(found.dependent)))
     null[order] = found.null
     return Relations(np.array(order)[found.dependent], null, found.exact)
@@ -77,16 +79,36 @@ def _plainly_independent(panel: Panel, absorber: Absorber, columns: list[int]) -
     return bool(NOISE**2 * error < least)
 
 
-def _by_qr(panel: Panel, absorber: Absorber, order: list[int]) -> Relations:
-    """Gram-Schmidt from left to right, on the triangular factor of the columns."""
-    # Whether columns are dependent does not turn on how heavily their rows are weighted.
-    used = panel.weights > 0
-    has_intercept = panel.source.intercept
-    columns = order if not has_intercept or order[0] == 0 else [0, *order]
-    Z, T = scaling.standardise(panel.X[:, columns], has_intercept)
-    Z, T = Z[:, -len(order) :], T[-len(order) :, -len(order) :]
-    R = np.linalg.qr(absorber.residuals(Z)[used], mode="r") / np.sqrt(used.sum())
+def _balanced(panel: Panel, order: list[int]) -> tuple[Array, Array, Array, Array]:
+    """Row weights under which no row dominates, then Z = X T of unit size, T, and X's rounding.
+
+    Dependence does not turn on the rows' weights, so the user's are set aside. One miscoded row
+    would make its columns look alike, so rows far from the rest are weighted down.
+    """
+    X, used = panel.X[:, order], panel.weights > 0
+    middle = np.median(X[used], axis=0) if panel.source.intercept else np.zeros(len(order))
+    spread = [typical_size(column[used]) for column in (X - middle).T]
+    weights = used / np.maximum(np.abs((X - middle) / spread).max(axis=1) / FAR, 1) ** 2
+    weights /= weights.sum()
+    if panel.source.intercept and order[0] == 0:
+        middle[0] = 0
+    Z = X - middle
+    size = np.sqrt(weights @ Z**2)
+    size[size <= 1e-14 * np.abs(middle)] = np.inf  # a constant column leaves only rounding error
+    T = np.diag(np.where(np.isfinite(size), 1 / size, 1.0))
+    if panel.source.intercept and order[0] == 0:
+        T[0] -= middle * T.diagonal()
     noise = np.zeros(len(order)) if panel.source.noise is None else panel.source.noise[order]
+    shrunk = np.sqrt(weights @ X**2 / np.maximum((X**2).mean(axis=0), 1e-300))
+    return weights, Z / size, T, noise * shrunk
+
+
+def _by_qr(panel: Panel, blocks: Sequence[Block], order: list[int]) -> Relations:
+    """Gram-Schmidt from left to right, on the triangular factor of the columns."""
+    weights, Z, T, noise = _balanced(panel, order)
+    balanced = replace(panel, weights=weights)
+    absorber = Absorber([replace(block, panel=balanced) for block in blocks])
+    R = np.linalg.qr(absorber.residuals(Z) * np.sqrt(weights)[:, None], mode="r")
 
     Q = np.zeros(R.shape, order="F")  # orthonormal, with Q[:, k] = R @ made[:, k]
     made = np.zeros((len(order), len(R)), order="F")
