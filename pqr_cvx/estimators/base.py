@@ -79,6 +79,8 @@ class Estimator(Method):
         self.loss = self.loss.sized(self.program(self.sample.panel).blocks)
         self._drop = drop_absorbed
         self._checked: dict[frozenset[str], tuple[Sample, tuple[int, ...]]] = {}
+        if not self.one_step:  # no penalty can come to rescue a term, so refuse it now
+            self._ready()
 
     @property
     def panel(self) -> Panel:
