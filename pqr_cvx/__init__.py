@@ -24,7 +24,18 @@ from pqr_cvx.estimators.unconditional import UnconditionalQR
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference.hypotheses import TestResult
 from pqr_cvx.model.losses import Check, CustomLoss, Expectile, Loss, Smoothed, Squared
-from pqr_cvx.model.penalties import L1, L2, Custom, Fused, GroupLasso, Penalty
+from pqr_cvx.model.penalties import (
+    L1,
+    L2,
+    MCP,
+    SCAD,
+    AdaptiveL1,
+    Custom,
+    Fused,
+    GroupLasso,
+    Penalty,
+    Reweighted,
+)
 from pqr_cvx.model.program import Variables
 from pqr_cvx.report.tables import Table
 from pqr_cvx.results.compare import plot, table
@@ -38,6 +49,9 @@ __version__ = version("pqr_cvx")
 __all__ = [
     "L1",
     "L2",
+    "MCP",
+    "SCAD",
+    "AdaptiveL1",
     "Canay",
     "Check",
     "CheckpointError",
@@ -69,6 +83,7 @@ __all__ = [
     "PqrWarning",
     "QuantReg",
     "Result",
+    "Reweighted",
     "Smoothed",
     "SolverError",
     "Squared",

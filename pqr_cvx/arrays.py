@@ -27,8 +27,17 @@ def quantiles(values: Array, weights: Array, taus: Array) -> Array:
     return (ordered[low] + ordered[high]) / 2
 
 
-def typical_size(deviations: Array) -> float:
+def weighted_median(values: Array, weights: Array) -> float:
+    """The median that copies would give, if the weights counted them."""
+    return float(quantiles(values, weights, np.array(0.5)))
+
+
+def typical_size(deviations: Array, weights: Array | None = None) -> float:
     """The median of the nonzero absolute values: a scale that ties and outliers leave alone."""
+    if weights is not None and np.ptp(weights):
+        counted = (deviations != 0) & (weights > 0)
+        if counted.any():
+            return weighted_median(np.abs(deviations[counted]), weights[counted])
     sizes = np.abs(deviations[deviations != 0])
     return median(sizes) if len(sizes) else 1.0
 

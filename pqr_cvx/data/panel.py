@@ -71,6 +71,11 @@ class Panel:
             raise DataError("This needs the periods: name their column with time=.")
         return self.source.period[self.rows]
 
+    @property
+    def copies(self) -> Array:
+        """How many times a resample counts each row: one, unless the panel was reweighted."""
+        return np.ones(len(self.y)) if self.multiples is None else self.multiples
+
     @cached_property
     def starts(self) -> Array:
         """Each individual's first row, then the number of rows."""

@@ -9,9 +9,9 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample, build
 from pqr_cvx.errors import DataError, PenaltyError
 from pqr_cvx.estimators import terms
-from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
+from pqr_cvx.fitting.reweighting import minimise_in_steps
 from pqr_cvx.model import blocks
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.losses import Check, Loss
@@ -116,7 +116,7 @@ class Estimator(Method):
         as_stated = sharing == self.sharing and len(loss.weights) > 1
         same_terms = panel.terms == self.sample.panel.terms
         centred = self.centred if as_stated and same_terms else ()
-        return minimise(program, self.solver, start, centred)
+        return minimise_in_steps(program, self.solver, start, centred)
 
     def fit(self, *, solver: str = "auto") -> Result:
         """Run ``estimate`` on the data. ``solver`` serves the convex fits inside it."""

@@ -1,25 +1,27 @@
-"""Quantile regression with grouped effects."""
+"""Quantile regression with grouped effects, or grouped slopes."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from pqr_cvx import arguments
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.data.sample import build
 from pqr_cvx.errors import DataError
-from pqr_cvx.estimators.base import Estimator as Model
+from pqr_cvx.estimators.base import Estimator
+from pqr_cvx.estimators.group_searches import alternate, fusion_path
+from pqr_cvx.estimators.grouping import Grouping
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.model.losses import Check as CheckLoss
-from pqr_cvx.results.grouped import GroupedResult
-from pqr_cvx.tuning import grouping
+from pqr_cvx.model import blocks
+from pqr_cvx.model.blocks import EFFECTS
+from pqr_cvx.results.grouped import GroupedResult, Groups
 from pqr_cvx.tuning.grid import checked_lams
 
 ALL_PAIRS_UP_TO = 100
 
 
-class GroupedQR(Model):
+class GroupedQR(Estimator):
     """Individuals fall into a few unknown groups g(i), each with one effect::
 
         minimise over g, α, β    Σ_k w_k Σ_it ρ_τk( y_it - α_g(i) - x_it'β_k )
@@ -30,8 +32,10 @@ class GroupedQR(Model):
     all pairs up to 100 individuals, and five neighbours above that.
 
     With ``n_groups`` it alternates between assigning and refitting (Bonhomme and Manresa 2015),
-    from 20 ``starts`` drawn with ``seed``. The bootstrap repeats either search in every draw. The
-    other arguments are as in ``PanelQR``.
+    from 20 ``starts`` drawn with ``seed``. The bootstrap repeats either search in every draw.
+
+    ``on`` groups a block after the formula's bar, such as the slopes ``"id[x]"``, and leaves the
+    individuals' effects free. The other arguments are as in ``PanelQR``.
 
     >>> data = pq.simulate.Design(n=30, T=60, effects="grouped").draw(seed=1)
     >>> pq.GroupedQR("y ~ x", data, entity="id").fit().groups.value_counts().tolist()
@@ -39,14 +43,18 @@ class GroupedQR(Model):
     """
 
     name = "Grouped-effects quantile regression"
+    result = GroupedResult
+    workers = "processes"  # the search spends much of its time in Python
+    _remedy = ": the search starts from free effects"
 
     def __init__(
         self,
         formula: str,
         data: Any,
-        entity: Hashable,
+        entity: Hashable | None = None,
         time: Hashable | None = None,
         *,
+        on: str = EFFECTS,
         quantiles: Any = 0.5,
         quantile_weights: Any = None,
         n_groups: int | None = None,
@@ -58,15 +66,32 @@ class GroupedQR(Model):
         drop_absorbed: bool = False,
         context: Mapping[str, Any] | None = None,
     ) -> None:
-        self._loss = CheckLoss.checked(quantiles, quantile_weights)
-        sample = build(formula, data, entity, time, weights, drop_absorbed, context, effects=True)
-        super().__init__(sample, self._loss, "shared")
-        self._refuse_absorbed(": the search starts from free effects")
+        super().__init__(
+            formula,
+            data,
+            entity,
+            time,
+            quantiles=quantiles,
+            quantile_weights=quantile_weights,
+            weights=weights,
+            drop_absorbed=drop_absorbed,
+            context=context,
+        )
+        found = blocks.named(on, list(self.sharing), self.sample.panel)
+        if found is None:
+            known = arguments.listing(map(repr, self.sharing))
+            raise DataError(
+                f"on= names {on!r}, and the model's blocks are {known}. To group the slopes of x, "
+                f"put {self.sample.entity}[x] after the formula's bar."
+            )
+        self.on, self.sharing = found, {**self.sharing, found: True}
+        self._ready()  # a term that the effects absorb is refused now
         path_options = neighbours is not None or lams is not None
         if path_options if n_groups is not None else starts is not None:
             raise DataError("starts= goes with n_groups=, and neighbours= and lams= go without it.")
         if neighbours is None:
-            neighbours = "all" if self.panel.n_entities <= ALL_PAIRS_UP_TO else 5
+            size = self.program(self.sample.panel).block(found).size
+            neighbours = "all" if size <= ALL_PAIRS_UP_TO else 5
         self._neighbours = (
             None if neighbours == "all" else arguments.count("neighbours", neighbours)
         )
@@ -77,18 +102,47 @@ class GroupedQR(Model):
 
     def fit(self, *, solver: str = "auto") -> GroupedResult:
         """Search for the groups, and refit on them."""
-        best, steps = self._search(solver, self.panel)
-        parts = (self.name, self._sample, self._program, best.refit, partial(self._refit, solver))
-        return GroupedResult(*parts, one_step=False, chosen=best, steps=tuple(steps))
+        return cast(GroupedResult, super().fit(solver=solver))
 
-    def _search(self, solver: str, panel: Panel) -> tuple[grouping.Step, list[grouping.Step]]:
-        program, loss = replace(self._program, panel=panel), self._loss
+    def estimate(self, panel: Panel) -> Estimate:
+        """The whole search, and the refit on the best grouping."""
+        model = Grouping(self.program(panel), self.on, self.solver, self.centred, self.start)
+        if not model.copies.any():
+            raise DataError(
+                f"The individual effects absorb {self.on}, so it has no groups to find."
+            )
+        steps = []
         if self._count:
-            return grouping.alternate(
-                program, loss, self._count, self._starts, self._seed, solver
-            ), []
-        steps = grouping.fusion_path(program, loss, self._neighbours, self._lams, solver)
-        return min(steps, key=lambda step: step.criterion), steps
+            best = alternate(model, self._count, self._starts, self._seed)
+        else:
+            steps = fusion_path(model, self._neighbours, self._lams)
+            best = min(steps, key=lambda step: step.criterion)
+        best = model.with_those_seen_once(best)
+        details = Groups(
+            on=self.on,
+            groups=best.groups,
+            lam=best.lam,
+            curve=[(s.lam, s.count, s.refit.objective, s.criterion) for s in steps],
+            fused=np.array([step.fused for step in steps]).T,
+            unknown=int((model.copies == 0).sum()),
+        )
+        return replace(best.refit, details=details)
 
-    def _refit(self, solver: str, panel: Panel) -> Estimate:
-        return self._search(solver, panel)[0].refit
+    def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
+        """The groups, and how they were found."""
+        if not isinstance(found := estimate.details, Groups):
+            return {}
+        sizes = np.bincount(found.groups)
+        how = f"chosen at λ = {found.lam:.4g}" if found.curve else "by alternation"
+        label = "Groups" if self.on == EFFECTS else f"Groups in {self.on}"
+        return {label: f"{len(sizes)}, {how}, of sizes {', '.join(f'{n:,}' for n in sizes)}"}
+
+    def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
+        """Which levels were put in a group without evidence."""
+        found = estimate.details
+        if self.on == EFFECTS or not isinstance(found, Groups) or not found.unknown:
+            return []
+        return [
+            f"The data say nothing of {found.unknown:,} of the levels of {self.on}, which are "
+            "counted in the largest group."
+        ]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pqr_cvx.arrays import Array, median
+from pqr_cvx.arrays import Array, median, weighted_median
 from pqr_cvx.model import rank
 from pqr_cvx.model.absorbing import Absorber
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
@@ -170,11 +170,7 @@ def _median(values: Array, block: Block) -> Array:
     if shares is None and block.panel.base is None:
         return np.array([median(column) for column in columns]).reshape(values.shape[1:])
     counts = (block.mass > 0) * (1.0 if shares is None else shares)
-    medians = []
-    for column in columns:
-        order = np.argsort(column)
-        reached = np.cumsum(counts[order]) / counts.sum()
-        medians.append(column[order[np.searchsorted(reached, [0.5 - 1e-12, 0.5 + 1e-12])]].mean())
+    medians = [weighted_median(column, counts) for column in columns]
     return np.array(medians).reshape(values.shape[1:])
 
 

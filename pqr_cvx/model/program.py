@@ -122,6 +122,8 @@ class Program:
 
     def block(self, name: str) -> Block:
         """A block, by any name that ``on=`` takes."""
+        if name == SLOPES and len(self.panel.terms) == self.panel.source.intercept:
+            raise PenaltyError("This model has no slopes to penalize.")
         named = {SLOPES: self.blocks[0]} | {b.name: b for b in self.effect_blocks}
         if found := kinds.named(name, list(named), self.panel):
             return named[found]
@@ -185,8 +187,6 @@ class Program:
     def expression(self, part: Penalty, v: Variables) -> cp.Expression:
         """One term before its λ, or an error that names it."""
         block = self.block(part.on)
-        if block.name == PARAMS and len(self.panel.terms) == self.panel.source.intercept:
-            raise PenaltyError(f"This model has no slopes for {part!r}.")
         argument = v.slopes if block.name == PARAMS else v.blocks[block.name]
         try:
             term = part.expression(argument, block.levels)

@@ -1,18 +1,29 @@
 """The result of a grouped-effects fit."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 import pandas as pd
 
+from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
+from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.report import plots
 from pqr_cvx.results.result import Result
-from pqr_cvx.tuning.grouping import Step
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+
+class Groups(NamedTuple):
+    """What a search found, beyond the estimate."""
+
+    on: str
+    groups: Array  # by level
+    lam: float
+    curve: list[tuple[float, int, float, float]]  # λ, groups, loss and criterion along a path
+    fused: Array  # the penalised values along it, levels by λ
+    unknown: int  # how many levels the data say nothing of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,38 +35,41 @@ class GroupedResult(Result):
     [-1.0, 0.0, 1.0]
     """
 
-    chosen: Step = field(kw_only=True)
-    steps: tuple[Step, ...] = field(kw_only=True)
-
-    _prefer = "processes"  # the search spends much of its time in Python
+    @property
+    def _found(self) -> Groups:
+        return self.estimate.details
 
     @property
     def groups(self) -> pd.Series:
-        """Each individual's group, numbered from 0 in increasing order of effect."""
-        return pd.Series(self.chosen.groups, self.sample.panel.entities, name="group", copy=True)
+        """Each individual's (or level's) group, numbered from 0 in increasing order of value."""
+        labels = self._block(self._found.on)[0].labels
+        return pd.Series(self._found.groups, labels, name="group", copy=True)
 
     @property
     def n_groups(self) -> int:
         """The number of groups."""
-        return self.chosen.count
+        return int(self._found.groups.max()) + 1
 
     @property
     def group_effects(self) -> pd.Series:
-        """Each group's effect. The median individual's is zero."""
-        return self.effects.groupby(self.groups).first()
+        """Each group's effect, or its slope's deviation from the coefficient in ``params``.
+
+        The median individual's effect is zero, and so is the mean of any other block.
+        """
+        return self.blocks[self._found.on].groupby(self.groups).first()
 
     @property
     def lam(self) -> float:
         """The λ of the adaptive ``Fused`` penalty at which the groups were read."""
-        return float(self.chosen.lam)
+        return float(self._found.lam)
 
     @property
     def curve(self) -> pd.DataFrame:
         """By λ: the number of groups, their refitted loss, and the information criterion."""
-        if not self.steps:
+        if not self._found.curve:
             raise DataError("A fit with n_groups= has no path of λ and no criterion.")
-        rows = [(s.lam, s.count, s.refit.objective, s.criterion) for s in self.steps]
-        return pd.DataFrame(rows, columns=["lam", "n_groups", "loss", "criterion"]).set_index("lam")
+        columns = ["lam", "n_groups", "loss", "criterion"]
+        return pd.DataFrame(self._found.curve, columns=columns).set_index("lam")
 
     def plot_criterion(self, ax: "Axes | None" = None) -> "Axes":
         """The information criterion against λ."""
@@ -63,14 +77,7 @@ class GroupedResult(Result):
 
     def plot_path(self, ax: "Axes | None" = None) -> "Axes":
         """The effects merging as λ grows, coloured by their final group."""
-        lams = self.curve.index.to_numpy()
-        effects = np.array([step.fused for step in self.steps]).T
-        ax = plots.effect_paths(lams, effects, ax, self.chosen.groups)
+        found = self._found
+        ax = plots.effect_paths(self.curve.index.to_numpy(), found.fused, ax, found.groups)
         plots.mark(ax, self.lam, "upper right")  # free, since the paths have merged there
-        return ax
-
-    def _facts(self) -> list[tuple[str, str]]:
-        sizes = ", ".join(f"{size:,}" for size in np.bincount(self.chosen.groups))
-        how = f"chosen at λ = {self.lam:.4g}" if self.steps else "by alternation"
-        kept = [fact for fact in super()._facts() if fact[0] not in ("Penalty", "Zero effects")]
-        return [*kept, ("Groups", f"{self.n_groups}, {how}, of sizes {sizes}")]
+        return ax if found.on == EFFECTS else plots.axes(ax, "λ", f"Effect of {found.on}")

@@ -1,7 +1,7 @@
 """Many fits of one model: along λ, along the quantile weights, and the choice among them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,9 +9,12 @@ import pandas as pd
 
 from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
-from pqr_cvx.errors import DataError
-from pqr_cvx.report import plots
+from pqr_cvx.errors import DataError, InferenceError
+from pqr_cvx.model.blocks import EFFECTS
+from pqr_cvx.model.program import SLOPES
+from pqr_cvx.report import choices, plots
 from pqr_cvx.results.result import Result
+from pqr_cvx.tuning.selection import Selection
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -72,10 +75,23 @@ class Path(_Fits):
         plots.lambda_axis(ax, self.lams)
         return ax
 
-    def plot_effects(self, ax: "Axes | None" = None) -> "Axes":
-        """Each individual's effect against λ."""
-        effects = np.column_stack([fit.effects.to_numpy().ravel() for fit in self])
-        return plots.effect_paths(self.lams, effects, ax)
+    def plot_effects(self, ax: "Axes | None" = None, *, on: str | None = None) -> "Axes":
+        """Each value in a block against λ: by default, in the block of the penalty's first term.
+
+        ``on`` names another block, or "slopes".
+        """
+        first = self[0]
+        if on is None:
+            on = first.penalty.parts[0].on if first.penalty else EFFECTS
+        if on == SLOPES:
+            skipped, label = int(first.panel.source.intercept), "Slope"
+            values = [fit.estimate.params[skipped:] for fit in self]
+        else:
+            name = first._block(on)[0].name
+            label = "Individual effect" if name == EFFECTS else f"Effect of {name}"
+            values = [fit.estimate.blocks[name] for fit in self]
+        ax = plots.effect_paths(self.lams, np.column_stack([v.ravel() for v in values]), ax)
+        return plots.axes(ax, "λ", label)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,12 +118,9 @@ class Sweep(_Fits):
         return plots.by_quantile(self.coef(term), x, label, term, ax)
 
 
-CRITERIA = {"bic": "BIC", "cv": "Held-out loss", "lamarche": "Relative variance of the slopes"}
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Choice:
-    """The chosen multiple ``lam`` of the penalty, its ``fit``, and the criterion's ``curve``.
+    """The ``best`` candidate's key, its ``fit``, and the criterion's ``curve`` over the candidates.
 
     >>> choice = pq.PanelQR("lwage ~ union", wages, entity="nr").select(pq.L1(), by="lamarche")
     >>> choice.lam == choice.curve.criterion.idxmin()
@@ -115,13 +128,51 @@ class Choice:
     """
 
     by: str
-    lam: float
+    selection: Selection
+    position: int  # of the best candidate
     fit: Result
     curve: pd.DataFrame
 
+    @property
+    def best(self) -> Any:
+        """The chosen multiple of a penalty, key of a dict, or position in a list."""
+        return self.selection.candidates.keys[self.position]
+
+    @property
+    def lam(self) -> float:
+        """The chosen multiple of the penalty. Among candidates, their one number, or else NaN."""
+        numbers = self.selection.candidates.places[self.position].numbers
+        return numbers[0] if len(numbers) == 1 else np.nan
+
+    @property
+    def at_edge(self) -> bool:
+        """Whether the best lies at an end of the values tried, so that a better may lie beyond."""
+        return self.selection.candidates.edge(self.position) is not None
+
+    def bootstrap(self, *args: Any, **options: Any) -> Result:
+        """``fit``, with standard errors from draws that each repeat the choice.
+
+        It takes the arguments of ``Result.bootstrap``. The candidates stay as they are.
+        """
+        rule = self.selection.rule
+        if not rule.repeatable:
+            raise InferenceError(
+                f'Repeating {rule} would put a bootstrap inside every draw. Choose with by="cv", '
+                "or hold λ fixed with choice.fit.bootstrap()."
+            )
+        drawn = replace(self.fit, method=self.selection).bootstrap(*args, **options)
+        note = f"The penalty was chosen by {rule}, and each bootstrap draw repeats that choice."
+        return replace(drawn, method=self.fit.method.but(chosen=note))
+
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """The criterion against λ."""
-        return plots.criterion(self.curve.criterion, self.lam, CRITERIA[self.by], ax)
+        """The criterion: a curve in λ, a map over two λs, or families side by side."""
+        candidates, label = self.selection.candidates, self.selection.rule.label
+        if candidates.multiples:
+            return plots.criterion(self.curve.criterion, self.lam, label, ax)
+        return choices.draw(candidates.places, self.curve, self.position, label, ax)
 
     def __repr__(self) -> str:
-        return f"<Choice by {self.by}: λ = {self.lam:.4g}, giving {self.fit.penalty!r}>"
+        candidates = self.selection.candidates
+        best = f"λ = {self.lam:.4g}" if candidates.multiples else repr(self.best)
+        edge = ", at the edge of the grid" if self.at_edge else ""
+        return f"<Choice by {self.selection.rule}: {best}{edge}, giving {self.fit.penalty!r}>"

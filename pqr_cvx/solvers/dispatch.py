@@ -8,6 +8,7 @@ from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import PenaltyError, SolverError
 from pqr_cvx.model.penalties import Penalty
+from pqr_cvx.model.penalties.base import alike
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import attempts
 from pqr_cvx.solvers.levels import free_shifts
@@ -84,14 +85,7 @@ def _same_terms(one: Program, other: Program) -> bool:
     if one.loss.pieces is None and one.panel is not other.panel:  # it is compiled with its weights
         return False
     pairs = zip(one.factored, other.factored, strict=True)
-    return all(_alike(first, second) for (first, _), (second, _) in pairs)
-
-
-def _alike(one: Penalty, other: Penalty) -> bool:
-    """Whether two penalties are made of the very same objects, apart from λ."""
-    if type(one) is not type(other) or vars(one).keys() != vars(other).keys():
-        return False
-    return all(value is vars(other)[name] for name, value in vars(one).items() if name != "lam")
+    return all(alike(first, second) for (first, _), (second, _) in pairs)
 
 
 def _problem(program: Program, prepared: Prepared) -> tuple[Problem, float]:

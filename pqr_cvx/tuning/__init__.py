@@ -1,1 +1,1 @@
-"""Grids of λ, and rules that choose among them."""
+"""Many fits of one method: grids of λ, and rules that choose among candidates."""

@@ -1,17 +1,17 @@
 """The default grid of multiples of a penalty."""
 
-from dataclasses import replace
-from functools import cache
-
 import numpy as np
 
 from pqr_cvx import arguments
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, median, typical_size
+from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
-from pqr_cvx.fitting.convex import minimise as solve
+from pqr_cvx.fitting import scales
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.model.losses import Check as CheckLoss
+from pqr_cvx.fitting.method import Method
+from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.program import Program
+from pqr_cvx.tuning.criteria import WILD
 
 POINTS = 25
 
@@ -23,56 +23,113 @@ def checked_lams(lams: object) -> Array:
     return values
 
 
-def multiplied(program: Program, lam: float) -> Program:
-    return replace(program, penalty=program.penalty and program.penalty * lam)
+def is_wide(program: Program) -> bool:
+    """Whether the slopes are penalized, and would otherwise fit (nearly) every row."""
+    room = len(program.panel.y) - sum(block.size for block in program.free)
+    return PARAMS in program.penalized and 2 * len(program.panel.terms) > room
 
 
-def solve_at(program: Program, solver: str, lam: float) -> Estimate:
-    return solve(multiplied(program, lam), solver)
+def default_grid(method: Method, panel: Panel) -> Array:
+    """Zero, then a geometric grid that ends where the fit stops changing.
+
+    A wide model has no use for zero, and its grid starts where the fit is still far from exact.
+    """
+    program = method.program(panel)
+    if top := _known_top(program):
+        return np.r_[0, np.geomspace(top / 200, top * 1.01, POINTS - 1)]
+    trials = _Trials(method, program)
+    top = trials.plateau()
+    if trials.wide:
+        return np.geomspace(trials.foot(top), top * 1.01, POINTS)
+    return np.r_[0, np.geomspace(trials.foot(top), top * 1.01, POINTS - 1)]
 
 
-def steepest_pull(program: Program, loss: CheckLoss) -> Array:
-    """The steepest slope that the loss can have in each individual's effect."""
-    mean = loss.weights @ loss.quantiles
-    return program.panel.sums(program.panel.weights) * max(mean, 1 - mean)
+def _known_top(program: Program) -> float | None:
+    """The penalty's own bound, if it has one and the loss has a steepest slope."""
+    (part, *others), pieces = program.active, program.loss.pieces
+    block = program.block(part.on)
+    if others or pieces is None or block.name == PARAMS:
+        return None
+    up, down = (program.loss.weights * side.sum(axis=1) for side in (pieces.hi, -pieces.lo))
+    steepest = max(up.sum(), down.sum()) if block.shared else max(up.max(), down.max())
+    if steepest == np.inf:
+        return None
+    signs = 1 if block.design.values is None else np.sign(block.design.values)
+    return part.bound(steepest * block.sums(program.panel.weights * signs), block.levels)
 
 
-def default_grid(program: Program, solver: str) -> Array:
-    """Zero, then a geometric grid that ends where the fit stops changing."""
-    top, span = None, 200
-    if isinstance(program.loss, CheckLoss) and len(program.active) == 1:
-        top = program.active[0].bound(steepest_pull(program, program.loss), program.panel)
-    if top is None:
-        top, span = _plateau(program, solver), 5000
-    return np.r_[0, np.geomspace(top / span, top * 1.01, POINTS - 1)]
+class _Trials:
+    """Fits at trial multiples, which trace the fitted values' journey away from the free fit."""
 
+    def __init__(self, method: Method, program: Program) -> None:
+        self.method, self.program, self.wide = method, program, is_wide(program)
+        self.scale = typical_size(program.panel.y - median(program.panel.y))
+        self.estimates: dict[float, Estimate] = {}
 
-def _plateau(program: Program, solver: str) -> float:
-    """The multiple past which the fitted values make the last 1% of their journey."""
-    panel, free = program.panel, solve_at(program, solver, 0)
+    def estimate(self, lam: float) -> Estimate:
+        if lam not in self.estimates:
+            assert self.method.penalty is not None
+            start = next(reversed(self.estimates.values()), None)
+            trial = self.method.but(penalty=self.method.penalty * lam, start=start)
+            self.estimates[lam] = trial(self.program.panel)
+        return self.estimates[lam]
 
-    @cache
-    def fitted(lam: float) -> Array:
-        return solve_at(program, solver, lam).fitted(panel)
+    def residuals(self, lam: float) -> Array:
+        """With wild ones pulled in. A wide model's free fit is exact, and is never run."""
+        if not lam and self.wide:
+            return np.zeros((len(self.program.panel.y), 1))
+        limit = WILD * self.scale
+        return self.estimate(lam).residuals(self.program.panel).clip(-limit, limit)
 
-    def settled(lam: float) -> bool:
-        journey = np.abs(fitted(16 * lam) - free.fitted(panel)).mean()
-        return bool(np.abs(fitted(16 * lam) - fitted(lam)).mean() <= journey / 100 + free.tolerance)
+    def distance(self, low: float, high: float) -> float:
+        """How far the fitted values move between two multiples."""
+        return float(np.abs(self.residuals(high) - self.residuals(low)).mean())
 
-    # Start where the penalty on the free fit is as large as the loss, which follows the units of y.
-    cost: float = abs(
-        sum(map(np.sum, program.evaluate(free.effects, free.params)[: len(program.active)]))
-    )
-    size = program.loss.value(np.full((len(panel.y), 1), free.scale), panel.weights)
-    lam = float(size / cost) if 0 < cost < np.inf else 1.0
-    if settled(lam):
-        for _ in range(12):
-            if not settled(lam / 2):
+    def loss(self, lam: float) -> float:
+        return self.program.loss.value(self.residuals(lam), self.program.panel.weights)
+
+    def settled(self, lam: float) -> bool:
+        """Whether the journey has begun, and has at most its last 1% to go."""
+        journey, noise = self.distance(0, 16 * lam), self.estimate(16 * lam).tolerance
+        return journey > noise and self.distance(lam, 16 * lam) <= journey / 100 + noise
+
+    def plateau(self) -> float:
+        """The least multiple, to a factor of two, at which the fit has settled."""
+        lam = self.guess()
+        if self.settled(lam):
+            for _ in range(12):
+                if not self.settled(lam / 2):
+                    break
+                lam /= 2
+            return lam
+        for doubled in lam * 2.0 ** np.arange(1, 25):
+            if self.settled(doubled):
+                return float(doubled)
+        return lam if self.distance(0, doubled) <= self.estimate(doubled).tolerance else doubled
+
+    def foot(self, top: float) -> float:
+        """The multiple, to a factor of two, below which the loss is as good as the free fit's.
+
+        In a wide model, it is where the fit is well on its way to an exact one.
+        """
+        free, journey = self.loss(0), self.loss(top) - self.loss(0)
+        allowed = journey / 5 if self.wide else min(journey, abs(free)) / 500
+        for lam in top / 2.0 ** np.arange(3, 24):
+            if self.loss(lam) - free <= max(allowed, 1e-6 * self.loss(top)):
                 break
-            lam /= 2
-        return lam
-    for _ in range(20):
-        lam *= 2
-        if settled(lam):
-            break
-    return lam
+        return float(lam)
+
+    def guess(self) -> float:
+        """Where the penalty on the free fit is as large as the loss, which follows y's units."""
+        program, panel, scale = self.program, self.program.panel, self.scale
+        if self.wide:  # slopes that, between them, explain about as much as there is
+            values = {name: np.full(shape, scale) for name, shape in program.layout.shapes.items()}
+            slopes = values[PARAMS][int(panel.source.intercept) :]
+            signs = (-1) ** np.arange(len(slopes))
+            slopes *= (signs / scales.spreads(program.blocks[0]) / np.sqrt(len(slopes)))[:, None]
+        else:
+            free = self.estimate(0)
+            values = {PARAMS: free.params, **free.blocks}
+        cost = abs(sum(program.evaluate(part, values) for part in program.active))
+        size = program.loss.value(np.full((len(panel.y), 1), scale), panel.weights)
+        return size / cost if 0 < cost < np.inf and size > 0 else 1.0

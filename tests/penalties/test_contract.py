@@ -10,6 +10,7 @@ from joblib import Parallel, delayed
 from numpy.testing import assert_allclose
 
 import pqr_cvx as pq
+from pqr_cvx.model import penalties
 
 
 class Case(NamedTuple):
@@ -63,9 +64,10 @@ def model(data):
 
 
 def test_every_public_class_has_a_case():
-    exported = [getattr(module, name) for module in (pq, pq.penalties) for name in module.__all__]
+    exported = [getattr(module, name) for module in (pq, penalties) for name in module.__all__]
     classes = {c for c in exported if isinstance(c, type) and issubclass(c, pq.Penalty)}
-    assert classes - {pq.Penalty} == {type(case.penalty) for case in CASES}
+    with_steps = {pq.AdaptiveL1, pq.SCAD, pq.MCP, pq.Reweighted}  # test_steps.py has their contract
+    assert classes - {pq.Penalty} == {type(case.penalty) for case in CASES} | with_steps
 
 
 @every_case
@@ -88,7 +90,7 @@ def test_the_objective_is_the_loss_plus_lambda_times_that_value(panel, case):
 def test_every_solver_reaches_the_same_objective_or_refuses(panel, case):
     declared = model(panel).problem(case.penalty).solve("CLARABEL")
     for solver in ("auto", "clarabel", "structured", "highs"):
-        if case.cones and solver in ("structured", "highs"):
+        if case.cones and solver == "highs":
             with pytest.raises(pq.SolverError, match=r'needs cones\. Use "clarabel"'):
                 model(panel).fit(case.penalty, solver=solver)
         else:

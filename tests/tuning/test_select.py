@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pqr_cvx as pq
 
+pytestmark = pytest.mark.filterwarnings("ignore:The choice is at the edge")
 LAMS = [0.13, 0.6, 1.1, 9]
 
 
@@ -15,7 +16,9 @@ def test_degrees_of_freedom_do_not_depend_on_the_solver(wages, penalty, quantile
     # Dummies and an even T make the optimum a face, on which solvers pick different points.
     model = pq.PanelQR("lwage ~ union + married", wages.head(160), "nr", quantiles=quantiles)
     solvers = ["structured", "clarabel"] + ["highs"] * (not isinstance(penalty, pq.L2))
-    first, *others = (model.select(penalty, lams=[0.25, 0.5, 1, 2], solver=s) for s in solvers)
+    first, *others = (
+        model.select(penalty, "bic", lams=[0.25, 0.5, 1, 2], solver=s) for s in solvers
+    )
     for other in others:
         assert_array_equal(other.curve.df, first.curve.df)
         assert other.lam == first.lam
@@ -25,7 +28,7 @@ def test_degrees_of_freedom_do_not_depend_on_the_solver(wages, penalty, quantile
 def test_bic_for_l1_counts_coefficients_and_nonzero_effects(panel, quantiles):
     panel = panel[panel.id > 100]  # with an even number of effects, their level is not unique
     model, N = pq.PanelQR("y ~ x + v", panel, "id", quantiles=quantiles, weights="w"), len(panel)
-    choice, path = model.select(pq.L1(), lams=LAMS), model.path(pq.L1(), LAMS)
+    choice, path = model.select(pq.L1(), "bic", lams=LAMS), model.path(pq.L1(), LAMS)
     df = np.array([fit.params.size + 23 - fit.zero_effects for fit in path])
     loss = np.array([fit.objective - fit.penalty.lam * fit.effects.abs().sum() for fit in path])
     assert_array_equal(choice.curve.df, df)
@@ -35,7 +38,7 @@ def test_bic_for_l1_counts_coefficients_and_nonzero_effects(panel, quantiles):
 def test_bic_finds_a_few_large_effects():
     data = pq.simulate.Design(n=40, T=25).draw(0)
     data["y"] += 6 * (data.id < 4) - data.effect
-    effects = pq.PanelQR("y ~ x", data, "id").select(pq.L1()).fit.effects
+    effects = pq.PanelQR("y ~ x", data, "id").select(pq.L1(), "bic").fit.effects
     assert (effects[:4] > 3).all()
     assert (effects[4:].abs() > 1e-5).sum() <= 4
 
@@ -98,8 +101,8 @@ def test_lamarche_for_another_penalty_compares_bootstrap_variances(panel):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"by": "aic"}, "'bic', 'cv', 'lamarche'"),
-        ({"folds": 3}, 'belongs to by="cv"'),
+        ({"by": "aic"}, "'cv', 'bic', 'lamarche'"),
+        ({"by": "bic", "folds": 3}, 'belongs to by="cv"'),
         ({"by": "cv", "reps": 9}, 'to by="lamarche"'),
         ({"by": "cv", "folds": 1}, "at least 2"),
     ],

@@ -15,15 +15,17 @@ def data():
 
 
 @pytest.mark.parametrize("slope", [1e2, 1e4])
-def test_bic_chooses_the_same_lambda(data, slope):
+@pytest.mark.parametrize("by", ["bic", "cv"])
+def test_a_rule_chooses_the_same_lambda(data, slope, by):
     plain, steep = (pq.PanelQR("y ~ x", d, "id", "t") for d in (data, steeper(data, slope)))
-    assert steep.select(pq.L1()).lam == plain.select(pq.L1()).lam
+    assert steep.select(pq.L1(), by).lam == plain.select(pq.L1(), by).lam
 
 
-def test_bic_ignores_how_wild_an_outcome_is(data):
+@pytest.mark.parametrize("by", ["bic", "cv"])
+def test_a_rule_ignores_how_wild_an_outcome_is(data, by):
     def curve(value):
         wild = data.assign(y=data.y.mask(data.index == 3, value))
-        return pq.PanelQR("y ~ x", wild, "id", "t").select(pq.L1()).curve.criterion.tolist()
+        return pq.PanelQR("y ~ x", wild, "id", "t").select(pq.L1(), by).curve.criterion.tolist()
 
     assert curve(1e9) == pytest.approx(curve(500), abs=1e-6)
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import cvxpy as cp
 
@@ -46,7 +46,7 @@ class Penalty(ABC):
         """P(effects) before λ, as a convex scalar. The effects are in the units of y."""
 
     def factored(self, panel: Panel) -> tuple["Penalty", Array | None]:
-        """A penalty that holds no data, and the weight v on each level (or entry) that makes it this.
+        """A penalty that holds no data, and the weights by level (or entry) that make it this.
 
         The solver compiles the first once, and applies the second at no cost.
         """
@@ -60,16 +60,18 @@ class Penalty(ABC):
         return None
 
     @property
+    def has_steps(self) -> bool:
+        """Whether it learns from a first fit, so that one convex program does not state it."""
+        return False
+
+    @property
     def parts(self) -> tuple["Penalty", ...]:
         """The terms of a sum, or else this penalty alone."""
         return (self,)
 
     def at_one(self) -> "Penalty":
         """The same terms, with a λ of one in place of any that is zero."""
-        parts = [copy.copy(part) for part in self.parts]
-        for part in parts:
-            object.__setattr__(part, "lam", part.lam or 1.0)
-        return Sum(terms=tuple(parts))
+        return Sum(terms=tuple(with_lam(part, part.lam or 1.0) for part in self.parts))
 
     def __add__(self, other: "Penalty") -> "Sum":
         if not isinstance(other, Penalty):
@@ -77,10 +79,7 @@ class Penalty(ABC):
         return Sum(terms=self.parts + other.parts)
 
     def __mul__(self, factor: float) -> Self:
-        scaled = copy.copy(self)
-        object.__setattr__(scaled, "lam", self.lam * factor)
-        Penalty.__post_init__(scaled)
-        return scaled
+        return with_lam(self, self.lam * factor)
 
     __rmul__ = __mul__
 
@@ -94,11 +93,26 @@ class Penalty(ABC):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+P = TypeVar("P", bound=Penalty)
+
+
+def with_lam(penalty: P, lam: float) -> P:
+    """A copy with another λ. Unlike ``dataclasses.replace``, it serves any ``__init__``."""
+    other = copy.copy(penalty)
+    object.__setattr__(other, "lam", lam)
+    Penalty.__post_init__(other)
+    return other
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Sum(Penalty):
     """The result of adding penalties."""
 
     terms: tuple[Penalty, ...] = field(default=(), kw_only=True)
+
+    @property
+    def has_steps(self) -> bool:
+        return any(term.has_steps for term in self.terms)
 
     @property
     def parts(self) -> tuple[Penalty, ...]:
@@ -135,11 +149,22 @@ class Custom(Penalty):
         if not callable(function):
             raise PenaltyError("Custom takes a function first: Custom(lambda a: cp.norm1(a), 0.5).")
         super().__init__(lam, on=on)
-        own = getattr(function, "__name__", "<lambda>")
-        vars(self).update(function=function, name=name or own.replace("<lambda>", "Custom"))
+        vars(self).update(function=function, name=name or name_of(function, "Custom"))
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
         return self.function(effects)
 
     def __repr__(self) -> str:
         return self.name + super().__repr__().removeprefix("Custom")
+
+
+def name_of(function: Callable[..., Any], default: str) -> str:
+    """What to call a penalty that a user's function defines."""
+    return getattr(function, "__name__", default).replace("<lambda>", default)
+
+
+def alike(one: Penalty, other: Penalty) -> bool:
+    """Whether two penalties are made of the very same objects, apart from λ."""
+    if type(one) is not type(other) or vars(one).keys() != vars(other).keys():
+        return False
+    return all(value is vars(other)[name] for name, value in vars(one).items() if name != "lam")

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
@@ -10,16 +11,44 @@ import pandas as pd
 from scipy import sparse
 
 from pqr_cvx import arguments
-from pqr_cvx.arrays import Array, typical_size
+from pqr_cvx.arrays import Array, typical_size, weighted_median
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
 from pqr_cvx.model.penalties.base import Penalty
+from pqr_cvx.model.penalties.norms import aligned
+from pqr_cvx.model.penalties.stepped import Earlier, Stepped, positions
 
-MAX_ALL_PAIRS = 2000
+MAX_DIFFERENCES = 2_000_000  # edges times quantiles. All pairs of 2,000 levels are just under it
+
+
+class Graph(NamedTuple):
+    """Pairs (i, j) of levels, by position, and their weights v."""
+
+    i: Array
+    j: Array
+    v: Array
+
+    def expression(self, effects: cp.Expression) -> cp.Expression:
+        """(1/n) Σ v_ij |α_i - α_j|."""
+        (i, j, v), n = self, effects.shape[0]
+        if not len(v):
+            return 0 * cp.sum(effects)
+        entries = (np.c_[v, -v].ravel(), np.c_[i, j].ravel(), 2 * np.arange(len(v) + 1))
+        return cp.norm1(sparse.csr_array(entries, shape=(len(v), n)) @ effects) / n
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fused(Penalty):
+class OnGraph(Penalty):
+    """Fusion along a graph that was made for one particular panel."""
+
+    graph: Graph = field(kw_only=True)
+
+    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        return self.graph.expression(effects)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fused(Stepped):
     """``lam / n * Σ_{i<j} v_ij |α_i - α_j|``: the convex relaxation of grouped effects.
 
     The sum runs over all pairs, for up to 2,000 individuals, unless a graph is given:
@@ -29,7 +58,8 @@ class Fused(Penalty):
       from pairs to v_ij.
 
     ``adaptive=γ`` divides v_ij by ``|a_i - a_j|**γ``, where a is ``initial``: a column's name, or a
-    Series or dict keyed by entity, and by default the effects of the within regression.
+    Series or dict keyed by entity. By default a is a first fit with next to no penalty, which every
+    draw and fold repeats. With ``on=``, read a block's levels, or the slopes, for individuals.
 
     >>> pq.Fused(5.0, neighbours=5)
     Fused(5, neighbours=5)
@@ -46,61 +76,72 @@ class Fused(Penalty):
             arguments.count("neighbours", self.neighbours)
             if self.edges is not None:
                 raise PenaltyError("Give Fused either neighbours= or edges=, not both.")
-        if self.on != "effects":
-            raise PenaltyError("Fused acts on the effects. Use Custom to fuse slopes.")
-        if not self.adaptive >= 0:
+        if not isinstance(self.adaptive, Real) or not 0 <= self.adaptive < np.inf:
             raise PenaltyError(f"adaptive is an exponent, zero or more, not {self.adaptive!r}.")
         if self.initial is not None and not (self.neighbours or self.adaptive):
             raise PenaltyError("initial= has no effect without neighbours= or adaptive=.")
         if self.edges is not None:
             object.__setattr__(self, "edges", _edge_table(self.edges))
 
-    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
-        i, j, v = self.graph(panel)
-        if not len(v):
-            return 0 * cp.sum(effects)
-        differences = sparse.csr_array(
-            (np.c_[v, -v].ravel(), np.c_[i, j].ravel(), 2 * np.arange(len(v) + 1)),
-            shape=(len(v), panel.n_entities),
-        )
-        return cp.norm1(differences @ effects) / panel.n_entities
+    @property
+    def has_steps(self) -> bool:
+        """Whether a first fit must order the neighbours or set the weights."""
+        return self.initial is None and bool(self.neighbours or self.adaptive)
 
-    def graph(self, panel: Panel) -> tuple[Array, Array, Array]:
-        """The pairs (i, j) and their weights v."""
-        n, v = panel.n_entities, np.ones(1)
-        if self.neighbours or self.adaptive:
-            a = self.first_step(panel)
+    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        """The sum over the graph. If a first fit makes that, the labels' order stands in."""
+        self.require_room(panel, effects.size // effects.shape[0])
+        if self.initial is None:
+            a = positions(self.on, panel).astype(float)
+        else:
+            a = aligned(self.initial, self.on, panel).astype(float)
+        return self.graph(panel, a, np.ones(len(a))).expression(effects)
+
+    def after(self, fit: Earlier) -> Penalty:
+        """Fusion along the graph that the first fit gives, averaged over its quantiles."""
+        graph = self.graph(fit.levels, fit.values @ fit.weights, fit.copies)
+        return OnGraph(self.lam, on=self.on, graph=graph)
+
+    def graph(self, panel: Panel, a: Array, copies: Array) -> Graph:
+        """The pairs and their weights, from the initial values a of the levels that have copies."""
+        present, v = np.flatnonzero(copies), np.ones(1)
+        size = typical_size(a - weighted_median(a, copies), copies)
         if self.edges is not None:
             i, j, v = self._listed(panel)
         elif self.neighbours:
-            order = np.lexsort([panel.origin, np.round(a / typical_size(a - a.mean()), 9)])
-            steps = range(1, self.neighbours + 1)
-            i = np.concatenate([order[:-k] for k in steps])
-            j = np.concatenate([order[k:] for k in steps])
-        elif n > MAX_ALL_PAIRS:
-            raise PenaltyError(
-                f"All-pairs fusion takes up to {MAX_ALL_PAIRS:,} individuals, and there are {n:,}. "
-                "Use a sparse graph, such as Fused(lam, neighbours=5)."
-            )
+            keys = np.array([positions(self.on, panel), np.round(a / size, 6)])
+            order = present[np.lexsort(keys[:, present])]
+            gaps = range(1, min(self.neighbours, len(a)) + 1)
+            i = np.concatenate([order[:-k] for k in gaps])
+            j = np.concatenate([order[k:] for k in gaps])
         else:
-            i, j = np.triu_indices(n, 1)
+            i, j = (present[ends] for ends in np.triu_indices(len(present), 1))
         if self.adaptive:  # the floor gives tied individuals a huge weight, not an infinite one
-            floor = 1e-5 * typical_size(a - a.mean())
-            v = v / np.maximum(np.abs(a[i] - a[j]), floor) ** self.adaptive
-        return i, j, np.broadcast_to(v, i.shape)
+            v = v / np.maximum(np.abs(a[i] - a[j]), 1e-5 * size) ** self.adaptive
+        return Graph(i, j, np.broadcast_to(v, i.shape))
 
-    def first_step(self, panel: Panel) -> Array:
-        """The initial effects a, which order the neighbours and set the adaptive weights."""
-        if self.initial is None:
-            return within_regression(panel)[0]
-        return panel.per_entity(self.initial).astype(float)
+    def require_room(self, panel: Panel, columns: int) -> None:
+        """Refuse more differences than memory can hold."""
+        n = len(positions(self.on, panel))
+        k = min(self.neighbours or n, n - 1)
+        edges = k * n - k * (k + 1) // 2 if self.edges is None else len(self.edges)
+        if edges * columns > MAX_DIFFERENCES:
+            at = f" at each of {columns} quantiles" if columns > 1 else ""
+            raise PenaltyError(
+                f"{self!r} would fuse {edges:,} pairs{at}, and the limit is {MAX_DIFFERENCES:,} in "
+                "all, which is all pairs of 2,000 individuals. Use a sparser graph, such as "
+                "Fused(lam, neighbours=5)."
+            )
 
     def _listed(self, panel: Panel) -> tuple[Array, Array, Array]:
         table, labels = self.edges, panel.source.entity_labels
-        i, j = (labels.get_indexer(pd.Index(table.iloc[:, k])) for k in (0, 1))
-        if len(unknown := np.flatnonzero((i < 0) | (j < 0))):
-            edge = tuple(table.iloc[unknown[0], :2].tolist())
-            raise PenaltyError(f"The edge {edge} names an individual who is not in the sample.")
+        unknown = "an individual" if self.on == "effects" else f"a level of {self.on}"
+        if self.on == "slopes":
+            labels, unknown = pd.Index(panel.terms[panel.source.intercept :]), "a slope"
+        i, j = (labels.get_indexer(pd.Index(table.iloc[:, k].tolist())) for k in (0, 1))
+        if len(strays := np.flatnonzero((i < 0) | (j < 0))):
+            edge = tuple(table.iloc[strays[0], :2].tolist())
+            raise PenaltyError(f"The edge {edge} names {unknown} that is not in the sample.")
         v = table.iloc[:, 2].to_numpy(float) if table.shape[1] == 3 else np.ones(len(i))
         if not (np.isfinite(v) & (v >= 0)).all():
             raise PenaltyError("Edge weights must be finite numbers, zero or more.")
@@ -110,7 +151,8 @@ class Fused(Penalty):
             raise PenaltyError("edges lists the same pair with two different weights.")
         upper = sparse.csr_array((pairs.v, (pairs.i, pairs.j)), shape=(len(labels),) * 2)
         # In a bootstrap draw, every copy of i is linked to every copy of j.
-        drawn = sparse.triu((upper + upper.T)[panel.origin][:, panel.origin], 1).tocoo()
+        origin = positions(self.on, panel)
+        drawn = sparse.triu((upper + upper.T)[origin][:, origin], 1).tocoo()
         return drawn.row, drawn.col, drawn.data
 
 

@@ -14,7 +14,7 @@ from pqr_cvx.errors import PenaltyError
 from pqr_cvx.model.penalties.base import Penalty
 
 
-def _aligned(values: Any, on: str, panel: Panel) -> Array:
+def aligned(values: Any, on: str, panel: Panel) -> Array:
     """One value per individual or, for a penalty on the slopes, per slope."""
     if on != "slopes":
         return panel.per_entity(values)
@@ -37,7 +37,7 @@ class Weighted(Penalty):
 
     def v(self, panel: Panel) -> Array:
         """The weights, in the order of the panel's individuals or of the slopes."""
-        v = pd.to_numeric(_aligned(self.weights, self.on, panel), errors="coerce").astype(float)
+        v = pd.to_numeric(aligned(self.weights, self.on, panel), errors="coerce").astype(float)
         if not (np.isfinite(v) & (v >= 0)).all():
             raise PenaltyError(f"The weights of {self!r} must be finite numbers, zero or more.")
         return v
@@ -58,18 +58,16 @@ class L1(Weighted):
     """The lasso, ``lam * Σ v_i |α_i|``: Koenker's (2004) penalty. R's rqpd uses twice this λ.
 
     ``weights`` gives v as a column's name, or as a Series or dict keyed by entity.
+    Weights that come from a fit belong in ``Reweighted``, which repeats that fit in each resample.
 
-    >>> first = pq.PanelQR("lwage ~ union", wages, entity="nr").fit()
-    >>> pq.L1(0.1, weights=1 / (first.effects.abs() + 0.01))  # the adaptive lasso
-    L1(0.1, weights=...)
+    >>> pq.L1(0.1, weights="educ")
+    L1(0.1, weights='educ')
     """
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
         return cp.norm1(self.weigh(effects, panel))
 
     def bound(self, pull: Array, panel: Panel) -> float | None:
-        if self.on == "slopes":
-            return None
         v = np.ones(len(pull)) if self.weights is None else self.v(panel)
         return float((pull[v > 0] / v[v > 0]).max()) / self.lam if v.any() else None
 
@@ -100,7 +98,7 @@ class GroupLasso(Penalty):
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
         if self.groups is not None:
-            group = pd.factorize(_aligned(self.groups, self.on, panel))[0]
+            group = pd.factorize(aligned(self.groups, self.on, panel))[0]
         elif effects.ndim == 2:
             group = np.arange(effects.shape[0])
         else:

@@ -1,0 +1,33 @@
+"""Similar fits in a row, each of which starts from the one before."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from pqr_cvx import parallel
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.method import Method
+
+RUN = 7  # fits in one worker's chain. It is fixed, so that no start depends on n_jobs
+
+
+def chain(
+    methods: Sequence[Method], panel: Panel, start: Estimate | None = None
+) -> Iterator[Estimate]:
+    """Each method's estimate, in order."""
+    for method in methods:
+        start = method.but(start=start)(panel)
+        yield start
+
+
+def fit_all(methods: Sequence[Method], panel: Panel, n_jobs: int | None) -> list[Estimate]:
+    """``chain``, cut into runs for the workers. The runs' first fits make a chain of their own."""
+    heads = chain(methods[::RUN], panel)
+    runs = [(head, methods[k * RUN + 1 : (k + 1) * RUN]) for k, head in enumerate(heads)]
+    done = parallel.run(partial(_run, panel), runs, n_jobs, "fits" if len(runs) > 1 else None)
+    return [estimate for run in done for estimate in run]
+
+
+def _run(panel: Panel, run: tuple[Estimate, Sequence[Method]]) -> list[Estimate]:
+    head, rest = run
+    return [head, *chain(rest, panel, head)]
