@@ -28,9 +28,13 @@ from pqr_cvx.tuning.selection import Selection, grid_for, rule_for
 class PenalizedModel(Estimator):
     """``Program(loss, [coefficients, effects, ...], penalty)``, solved to a certified optimum."""
 
-    one_step = True
     chosen = ""  # how the penalty was chosen, for the summary
     _remedy = ", or shrink the effects with a penalty such as L1(0.5)"
+
+    @property
+    def one_step(self) -> bool:  # type: ignore[override]
+        """Whether one convex program states the whole fit."""
+        return self.penalty is None or not self.penalty.has_steps
 
     def estimate(self, panel: Panel) -> Estimate:
         """The program's optimum on these data, or its last step's if the penalty has steps."""
@@ -137,15 +141,13 @@ class PenalizedModel(Estimator):
 def _chosen(model: PenalizedModel, by: str, selection: Selection, n_jobs: int | None) -> Choice:
     candidates, columns = selection.candidates, selection.scores(model.sample.panel, n_jobs)
     best = candidates.least(columns["criterion"])
-    note = (
-        f"The penalty was chosen by {selection.rule}. This fit's bootstrap holds λ fixed, and "
-        "choice.bootstrap() repeats the choice."
-    )
+    note = f"The penalty was chosen by {selection.rule}."
     if edge := candidates.edge(best):
         warning = (
             f"The choice is at the edge of the grid: {edge} tried, and a better may lie beyond."
         )
         warnings.warn(warning, PqrWarning, stacklevel=3)
         note = f"{note} {warning}"
-    fit = model.but(penalty=candidates.penalties[best], chosen=note)._fitted()
+    held = "with λ held fixed (choice.bootstrap() repeats the choice)"
+    fit = model.but(penalty=candidates.penalties[best], chosen=note, in_draws=held)._fitted()
     return Choice(by, selection, best, fit, candidates.labelled(columns))

@@ -79,7 +79,7 @@ def bootstrap(
         sets[0] if len(sets) == 1 else TwoWay(*sets),
         Support(method.program(panel), ways),
         noise,
-        _description(schemes, plan, failed),
+        ", ".join(filter(None, [_description(schemes, plan, failed), method.in_draws])),
         clusters=" and ".join(clusters.label for clusters in ways),
         failed=failed,
         reps=plan.reps,

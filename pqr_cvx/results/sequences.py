@@ -161,8 +161,7 @@ class Choice:
                 "or hold λ fixed with choice.fit.bootstrap()."
             )
         drawn = replace(self.fit, method=self.selection).bootstrap(*args, **options)
-        note = f"The penalty was chosen by {rule}, and each bootstrap draw repeats that choice."
-        return replace(drawn, method=self.fit.method.but(chosen=note))
+        return replace(drawn, method=self.fit.method)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """The criterion: a curve in λ, a map over two λs, or families side by side."""

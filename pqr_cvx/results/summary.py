@@ -42,7 +42,7 @@ def _counted(count: int, unit: str) -> str:
 def facts(fit: PointEstimates) -> dict[str, str]:
     stated = _on_the_sample(fit) | _on_the_model(fit) | _on_zeros(fit)
     if len(fit.loss.weights) > 1:
-        if fit.method.one_step or np.ptp(fit.loss.weights):
+        if fit.method.one_step or fit.penalty is not None or np.ptp(fit.loss.weights):
             stated["Quantile weights"] = ", ".join(f"{w:.3g}" for w in fit.loss.weights)
         if fit._predicts:
             stated["Crossing quantiles"] = f"{fit.crossing_share:.2%} of rows"
@@ -84,7 +84,7 @@ def _on_the_model(fit: PointEstimates) -> dict[str, str]:
             name = fit.sample.entity if block.name == EFFECTS else block.name
             described.append(f"{name} ({block.size:,}{how if several else ''})")
         stated["Effects"] = ", ".join(described)
-    if fit.method.one_step and fit.loss.description:
+    if (fit.method.one_step or fit.penalty is not None) and fit.loss.description:
         stated["Loss"] = fit.loss.description
     if fit.method.one_step or fit.penalty is not None:
         stated["Penalty"] = "none"

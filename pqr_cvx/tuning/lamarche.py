@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from pqr_cvx.arrays import Array, typical_size
 from pqr_cvx.data.panel import Panel
@@ -13,7 +13,10 @@ from pqr_cvx.errors import DataError
 from pqr_cvx.fitting import scales
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.fitting.within import within_regression
-from pqr_cvx.inference.bootstrap import bootstrap, require_resamplable
+from pqr_cvx.inference.bootstrap import Plan, resample
+from pqr_cvx.inference.clusters import individuals
+from pqr_cvx.inference.densities import normal_density
+from pqr_cvx.inference.suitability import scheme_for
 from pqr_cvx.model import rank
 from pqr_cvx.model.blocks import EFFECTS, effects
 from pqr_cvx.model.losses import Loss
@@ -58,8 +61,8 @@ class Variance:
         absorbed, c, copies = _absorbed(panel), (panel.base or panel).weights, panel.copies
         each = panel.sums(copies) / panel.sizes
         sigma_u, sigma_alpha = _deviations(panel, absorbed, each)
-        self.f = stats.norm.pdf(special.ndtri(tau)) / sigma_u
-        self.g = stats.norm.pdf(0) / sigma_alpha
+        self.f = normal_density(special.ndtri(tau)) / sigma_u
+        self.g = normal_density(0) / sigma_alpha
         X = np.delete(panel.X, absorbed, axis=1)
         X = X - np.average(X, axis=0, weights=panel.weights)
         X /= np.sqrt(np.average(X**2, axis=0, weights=panel.weights))
@@ -125,9 +128,9 @@ class BootstrapVariance(Rule):
         return f"Lamarche's rule in {self.reps:,} bootstrap draws"
 
     def __call__(self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None) -> Columns:
-        require_resamplable(self.whole.program(panel))
-        spread = bootstrap(partial(_stacked, candidates), panel, self.reps, self.seed, n_jobs)
-        by_term = spread.std_errors.reshape(len(panel.terms), -1) ** 2
+        scheme = scheme_for(self.whole, panel, individuals(panel))
+        draws = resample(partial(_stacked, candidates), scheme, Plan(self.reps, self.seed, n_jobs))
+        by_term = draws.variances.reshape(len(panel.terms), -1)
         variances = by_term[int(panel.source.intercept) :].reshape(-1, len(candidates))
         variances = variances[(variances > 0).all(axis=1)]
         if not len(variances):

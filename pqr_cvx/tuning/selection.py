@@ -20,6 +20,8 @@ RULES = ("cv", "bic", "lamarche")
 class Selection(Method):
     """Score the candidates by a rule, then fit the best."""
 
+    in_draws = "with the choice of λ repeated in each"
+
     def __init__(self, method: Method, candidates: Candidates, rule: Rule) -> None:
         self.method, self.candidates, self.rule = method, candidates, rule
         self.name, self.loss, self.sharing = method.name, method.loss, method.sharing

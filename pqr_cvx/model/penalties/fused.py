@@ -89,11 +89,12 @@ class Fused(Stepped):
         return self.initial is None and bool(self.neighbours or self.adaptive)
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
-        """The sum over the graph. If a first fit makes that, the labels' order stands in."""
+        """The sum over the graph. If a first fit is to make the graph, the lasso stands in."""
         self.require_room(panel, effects.size // effects.shape[0])
-        if self.initial is None:
-            a = positions(self.on, panel).astype(float)
-        else:
+        if self.has_steps and self.edges is None:
+            return cp.norm1(effects)
+        a = positions(self.on, panel).astype(float)  # any distinct values, if none are given
+        if self.initial is not None:
             a = aligned(self.initial, self.on, panel).astype(float)
         return self.graph(panel, a, np.ones(len(a))).expression(effects)
 
