@@ -10,7 +10,7 @@ import pandas as pd
 from pqr_cvx.arrays import Array
 from pqr_cvx.data import noise
 from pqr_cvx.data.evaluation import Categories, Transform, complete, gather
-from pqr_cvx.data.expressions import SHIFTS, Shift
+from pqr_cvx.data.expressions import Shift
 from pqr_cvx.data.frame import Frame, column, plain
 from pqr_cvx.data.labels import Coded, coded
 from pqr_cvx.data.periods import WAY_OUT, Clock
@@ -102,8 +102,8 @@ class Lags:
         if when is None:
             first = next(iter(distinct))
             raise DataError(f"{first} needs the periods: name their column with time=.")
-        for name in SHIFTS:
-            if callable(context.get(name)) and any(t.startswith(f"{name}(") for t in distinct):
+        for name in (text.partition("(")[0] for text in distinct):
+            if callable(context.get(name)):
                 raise DataError(f"{name}() is built in. Give your function in context= a new name.")
         clock = Clock.of(when.labels)
         lags = cls(frame, Timeline.of(who, when, clock), clock)
@@ -137,23 +137,29 @@ class Lags:
         self.columns[shift.text] = then.rename(shift.text)
 
     def _unshifted(self, shift: Shift, fitted: "Lags | None") -> pd.Series:
-        inner, size = shift.inner, len(self.frame)
+        """What a shift moves, in each row's own period."""
+        inner = shift.inner
         absent = set(inner.names) - self.frame.names.keys()
         if fitted and not shift.difference and absent & fitted.frame.names.keys():
-            return pd.Series(np.full(size, np.nan))  # a forecast's rows need not hold the outcome
-        rows = self.timeline.order
-        if not inner.code:
-            series = self.columns[inner.text] if inner.shifts else column(self.frame, inner.text)
-            if not fitted and series.dtype.kind == "f":
-                own = noise.of_variables({inner.text: plain(series)}, rows) | self.errors
-                self.errors[shift.text] = own.get(inner.text, 0.0)
-            return series
-        transform = self.transforms[shift.text]
+            # A forecast's rows need not hold the outcome.
+            return pd.Series(np.full(len(self.frame), np.nan))
+        if inner.code:
+            return self._evaluated(shift, learning=fitted is None)
+        series = self.columns[inner.text] if inner.shifts else column(self.frame, inner.text)
+        if not fitted and series.dtype.kind == "f":
+            own = noise.of_variables({inner.text: plain(series)}, self.timeline.order)
+            self.errors[shift.text] = (own | self.errors).get(inner.text, 0.0)
+        return series
+
+    def _evaluated(self, shift: Shift, learning: bool) -> pd.Series:
+        """The code inside a shift, run on every row that has its variables."""
+        inner, transform = shift.inner, self.transforms[shift.text]
+        rows, size = self.timeline.order, len(self.frame)
         values = gather([inner], self.frame, transform.context, self.columns)
         rows = rows[complete(values.values(), size)[rows]]
         if not len(rows):
             return pd.Series(np.full(size, np.nan))
-        result = transform.apply(values, rows) if fitted else transform.learn(values, rows)
+        result = transform.learn(values, rows) if learning else transform.apply(values, rows)
         places = np.full(size, -1)
         places[rows] = np.arange(len(rows))
         if isinstance(result, Categories) and not inner.text.startswith("C("):
@@ -163,7 +169,7 @@ class Lags:
                 f"{shift.text} must move one column. Put the lag inside, as in C(lag(kind)) or "
                 "poly(lag(x), 2)."
             )
-        if not fitted:
+        if learning:
             errors = noise.of_variables(values, rows) | self.errors
             self.errors[shift.text] = noise.carried(transform, values, rows, errors)
         (numbers,) = result.values()

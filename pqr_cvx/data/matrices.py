@@ -14,7 +14,8 @@ from scipy import sparse
 from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.errors import DataError
 
-NARROW = 100  # columns up to which a design is always dense
+NARROW = 100  # columns up to which a design is dense,
+LARGE = 100_000_000  # unless it has more entries than this
 SPARSE_SHARE = 0.2  # the share of nonzero entries under which a wider one is sparse
 MAX_DUMMIES = 10_000
 COPIES = 3  # of the design in a fit: in the user's units, scaled, and the solver's own
@@ -82,7 +83,7 @@ def is_sparse(products: Sequence[Product], size: int, terms: Sequence[str]) -> b
         )
     p = sum(widths)
     entries = sum(math.prod(part.entries for part in product) for product in products)
-    chosen = p > NARROW and entries < SPARSE_SHARE * p
+    chosen = (p > NARROW or size * p > LARGE) and entries < SPARSE_SHARE * p
     _refuse_huge(size, p, row_bytes=12 * entries if chosen else 8 * p)
     return chosen
 

@@ -53,6 +53,8 @@ def _in_polynomials(
 def of_variables(values: Values, rows: Array) -> dict[str, float]:
     """The relative error of each variable that went through single precision."""
     numeric = {name: v for name, v in values.items() if isinstance(v, np.ndarray)}
+    if not len(rows):
+        return {}
     names = [name for name, v in numeric.items() if not _needs_double(float(v[rows[0]]))]
     if not names:
         return {}

@@ -172,6 +172,11 @@ def test_a_lag_needs_one_row_for_each_period(panel):
         pq.QuantReg("y ~ lag(x)", panel, time="t")
 
 
+def test_a_function_in_the_context_is_not_silently_passed_over(panel):
+    with pytest.raises(pq.DataError, match=r"lead\(\) is built in"):
+        sample("y ~ lead(x)", panel, context={"lead": np.sqrt})
+
+
 def test_one_time_series_needs_no_entity(panel):
     series = pd.DataFrame({"t": np.arange(len(panel)), "y": panel.y})
     fit = pq.PooledLS("y ~ lag(y)", series[::-1], time="t").fit()
