@@ -43,6 +43,8 @@ def identified(
         raise DataError(f"Each {sample.entity} has one row, so the effects would fit every row.")
     program = identification.without_rows(program, identification.seen_once(program))
     each, common = identification.flat(program)
+    if not (drop or len(each.dependent) or len(common.dependent)):
+        return sample, ()
     if not drop:
         _refuse(sample, program, each, remedy)
         stated = ~np.isin(common.dependent, sample.averaged)

@@ -33,10 +33,6 @@ class Flat(NamedTuple):
     each: Relations  # at each quantile by itself
     common: Relations  # only at all the quantiles together, since shared effects take up the move
 
-    @property
-    def involved(self) -> Array:
-        return self.each.involved | self.common.involved
-
 
 def by_quantile(program: Program) -> list[Block]:
     """The free blocks that can follow one quantile alone."""
@@ -45,11 +41,14 @@ def by_quantile(program: Program) -> list[Block]:
 
 
 def flat(program: Program) -> Flat:
-    panel, among, own = program.panel, None, by_quantile(program)
+    panel, among = program.panel, None
     if PARAMS in program.penalized and len(panel.terms) > WIDE:
         among = _unweighted(program)
     whole = _unopposed(program, rank.relations(panel, program.free, among))
-    if len(own) == len(program.free) or not len(whole.dependent):
+    if not len(whole.dependent):
+        return Flat(whole, whole)
+    own = by_quantile(program)
+    if len(own) == len(program.free):
         return Flat(whole, whole.where(np.zeros(0, int)))
     each = _unopposed(program, rank.relations(panel, own, among))
     return Flat(each, whole.where(~np.isin(whole.dependent, each.dependent)))

@@ -136,7 +136,7 @@ class Program:
         """The names of the blocks that a penalty holds."""
         return {self.block(part.on).name for part in self.active}
 
-    @property
+    @cached_property
     def free(self) -> list[Block]:
         """The blocks of effects that no penalty holds."""
         return [block for block in self.effect_blocks if block.name not in self.penalized]
