@@ -22,6 +22,7 @@ STUDIES = {
     "koenker": ("The Monte Carlo tables and shrinkage figure of Koenker (2004)", OPTIONS),
     "penalties": ("Which penalty wins under each law of the effects", OPTIONS),
     "canay": ("The bias and MSE of Canay's (2011) two-step estimator", OPTIONS),
+    "moments": ("Quantiles via moments, and which estimator suits a short panel", OPTIONS),
     "grouped": ("The grouped-effects simulation of Gu and Volgushev (2019)", OPTIONS),
     "estimators": ("The union premium by quantile under six estimators", RESAMPLING),
     "coverage": ("How often the confidence intervals cover the truth", (*OPTIONS, "sections")),

@@ -66,7 +66,7 @@ class Study:
 
 def published(name: str) -> pd.DataFrame:
     """Numbers to compare with, never to estimate from. Each file's first lines give its source."""
-    return pd.read_csv(Path(__file__).with_name(f"{name}.csv"), comment="#")
+    return pd.read_csv(Path(__file__).parent / f"{name}.csv", comment="#")
 
 
 def failure_note(simulation: pq.simulate.Simulation) -> str:

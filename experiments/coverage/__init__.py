@@ -13,6 +13,7 @@ from pqr_cvx import arguments
 from pqr_cvx.experiments.study import Study
 
 SECTIONS = ["ordinary", "hypotheses", "fragile", "schemes", "models", "formulas", "rules"]
+SECTIONS += ["applied", "weak", "spreads"]
 
 
 def run(study: Study) -> None:

@@ -1,0 +1,89 @@
+"""Quantiles via moments, unconditional quantiles and instruments."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import pqr_cvx as pq
+from pqr_cvx.experiments.coverage.cases import Case, Sampler, frame, scored
+from pqr_cvx.experiments.moments.designs import MomentsDesign
+from pqr_cvx.experiments.study import Study
+
+TITLE = "Moments, unconditional quantiles and instruments"
+ABOUT = (
+    "At τ = 0.25, with errors by individual. An awkward panel has 100 individuals seen 1 to 8 "
+    "times, lognormal weights, and errors that persist. A rounded one has whole-number outcomes."
+)
+
+
+def panel(
+    rng: np.random.Generator,
+    *,
+    n: int = 100,
+    T: int = 8,
+    strength: float = 1.0,
+    awkward: bool = False,
+    rounded: bool = False,
+) -> pd.DataFrame:
+    """y = α + x + u. Neither v, d nor e has an effect, but d and e share much of α + u."""
+    x, v, z, z2, z3, u, noise, other = rng.normal(size=(8, n, T))
+    if awkward:
+        u, v, z = (series.cumsum(axis=1) / np.sqrt(np.arange(1, T + 1)) for series in (u, v, z))
+    error = rng.normal(size=(n, 1)) + u
+    y = np.round(x + error) if rounded else x + error
+    d, e = strength * z + 0.6 * error + 0.5 * noise, z2 + z / 2 - error / 2 + other
+    w = rng.lognormal(0, 0.7 * awkward, (n, T))
+    data = frame(y, x=x, v=v, d=d, e=e, z=z, z2=z2, z3=z3, w=w)
+    return data[data.t <= data.id % T] if awkward else data
+
+
+def fit(model: Any, formula: str, data: pd.DataFrame, **options: Any) -> pq.Result:
+    return model(formula, data, "id", "t", quantiles=0.25, **options).fit()
+
+
+def _jackknifed(data: pd.DataFrame) -> pq.Result:
+    return fit(pq.LocationScale, "y ~ x", data).jackknife()
+
+
+def _design(term: str, truth: float, **options: Any) -> Sampler:
+    return Sampler(partial(panel, **options), {term: truth})
+
+
+FORMULA, ROBUST = pq.Result.asymptotic, partial(pq.Result.asymptotic, kind="robust")
+MOMENTS = partial(fit, pq.LocationScale, "y ~ x")
+MOMENTS_2, RIF = (
+    partial(fit, model, "y ~ x + v | id + t", weights="w")
+    for model in (pq.LocationScale, pq.UnconditionalQR)
+)
+IV = partial(fit, pq.InstrumentalQR, "y ~ x + [d ~ z]", weights="w")
+POOLED = partial(IV, effects="none")
+TWO = partial(fit, pq.InstrumentalQR, "y ~ x + [d + e ~ z + z2]", effects="none")
+
+FORMULAS = [
+    Case("Moments, 50 × 50", MomentsDesign(50, 50), MOMENTS, FORMULA),
+    Case("Moments, 50 × 50, robust", MomentsDesign(50, 50), MOMENTS, ROBUST),
+    Case("Moments, 100 × 10", MomentsDesign(100, 10), MOMENTS, FORMULA),
+    Case("Moments, 500 × 10", MomentsDesign(500, 10), MOMENTS, FORMULA),
+    Case("Moments, awkward", _design("v", 0, awkward=True), MOMENTS_2, FORMULA),
+    Case("Moments, rounded", _design("v", 0, rounded=True), MOMENTS_2, FORMULA),
+    Case("Unconditional", _design("x", 1), RIF, FORMULA),
+    Case("Unconditional, awkward", _design("x", 1, awkward=True), RIF, FORMULA),
+    Case("Unconditional, rounded", _design("v", 0, rounded=True), RIF, FORMULA),
+    Case("Instrument, pooled", _design("d", 0), POOLED, FORMULA),
+    Case("Instrument, pooled, awkward", _design("d", 0, awkward=True), POOLED, FORMULA),
+    Case("Instrument, pooled, rounded", _design("d", 0, rounded=True), POOLED, FORMULA),
+]
+RESAMPLED = [
+    Case("Two instruments, pooled", _design("d", 0), TWO, FORMULA),
+    Case("Moments, 500 × 10, jackknife, bootstrap", MomentsDesign(500, 10), _jackknifed),
+    Case("Moments, awkward, bootstrap", _design("v", 0, awkward=True), MOMENTS_2),
+    Case("Unconditional, awkward, bootstrap", _design("x", 1, awkward=True), RIF),
+    Case("Instrument, effects, awkward, bootstrap", _design("d", 0, awkward=True), IV),
+]
+
+
+def table(study: Study) -> pd.DataFrame:
+    by_formula = scored(study, "applied", FORMULAS, reps=500)
+    return pd.concat([by_formula, scored(study, "applied", RESAMPLED, reps=150, draws=29)])
