@@ -20,8 +20,7 @@ ABOUT = (
 
 def weighted(n: int, T: int, rng: np.random.Generator) -> pd.DataFrame:
     x, u = rng.normal(size=(2, n, T))
-    alpha = rng.normal(size=(n, 1)) if T > 1 else 0
-    return frame(alpha + x + u, x=x, w=rng.lognormal(size=(n, T)))
+    return frame(x + u, x=x, w=rng.lognormal(size=(n, 1)))
 
 
 def rare(count: int, rng: np.random.Generator) -> pd.DataFrame:
@@ -131,4 +130,4 @@ CASES = [
 
 
 def table(study: Study) -> pd.DataFrame:
-    return scored(study, "formulas", CASES, reps=500)
+    return scored(study, "formulas", CASES, reps=1000)

@@ -16,6 +16,7 @@ from pqr_cvx.model.losses import Check
 from pqr_cvx.model.program import Program
 
 NARROW = 0.5  # quantreg's width oversmooths: this share of it gives errors of the right size
+RARE = 0.2  # the share of the rows up to which a category counts as rare
 
 
 def normal_density(x: Array | float) -> Array:
@@ -67,6 +68,16 @@ def local(program: Program, estimate: Estimate, tau: float) -> Array:
         for side in (tau - h, tau + h)
     )
     return 2 * h / np.where(high - low > estimate.tolerance, high - low, np.inf)
+
+
+def local_df(panel: Panel, taus: Array) -> Array:
+    """By term: the degrees of freedom of that gap for a rare category, and otherwise infinity.
+
+    The gap spans 2h of the category's rows, and each spacing between two rows has two.
+    """
+    N, rows = len(panel.y), np.ravel((panel.source.X[panel.rows] != 0).sum(axis=0))
+    h = min(bandwidth(tau, N) for tau in taus)
+    return np.where(rows <= RARE * N, np.maximum(4 * h * rows, 1), np.inf)
 
 
 def beside_effects(panel: Panel, r: Array, tau: float) -> Array:

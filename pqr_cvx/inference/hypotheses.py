@@ -82,7 +82,8 @@ def _reference(uncertainty: Uncertainty, R: sparse.csr_array, draws: float) -> t
     entries = R.tocoo()
     term, quantile = np.divmod(entries.col, K)
     if classical := uncertainty.classical:
-        return (classical.stacked - q if np.ptp(quantile) else classical.residual), 1.0
+        least, usual = classical.by_term[term].min(), classical.by_term.max()
+        return (classical.stacked - q if np.ptp(quantile) and least == usual else least), 1.0
     support = uncertainty.support
     assert support is not None
     cases = [(float(support.clusters), q)]

@@ -1,7 +1,7 @@
 """Standard errors from formulas. Each is a sandwich H⁻¹ J H⁻¹, or is refused where it is wrong."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -170,8 +170,10 @@ def _modelled(
         root = np.linalg.qr(panel.design * scores.scores[:, :1], mode="r")
         spread = Sandwich(partial(_condensed, root, scores.breads), across, p, p)
     support = None if kind == "iid" else Support(program, (clustering.rows(panel),))
-    noise, df = rounding(panel, estimate.tolerance), _residual_df(program)
-    classical = Classical(df, len(panel.y) * K)
+    df = np.full(p, float(_residual_df(program)))
+    if kind == "nid":
+        df = np.minimum(df, densities.local_df(panel, program.loss.quantiles))
+    noise, classical = rounding(panel, estimate.tolerance), Classical(df, len(panel.y) * K)
     return Uncertainty(
         estimate.reported, spread, support, noise, f"asymptotic, {kind}", classical=classical
     )
@@ -280,6 +282,10 @@ def _fixed_effects(program: Program, estimate: Estimate, r: Array, request: Requ
             f"Otherwise: {USE_BOOTSTRAP}"
         )
     T, w = panel.sizes, panel.weights
+    if (w != w[panel.starts[:-1]][panel.entity]).any():
+        raise InferenceError(
+            f"With fixed effects, the formula needs one weight for each individual. {USE_BOOTSTRAP}"
+        )
     d = w * densities.beside_effects(panel, r, tau)
     d += 1e-6 * w * d.mean() / w.mean()  # so that every individual has a weighted mean
     # Centring on a mean with these weights takes the share s of x's variance within an individual.
@@ -289,4 +295,5 @@ def _fixed_effects(program: Program, estimate: Estimate, r: Array, request: Requ
     size = np.sqrt(squared_scores.clip(0) / np.maximum(T - 2 + T * s, 1))
     curvature = d / (1 - s)[panel.entity]
     scores = _scores(program, curvature[:, None], (w * size[panel.entity])[:, None])
-    return _modelled(program, estimate, scores, np.ones((1, 1)), "kernel, for independent errors")
+    found = _modelled(program, estimate, scores, np.ones((1, 1)), "kernel, for independent errors")
+    return replace(found, classical=None)

@@ -31,16 +31,17 @@ LONE = "one {} is all or most of the evidence on it"
 
 
 class Classical(NamedTuple):
-    """The degrees of freedom of a formula that models each row's variance, as quantreg has them."""
+    """The degrees of freedom of a formula that models each row's variance, as in quantreg."""
 
-    residual: int
+    by_term: Array
     stacked: int  # rows times quantiles, for tests across quantiles
 
 
 def combined(clusters: Any, draws: Any) -> Any:
     """The degrees of freedom of a variance from so many draws of so many clusters."""
     with np.errstate(divide="ignore"):
-        return 1 / (1 / (np.asarray(clusters, float) - 1) + 1 / (np.asarray(draws, float) - 1))
+        df = 1 / (1 / (np.asarray(clusters, float) - 1) + 1 / (np.asarray(draws, float) - 1))
+    return np.round(df, 6)
 
 
 def rounding(panel: Panel, tolerance: float) -> Array:
@@ -74,8 +75,10 @@ class Uncertainty:
     def coefficients(self) -> Margins:
         """Every coefficient, flattened."""
         p, K = self.estimate.shape
-        count = self.support.terms if self.support and self.by_term else self._overall(p)
-        each = Count(count.effective.repeat(K), count.lone.repeat(K))
+        effective, lone = self.support.terms if self.support and self.by_term else self._overall(p)
+        if self.classical:
+            effective = self.classical.by_term + 1
+        each = Count(effective.repeat(K), lone.repeat(K))
         return self._margins(self.estimate.ravel(), self.spread, each, self._noise)
 
     def contrasts(self, R: Any) -> Margins:
@@ -116,10 +119,17 @@ class Uncertainty:
         return Count(*(part.repeat(size) for part in self.support.overall()))
 
     def _count(self, R: sparse.csr_array) -> Count:
-        if self.support is None or not self.by_term:
-            return self._overall(R.shape[0])
-        weights = (R[[i]].toarray().reshape(self.estimate.shape) for i in range(R.shape[0]))
-        counts = [self.support.contrast(w) if w.any() else self._overall(1) for w in weights]
+        counts = []
+        for row in range(R.shape[0]):
+            weights = R[[row]].toarray().reshape(self.estimate.shape)
+            if self.support and self.by_term and weights.any():
+                count = self.support.contrast(weights)
+            else:
+                count = self._overall(1)
+            if self.classical:
+                df = self.classical.by_term[weights.any(axis=1)].min(initial=np.inf, keepdims=True)
+                count = count._replace(effective=df + 1)
+            counts.append(count)
         return Count(*map(np.concatenate, zip(*counts, strict=True)))
 
     def _margins(self, value: Array, spread: Spread, count: Count, noise: Array) -> Margins:
@@ -130,7 +140,7 @@ class Uncertainty:
         lone = count.lone != ""
         reasons[lone] = [LONE.format(name) for name in count.lone[lone]]
         reasons[~np.isfinite(value)] = UNIDENTIFIED
-        df = self.classical.residual if self.classical else combined(count.effective, spread.counts)
+        df = combined(count.effective, spread.counts)
         return Margins(value, spread, np.where(reasons == "", df, np.nan), reasons)
 
 
