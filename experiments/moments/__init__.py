@@ -128,7 +128,8 @@ def _dynamic(study: Study) -> Blocks:
         return partial(_fit, pq.InstrumentalQR, f"y ~ x + [lag(y) ~ {by}]", weights="used")
 
     free: Fit = partial(_fit, pq.PanelQR, "y ~ lag(y) + x", weights="used")
-    fits = _with_jackknife({"Fixed effects": free})
+    moments: Fit = partial(_fit, pq.LocationScale, "y ~ lag(y) + x", weights="used")
+    fits = _with_jackknife({"Fixed effects": free, "Moments": moments})
     fits |= {f"Instrument {by}": instrumented(by) for by in ("lag(x)", "lag(y, 2)")}
     designs = {("dynamic", T): DynamicDesign(200, T) for T in PERIODS}
     table, note = _scores(study, "dynamic", designs, fits, study.replications(200, 3))

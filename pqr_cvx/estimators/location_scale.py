@@ -80,11 +80,13 @@ class LocationScale(SeparateQuantiles):
     def jackknifed(
         self, whole: Estimate, halves: Sequence[Estimate], extrapolate: Callable[..., Array]
     ) -> Estimate:
-        """The paper's correction: g and q each by itself, and b, which has no bias, not at all."""
+        """The paper's correction: g and q each by itself. Only a lagged outcome biases b too."""
         fits = (whole, *halves)
         g = extrapolate(*(fit.details.scale.params for fit in fits))
         q = extrapolate(*(fit.details.q for fit in fits))
         b = whole.details.location.params
+        if self.sample.lagged_outcome:
+            b = extrapolate(*(fit.details.location.params for fit in fits))
         moments = whole.details._replace(location=Estimate(b), scale=Estimate(g), q=q, corrected=True)
         lost = np.isnan([fit.reported for fit in fits]).any(axis=(0, 2))
         return replace(moments.combined(), unidentified=lost)

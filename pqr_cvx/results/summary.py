@@ -5,6 +5,7 @@ import numpy as np
 from pqr_cvx.arguments import listing
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.inference import shared_effects
+from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.model import identification
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.report import tables
@@ -150,9 +151,12 @@ def _on_terms(fit: PointEstimates) -> list[str]:
     instrumented = terms[list(fit.panel.source.endogenous)]
     lagged = [term for term in fit.sample.lagged_outcome if term not in instrumented]
     if lagged and free_effects:
+        remedy = "Use .jackknife(), or InstrumentalQR with a lagged regressor."
+        if isinstance(fit.method, Jackknife):
+            remedy = "The jackknife removes that only if both halves have the same dynamics."
         lines.append(
-            f"With free effects, a lagged outcome ({listing(lagged)}) is biased "
-            "by order 1/T. Use .jackknife(), or InstrumentalQR with a lagged regressor."
+            f"With free effects, a lagged outcome ({listing(lagged)}) is biased by order 1/T. "
+            + remedy
         )
     return lines
 

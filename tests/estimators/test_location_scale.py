@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pqr_cvx as pq
+from pqr_cvx.experiments.moments.designs import DynamicDesign
 
 WAGES = "lwage ~ union + married + exper + expersq"
 TAUS = [0.21, 0.83]
@@ -93,6 +94,14 @@ def test_the_jackknife_corrects_g_and_q_and_leaves_b(wages):
     assert_allclose(fit.location.params["mean"][1:], b)
     assert_allclose(fit.error_quantiles, q)
     assert "Use .jackknife()" not in str(fit)
+
+
+def test_with_a_lagged_outcome_the_jackknife_corrects_b_too():
+    data = DynamicDesign(n=1000, T=9).draw(0)
+    fit = pq.LocationScale("y ~ lag(y) + x", data, "id", "t").fit()
+    assert fit.params.loc["lag(y)", 0.5] < 0.44
+    assert fit.jackknife().params.loc["lag(y)", 0.5] == pytest.approx(0.5, abs=0.03)
+    assert "Use .jackknife()" not in " ".join(fit.jackknife().summary().notes)
 
 
 def test_an_exact_fit_has_the_same_slopes_at_every_quantile(panel):
