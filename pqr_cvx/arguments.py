@@ -48,6 +48,16 @@ def choice(name: str, value: Any, options: Sequence[Any]) -> None:
         raise DataError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
 
 
+def by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """A dict with its keys as text, which must still tell them apart."""
+    keys: dict[str, Any] = {}
+    for key in values:
+        if str(key) in keys:
+            raise DataError(f"The names {keys[str(key)]!r} and {key!r} read the same. Change one.")
+        keys[str(key)] = key
+    return {name: values[key] for name, key in keys.items()}
+
+
 def _rounded(tau: float) -> float:
     """Rounding makes ``np.arange(0.1, 1, 0.1)[2]`` the column 0.3."""
     return float(f"{tau:.13g}")

@@ -3,7 +3,7 @@
 from pqr_cvx.simulate.designs import CanayDesign, Design
 from pqr_cvx.simulate.koenker import koenker_designs, koenker_estimators
 from pqr_cvx.simulate.runner import run
-from pqr_cvx.simulate.simulation import Simulation, versions
+from pqr_cvx.simulate.simulation import Simulation, load, versions
 
 __all__ = [
     "CanayDesign",
@@ -11,6 +11,7 @@ __all__ = [
     "Simulation",
     "koenker_designs",
     "koenker_estimators",
+    "load",
     "run",
     "versions",
 ]

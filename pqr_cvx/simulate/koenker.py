@@ -1,15 +1,24 @@
 """The rows and columns of Koenker's (2004) tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
+from pqr_cvx.arguments import LEVEL
+from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.quantile import PanelQR, QuantReg
+from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.penalties import L1, L2, Penalty
+from pqr_cvx.model.program import SLOPES
 from pqr_cvx.results.result import Result
 from pqr_cvx.simulate.designs import LAWS, Design
+
+# The arguments that make PanelQR Koenker's PQR: the quartiles, weighted 1:2:1.
+QUARTILES: dict[str, Any] = {"quantiles": (0.25, 0.5, 0.75), "quantile_weights": (1, 2, 1)}
 
 
 def koenker_designs(**changes: Any) -> dict[str, Design]:
@@ -25,16 +34,48 @@ def koenker_designs(**changes: Any) -> dict[str, Design]:
     }
 
 
-def _formula(data: pd.DataFrame) -> str:
-    return "y ~ x + z" if "z" in data.columns else "y ~ x"
+@dataclass(frozen=True)
+class Regression:
+    """A fit of y on the terms that a design knows, as a function of the design's frame."""
+
+    fit: Callable[[str, pd.DataFrame], Result]  # from a formula and a frame
+    terms: tuple[str, ...] = ()  # by default those of ``Design``
+
+    def on(self, terms: Sequence[str]) -> "Regression":
+        return replace(self, terms=tuple(terms))
+
+    def __call__(self, data: pd.DataFrame) -> Result:
+        terms = self.terms or [name for name in ("x", "z") if name in data.columns]
+        spelt = [_spelt(term, data) for term in terms]
+        return self.fit(f"y ~ {' + '.join(dict.fromkeys(spelt))}", data)
 
 
-def penalized(penalty: Penalty | None) -> Callable[[pd.DataFrame], Result]:
-    """Koenker's PQR (the quartiles, weighted 1:2:1) with this penalty."""
-    options: dict[str, Any] = {"quantiles": [0.25, 0.5, 0.75], "quantile_weights": [1, 2, 1]}
-    return lambda d: PanelQR(
-        _formula(d), d, "id", "t", drop_absorbed=penalty is None and "z" in d.columns, **options
-    ).fit(penalty)
+def _spelt(coefficient: str, data: pd.DataFrame) -> str:
+    """The term of a formula that gives a coefficient: ``C(g)`` for ``C(g)[T.1]``."""
+    if coefficient == INTERCEPT:
+        return "1"
+    return f"`{coefficient}`" if coefficient in data.columns else LEVEL.sub("", coefficient)
+
+
+def _keys(data: pd.DataFrame) -> tuple[str, str | None]:
+    return "id", "t" if "t" in data.columns else None
+
+
+def _pooled(model: Any, formula: str, data: pd.DataFrame) -> Result:
+    return model(formula, data, *_keys(data)).fit()
+
+
+def _with_effects(model: Any, penalty: Penalty | None, formula: str, data: pd.DataFrame) -> Result:
+    """Any other block that the penalty is on joins the formula, after the bar."""
+    blocks = {part.on for part in penalty.parts} - {EFFECTS, SLOPES, "id"} if penalty else set()
+    if blocks:
+        formula += f" | {' + '.join(sorted(blocks))}"
+    return model(formula, data, *_keys(data), drop_absorbed=penalty is None).fit(penalty)
+
+
+def penalized(penalty: Penalty | None) -> Regression:
+    """Koenker's PQR with this penalty."""
+    return Regression(partial(_with_effects, partial(PanelQR, **QUARTILES), penalty))
 
 
 def koenker_estimators() -> dict[str, Callable[[pd.DataFrame], Result]]:
@@ -44,10 +85,10 @@ def koenker_estimators() -> dict[str, Callable[[pd.DataFrame], Result]]:
     ['LS', 'PLS', 'LSFE', 'QR', 'PQR', 'QRFE']
     """
     return {
-        "LS": lambda d: PooledLS(_formula(d), d, "id", "t").fit(),
-        "PLS": lambda d: PanelLS(_formula(d), d, "id", "t").fit(L2(1)),
-        "LSFE": lambda d: PanelLS("y ~ x", d, "id", "t").fit(),
-        "QR": lambda d: QuantReg(_formula(d), d, "id", "t").fit(),
+        "LS": Regression(partial(_pooled, PooledLS)),
+        "PLS": Regression(partial(_with_effects, PanelLS, L2(1))),
+        "LSFE": Regression(partial(_with_effects, PanelLS, None)),
+        "QR": Regression(partial(_pooled, QuantReg)),
         "PQR": penalized(L1(0.5)),
         "QRFE": penalized(None),
     }

@@ -1,5 +1,7 @@
 """Shared draws, counted failures, and the summary's arithmetic."""
 
+import warnings
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -77,3 +79,115 @@ def test_what_is_no_estimator_or_design_is_refused_at_once():
 def test_a_penalty_class_is_refused_before_any_draw():
     with pytest.raises(pq.DataError, match=r"as in L1\(0.5\)"):
         run(SMALL, {"Lasso": pq.L1})
+
+
+def test_names_that_read_the_same_are_refused():
+    with pytest.raises(pq.DataError, match="read the same"):
+        run(SMALL, {1: pq.L1(), "1": pq.L2()})
+
+
+class Confounded:
+    """y = α + x + 2 w + u, where w moves with x."""
+
+    def draw(self, seed):
+        data = Design(n=40, beta=1).draw(seed)
+        data["the w"] = data.x + 0.5 * seed.normal(size=len(data))
+        return data.assign(y=data.y + 2 * data["the w"])
+
+    def truth(self, quantile):
+        return {"x": 1.0, "the w": 2.0}
+
+
+def test_the_standard_estimators_fit_every_term_in_the_truth():
+    study = run(Confounded(), pq.simulate.koenker_estimators() | {"Bare": pq.L2(0.5)}, reps=8)
+    for term in ("x", "the w"):
+        assert (study.table("bias", term).abs() < 0.25).all(axis=None)  # 1.9 without w
+
+
+def test_a_term_that_free_effects_absorb_is_not_scored():
+    study = run(Design(n=10, invariant=True), pq.simulate.koenker_estimators(), reps=2)
+    assert set(study.draws.query("term == 'z'").estimator) == {"LS", "PLS", "QR", "PQR"}
+
+
+def test_a_bare_penalty_brings_its_block():
+    def stated(data):
+        model = pq.PanelQR("y ~ x | id[x]", data, "id", **pq.simulate.koenker.QUARTILES)
+        return model.fit(pq.L2(1, on="id[x]"))
+
+    table = run(SMALL, {"Bare": pq.L2(1, on="id[x]"), "Stated": stated}, reps=2).table()
+    assert_allclose(table.Bare, table.Stated)
+
+
+def test_a_fit_and_measures_are_scored_together():
+    def both(data):
+        fit = pq.PooledLS("y ~ x", data).fit()
+        return fit, {"twice": 2 * fit.params.loc["x", "mean"], "unknown": None}
+
+    study = run(SMALL, {"LS": both}, reps=4)
+    assert_allclose(study.table("mean", "twice"), 2 * study.table("mean"))
+    assert study.table("reps", "unknown").LS.item() == 0
+
+
+def test_a_choice_is_scored_as_its_fit_with_its_lambda():
+    def choose(data):
+        return pq.PanelQR("y ~ x", data, "id", "t").select(pq.L2(), "bic", lams=[0.1, 1, 10])
+
+    estimators = {"Choice": choose, "Fit": lambda d: (choose(d).fit, {"λ": choose(d).lam})}
+    with warnings.catch_warnings(action="ignore"):  # a λ at the edge of the grid
+        study = run(SMALL, estimators, reps=3)
+    assert study.table().Choice.equals(study.table().Fit)
+    assert study.table("lam").Choice.item() == study.table("mean", "λ").Fit.item()
+
+
+class Told(pq.Estimator):
+    """Returns the effects in the column ``guess``."""
+
+    def estimate(self, panel):
+        return pq.Estimate(np.zeros(2), {"effects": panel.per_entity("guess")}, tolerance=1e-9)
+
+
+class Known:
+    def draw(self, seed):
+        data = Design(n=6).draw(seed)
+        return data.assign(effect=np.array([0, 0, 0, 0, 2, 2])[data.id])
+
+    def truth(self, quantile):
+        return {"x": 0.0}
+
+
+def test_effects_are_scored_against_the_truth():
+    def told(guess):
+        return lambda d: Told("y ~ x", d.assign(guess=np.array(guess, float)[d.id]), "id").fit()
+
+    estimators = {"Shifted": told([1, 1, 1, 1, 3, 3]), "Off": told([0, 0, 0, 1, 1, 0])}
+    scores = run(Known(), estimators, reps=1).scores.set_index("estimator")
+    names = ["effects_rmse", "zeros_found", "nonzeros_found", "groups", "rand_index"]
+    assert_allclose(scores.loc["Shifted", names].astype(float), [0, 0, 1, 2, 1])
+    # Of 15 pairs, 7 are together in each grouping and 3 in both.
+    rand = (3 - 49 / 15) / (7 - 49 / 15)
+    expected = [np.std([0, 0, 0, 1, -1, -2]), 3 / 4, 1 / 2, 2, rand]
+    assert_allclose(scores.loc["Off", names].astype(float), expected)
+
+
+def test_another_block_is_scored_against_its_own_column():
+    class Seasons(Known):
+        def draw(self, seed):
+            data = Design(n=200, T=4).draw(seed)
+            return data.assign(**{"y": data.y + data.t**2, "effect: t": data.t**2})
+
+    study = run(Seasons(), {"LS": lambda d: pq.PanelLS("y ~ x | t", d, "id").fit()}, reps=2)
+    assert 0 < study.table("effects_rmse: t").LS.item() < 0.15
+
+
+def test_a_term_without_an_interval_neither_covers_nor_rejects():
+    def sometimes_in_one_cluster(data):
+        if data.y.mean() > 0:
+            data["x"] *= data.id == 0
+        return pq.PanelLS("y ~ x", data, "id").fit().bootstrap(19)
+
+    study = run(SMALL, {"LS": sometimes_in_one_cluster}, reps=8)
+    row, given = study.summary().iloc[0], study.draws.dropna(subset="conf_low")
+    assert 0 < row.intervals == len(given) < row.reps
+    assert row.coverage == ((given.conf_low <= 0) & (given.conf_high >= 0)).mean()
+    assert row.rejection == pytest.approx(1 - row.coverage)
+    assert "intervals" in repr(study)
