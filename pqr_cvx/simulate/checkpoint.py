@@ -48,16 +48,12 @@ class Checkpoint:
             raise CheckpointError(f"{self.folder} is a file. A checkpoint is a folder.")
         if not path.exists():
             if any(self.folder.glob("design*-reps*.json")):
-                raise CheckpointError(
-                    f"{path} is missing. Restore it from a copy."
-                )
+                raise CheckpointError(f"{path} is missing. Restore it from a copy.")
             return
         saved = _read(path, "Restore it from a copy, or name a new folder.")
         for key, kind in SETTINGS.items():
             if not isinstance(saved.get(key), kind):
-                raise CheckpointError(
-                    f"{path} is damaged: it has no {key}. Restore a copy."
-                )
+                raise CheckpointError(f"{path} is damaged: it has no {key}. Restore a copy.")
         self.settings = {key: saved[key] for key in SETTINGS}
         self.version, self.study = saved["version"], saved.get("study", "")
 

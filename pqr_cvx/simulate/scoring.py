@@ -1,7 +1,6 @@
 """What an estimator returned for one sample, scored against the design's truth."""
 
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,22 +42,23 @@ Outcomes = dict[tuple[int, str], Outcome]  # by replication and estimator
 def scored(returned: Any, design: Generator, columns: list[str]) -> Outcome:
     """Score a fit, a choice, a dict of measures, or a pair. ``columns`` are the sample's."""
     fit, measures = _parts(returned)
-    rows, scores = [], {}
+    rows, scores, effects = [], {}, {}
     if isinstance(fit, Choice):
-        if isinstance(fit.lam, Real):
+        if not np.isnan(fit.lam):
             scores["lam"] = float(fit.lam)
+        scores["at_edge"] = float(fit.at_edge)
         fit = fit.fit
     if fit is not None:
         rows = _coefficients(fit, design)
-        scores |= _blocks(fit, columns)
+        effects = _blocks(fit, columns)
     terms = {row.term for row in rows}
     for name, value in measures.items():
         if str(name) in terms:
             raise DataError(f"The measure {name!r} has the name of a term. Give it another.")
         rows.append(Row(str(name), estimate=_number(name, value)))
-    if not rows and not scores and fit is not None:
+    if not rows and not effects and fit is not None:
         raise DataError("The fit has none of the terms whose truth the design knows.")
-    return Outcome(rows, scores)
+    return Outcome(rows, scores | effects)
 
 
 def _parts(returned: Any) -> tuple[Result | Choice | None, Mapping[Any, Any]]:
@@ -133,7 +133,7 @@ def _effect_scores(truth: Array, estimates: Array, tolerance: float) -> dict[str
     errors = estimates - truth[:, None]
     # Their common level is left out, since it can trade places with the intercept.
     scores: dict[str, Any] = {"effects_rmse": np.sqrt(errors.var(axis=0).mean())}
-    is_zero, called_zero = truth == 0, (np.abs(estimates) <= tolerance).all(axis=1)
+    is_zero, called_zero = truth == 0, np.abs(estimates).max(axis=1) <= tolerance
     if is_zero.any():
         scores["zeros_found"] = called_zero[is_zero].mean()
     if is_zero.any() and not is_zero.all():

@@ -176,8 +176,6 @@ def load(folder: str | os.PathLike[str]) -> Simulation:
     reps = max([store.settings["reps"], *(batch.reps.stop for batch in batches)])
     held, whole = sum(len(batch.reps) for batch in batches), reps * len(store.settings["designs"])
     if held < whole:
-        message = (
-            f"The study in {store.folder} is unfinished: it has {held} of {whole} samples."
-        )
+        message = f"The study in {store.folder} is unfinished: it has {held} of {whole} samples."
         warnings.warn(message, PqrWarning, stacklevel=2)
     return assembled(batches, store.settings | {"reps": reps})

@@ -1,0 +1,98 @@
+"""Checkpoints that release 0.1.0 made, in format 1, open whole."""
+
+import json
+import runpy
+import shutil
+import warnings
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from pandas.testing import assert_frame_equal
+
+import pqr_cvx as pq
+from pqr_cvx.simulate import Design, load, run
+
+HERE = Path(__file__).parent
+MADE = runpy.run_path(str(HERE / "make_checkpoint_0_1.py"))
+pytestmark = pytest.mark.filterwarnings("ignore:.*fits failed")
+
+
+def unlucky(data):
+    if data.y.mean() > 0.2:
+        raise ValueError("unlucky")
+    return pq.PooledLS("y ~ x", data).fit().asymptotic()
+
+
+@pytest.mark.parametrize("reps", [4, 6, 22])
+def test_a_study_whose_numbers_still_hold_opens_and_resumes(tmp_path, reps):
+    folder = shutil.copytree(HERE / "checkpoint_v1", tmp_path / "copy")
+    fresh = run(Design(n=8, T=3), {"LS": unlucky}, reps)
+    for _ in range(2):
+        study = run(Design(n=8, T=3), {"LS": unlucky}, reps, checkpoint=folder)
+        assert_frame_equal(study.draws, fresh.draws)
+        assert_frame_equal(study.failures, fresh.failures)
+    assert load(folder).settings["reps"] == max(reps, 6)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A study with bootstrap errors, which today's bootstrap does not repeat."""
+    return shutil.copytree(HERE / "checkpoint_0_1", tmp_path / "copy")
+
+
+def resumed(folder, reps=24):
+    return run(MADE["DESIGNS"], MADE["ESTIMATORS"], reps, seed=3, checkpoint=folder)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_finished_study_comes_back_exactly_as_stored(stored):
+    before = contents(stored)
+    with pytest.warns(pq.PqrWarning, match=r"as it was saved, with .*pqr_cvx 0\.1\.0"):
+        rerun = resumed(stored)
+    with warnings.catch_warnings(action="error"):
+        loaded = load(stored)
+    for study in (rerun, loaded):
+        for part in ("draws", "failures"):
+            theirs = pd.read_csv(stored / f"{part}.csv", float_precision="round_trip")
+            assert_frame_equal(getattr(study, part), theirs, check_exact=True)
+        assert study.settings["versions"]["pqr_cvx"] == "0.1.0"
+        assert study.table("coverage", quantile=0.25).Bootstrap.between(0.5, 1).all()
+    assert contents(stored) == before
+
+
+def test_an_unfinished_study_names_its_release_and_the_way_to_read_it(stored):
+    (stored / "design1-reps20-24.json").unlink()
+    before = contents(stored)
+    with pytest.raises(pq.CheckpointError, match=r"pqr_cvx 0\.1\.0.*simulate\.load"):
+        resumed(stored)
+    with pytest.warns(pq.PqrWarning, match="unfinished"):
+        assert load(stored).draws.groupby("design").rep.max().tolist() == [23, 21]
+    assert contents(stored) == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda records: None,
+        lambda records: records[:-3],
+        lambda records: records[:3] + records[4:],  # one quantile of one fit
+        lambda records: [record[:-1] for record in records],
+        lambda records: [[record[0] - 20, *record[1:]] for record in records],
+    ],
+)
+def test_a_damaged_batch_is_named(stored, change):
+    path = stored / "design1-reps20-24.json"
+    records = change(json.loads(path.read_text())["records"])
+    path.write_text(json.dumps({"version": 1} | ({"records": records} if records else {})))
+    with pytest.raises(pq.CheckpointError, match=path.name):
+        load(stored)
+
+
+def test_a_batch_copied_from_another_design_is_named(stored):
+    shutil.copy(stored / "design0-reps20-24.json", stored / "design1-reps20-24.json")
+    with pytest.raises(pq.CheckpointError, match=r"design1-reps20-24\.json has the same records"):
+        resumed(stored)
