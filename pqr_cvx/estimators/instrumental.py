@@ -46,6 +46,8 @@ class InstrumentalQR(SeparateQuantiles):
 
     def _check_sample(self) -> None:
         source = self.sample.panel.source
+        if not source.endogenous and self.sample.dropped_terms:
+            raise DataError("The effects and the other terms absorb every endogenous term.")
         if len(source.endogenous) not in (1, 2):
             raise DataError(
                 f'InstrumentalQR takes one or two endogenous columns, as in "y ~ x + [d ~ z]", and '
@@ -79,7 +81,7 @@ class InstrumentalQR(SeparateQuantiles):
         residuals, by_quantile = estimate.residuals(panel), []
         signs = np.sign(residuals) * (np.abs(residuals) > estimate.tolerance)
         for tau, u, sign in zip(self.loss.quantiles, residuals.T, signs.T, strict=True):
-            J = (psi.T * kernels.epanechnikov(u, panel.weights)) @ panel.design
+            J = (psi.T * kernels.epanechnikov(u, panel.weights, estimate.tolerance)) @ panel.design
             if not np.linalg.cond(J) < 1e13:
                 raise InferenceError(f"Too few rows lie near τ = {tau:g}. Use fit.bootstrap().")
             bread = panel.source.basis @ np.linalg.inv(J)

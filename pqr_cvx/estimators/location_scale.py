@@ -87,7 +87,9 @@ class LocationScale(SeparateQuantiles):
         b = whole.details.location.params
         if self.sample.lagged_outcome:
             b = extrapolate(*(fit.details.location.params for fit in fits))
-        moments = whole.details._replace(location=Estimate(b), scale=Estimate(g), q=q, corrected=True)
+        moments = whole.details._replace(
+            location=Estimate(b), scale=Estimate(g), q=q, corrected=True
+        )
         lost = np.isnan([fit.reported for fit in fits]).any(axis=(0, 2))
         return replace(moments.combined(), unidentified=lost)
 

@@ -1,12 +1,13 @@
 """The arguments of estimators whose quantiles share no effects."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from pqr_cvx import arguments
 from pqr_cvx.data.formula import parse
 from pqr_cvx.estimators.base import Estimator
 from pqr_cvx.model.blocks import EFFECTS
+from pqr_cvx.model.penalties import Penalty
 
 
 class SeparateQuantiles(Estimator):
@@ -41,6 +42,11 @@ class SeparateQuantiles(Estimator):
             context=context,
         )
         self._check_sample()
+
+    def _ready(self, penalty: Penalty | None = None, solver: str = "auto") -> Self:
+        ready = super()._ready(penalty, solver)
+        ready._check_sample()  # again, since absorbed terms may have been dropped
+        return ready
 
     def _check_sample(self) -> None:
         """Refuse a model that this estimator cannot fit."""

@@ -90,7 +90,7 @@ class FirstStage:
     def pvalue(self, purged: Panel, fit: Estimate, clusters: Clusters) -> float:
         """The rank-score test that z adds nothing to ``fit``, of y - d a on x at one quantile."""
         assert fit.solution is not None
-        density = kernels.epanechnikov(fit.residuals(purged)[:, 0], purged.weights)
+        density = kernels.epanechnikov(fit.residuals(purged)[:, 0], purged.weights, fit.tolerance)
         floor = 0.01 * (density.max() or 1)  # so that every individual keeps some weight
         near = replace(purged, weights=purged.weights * (density + floor))
         z = Within(near, self.effects).residuals(self.instruments)

@@ -14,11 +14,12 @@ def rule_of_thumb(values: Array, weights: Array, factor: float) -> float:
     N = len(values)
     sd = np.sqrt(np.average(deviations**2, weights=weights) * N / max(N - 1, 1))
     iqr = np.ptp(arrays.quantiles(values, weights, QUARTILES))
-    spread = min(sd, iqr / 1.349) if iqr > 1e-6 * sd else sd
+    spread = min(sd, iqr / 1.349) if iqr > 0 else sd
     return float(factor * spread * N**-0.2)
 
 
-def epanechnikov(residuals: Array, weights: Array) -> Array:
+def epanechnikov(residuals: Array, weights: Array, tolerance: float) -> Array:
     """Each row's part in the density at zero, from a kernel on ±√5."""
+    residuals = np.where(np.abs(residuals) > tolerance, residuals, 0)
     h = rule_of_thumb(residuals, weights, 0.9) or 1.0
     return np.maximum(1 - (residuals / h) ** 2 / 5, 0) * 0.75 / (np.sqrt(5) * h)

@@ -119,6 +119,8 @@ def test_models_that_it_cannot_fit_are_refused():
         pq.InstrumentalQR("y ~ x + d", data)
     with pytest.raises(pq.DataError, match="instruments say nothing about d"):
         pq.InstrumentalQR("y ~ x + [d ~ fixed]", data, "id").fit()
+    with pytest.raises(pq.DataError, match="absorb every endogenous"):
+        pq.InstrumentalQR("y ~ x + [fixed ~ z]", data, "id", drop_absorbed=True).fit()
     with pytest.raises(pq.InferenceError, match="bootstrap"):
         pq.InstrumentalQR(ONE, data, "id").fit().asymptotic()
 

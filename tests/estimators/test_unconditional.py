@@ -34,6 +34,14 @@ def test_it_is_least_squares_of_the_influence_function(panel):
     assert "Pseudo" not in str(fit)
 
 
+def test_a_wild_outcome_is_as_a_mild_one(wages):
+    mild, wild = (
+        pq.UnconditionalQR(WAGES, wages.assign(lwage=wages.lwage.mask(wages.index == 5, y)), "nr")
+        for y in (10, 1e12)
+    )
+    assert_allclose(wild.fit().params, mild.fit().params)
+
+
 def test_it_measures_how_a_shift_in_x_moves_the_quantile():
     rng = np.random.default_rng(0)
     x, u = rng.normal(1, 0.5, 100_000), rng.normal(size=100_000)

@@ -70,3 +70,17 @@ def test_pooling_overstates_the_union_premium(reproduce):
     assert (premium.idxmax(axis=1) == "Pooled").all()
     stated = frame[frame.estimator.isin(["ℓ1", "ℓ2", "Grouped"])]
     assert stated.setting.str.startswith("λ = ").all()
+
+
+def test_moments_agree_to_monte_carlo_error(reproduce):
+    table = pd.read_csv(reproduce("moments") / "paper.csv")
+    assert len(table) == 8
+    assert ((table.bias - table.published_bias).abs() < 3 * table.bias_se).all()
+    assert (table.sd / table.published_sd).between(0.6, 1.5).all()
+
+
+def test_only_shared_effects_stay_biased_where_spreads_differ(reproduce):
+    table = pd.read_csv(reproduce("moments") / "comparison.csv")
+    bias = table.query("case == 'level and spread' and T == 20").set_index("estimator").bias.abs()
+    assert (bias[["Shared effects", "Canay"]] > 0.3).all()
+    assert (bias[["Moments", "Effects by quantile", "Shared, with means"]] < 0.2).all()
