@@ -10,10 +10,16 @@ import numpy as np
 from pqr_cvx.arrays import Array, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.fitting.method import Method
+from pqr_cvx.model.program import Program
 from pqr_cvx.tuning.chains import fit_all
 
 Columns = dict[str, Array]
 WILD = 100  # typical errors. Uncapped, one miscoded outcome would swamp a criterion
+
+
+def room(program: Program) -> int:
+    """How many rows the free effects leave for the slopes to fit."""
+    return len(program.panel.y) - sum(block.size for block in program.free)
 
 
 class Rule(ABC):
@@ -39,7 +45,8 @@ class BIC(Rule):
     their fitted values follow y one for one, and no others follow their own y at all. A small
     seeded perturbation of y and the weights makes the optimum unique, so every solver agrees.
 
-    In a ``wide`` model, df costs log(p) times as much (Lee, Noh and Park 2014).
+    In a ``wide`` model, log(loss) falls without bound as the fit nears an exact one. There df
+    is averaged over the quantiles, costs log(p) times as much, and may take half of the room.
     """
 
     seed: int
@@ -64,9 +71,10 @@ class BIC(Rule):
             exact = np.abs(residuals) < min(3 * fit.tolerance, 2e-5 * size)
             df[k] = panel.copies @ exact.sum(axis=1)
         price, most = np.log(N) / (2 * N), N
-        if self.wide:  # log(loss) falls without bound as the fit nears an exact one
-            price, most = price * np.log(len(panel.terms)), N * len(first.loss.weights) / 2
-            price /= len(first.loss.weights)
+        if self.wide:
+            K = len(first.loss.weights)
+            price *= np.log(len(panel.terms)) / K
+            most = K * (N - room(first.program(panel)) / 2)
         value = np.log(np.maximum(loss, 1e-300) / N) + df * price
         return {"criterion": np.where(df < most, value, np.inf), "loss": loss, "df": df}
 

@@ -11,7 +11,7 @@ from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.program import Program
-from pqr_cvx.tuning.criteria import WILD
+from pqr_cvx.tuning.criteria import WILD, room
 
 POINTS = 25
 
@@ -23,16 +23,10 @@ def checked_lams(lams: object) -> Array:
     return values
 
 
-def is_wide(program: Program) -> bool:
-    """Whether the slopes are penalized, and would otherwise fit (nearly) every row."""
-    room = len(program.panel.y) - sum(block.size for block in program.free)
-    return PARAMS in program.penalized and 2 * len(program.panel.terms) > room
-
-
 def default_grid(method: Method, panel: Panel) -> Array:
     """Zero, then a geometric grid that ends where the fit stops changing.
 
-    A wide model has no use for zero, and its grid starts where the fit is still far from exact.
+    A wide model, whose slopes could fit every row, has no use for zero.
     """
     program = method.program(panel)
     if top := _known_top(program):
@@ -62,7 +56,8 @@ class _Trials:
     """Fits at trial multiples, which trace the fitted values' journey away from the free fit."""
 
     def __init__(self, method: Method, program: Program) -> None:
-        self.method, self.program, self.wide = method, program, is_wide(program)
+        self.method, self.program = method, program
+        self.wide = PARAMS in program.penalized and len(program.panel.terms) >= room(program)
         self.scale = typical_size(program.panel.y - median(program.panel.y))
         self.estimates: dict[float, Estimate] = {}
 
@@ -110,12 +105,14 @@ class _Trials:
     def foot(self, top: float) -> float:
         """The multiple, to a factor of two, below which the loss is as good as the free fit's.
 
-        In a wide model, it is where the fit is well on its way to an exact one.
+        In a wide model, it is where the slopes in use are well on their way to an exact fit.
         """
         free, journey = self.loss(0), self.loss(top) - self.loss(0)
-        allowed = journey / 5 if self.wide else min(journey, abs(free)) / 500
+        allowed = journey / 20 if self.wide else min(journey, abs(free)) / 500
         for lam in top / 2.0 ** np.arange(3, 24):
-            if self.loss(lam) - free <= max(allowed, 1e-6 * self.loss(top)):
+            used = self.estimate(lam).params.any(axis=1).sum()
+            few = self.wide and used < room(self.program) / 2
+            if self.loss(lam) - free <= (0 if few else allowed) + 1e-8 * self.loss(top):
                 break
         return float(lam)
 

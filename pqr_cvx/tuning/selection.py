@@ -8,11 +8,12 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
+from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.tuning import lamarche
 from pqr_cvx.tuning.candidates import Candidates
-from pqr_cvx.tuning.criteria import BIC, Columns, Rule
+from pqr_cvx.tuning.criteria import BIC, Columns, Rule, room
 from pqr_cvx.tuning.folds import SPLITS, CrossValidation
-from pqr_cvx.tuning.grid import default_grid, is_wide
+from pqr_cvx.tuning.grid import default_grid
 
 RULES = ("cv", "bic", "lamarche")
 
@@ -76,7 +77,7 @@ def rule_for(
     if by == "bic":
         if not whole.loss.estimates_quantiles:
             raise DataError(f'The BIC here is for quantiles. For {whole.loss!r}, use by="cv".')
-        return BIC(seed, is_wide(program))
+        return BIC(seed, PARAMS in program.penalized and 2 * len(panel.terms) > room(program))
     if reps is None and program.active and lamarche.has_formula(program):
         return lamarche.Formula()
     return lamarche.BootstrapVariance(100 if reps is None else reps, seed, whole)
