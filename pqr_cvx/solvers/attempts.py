@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from pqr_cvx.errors import SolverError
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import general, looks, structured, wild
@@ -10,6 +12,7 @@ from pqr_cvx.solvers.problem import Answer, Guess, Problem
 from pqr_cvx.solvers.scaling import Scaled
 
 GENERAL = {"clarabel": general.by_clarabel, "highs": general.by_highs}
+NAMES = {"clarabel": "Clarabel", "highs": "HiGHS"}
 NO_OPTIMUM = "Check that the constraints can hold together, and that the penalty is bounded below."
 EXTREME = "Look for miscoded values, and for weights or a λ of extreme size."
 
@@ -22,8 +25,7 @@ def suitable(program: Program, problem: Problem, solver: str) -> list[str]:
     elif len(terms.h):
         takers = ["structured", "clarabel"]
     if solver == "auto":
-        is_linear = not (terms.P.nnz or terms.rows.kappa.any() or problem.pieces.kappa.any())
-        return takers if is_linear else takers[:2]
+        return takers[:2] if _is_quadratic(problem) else takers
     if solver in takers:
         return [solver]
     takes = "piecewise-linear and quadratic terms"
@@ -67,6 +69,11 @@ def _answers(problem: Problem, solver: str, guess: Guess | None) -> Iterator[Ans
     for answer, point in looks.answers(problem, GENERAL[solver]):
         advice = NO_OPTIMUM if point.hopeless else EXTREME
         yield answer
-    if solver == "highs":
-        raise SolverError(f'HiGHS did not certify an optimum. {advice} Or use solver="auto".')
-    raise SolverError(f"Clarabel did not certify an optimum. {advice}")
+    if solver == "highs" and _is_quadratic(problem):
+        advice = 'Its method for quadratic terms is fragile: use solver="auto".'
+    raise SolverError(f"{NAMES[solver]} did not certify an optimum. {advice}")
+
+
+def _is_quadratic(problem: Problem) -> bool:
+    curvatures = problem.terms.P.data, problem.terms.rows.kappa, problem.pieces.kappa
+    return any(map(np.count_nonzero, curvatures))

@@ -19,6 +19,7 @@ GAP = 1e-7  # relative to the objective that the problem would have without outl
 BALANCE = 1e-7  # in each column, relative to the forces on it
 FEASIBLE = 1e-8  # in each constraint, relative to its size
 ROUNDING = 1e-14  # what floating point leaves in a residual, relative to the terms in it
+TYPICAL = 5.0  # the most that a residual counts for, in that objective
 FAR = 1e3  # a residual past which its own slope is a better dual than the solver's
 STEEP = 1e3  # a slope this many times the dual makes a kink as good as a constraint
 TINY = 1e-150  # stands in for κ = 0, so that one formula serves kinks and squares
@@ -33,7 +34,7 @@ class Tally(NamedTuple):
     """What one part of the problem adds to the check."""
 
     value: float
-    size: float  # the value without outliers: no row counts for more than a typical one
+    size: float  # the value without outliers
     gap: float
     balance: Any  # by column
     forces: Any  # by column: the size of what the balance is a sum of. Only a careful tally has it
@@ -80,7 +81,9 @@ def _loss(problem: Problem, answer: Answer, careful: bool) -> Tally:
             u -= np.clip(u, -noise, noise)
         values, gaps, d = _fenchel(u, d, (lo, hi, kappa), careful)
         value, gap = value + _total(values, c), gap + _total(gaps, c)
-        size += _total(np.minimum(np.abs(values, out=values), 1 / len(r), out=values), c)
+        # Under a loss that grows like a square, an outlier does move the optimum in proportion.
+        typical = np.abs(d) * np.where(hi - lo < np.inf, TYPICAL, 1 / TINY)
+        size += _total(np.minimum(np.abs(values, out=values), typical, out=values), c)
         if careful:
             # Outlying rows that cancel must not hide what the others say, unless they can give way.
             ordinary = np.abs(d) * (FAR / (leverage + 1) + 10 * ROUNDING / BALANCE)
@@ -102,19 +105,20 @@ def _rows(problem: Problem, answer: Answer, careful: bool) -> Tally:
     if not len(b):
         return NOTHING
     r, gap = b - A @ answer.z, 0.0
+    extent = 1 + np.abs(b)
     if careful:
-        noise = ROUNDING * (abs(A) @ _believable(problem, answer.z))
-        r -= np.clip(r, -noise, noise)
+        extent += abs(A) @ _believable(problem, answer.z)
+        r -= np.clip(r, -ROUNDING * extent, ROUNDING * extent)
     side = np.where(r > 0, hi, -lo)
     if side.max() > STEEP:
         # A constraint holds to within its slack, and a steep kink to a thousandth of that.
-        slack = np.where(side < np.inf, FEASIBLE / 1e3, FEASIBLE) * (1 + np.abs(b))
+        slack = np.where(side < np.inf, FEASIBLE / 1e3, FEASIBLE) * extent
         held = (np.abs(r) <= slack) & (side > STEEP * (1 + np.abs(d))) & (kappa == 0)
         gap, r = float(np.abs(d * r) @ held), np.where(held, 0.0, r)
     values, gaps, d = _fenchel(r, d, (lo, hi, kappa), careful)
     return Tally(
         value=float(values.sum()),
-        size=float(np.minimum(np.abs(values), 1).sum()),
+        size=float(np.minimum(np.abs(values), TYPICAL * np.abs(d)).sum()),
         gap=gap + float(gaps.sum()),
         balance=_transposed_times(A, -d),
         forces=np.abs(d) @ abs(A) if careful else 0.0,
@@ -131,8 +135,9 @@ def _rest(problem: Problem, answer: Answer, careful: bool) -> Tally:
     if len(y):
         slack = terms.h - terms.G @ z
         dual = cones.from_dual(terms.cones) @ y if terms.cones.other else y
-        inside = all(cones.contain(terms.cones, point, FEASIBLE) for point in (slack, dual))
-        gap = max(abs(slack @ y) - ROUNDING * np.abs(slack) @ np.abs(y), 0.0) if inside else np.inf
+        inside = all(cones.contain(terms.cones, point, 10 * FEASIBLE) for point in (slack, dual))
+        gap = float(np.abs(cones.totals(terms.cones, slack * y)).sum()) if inside else np.inf
+        gap -= min(ROUNDING * np.abs(slack) @ np.abs(y), gap)
         balance = balance + _transposed_times(terms.G, y)
     forces: Any = 0.0
     if careful:

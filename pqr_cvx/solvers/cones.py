@@ -66,6 +66,12 @@ def sizes(cones: Cones) -> Array:
     return np.concatenate([cones.second_order, *other])
 
 
+def totals(cones: Cones, values: Array) -> Array:
+    """Each cone's sum of its rows' values."""
+    lengths = sizes(cones)
+    return np.add.reduceat(values, np.cumsum(lengths) - lengths)
+
+
 def centre(cones: Cones) -> Array:
     """A point well inside all the cones."""
     point = np.zeros(cones.second_order.sum())

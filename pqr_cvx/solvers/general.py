@@ -1,10 +1,4 @@
-"""Clarabel and HiGHS. Both are given the dual, in which every kind of row is one bounded variable:
-
-    minimise  -b'd + κ d² / 2 + h'y + z'Pz / 2
-    such that  A'd - G'y - Pz = q,   lo <= d <= hi,   y in the dual cones
-
-The loss's rows are among those of A here, and z is the multiplier of the equations.
-"""
+"""Clarabel and HiGHS: the only module that calls them."""
 
 import signal
 import threading
@@ -18,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.solvers import cones
+from pqr_cvx.solvers import forms
 from pqr_cvx.solvers.problem import Cones, Terms
 
 
@@ -42,41 +36,44 @@ class Point(NamedTuple):
     z: Array
     d: Array
     y: Array
-    status: str
     hopeless: bool
 
 
 def by_clarabel(terms: Terms, effort: int) -> Point:
-    """The dual's solution. Each ``effort``, from zero, has slower and surer settings."""
-    equations, cost, curvature = _dual(terms)
-    (n, size), (_, lo, hi, _) = equations.shape, terms.rows
-    upper, lower = np.flatnonzero(hi < np.inf), np.flatnonzero(lo > -np.inf)
-    eye = sparse.eye_array(size, format="csr")
-    matrices = [equations, eye[upper], -eye[lower]]
-    if len(terms.h):
-        matrices.append(-cones.from_dual(terms.cones) @ eye[len(lo) : len(lo) + len(terms.h)])
-    bounds = np.concatenate([terms.q, hi[upper], -lo[lower], np.zeros(len(terms.h))])
-    kinds = [clarabel.ZeroConeT(n), clarabel.NonnegativeConeT(len(upper) + len(lower))]
-    refine, step, tolerance, ridge = CLARABEL_EFFORTS[min(effort, len(CLARABEL_EFFORTS) - 1)]
+    """Each ``effort``, from zero, has slower and surer settings.
+
+    Without cones the dual is the quicker form. With them the primal is tried first.
+    """
+    is_primal = effort < len(CLARABEL_EFFORTS) if len(terms.h) else effort > len(CLARABEL_EFFORTS)
+    form = forms.primal(terms) if is_primal else forms.dual(terms)
+    upper, lower = np.flatnonzero(form.upper < np.inf), np.flatnonzero(form.lower > -np.inf)
+    eye, bounds = sparse.eye_array(len(form.c), format="csr"), len(upper) + len(lower)
+    kinds = [
+        clarabel.NonnegativeConeT(bounds),
+        clarabel.ZeroConeT(form.equations),
+        clarabel.NonnegativeConeT(len(form.b) - form.equations - len(terms.h)),
+        *_clarabel_cones(terms.cones),
+    ]
+    chosen = CLARABEL_EFFORTS[effort % len(CLARABEL_EFFORTS)]
     settings = clarabel.DefaultSettings()
     settings.verbose, settings.max_threads = False, 1
-    settings.iterative_refinement_enable = refine or len(terms.h) > 0
-    settings.max_step_fraction, settings.static_regularization_constant = step, ridge
+    settings.iterative_refinement_enable = chosen.refine or len(terms.h) > 0
+    settings.max_step_fraction, settings.static_regularization_constant = chosen.step, chosen.ridge
+    tolerance = chosen.tolerance * (10 if len(terms.h) else 1)  # cones close the gap more slowly
     settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = tolerance
     solver = clarabel.DefaultSolver(
-        sparse.triu(curvature, format="csc"),
-        cost,
-        sparse.vstack(matrices, "csr").tocsc(),
-        bounds,
-        kinds + _clarabel_cones(terms.cones),
+        sparse.triu(form.P, format="csc"),
+        form.c,
+        sparse.vstack([eye[upper], -eye[lower], form.A], "csr").tocsc(),
+        np.concatenate([form.upper[upper], -form.lower[lower], form.b]),
+        kinds,
         settings,
     )
     with _interruptible() as interrupted:
         solver.set_termination_callback(lambda _: interrupted())
         solution = solver.solve()
-    d, y, _ = np.split(np.array(solution.x), [len(lo), len(lo) + len(terms.h)])
-    status = str(solution.status)
-    return Point(np.array(solution.z[:n]), d, y, status, hopeless="Infeasible" in status)
+    found = form.read(np.array(solution.x), np.array(solution.z)[bounds:])
+    return Point(*found, hopeless="Infeasible" in str(solution.status))
 
 
 def _clarabel_cones(stated: Cones) -> list[Any]:
@@ -95,27 +92,30 @@ def _clarabel_cones(stated: Cones) -> list[Any]:
 
 
 def by_highs(terms: Terms, effort: int) -> Point:
-    """The dual's solution, at a vertex if it is linear. Later efforts use the simplex method."""
-    equations, cost, curvature = _dual(terms)
-    (n, size), (_, lo, hi, _) = equations.shape, terms.rows
+    """A linear program goes as its dual, which is several times quicker, and ends at a vertex.
+
+    Later efforts use the simplex method. For a quadratic program they take turns at the two forms.
+    """
+    is_quadratic = bool(terms.P.nnz or terms.rows.kappa.any())
+    form = forms.primal(terms) if is_quadratic and effort % 2 else forms.dual(terms)
     highs, model = highspy.Highs(), highspy.HighsModel()
-    lp, free = model.lp_, np.full(size - len(lo), np.inf)
-    lp.num_row_, lp.num_col_, lp.col_cost_ = n, size, cost
-    lp.col_lower_, lp.col_upper_ = np.r_[lo, -free], np.r_[hi, free]
-    lp.row_lower_ = lp.row_upper_ = terms.q
-    _store(equations.tocsc(), lp.a_matrix_)
-    tolerance = 1e-7 if curvature.nnz else 1e-9
+    lp, (n, size) = model.lp_, form.A.shape
+    lp.num_row_, lp.num_col_, lp.col_cost_ = n, size, form.c
+    lp.col_lower_, lp.col_upper_ = form.lower, form.upper
+    lp.row_lower_, lp.row_upper_ = np.where(np.arange(n) < form.equations, form.b, -np.inf), form.b
+    _store(form.A.tocsc(), lp.a_matrix_)
+    tolerance = 1e-7 if is_quadratic else 1e-9
     options: dict[str, Any] = {
         "output_flag": False,
         "primal_feasibility_tolerance": tolerance,
         "dual_feasibility_tolerance": tolerance,
         "small_matrix_value": 1e-12,
     }
-    if curvature.nnz:
+    if is_quadratic:
         model.hessian_.dim_, model.hessian_.format_ = size, highspy.HessianFormat.kTriangular
-        _store(sparse.tril(curvature, format="csc"), model.hessian_)
+        _store(sparse.tril(form.P, format="csc"), model.hessian_)
         options["qp_iteration_limit"] = 20 * (n + size)  # its active-set method can cycle
-        options["qp_regularization_value"] = 1e-10 if effort % 2 == 0 else 1e-7
+        options["qp_regularization_value"] = 1e-8 if effort else 1e-7
     else:
         options["solver"] = "simplex" if effort > 1 else "ipx"
     for name, value in options.items():
@@ -126,27 +126,15 @@ def by_highs(terms: Terms, effort: int) -> Point:
             callback.subscribe(lambda event: event.interrupt(interrupted()))
         highs.run()
     solution, status = highs.getSolution(), highs.getModelStatus().name[1:]
-    z, x = -np.array(solution.row_dual), np.array(solution.col_value)
-    if (len(z), len(x)) != (n, size):
-        z, x = np.full(n, np.nan), np.full(size, np.nan)
+    x, multipliers = np.array(solution.col_value), -np.array(solution.row_dual)
+    if (len(x), len(multipliers)) != (size, n):
+        x, multipliers = np.full(size, np.nan), np.full(n, np.nan)
     hopeless = "Infeasible" in status or "Unbounded" in status
-    return Point(z, x[: len(lo)], np.zeros(0), status, hopeless)
+    return Point(*form.read(x, multipliers), hopeless=hopeless)
 
 
 def _store(matrix: sparse.csc_array, target: Any) -> None:
     target.start_, target.index_, target.value_ = matrix.indptr, matrix.indices, matrix.data
-
-
-def _dual(terms: Terms) -> tuple[Any, Array, Any]:
-    """The equations, the linear cost and the quadratic one, in d, y and the z that P involves."""
-    curved = np.flatnonzero(np.diff(terms.P.indptr))
-    equations = sparse.vstack([terms.A, -terms.G, -terms.P[curved]], "csr").T
-    cost = np.concatenate([-terms.rows.b, terms.h, np.zeros(len(curved))])
-    curvature = sparse.diags_array(np.r_[terms.rows.kappa, np.zeros(len(terms.h))], format="csr")
-    if len(curved):
-        curvature = sparse.block_diag([curvature, terms.P[curved][:, curved]], "csr")
-    curvature.eliminate_zeros()
-    return equations, cost, curvature
 
 
 @contextmanager

@@ -1,0 +1,94 @@
+"""Terms in the standard form of a general solver: as they are, or as their dual."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.solvers import cones
+from pqr_cvx.solvers.problem import Terms
+
+
+class Form(NamedTuple):
+    """Minimise x'Px / 2 + c'x, with lower <= x <= upper, and b - Ax zero in its first ``equations``
+    rows, then nonnegative, then in the terms' cones.
+
+    ``read`` takes x and the multipliers of A's rows, and gives the terms' z, d and y.
+    """
+
+    P: Any
+    c: Array
+    A: sparse.csr_array
+    b: Array
+    equations: int
+    lower: Array
+    upper: Array
+    read: Callable[[Array, Array], tuple[Array, Array, Array]]
+
+
+def dual(terms: Terms) -> Form:
+    """Every kind of row is one bounded variable d, and z is the multiplier of the equations:
+
+    minimise  -b'd + κ d² / 2 + h'y + z'Pz / 2,   where A'd - G'y - Pz = q
+    """
+    (b, lo, hi, kappa), n, m = terms.rows, len(terms.q), len(terms.h)
+    curved = np.flatnonzero(np.diff(terms.P.indptr))
+    A = sparse.vstack([terms.A, -terms.G, -terms.P[curved]], "csr").T.tocsr()
+    if m:
+        in_cones = cones.from_dual(terms.cones) @ sparse.eye_array(m, A.shape[1], k=len(b))
+        A = sparse.vstack([A, -in_cones], "csr")
+    P = sparse.diags_array(np.r_[kappa, np.zeros(m)], format="csr")
+    if len(curved):
+        P = sparse.block_diag([P, terms.P[curved][:, curved]], "csr")
+    P.eliminate_zeros()
+    free = np.full(m + len(curved), np.inf)
+    return Form(
+        P=P,
+        c=np.concatenate([-b, terms.h, np.zeros(len(curved))]),
+        A=A,
+        b=np.r_[terms.q, np.zeros(m)],
+        equations=n,
+        lower=np.r_[lo, -free],
+        upper=np.r_[hi, free],
+        read=lambda x, multipliers: (multipliers[:n], x[: len(b)], x[len(b) : len(b) + m]),
+    )
+
+
+def primal(terms: Terms) -> Form:
+    """x is z, then a w for each row with κ, then a t for each with a finite box. With e = r - w,
+
+        f(r) = min of w² / 2κ + hi e + (hi - lo) t,   where t >= 0 and e + t >= 0.
+
+    If lo is infinite there is no t. If only hi is, the row is mirrored. If both are, e = 0.
+    """
+    (b, lo, hi, kappa), n = terms.rows, len(terms.q)
+    is_equation, is_boxed = np.isinf(lo) & np.isinf(hi), np.isfinite(hi - lo)
+    sign = np.where(np.isinf(hi), -1.0, 1.0)
+    slope = np.select([is_equation, np.isinf(hi)], [0.0, lo], hi)
+    eye = sparse.eye_array(len(b), format="csr")
+    A = sparse.hstack([terms.A, eye[:, kappa > 0], -eye[:, is_boxed]], "csr")
+    width, squares = A.shape[1], 1 / kappa[kappa > 0]
+    c = np.r_[terms.q - slope @ terms.A, -slope[kappa > 0], (hi - lo)[is_boxed]]
+    own = sparse.diags_array(np.r_[squares, np.zeros(is_boxed.sum())])
+    P = sparse.block_diag([terms.P, own], "csr") if width > n else terms.P
+    P.eliminate_zeros()
+    G = sparse.csr_array((terms.G.data, terms.G.indices, terms.G.indptr), (len(terms.h), width))
+    order = np.argsort(~is_equation, kind="stable")
+
+    def read(x: Array, multipliers: Array) -> tuple[Array, Array, Array]:
+        d = slope.copy()
+        d[order] -= sign[order] * multipliers[: len(b)]
+        return x[:n], d, multipliers[len(b) :]
+
+    return Form(
+        P=P,
+        c=c,
+        A=sparse.vstack([(sparse.diags_array(sign) @ A)[order], G], "csr"),
+        b=np.r_[(sign * b)[order], terms.h],
+        equations=int(is_equation.sum()),
+        lower=np.r_[np.full(n + len(squares), -np.inf), np.zeros(is_boxed.sum())],
+        upper=np.full(width, np.inf),
+        read=read,
+    )
