@@ -60,7 +60,9 @@ def by_clarabel(terms: Terms, effort: int) -> Point:
     settings.iterative_refinement_enable = chosen.refine or len(terms.h) > 0
     settings.max_step_fraction, settings.static_regularization_constant = chosen.step, chosen.ridge
     tolerance = chosen.tolerance * (10 if len(terms.h) else 1)  # cones close the gap more slowly
-    settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = tolerance
+    settings.tol_gap_abs = settings.tol_gap_rel = tolerance
+    # A slight infeasibility is worth much under a huge λ.
+    settings.tol_feas = max(tolerance / np.abs(terms.q).max(initial=1.0), 1e-14)
     solver = clarabel.DefaultSolver(
         sparse.triu(form.P, format="csc"),
         form.c,
