@@ -63,19 +63,14 @@ def reach(program: Program, block: str) -> Reach:
 
 def _prepared(program: Program, start: Solution | None) -> Prepared:
     """The scaled data and the compiled terms, taken from the start wherever they are the same."""
-    if start is not None and _same_data(program, start.program):
-        if _same_terms(program, start.program):
-            return start.prepared
-        scaled = start.prepared.scaled
-    else:
-        scaled = Scaled.of(program)
+    scaled = Scaled.of(program)
+    if (
+        start is not None
+        and start.prepared.scaled is scaled
+        and _same_terms(program, start.program)
+    ):
+        return start.prepared
     return Prepared(scaled, *compiled(program, scaled))
-
-
-def _same_data(one: Program, other: Program) -> bool:
-    """Whether two programs have the same loss, blocks and rows, whatever the rows' weights."""
-    same_rows = (one.panel.base or one.panel) is (other.panel.base or other.panel)
-    return same_rows and one.loss is other.loss and one.layout.shapes == other.layout.shapes
 
 
 def _same_terms(one: Program, other: Program) -> bool:

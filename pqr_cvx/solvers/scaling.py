@@ -36,6 +36,16 @@ class Scaled:
 
     @classmethod
     def of(cls, program: Program) -> "Scaled":
+        """The same object for one loss and set of blocks, on a panel and any reweighting of it."""
+        memo, shapes = (program.panel.base or program.panel).memo, program.layout.shapes
+        loss, known, scaled = memo.get("scaled", (None, None, None))
+        if loss is not program.loss or known != shapes:
+            scaled = cls._anew(program)
+            memo["scaled"] = program.loss, shapes, scaled
+        return scaled
+
+    @classmethod
+    def _anew(cls, program: Program) -> "Scaled":
         panel, loss = program.panel, program.loss
         centre = median(panel.y) if panel.source.intercept else 0.0
         y = panel.y - centre
@@ -95,7 +105,7 @@ def _scaled_loss(loss: Loss, scale: float) -> tuple[float, int, Pieces]:
     if loss.pieces is None:
         none = np.zeros((len(loss.weights), 0))
         return unit, 2, Pieces(none, none, none, none, np.zeros(len(none)))
-    knot, lo, hi, kappa, constant = loss.pieces
+    knot, lo, hi, kappa, constant = map(np.ascontiguousarray, loss.pieces)
     degree = 1 if np.isfinite(hi - lo).all() else 2
     # A quantile with no weight keeps a trace of one, so that an infinite side stays defined.
     slope = np.maximum(loss.weights[:, None], 1e-100) * (scale / unit)

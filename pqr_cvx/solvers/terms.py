@@ -134,11 +134,8 @@ def compiled(program: Program, scaled: Scaled) -> tuple[Compiled, list[str | Non
         constraints = program.restrict(v)
         seen = {variable.id: variable for variable in variables.values()}
         key = [shapes, unit, *scaled.slope_sizes.values(), fingerprint([costs, constraints], seen)]
-        on_params = any(
-            variable is variables[PARAMS]
-            for node in costs + constraints
-            for variable in node.variables()
-        )
+        on_params = PARAMS in program.penalized or program.loss.pieces is None
+        on_params |= any(x is variables[PARAMS] for node in constraints for x in node.variables())
         if on_params:
             key.append(fingerprint([scaled.basis, scaled.centre], seen))
         own = list(seen.values())[len(variables) :]

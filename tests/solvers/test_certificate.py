@@ -1,5 +1,7 @@
 """The certificate rejects answers that are slightly wrong, whatever a solver says of them."""
 
+from dataclasses import replace
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -55,3 +57,18 @@ def test_the_optimum_of_another_problem_is_not_passed_on(panel, monkeypatch):
     with pytest.raises(pq.SolverError, match="did not certify"):
         solve(tight, "structured")
     assert solve(tight).values["params"][2, 0] == pytest.approx(0, abs=1e-19)
+
+
+def test_broken_constraints_do_not_cancel(panel):
+    def program(sign):
+        def bounds(v):
+            return [v.coef("x") >= sign * 1e5, v.coef("x") <= -sign * 1e5]
+
+        return program_of("y ~ x", panel, [0.5], None, bounds)
+
+    solution = solve(program(-1))
+    terms = solution.problem.terms
+    crossed = replace(terms, rows=terms.rows._replace(b=-terms.rows.b))
+    assert not certify(replace(solution.problem, terms=crossed), solution.answer)
+    with pytest.raises(pq.SolverError):
+        solve(program(1))
