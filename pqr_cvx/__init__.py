@@ -38,7 +38,7 @@ from pqr_cvx.model.penalties import (
 )
 from pqr_cvx.model.program import Variables
 from pqr_cvx.report.tables import Table
-from pqr_cvx.results.compare import plot, table
+from pqr_cvx.results.compare import plot, plot_coefficients, table
 from pqr_cvx.results.grouped import GroupedResult
 from pqr_cvx.results.instrumental import InstrumentalResult
 from pqr_cvx.results.location_scale import LocationScaleResult
@@ -94,6 +94,7 @@ __all__ = [
     "Variables",
     "datasets",
     "plot",
+    "plot_coefficients",
     "simulate",
     "table",
 ]

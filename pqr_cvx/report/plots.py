@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 # Okabe and Ito's colour-blind-safe palette, with line styles that survive a grey print.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", "-.", ":")
-MARKERS = "os^Dv<>"
+MARKERS = "os^Dv<>PX"
 MOST_LINES = 1000  # more effects than this are thinned to evenly spaced ranks
 
 
@@ -26,11 +26,15 @@ def style(k: int) -> dict[str, Any]:
     return {"color": COLOURS[k % len(COLOURS)], "linestyle": DASHES[k % len(DASHES)]}
 
 
-def axes(ax: "Axes | None", xlabel: str, ylabel: str) -> "Axes":
+def marker(k: int) -> str:
+    return MARKERS[k % len(MARKERS)]
+
+
+def axes(ax: "Axes | None", xlabel: str, ylabel: str, size: tuple[float, float] = (6, 4)) -> "Axes":
     if ax is None:
         import matplotlib.pyplot as plt  # slow to import, and most fits are never plotted
 
-        ax = plt.subplots(figsize=(6, 4), layout="constrained")[1]
+        ax = plt.subplots(figsize=size, layout="constrained")[1]
         ax.spines[["top", "right"]].set_visible(False)
     ax.set(xlabel=text(xlabel), ylabel=text(ylabel))
     return ax
@@ -61,21 +65,20 @@ def process(frames: Mapping[str, pd.DataFrame], term: str, ax: "Axes | None") ->
         if frame["quantile"].iloc[0] == "mean":
             row = frame.iloc[0]
             ax.axhline(row.estimate, color="0.25", linestyle=DASHES[k % 4], lw=1, label=text(name))
-            if banded:
+            if banded and not np.isnan(row.conf_low):
                 ax.axhspan(row.conf_low, row.conf_high, color="0.5", alpha=0.12, lw=0)
             continue
         frame = frame.sort_values("quantile")
         taus, look = frame["quantile"].to_numpy(float), style(k)
         if len(taus) == 1:  # side by side, or one fit's interval would hide another's
             taus = taus + 0.015 * (k - (len(frames) - 1) / 2)
-        marker = MARKERS[k % len(MARKERS)]
-        ax.plot(taus, frame.estimate, marker=marker, markersize=4, label=text(name), **look)
+        ax.plot(taus, frame.estimate, marker=marker(k), markersize=4, label=text(name), **look)
         if banded and len(taus) > 1:
             ax.fill_between(
                 taus, frame.conf_low, frame.conf_high, color=look["color"], alpha=0.15, lw=0
             )
-        elif banded:
-            ax.vlines(taus, frame.conf_low, frame.conf_high, color=look["color"])
+        if banded and (alone := _alone(frame.conf_low.notna().to_numpy())).any():
+            ax.vlines(taus[alone], frame.conf_low[alone], frame.conf_high[alone], look["color"])
     if 0 < len(ticks) <= 9:
         ax.set_xticks(ticks, [f"{tau:g}" for tau in ticks])
     if len(ticks) == 1:
@@ -83,6 +86,12 @@ def process(frames: Mapping[str, pd.DataFrame], term: str, ax: "Axes | None") ->
     if len(frames) > 1:
         legend(ax)
     return ax
+
+
+def _alone(known: Any) -> Any:
+    """Which intervals have no neighbour to form a band with."""
+    padded = np.pad(known, 1)
+    return known & ~padded[:-2] & ~padded[2:]
 
 
 def by_quantile(values: pd.DataFrame, x: Any, xlabel: str, term: str, ax: "Axes | None") -> "Axes":

@@ -1,68 +1,63 @@
-"""One table of text cells, rendered as plain text, HTML, Markdown or LaTeX."""
+"""One table of text cells, rendered as plain text, HTML, Markdown, LaTeX or CSV."""
 
+import csv
 import html
+import io
 import itertools
-import re
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pqr_cvx import arguments
+from pqr_cvx.report import markup
 
 STARS = {0.01: "***", 0.05: "**", 0.1: "*"}
 STAR_NOTE = "* p < 0.1, ** p < 0.05, *** p < 0.01."
-LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-    "\n": " ",
-    "²": r"\textsuperscript{2}",
-    "−": "$-$",
-}
-# pdflatex reads accented letters, but neither Greek nor mathematical signs.
-SYMBOLS = {
-    "αβγδεζηθικλμ": "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu",
-    "νξπρστυφχψω": "nu xi pi rho sigma tau upsilon phi chi psi omega",
-    "ΓΔΘΛΞΠΣΦΨΩ": "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega",
-    "ℓ≤≥≠≈∞": "ell leq geq neq approx infty",
-}
-for _signs, _names in SYMBOLS.items():
-    LATEX |= {sign: f"$\\{name}$" for sign, name in zip(_signs, _names.split(), strict=True)}
-LATEX |= {chr(ord("₀") + k): f"$_{k}$" for k in range(10)}
-NUMBER = re.compile(r"(\(?)(-?)(\d+\.\d+|\d+)(?:e([-+]\d+))?(\)?)(\**)")
+NOTE_WIDTH = 88  # characters of a LaTeX note that fit on a line of an ordinary page
+
+Row = Sequence[str | None]  # None extends the cell to its left
+
+
+class Cell(NamedTuple):
+    text: str
+    start: int
+    width: int
+
+
+def _cells(row: Row) -> list[Cell]:
+    texts = {k: text for k, text in enumerate(row) if text is not None}
+    return [Cell(texts[k], k, end - k) for k, end in itertools.pairwise([*texts, len(row)])]
+
+
+def _merged(row: Row) -> Row:
+    """With each run of equal cells as one."""
+    return [None if k and text == row[k - 1] else text for k, text in enumerate(row)]
+
+
+def _is_heading(row: Row) -> bool:
+    """Whether the first cell is extended, as a panel's title is."""
+    return len(row) > 1 and row[1] is None
+
+
+def _unmerged(row: Row) -> list[str]:
+    """For formats without merged cells. A value is repeated under each column that it covers."""
+    if _is_heading(row):
+        return [text or "" for text in row]
+    return [cell.text for cell in _cells(row) for _ in range(cell.width)]
 
 
 def number(value: float, digits: int = 4) -> str:
     """Fixed decimals, or scientific notation where those would hide the value."""
-    arguments.count("digits", digits, 0)
-    if np.isnan(value):
+    if math.isnan(value):
         return "NaN"
-    return (
-        f"{value:.{digits}f}" if value == 0 or 10.0**-digits <= abs(value) < 1e9 else f"{value:.2e}"
-    )
-
-
-def _latex(cell: str) -> str:
-    if found := NUMBER.fullmatch(cell):
-        before, minus, digits, exponent, after, stars = found.groups()
-        # Signs and stars hang outside the number, which keeps centred decimals in line.
-        minus = minus and ("$-$" if before else r"\llap{$-$}")
-        power = rf"$\times 10^{{{int(exponent)}}}$" if exponent else ""
-        return before + minus + digits + power + after + (stars and rf"\rlap{{$^{{{stars}}}$}}")
-    return "".join(LATEX.get(c, c) for c in cell)
-
-
-def _markdown(cell: str) -> str:
-    return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", html.escape(cell, quote=False)).replace("\n", " ")
+    if value == 0 or 10.0**-digits <= abs(value) < 1e9:
+        return f"{value + 0.0:.{digits}f}"
+    return f"{value:.2e}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,110 +72,127 @@ class Table:
     """
 
     header: Sequence[Sequence[str]]  # equal neighbours in all but the last row are merged
-    body: Sequence[Sequence[str]]
-    footer: Sequence[Sequence[str]] = ()
+    body: Sequence[Row]
+    footer: Sequence[Row] = ()
     notes: Sequence[str] = ()
     title: str = ""
     facts: Sequence[tuple[str, str]] = ()  # label and value, shown above the table
 
     @classmethod
-    def from_frame(cls, frame: pd.DataFrame, digits: int = 4, notes: Sequence[str] = ()) -> "Table":
-        """A frame's columns, without its index, as a table. Missing values are blank."""
+    def from_frame(
+        cls, frame: pd.DataFrame, digits: int | None = 4, notes: Sequence[str] = ()
+    ) -> "Table":
+        """A frame's columns, without its index, as a table. Missing values are blank.
 
-        def cell(value: object) -> str:
-            if isinstance(value, float):
-                return "" if np.isnan(value) else number(value, digits)
+        ``digits=None`` keeps every digit.
+        """
+        if digits is not None:
+            arguments.count("digits", digits, 0)
+
+        def cell(value: Any) -> str:
+            if pd.isna(value) is True:
+                return ""
+            if isinstance(value, float | np.floating) and digits is not None:
+                return number(float(value), digits)
             return str(value)
 
-        body = [[cell(value) for value in row] for row in frame.itertuples(index=False)]
-        return cls([[str(name) for name in frame.columns]], body, notes=notes)
+        levels = (frame.columns.get_level_values(k) for k in range(frame.columns.nlevels))
+        header = [[str(name) for name in level] for level in levels]
+        body = [[cell(value) for value in row] for row in frame.itertuples(index=False, name=None)]
+        return cls(header, body, notes=[notes] if isinstance(notes, str) else notes)
 
-    def _spans(self) -> list[list[tuple[str, int]]]:
-        upper = [[(k, len([*g])) for k, g in itertools.groupby(row)] for row in self.header[:-1]]
-        return [*upper, [(cell, 1) for cell in self.header[-1]]]
+    @property
+    def _head(self) -> list[Row]:
+        return [*map(_merged, self.header[:-1]), self.header[-1]]
 
+    @property
+    def _sections(self) -> list[list[Row]]:
+        """The rows below the header, as rules part them: each panel, and then the footer."""
+        sections: list[list[Row]] = [[]]
+        for row in self.body:
+            if _is_heading(row):
+                sections.append([])
+            sections[-1].append(row)
+        return [section for section in (*sections, list(self.footer)) if section]
+
+    @property
+    def _flat(self) -> list[list[str]]:
+        """One row of header, and then the others, with nothing merged."""
+        header = [", ".join(filter(None, column)) for column in zip(*self.header, strict=True)]
+        return [header, *map(_unmerged, (*self.body, *self.footer))]
+
+    @property
     def _preamble(self) -> list[str]:
         return [line for line in (self.title, *(f"{k}: {v}" for k, v in self.facts)) if line]
 
     def to_text(self) -> str:
         """Plain text, with the decimals in line."""
-
-        def padded(row: Sequence[str]) -> list[str]:  # room for stars keeps the decimals in line
-            ends = [len(c) - len(c.rstrip("*)")) for c in row]
-            return [row[0], *(c + " " * (3 - e) for c, e in zip(row[1:], ends[1:], strict=True))]
-
-        header = [[c for text, n in row for c in [text, *[""] * (n - 1)]] for row in self._spans()]
-        blocks = [[*map(padded, block)] for block in (header, self.body, self.footer) if block]
-        widths = [max(map(len, column)) for column in zip(*itertools.chain(*blocks), strict=True)]
+        sections = [[*map(_text_cells, rows)] for rows in (self._head, *self._sections)]
+        widths = _widths([cell for rows in sections for row in rows for cell in row])
         rule = "-" * (sum(widths) + len(widths) - 1)
         pad = max((len(label) for label, _ in self.facts), default=0)
-        lines = [self.title] * bool(self.title) + [f"{k:<{pad}}  {v}" for k, v in self.facts]
-        for block in blocks:
+        lines = [self.title] if self.title else []
+        lines += [f"{label:<{pad}}  {value}" for label, value in self.facts]
+        for rows in sections:
             lines.append(rule)
-            for row in block:
-                cells = [c.rjust(w) for c, w in zip(row[1:], widths[1:], strict=True)]
-                lines.append(" ".join([row[0].ljust(widths[0]), *cells]).rstrip())
+            lines += [" ".join(_aligned(cell, widths) for cell in row).rstrip() for row in rows]
         return "\n".join([*lines, rule, *self.notes])
 
     def to_html(self) -> str:
         """An HTML ``table``, between its title and its notes."""
 
-        def row(cells: Sequence[tuple[str, int]], tag: str) -> str:
-            align = ["left"] + ["center"] * len(cells)
-            tags = (
-                f'<{tag} colspan="{n}" style="text-align:{a}">{html.escape(text)}</{tag}>'
-                for (text, n), a in zip(cells, align, strict=False)
-            )
-            return f"<tr>{''.join(tags)}</tr>\n"
+        def part(name: str, rows: Sequence[Row], tag: str, style: str = "") -> str:
+            return f"<{name}{style}>\n{''.join(_html_row(row, tag) for row in rows)}</{name}>\n"
 
         def paragraph(lines: Sequence[str]) -> str:
             return f"<p>{'<br>'.join(map(html.escape, lines))}</p>\n" if lines else ""
 
-        head = "".join(row(cells, "th") for cells in self._spans())
-        body, foot = (
-            "".join(row([(c, 1) for c in r], "td") for r in b) for b in (self.body, self.footer)
-        )
-        table = (
-            f"<table>\n<thead>\n{head}</thead>\n<tbody>\n{body}</tbody>\n"
-            f'<tfoot style="border-top:1px solid">\n{foot}</tfoot>\n</table>\n'
-        )
-        return paragraph(self._preamble()) + table + paragraph(self.notes)
+        table = part("thead", self._head, "th") + part("tbody", self.body, "td")
+        table += part("tfoot", self.footer, "td", ' style="border-top:1px solid"')
+        return f"{paragraph(self._preamble)}<table>\n{table}</table>\n{paragraph(self.notes)}"
 
     def to_markdown(self) -> str:
         """A pipe table, between its title and its notes."""
-        header = [", ".join(filter(None, column)) for column in zip(*self.header, strict=True)]
-        rows = [[*map(_markdown, row)] for row in (header, *self.body, *self.footer)]
-        rows.insert(1, [":--"] + ["--:"] * (len(header) - 1))
-        table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-        return "\n\n".join([*map(_markdown, self._preamble()), table, *map(_markdown, self.notes)])
+        header, *rows = [[*map(markup.markdown, row)] for row in self._flat]
+        for row, stated in zip(rows, self.body, strict=False):
+            if _is_heading(stated):
+                row[0] = f"**{row[0].strip()}**"
+        alignment = [":--"] + ["--:"] * (len(header) - 1)
+        table = "\n".join(f"| {' | '.join(row)} |" for row in (header, alignment, *rows))
+        above, below = (map(markup.markdown_paragraph, p) for p in (self._preamble, self.notes))
+        return "\n\n".join([*above, table, *below])
+
+    def to_csv(self) -> str:
+        """The cells as CSV, without the notes. No cell can run as a spreadsheet's formula."""
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(
+            map(markup.spreadsheet, r) for r in self._flat
+        )
+        return text.getvalue()
 
     def to_latex(self) -> str:
         """A booktabs ``tabular``, to be placed inside your own ``table`` environment."""
         width = len(self.header[0])
+        starred = any(text and text.endswith("*") for row in self.body for text in row[1:])
+        column = r"c@{\hspace{1.5em}}" if starred else "c"
 
-        def wide(lines: Sequence[str]) -> list[str]:
-            parts = [part for line in lines for part in textwrap.wrap(line, 12 * width + 20)]
-            return [rf"\multicolumn{{{width}}}{{l}}{{\footnotesize {_latex(p)}}} \\" for p in parts]
+        def small_print(lines: Sequence[str]) -> list[str]:
+            length = min(12 * width + 30, NOTE_WIDTH)
+            parts = [markup.latex(part) for line in lines for part in textwrap.wrap(line, length)]
+            return [rf"\multicolumn{{{width}}}{{l}}{{\footnotesize {p}}} \\[-0.4ex]" for p in parts]
 
-        starred = any(cell.endswith("*") for row in self.body for cell in row[1:])
-        column = r"c@{\hspace{2.2em}}" if starred else "c"
-        lines = [
-            rf"\begin{{tabular}}{{l{column * (width - 1)}}}",
-            *wide(self._preamble()),
-            r"\toprule",
-        ]
-        for spans in self._spans()[:-1]:
-            cells = [rf"\multicolumn{{{n}}}{{{column}}}{{{_latex(text)}}}" for text, n in spans]
-            ends = itertools.accumulate(n for _, n in spans)
-            rules = [
-                rf"\cmidrule(lr){{{end - n + 1}-{end}}}"
-                for (text, n), end in zip(spans, ends, strict=True)
-                if text
-            ]
-            lines += [" & ".join(cells) + r" \\", " ".join(rules)]
-        for block in filter(None, (self.header[-1:], self.body, self.footer)):
-            lines += [" & ".join(map(_latex, row)) + r" \\" for row in block] + [r"\midrule"]
-        return "\n".join([*lines[:-1], r"\bottomrule", *wide(self.notes), r"\end{tabular}", ""])
+        lines = [rf"\begin{{tabular}}{{l{column * (width - 1)}}}", *small_print(self._preamble)]
+        lines.append(r"\toprule")
+        *upper, lowest = self._head
+        for row in upper:
+            spans = [(c.start + 1, c.start + c.width) for c in _cells(row) if c.text]
+            rules = " ".join(rf"\cmidrule(lr){{{first}-{last}}}" for first, last in spans)
+            lines += [_latex_row(row, column), rules]
+        lines.append(_latex_row(lowest, column))
+        for rows in self._sections:
+            lines += [r"\midrule", *(_latex_row(row, column) for row in rows)]
+        notes = small_print([" ".join(self.notes)])
+        return "\n".join([*lines, r"\bottomrule", *notes, r"\end{tabular}", ""])
 
     def __repr__(self) -> str:
         return self.to_text()
@@ -190,17 +202,79 @@ class Table:
         return f'<div class="tex2jax_ignore mathjax_ignore">\n{self.to_html()}</div>'
 
 
+def _text_cells(row: Row) -> list[Cell]:
+    """Each value has room for three stars after it, which keeps the decimals in line."""
+    cells = []
+    for text, start, width in _cells(row):
+        room = 3 - (len(text) - len(text.rstrip("*)"))) if start else 0
+        cells.append(Cell(markup.line(text) + " " * room, start, width))
+    return cells
+
+
+def _widths(cells: list[Cell]) -> list[int]:
+    """The least widths of columns that hold these cells. Merged ones widen theirs evenly."""
+    widths = [0] * max(cell.start + cell.width for cell in cells)
+    for text, start, width in sorted(cells, key=lambda cell: cell.width):
+        lacking = len(text) - (sum(widths[start : start + width]) + width - 1)
+        if lacking > 0:
+            for k in range(start, start + width):
+                widths[k] += math.ceil(lacking / width)
+    return widths
+
+
+def _aligned(cell: Cell, widths: list[int]) -> str:
+    room = sum(widths[cell.start : cell.start + cell.width]) + cell.width - 1
+    if cell.start == 0:
+        return cell.text.ljust(room)
+    return cell.text.rjust(room) if cell.width == 1 else cell.text.center(room)
+
+
+def _html_row(row: Row, tag: str) -> str:
+    tag, cells = "th" if _is_heading(row) else tag, []
+    for text, start, width in _cells(row):
+        style = f"text-align:{'center' if start else 'left'}"
+        cells.append(f'<{tag} colspan="{width}" style="{style}">{html.escape(text)}</{tag}>')
+    return f"<tr>{''.join(cells)}</tr>\n"
+
+
+def _latex_row(row: Row, column: str) -> str:
+    cells = []
+    for text, start, width in _cells(row):
+        escaped = markup.latex(text)
+        if width == 1:
+            cells.append(escaped)
+        elif start == 0:
+            cells.append(rf"\multicolumn{{{width}}}{{l}}{{\textit{{{escaped}}}}}")
+        else:
+            cells.append(rf"\multicolumn{{{width}}}{{{column}}}{{{escaped}}}")
+    return " & ".join(cells) + r" \\"
+
+
 def coefficient_rows(
-    columns: Sequence[pd.DataFrame], terms: Mapping[str, str], digits: int, stars: bool
+    columns: Sequence[pd.DataFrame | None], terms: Mapping[str, str], digits: int, stars: bool
 ) -> list[list[str]]:
     """Estimates over their standard errors, from one tidy frame (indexed by term) per column."""
-    cells, rows = [column.to_dict("index") for column in columns], []
+    arguments.count("digits", digits, 0)
+    cells, rows = [_entries(column, terms, digits, stars) for column in columns], []
     for term, label in terms.items():
-        above, below = [label], [""]
-        for entry in (column.get(term, {}) for column in cells):
-            p, se = entry.get("p_value", np.nan), entry.get("std_error", np.nan)
-            mark = next((mark for level, mark in STARS.items() if stars and p < level), "")
-            above.append(number(entry["estimate"], digits) + mark if entry else "")
-            below.append("" if np.isnan(se) else f"({number(se, digits)})")
-        rows += [above, below] if any(below) else [above]
+        estimates, errors = zip(*(column.get(term, ("", "")) for column in cells), strict=True)
+        rows.append([label, *estimates])
+        if any(errors):
+            rows.append(["", *errors])
     return rows
+
+
+def _entries(
+    column: pd.DataFrame | None, terms: Mapping[str, str], digits: int, stars: bool
+) -> dict[str, tuple[str, str]]:
+    """Each term's estimate with its stars, and its standard error."""
+    if column is None:
+        return {}
+    values = column.reindex(columns=["estimate", "std_error", "p_value"]).to_numpy(float).tolist()
+    entries = {}
+    for term, (estimate, error, p) in zip(column.index.tolist(), values, strict=True):
+        if term in terms:
+            mark = next((mark for level, mark in STARS.items() if stars and p < level), "")
+            below = "" if math.isnan(error) else f"({number(error, digits)})"
+            entries[term] = number(estimate, digits) + mark, below
+    return entries

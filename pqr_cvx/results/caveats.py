@@ -53,11 +53,13 @@ def on_terms(fit: UncertainEstimates, shown: Mapping[str, str] | None = None) ->
     return lines
 
 
-def on_model(fit: UncertainEstimates) -> list[str]:
-    """Sentences on what the errors leave out."""
+def on_model(fit: UncertainEstimates, shown: Mapping[str, str] | None = None) -> list[str]:
+    """Sentences on what the errors of these terms, by default all, leave out."""
     panel, lines = fit.panel, []
     ways = fit._spread.ways
     timed = np.array(panel.terms)[clusters.only_over_time(panel)]
+    if shown is not None:
+        timed = timed[[term in shown for term in timed]]
     if len(timed) and not any(way.independent.contain(panel.period) for way in ways):
         assert panel.source.period_labels is not None
         names = listing(dict.fromkeys(LEVEL.sub("", term) for term in timed))

@@ -3,17 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.report import plots
-from pqr_cvx.results.point import PointEstimates
+from pqr_cvx.results.uncertain import UncertainEstimates
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Column:
     """One quantile of a result, in the maketables protocol."""
 
-    fit: PointEstimates
+    fit: UncertainEstimates
     quantile: Any
     frame: pd.DataFrame  # tidy, and indexed by term
 
@@ -24,7 +26,18 @@ class Column:
     @property
     def __maketables_coef_table__(self) -> pd.DataFrame:
         names = {"estimate": "b", "std_error": "se", "statistic": "t", "p_value": "p"}
-        return self.frame.reindex(columns=list(names)).rename(columns=names)
+        names |= {"conf_low": "ci95l", "conf_high": "ci95u"}
+        table = self.frame.reindex(columns=list(names)).rename(columns=names)
+        low = high = np.full(self.fit.estimate.params.size, np.nan)
+        if self.fit.uncertainty:
+            low, high = self.fit.uncertainty.coefficients.interval(0.9)
+        own = np.tile(self.fit.loss.labels == self.quantile, len(table))
+        return table.assign(ci90l=low[own], ci90u=high[own])
+
+    @property
+    def __maketables_fixef_string__(self) -> str | None:
+        blocks = self.fit.method.sharing
+        return "+".join(str(self.fit.sample.entity) if b == EFFECTS else b for b in blocks) or None
 
     @property
     def __maketables_depvar__(self) -> str:
@@ -35,9 +48,10 @@ class Column:
         return ["N", "r2" if self.quantile == "mean" else "pseudo_r2"]
 
     def __maketables_stat__(self, key: str) -> Any:
-        fit, r2 = self.fit, self.__maketables_default_stat_keys__[1]
-        known = {"N": fit.nobs, "n_entities": fit.n_entities, r2: fit.pseudo_r2[self.quantile]}
-        return known.get(key)
+        if key == self.__maketables_default_stat_keys__[1]:
+            r2 = self.fit.pseudo_r2[self.quantile]
+            return None if np.isnan(r2) else r2
+        return {"N": self.fit.nobs, "n_entities": self.fit.n_entities}.get(key)
 
 
 def stacked(columns: list[Column]) -> pd.DataFrame:

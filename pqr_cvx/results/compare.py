@@ -1,94 +1,64 @@
 """Several fits side by side."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pqr_cvx import arguments
 from pqr_cvx.errors import DataError
 from pqr_cvx.report import plots, tables
+from pqr_cvx.results import regression_table, side_by_side
+from pqr_cvx.results.labels import Terms
 from pqr_cvx.results.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Fits = Result | Sequence[Result] | Mapping[str, Result]
+Fits = Result | Sequence[Result] | Mapping[Any, Result]
 
 
-def _named(fits: Fits) -> dict[str, Result]:
-    if not isinstance(fits, Mapping):
-        listed = fits if isinstance(fits, Iterable) else [fits]
-        fits = {f"({k})": fit for k, fit in enumerate(listed, 1)}
-    if not fits or not all(isinstance(fit, Result) for fit in fits.values()):
+def _keyed(fits: Any) -> dict[str, Any]:
+    if isinstance(fits, Mapping):
+        return arguments.by_name(fits)
+    listed = fits if isinstance(fits, Iterable) and not isinstance(fits, str) else [fits]
+    return {f"({k})": fit for k, fit in enumerate(listed, 1)}
+
+
+def _named(fits: Any) -> dict[str, Result]:
+    named = _keyed(fits)
+    if not named or not all(isinstance(fit, Result) for fit in named.values()):
         raise DataError(
             "Pass fitted results, such as model.fit() or choice.fit: one, a list, or a dict keyed "
-            "by the names to show."
+            "by the names to show. A dict of dicts is a table with panels=True."
         )
-    return {str(name): fit for name, fit in fits.items()}
-
-
-def _rows(asked: Sequence[str] | Mapping[str, str], known: list[str]) -> dict[str, str]:
-    """Each coefficient to show, and its label. The dummies of a relabelled term add their level."""
-    rows = {}
-    for term in asked:
-        found = [known[j] for j in arguments.positions(term, known)]
-        for name in found:
-            if not isinstance(asked, Mapping):
-                rows[name] = name if len(found) > 1 else term
-            elif len(found) > 1:
-                rows[name] = f"{asked[term]}: {', '.join(arguments.LEVEL.findall(name))}"
-            else:
-                rows[name] = str(asked[term])
-    return rows
+    return named
 
 
 def table(
-    fits: Fits,
-    terms: Sequence[str] | Mapping[str, str] | None = None,
+    fits: Fits | Mapping[Any, Fits],
+    terms: Terms = None,
     *,
     digits: int = 4,
     stars: bool = True,
+    panels: bool = False,
 ) -> tables.Table:
     """A regression table with one column per fit and quantile.
 
     ``terms`` picks and orders the rows; as a dict it also relabels them. ``"C(year)"`` stands for
-    all its dummies. The ``Table`` has ``to_text``, ``to_html``, ``to_markdown`` and ``to_latex``.
+    all its dummies. ``panels=True`` stacks the fits one above another under their names, and each
+    may then be a dict of fits. The ``Table`` converts to text, HTML, Markdown, LaTeX and CSV.
 
     >>> model = pq.PanelQR("lwage ~ union + exper", wages, entity="nr")
     >>> both = pq.table({"FE": model.fit(), "Lasso": model.fit(pq.L1(0.5))}, {"union": "Union"})
     >>> both.to_markdown().splitlines()[0]
     '|  | FE, τ = 0.5 | Lasso, τ = 0.5 |'
     """
-    named = _named(fits)
-    known = list(dict.fromkeys(term for fit in named.values() for term in fit.sample.panel.terms))
-    rows = _rows(known if terms is None else [terms] if isinstance(terms, str) else terms, known)
-    columns = [(name, column) for name, fit in named.items() for column in fit.to_list()]
-    r2 = {name: fit.pseudo_r2 for name, fit in named.items()}
-    footer = [
-        ["Observations", *(f"{c.fit.nobs:,}" for _, c in columns)],
-        ["Individuals", *(f"{c.fit.n_entities:,}" * bool(c.fit.sample.entity) for _, c in columns)],
-        ["Penalty", *(repr(c.fit.penalty) if c.fit.penalty else "" for _, c in columns)],
-        ["(Pseudo-)R²", *(f"{r2[name][c.quantile]:.3f}" for name, c in columns)],
-    ]
-    methods: dict[str, list[str]] = {}
-    for name, fit in named.items():
-        if fit.uncertainty:
-            methods.setdefault(fit.uncertainty.description, []).append(name)
-    notes = ["Standard errors in parentheses."] * bool(methods)
-    notes += [f"{arguments.listing(names)}: {method}." for method, names in methods.items()]
-    notes += [
-        f"{name}: identified only by the penalty: {arguments.listing(resting)}."
-        for name, fit in named.items()
-        if (resting := [rows[term] for term in fit.rests_on_penalty if term in rows])
-    ]
-    return tables.Table(
-        header=[
-            ["", *(name for name, _ in columns)],
-            ["", *(c.name for _, c in columns)],
-        ],
-        body=tables.coefficient_rows([c.frame for _, c in columns], rows, digits, stars),
-        footer=[row for row in footer if any(row[1:])],
-        notes=notes + [tables.STAR_NOTE] * (stars and bool(methods)),
-    )
+    if not panels:
+        return regression_table.build({"": _named(fits)}, terms, digits, stars)
+    stacked = {
+        title: {"": panel} if isinstance(panel, Result) else _named(panel)
+        for title, panel in _keyed(fits).items()
+    }
+    return regression_table.build(stacked or {"": _named(fits)}, terms, digits, stars)
 
 
 def plot(
@@ -103,10 +73,30 @@ def plot(
     >>> pq.plot({"Quantiles": process.asymptotic(), "Least squares": mean}, "income").get_ylabel()
     'Coefficient on income'
     """
-    named, frames = _named(fits), {}
-    banded = any(fit.uncertainty for fit in named.values())
-    for name, fit in named.items():
-        # With no band at all to draw, the fit itself refuses a level or a method.
-        band = (0.95, "normal") if banded and not fit.uncertainty else (level, method)
-        frames[name] = fit._term_frame(term, *band)
+    named = _named(fits)
+    bands = side_by_side.intervals_for(named, (level, method))
+    frames = {name: fit._term_frame(term, *bands[name]) for name, fit in named.items()}
     return plots.process(frames, term, ax)
+
+
+def plot_coefficients(
+    fits: Fits,
+    terms: Terms = None,
+    *,
+    quantiles: Any = None,
+    level: float = 0.95,
+    method: str = "normal",
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Many coefficients side by side with their intervals, for each fit and quantile.
+
+    ``terms`` is as in ``table``, and by default is every slope. The dummies of a single term are
+    drawn as an event study: along their levels, and measured from the base level, which is marked.
+    ``method="uniform"`` covers all the coefficients of one fit and quantile at once.
+
+    >>> formula = "lwage ~ C(year, Treatment(1983)):black | year"
+    >>> fit = pq.PanelQR(formula, wages, "nr", quantiles=[0.25, 0.75], drop_absorbed=True).fit()
+    >>> pq.plot_coefficients(fit, "year:black").get_ylabel()
+    'Coefficient on black\\nrelative to 1983'
+    """
+    return side_by_side.plot(_named(fits), terms, quantiles, (level, method), ax)

@@ -1,75 +1,192 @@
-"""Hypotheses in the user's words become the matrices of R b = r."""
+"""Linear expressions in the user's words, such as ``x[0.25] - 2*z = 1``, become matrices."""
 
-import functools
+import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
-from formulaic.errors import FormulaicError
-from formulaic.utils.constraints import LinearConstraints
+from scipy import sparse
 
 from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
 
-NAME = re.compile(r"(?<![\w.])[^\W\d]\w*(\([^()]*\))?(\[T\.[^\]]*\])?")
-SEVERAL = re.compile(r"(b\d+(?:\|b\d+)+)")
+UNKNOWN_NAME = re.compile(r"`[^`]*`|(?<![\w.])[^\W\d][\w.]*(\(([^()]|\([^()]*\))*\))?(\[[^\]]*\])?")
+STAND_IN = re.compile(r"\b_(\d+)\b")  # for the k-th name, while Python parses the arithmetic
+QUANTILE = r"(?:\s*\[\s*(\d*\.?\d+(?:[eE]-?\d+)?)\s*\])?"
 
 
-def _equations(text: str) -> str:
-    """Plain equations. Left whole, formulaic would read ``a = b = 0`` as ``a - b - 0 = 0``."""
-    chains = [re.split("==?", chain) for chain in text.split(",")]
-    links = [link for sides in chains for link in [*map("=".join, pairwise(sides))] or sides]
-    return ",".join(map(_each, links))
+class Mention(NamedTuple):
+    """A name in the user's text."""
+
+    text: str
+    terms: list[int]  # one coefficient's position, or those of a term's dummies
+    quantile: int | None  # its position, if the text gives one
 
 
-def _each(equation: str) -> str:
-    """``b1|b2 = b3|b4`` becomes ``b1 = b3,b2 = b4``."""
-    groups = [group.split("|") for group in SEVERAL.findall(equation)]
-    if len({len(group) for group in groups}) > 1:
-        raise DataError("An equation joins terms with different numbers of coefficients.")
-    template = SEVERAL.sub("%s", equation.replace("%", "%%"))
-    return ",".join(template % names for names in zip(*groups, strict=True)) or equation
+class Combination(NamedTuple):
+    """Σ weight · coefficient + constant, with the coefficients flattened term by term."""
+
+    label: str
+    quantile: int | None  # the position of its one quantile, if it does not span several
+    weights: dict[int, float]
+    constant: float
 
 
-def parse(
-    hypothesis: str, terms: Sequence[str], quantiles: Sequence[object]
-) -> tuple[Array, Array]:
-    """Equations such as ``union[0.25] = union[0.75]``.
-
-    A bare name stands for every quantile, and a term such as ``C(year)`` for each of its dummies.
-    """
+def parse(hypothesis: str, terms: Sequence[str], quantiles: Sequence[Any]) -> tuple[Any, Array]:
+    """R and r in R b = r, from equations such as ``union[0.25] = union[0.75], married = 0``."""
     if not isinstance(hypothesis, str):
         raise DataError('A hypothesis is one text, with commas between equations: "x = 0, z = 1".')
-    members: dict[str, list[int]] = {}
-    for j, term in enumerate(terms):
-        members.setdefault(arguments.LEVEL.sub("", term), []).append(j)
-    members |= {term: [j] for j, term in enumerate(terms)}
-    spellings = {s: at for t, at in members.items() for s in (t, t.replace(" ", ""), f"`{t}`")}
-    names = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-    pattern = re.compile(rf"(?<![\w.])({names})(?![\w.]|\[T\.)(?:\[([\d.]+)\])?")
-    K, rows = len(quantiles), []
+    reader, equations = _Reader(hypothesis, terms, quantiles), []
+    for chain in reader.text.split(","):
+        sides = re.split("(?<![<>!])==?", chain)
+        links = [f"({left}) - ({right})" for left, right in pairwise(sides)]
+        equations += [row for link in links or sides for row in reader.combinations(link)]
+    distinct = {(frozenset(row.weights.items()), row.constant): row for row in equations}.values()
+    return matrix(distinct, len(terms) * len(quantiles)), -np.array([r.constant for r in distinct])
 
-    def column(found: re.Match[str], k: int) -> str:
-        if found[2]:
-            arguments.choice("The quantile", float(found[2]), quantiles)
-            k = quantiles.index(float(found[2]))
-        return "|".join(f"b{j * K + k}" for j in spellings[found[1]])
 
-    if unknown := NAME.search(pattern.sub(" ", hypothesis)):
-        arguments.position(unknown[0], terms)
-    # formulaic reads no exponents, as in 1e-3.
-    exponent = re.compile(r"(?<![\w.])[\d.]+[eE][-+]?\d+")
-    labels = [f"b{j}" for j in range(len(terms) * K)]
-    for k in range(K):
+def combinations(text: str, terms: Sequence[str], quantiles: Sequence[Any]) -> list[Combination]:
+    """Expressions separated by commas. Each gives one for every quantile and every dummy."""
+    if not isinstance(text, str):
+        raise DataError(f'A linear combination is text, such as "x + 2*z", not {text!r}.')
+    reader = _Reader(text, terms, quantiles)
+    if "=" in reader.text:
+        raise DataError(f"{text!r} is an equation. Leave out the =, or use wald_test.")
+    return [row for part in reader.text.split(",") for row in reader.combinations(part)]
+
+
+def matrix(rows: Iterable[Combination], width: int) -> sparse.csr_array:
+    weights = [row.weights for row in rows]
+    at = [i for i, row in enumerate(weights) for _ in row], [j for row in weights for j in row]
+    values = [value for row in weights for value in row.values()]
+    return sparse.csr_array((values, at), shape=(len(weights), width), dtype=float)
+
+
+class _Reader:
+    """The user's text, with a stand-in for each name, since names may hold any sign at all."""
+
+    def __init__(self, text: str, terms: Sequence[str], quantiles: Sequence[Any]) -> None:
+        self.original, self.terms, self.quantiles = text, terms, quantiles
+        self.mentions: list[Mention] = []
+        members: dict[str, list[int]] = {}
+        for j, term in enumerate(terms):
+            members.setdefault(arguments.LEVEL.sub("", term), []).append(j)
+        members |= {term: [j] for j, term in enumerate(terms)}
+        squeezed = _squeezed(text)
+        names = sorted((name for name in members if _squeezed(name) in squeezed), key=len)[::-1]
+        spelt = "|".join(f"({_spellings(name)})" for name in names) or "(?!)"
+        pattern = re.compile(rf"(?<![\w.])(?:{spelt})(?![\w.(]|\[T\.){QUANTILE}")
+
+        def stand_in(found: re.Match[str]) -> str:
+            *by_name, tau = found.groups()
+            name = next(name for name, hit in zip(names, by_name, strict=True) if hit)
+            if tau is not None:
+                arguments.choice("The quantile", float(tau), quantiles)
+            quantile = None if tau is None else quantiles.index(float(tau))
+            self.mentions.append(Mention(found[0], members[name], quantile))
+            return f"_{len(self.mentions) - 1}"
+
+        self.text = pattern.sub(stand_in, text).replace("−", "-").replace("\n", " ")
+        if unknown := UNKNOWN_NAME.search(pattern.sub(" ", text)):
+            name = unknown[0].strip("`")
+            raise DataError(
+                f"The model has no coefficient {name!r}.{arguments.nearest(name, terms)}"
+            )
+
+    def combinations(self, expression: str) -> Iterator[Combination]:
+        """A bare name stands for every quantile, and a term such as ``C(year)`` for each dummy."""
         try:
-            stated = pattern.sub(functools.partial(column, k=k), hypothesis)
-            stated = exponent.sub(lambda m: np.format_float_positional(float(m[0])), stated)
-            found = LinearConstraints.from_spec(_equations(stated), labels)
-        except (FormulaicError, KeyError, RuntimeError, SyntaxError) as error:
-            reason = str(error).partition("\n")[0]
-            raise DataError(f"Cannot read {hypothesis!r} as linear equations: {reason}") from None
-        rows.append(np.column_stack([found.constraint_matrix, found.constraint_values]))
-    system = np.unique(np.vstack(rows), axis=0)
-    return system[:, :-1], system[:, -1]
+            with np.errstate(all="ignore"):
+                linear = self._linear(ast.parse(expression.strip(), mode="eval").body)
+        except (SyntaxError, RecursionError):
+            raise self._unreadable("a sign, a number or a bracket is missing or extra") from None
+        if not np.isfinite(linear).all():
+            raise self._unreadable("a number in it is not finite")
+        used = [int(k) for k in STAND_IN.findall(expression)]
+        if not used:
+            raise self._unreadable("a part of it names no coefficient")
+        sizes = {len(self.mentions[k].terms) for k in used} - {1}
+        if len(sizes) > 1:
+            raise DataError(
+                f"{self.original!r} joins terms with different numbers of coefficients."
+            )
+        K, any_bare = len(self.quantiles), any(self.mentions[k].quantile is None for k in used)
+        for dummy in range(max(sizes, default=1)):
+            for current in range(K if any_bare else 1):
+                weights: dict[int, float] = {}
+                for k in used:
+                    _, terms, stated = self.mentions[k]
+                    at = terms[dummy % len(terms)] * K + (current if stated is None else stated)
+                    weights[at] = weights.get(at, 0.0) + linear[k]
+                spanned = {current} if any_bare else {at % K for at in weights}
+                quantile = spanned.pop() if len(spanned) == 1 else None
+                yield Combination(self._label(expression, dummy), quantile, weights, linear[-1])
+
+    def _label(self, expression: str, dummy: int) -> str:
+        def name(found: re.Match[str]) -> str:
+            text, terms, quantile = self.mentions[int(found[1])]
+            if len(terms) == 1:
+                return text
+            suffix = "" if quantile is None else f"[{self.quantiles[quantile]}]"
+            return self.terms[terms[dummy]] + suffix
+
+        return STAND_IN.sub(name, expression).strip()
+
+    def _linear(self, node: ast.expr) -> Array:
+        """The weight on each mention, and then the constant."""
+        linear = np.zeros(len(self.mentions) + 1)
+        match node:
+            case ast.Name(name) if STAND_IN.fullmatch(name):
+                linear[int(name[1:])] = 1
+                return linear
+            case ast.Constant(int(value) | float(value)):
+                linear[-1] = value
+                return linear
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return self._linear(operand)
+            case ast.UnaryOp(ast.USub(), operand):
+                return -self._linear(operand)
+            case ast.BinOp(left, operator, right):
+                return self._joined(self._linear(left), operator, self._linear(right))
+        raise self._unreadable("only + - * / and ** can join names and numbers")
+
+    def _joined(self, left: Array, operator: ast.operator, right: Array) -> Array:
+        left_is_number, right_is_number = not left[:-1].any(), not right[:-1].any()
+        match operator:
+            case ast.Add():
+                return left + right
+            case ast.Sub():
+                return left - right
+            case ast.Mult() if left_is_number:
+                return left[-1] * right
+            case ast.Mult() if right_is_number:
+                return left * right[-1]
+            case ast.Div() if right_is_number:
+                return left / right[-1]
+            case ast.Pow() if left_is_number and right_is_number:
+                return np.append(left[:-1], left[-1] ** right[-1])
+            case ast.Mult() | ast.Div() | ast.Pow():
+                raise self._unreadable("it is not linear in the coefficients, so use fit.nlcom")
+        raise self._unreadable("only + - * / and ** can join names and numbers")
+
+    def _unreadable(self, why: str) -> DataError:
+        return DataError(f"Cannot read {self.original!r} as linear equations or sums: {why}.")
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"[\s`]", "", text).replace('"', "'")
+
+
+def _spellings(name: str) -> str:
+    """A pattern for a name with any backticks, either kind of quote, and free spaces in calls."""
+    if re.fullmatch(r"[\d.]+", name):  # without its backticks, this name is a number
+        return f"`{re.escape(name)}`"
+    pattern, depth = "`?", 0
+    for sign in name.replace("`", ""):
+        depth += (sign == "(") - (sign == ")")
+        pattern += {" ": " *", "'": "['\"]", '"': "['\"]"}.get(sign, re.escape(sign))
+        pattern += "[ `]*" if depth > 0 and sign != " " else "`?"
+    return pattern

@@ -1,14 +1,16 @@
 """A fit, with its inference and the ways to show it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from pqr_cvx import arguments
 from pqr_cvx.report import plots, tables
-from pqr_cvx.results import caveats, summary
+from pqr_cvx.results import caveats, combinations, side_by_side, summary
 from pqr_cvx.results.column import Column, stacked
+from pqr_cvx.results.labels import Terms
 from pqr_cvx.results.tested import TestedEstimates
 
 if TYPE_CHECKING:
@@ -25,6 +27,40 @@ class Result(TestedEstimates):
     >>> fit.bootstrap(reps=20).tidy().columns.tolist()[:4]
     ['term', 'quantile', 'estimate', 'std_error']
     """
+
+    def lincom(
+        self, expressions: combinations.Expressions, level: float = 0.95, method: str = "normal"
+    ) -> pd.DataFrame:
+        """Linear combinations of the coefficients, as a frame like ``tidy()``'s.
+
+        Names are as in ``wald_test``: a bare one gives a row for each quantile, and ``x[0.25]``
+        fixes it. A list gives several combinations, and a dict names them.
+
+        >>> fit = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5]).fit().asymptotic()
+        >>> fit.lincom("Intercept + 1000*income").estimate.round(1).tolist()
+        [569.6, 641.7]
+        """
+        return combinations.linear(self, expressions, level, method)
+
+    def nlcom(
+        self,
+        function: Callable[[Any], Any],
+        level: float = 0.95,
+        method: str = "normal",
+        *,
+        across_quantiles: bool = False,
+    ) -> pd.DataFrame:
+        """A smooth function of the coefficients, as a frame like ``tidy()``'s.
+
+        It receives each quantile's coefficients as a Series or, ``across_quantiles``, all of
+        ``params`` at once. It returns a number, or a dict of them. Errors come from applying it to
+        every bootstrap draw or, after ``asymptotic``, from the delta method.
+
+        >>> fit = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5]).fit().asymptotic()
+        >>> fit.nlcom(lambda b: b["Intercept"] / b["income"]).estimate.round(1).tolist()
+        [201.4, 145.5]
+        """
+        return combinations.nonlinear(self, function, across_quantiles, level, method)
 
     def summary(self, digits: int = 4) -> tables.Table:
         """The estimates and how they were made, as text or, in a notebook, as HTML."""
@@ -49,6 +85,18 @@ class Result(TestedEstimates):
     ) -> "Axes":
         """One coefficient across the quantiles, with its band. ``pq.plot`` overlays fits."""
         return plots.process({self.method.name: self._term_frame(term, level, method)}, term, ax)
+
+    def plot_coefficients(
+        self,
+        terms: Terms = None,
+        *,
+        quantiles: Any = None,
+        level: float = 0.95,
+        method: str = "normal",
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Many coefficients side by side, or an event study: see ``pq.plot_coefficients``."""
+        return side_by_side.plot({"This fit": self}, terms, quantiles, (level, method), ax)
 
     def to_list(self) -> list[Column]:
         """One object per quantile, each of which ``maketables.ETable`` accepts."""

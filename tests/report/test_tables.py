@@ -1,8 +1,11 @@
 """Tables show the right cells, and names stay text in every format."""
 
+import csv
+import io
 import re
 from html.parser import HTMLParser
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -23,7 +26,7 @@ def test_cells_hold_r_s_numbers_and_gaps_stay_blank(table):
         [NAME, "0.4741***", "0.5602***", ""],
         ["", "(0.0291)", "(0.0283)", ""],
     ]
-    assert table.footer[0] == ["Observations", "235", "235", "235"]
+    assert table.footer[0] == ["Observations", "235", None, "235"]
 
 
 def test_latex_escapes_names_and_keeps_its_columns(table):
@@ -56,7 +59,7 @@ def test_terms_pick_order_and_relabel_rows(panel):
     table = pq.table(fit, {"I(x**2)": "Square", "z": "Fixed"}, digits=2, stars=False)
     assert [row[0] for row in table.body] == ["Square", "", "Fixed", ""]
     assert table.body[2][1] == f"{fit.params.loc['z', 0.5]:.2f}"
-    assert "identified only by the penalty: Fixed" in table.to_text()
+    assert "Identified only by the penalty: Fixed" in table.to_text()
     assert "*" not in table.to_text()
     with pytest.raises(pq.DataError, match="no coefficient 'v'"):
         pq.table(fit, ["v"])
@@ -82,3 +85,102 @@ def test_latex_spells_out_what_pdflatex_cannot_read():
     assert r"$\Delta$$\sigma$$_1$ $\geq$ 2" in latex
     assert r"\llap{$-$}1.50$\times 10^{-8}$\rlap{$^{**}$}" in latex
     assert r"(2.00$\times 10^{10}$)" in latex
+
+
+def test_missing_values_of_every_type_are_blank():
+    frame = pd.DataFrame(
+        {
+            "count": pd.array([None, 2], "Int64"),
+            "share": pd.array([None, 0.5], "Float32"),
+            "text": pd.array([None, "b"], "string"),
+            "object": [None, "c"],
+            "date": pd.to_datetime([None, None]),
+        }
+    )
+    assert pq.Table.from_frame(frame, 2).body == [[""] * 5, ["2", "0.50", "b", "c", ""]]
+
+
+def test_fits_whose_names_read_the_same_are_refused(engel):
+    fit = pq.QuantReg("foodexp ~ income", engel).fit()
+    with pytest.raises(pq.DataError, match="1 and '1' read the same"):
+        pq.table({1: fit, "1": fit})
+
+
+@pytest.mark.parametrize("name", ["=2+3", "+a", "-a", "@a", "\t=a", "\r=a", " =a", "(0.12)"])
+def test_no_csv_cell_is_a_formula_and_numbers_stay_numbers(name):
+    values = [-1 / 3, -1e-20, 2e22]
+    text = pq.Table.from_frame(pd.DataFrame({name: name, "b": values}), digits=None).to_csv()
+    header, *rows = csv.reader(io.StringIO(text))
+    assert all(row[0].startswith("'") for row in (header, *rows))
+    assert [float(row[1]) for row in rows] == values
+
+
+@pytest.mark.parametrize(
+    ("note", "written"),
+    [
+        ("# of firms", r"\# of firms"),
+        ("- less", r"\- less"),
+        ("---", r"\---"),
+        ("1. first", r"1\. first"),
+        ("    code", "code"),
+        ("a\r\n# b", "a  # b"),
+        ("1.5 times", "1.5 times"),
+    ],
+)
+def test_a_markdown_note_or_title_stays_a_paragraph(note, written):
+    lines = pq.Table([["a"]], [["b"]], notes=[note], title=note).to_markdown().splitlines()
+    assert lines[0] == lines[-1] == written
+
+
+def rows_of(table):
+    return {row[0]: row[1:] for row in table.footer}
+
+
+def test_rows_give_the_effects_weights_and_clusters(panel):
+    model = pq.PanelQR("y ~ x + kind | t", panel, "id", quantiles=[0.3, 0.7], weights="w")
+    fits = {
+        "Free": model.fit().bootstrap(5, cluster="region"),
+        "Ridge": pq.PanelQR("y ~ x", panel, "id").fit(pq.L2(2)),
+        "Pooled": pq.QuantReg("y ~ x | t", panel, "id").fit(),
+    }
+    rows = rows_of(pq.table(fits, "x"))
+    assert rows["id effects"] == ["Shared", None, "Penalized", "No"]
+    assert rows["t effects"] == ["Yes", None, "No", "Yes"]
+    assert rows["kind effects"] == ["Yes", None, "No", "No"]
+    assert rows["Weights"] == ["w", None, "", ""]
+    assert rows["Clusters"] == ["region (4)", None, "", ""]
+    assert "kind effects" not in rows_of(pq.table(fits))  # its dummies are shown
+
+
+def test_notes_say_why_a_term_has_no_stars(panel):
+    data = panel.assign(lone=panel.x * (panel.id == 128))
+    fit = pq.PanelLS("y ~ v + lone", data, "id").fit()
+    fits = {"Drawn": fit.bootstrap(19), "Bare": fit}
+    notes = " ".join(pq.table(fits, {"lone": "Treated"}).notes)
+    assert "Drawn: no standard error or p-value for Treated, because one id" in notes
+    assert "Bare: no standard errors were computed" in notes
+    assert "because" not in " ".join(pq.table(fits, "v").notes)
+
+
+def test_panels_line_up_their_quantiles_and_share_what_is_common(panel):
+    fits = {
+        "A": pq.PanelQR("y ~ x", panel, "id", quantiles=[0.25, 0.75]).fit(),
+        "B": pq.QuantReg("y ~ x", panel, "id", quantiles=[0.5, 0.75]).fit(),
+    }
+    table = pq.table(fits, "x", panels=True)
+    assert table.header == [["", "τ = 0.25", "τ = 0.5", "τ = 0.75"]]
+    a, b = ([f"{value:.4f}" for value in fit.params.loc["x"]] for fit in fits.values())
+    assert [row for row in table.body if row[0] == "x"] == [["x", a[0], "", a[1]], ["x", "", *b]]
+    assert [row[1] for row in table.body if row[0] == "id effects"] == ["Shared", "No"]
+    assert list(rows_of(table)) == ["Observations", "Individuals"]
+    assert r"\multicolumn{4}{l}{\textit{B}}" in table.to_latex()
+    assert '<th colspan="4" style="text-align:left">B</th>' in table.to_html()
+    assert "| **B** |" in table.to_markdown()
+    nested = pq.table({"One": fits, "Two": {"B": fits["B"]}}, "x", panels=True)
+    assert [row for row in nested.body if row[0] == "x"] == [["x", *a, *b], ["x", "", "", *b]]
+
+
+def test_a_fit_without_an_r2_leaves_it_blank(panel):
+    fit = pq.UnconditionalQR("y ~ x", panel, "id").fit()
+    assert np.isnan(fit.pseudo_r2).all()
+    assert "nan" not in pq.table([fit, pq.PanelLS("y ~ x", panel, "id").fit()]).to_text().lower()

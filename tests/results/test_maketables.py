@@ -35,3 +35,11 @@ def test_the_protocol_on_a_whole_result_keeps_every_quantile(fit):
     b = fit.__maketables_coef_table__["b"]
     assert len(b) == 6
     assert b["income (τ = 0.75)"] == pytest.approx(0.64401414)
+
+
+def test_confidence_limits_are_the_fits_own(fit):
+    fit = fit.asymptotic()
+    table = maketables.ETable(fit, coef_fmt="ci95l:.4f ci90u:.4f")
+    low, high = fit.conf_int().lower["income"], fit.conf_int(0.9).upper["income"]
+    expected = [f"{a:.4f} {b:.4f}" for a, b in zip(low, high, strict=True)]
+    assert table.df.xs("income", level=-1).iloc[0].tolist() == expected

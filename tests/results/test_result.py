@@ -127,7 +127,7 @@ def test_a_chain_of_equalities_tests_every_link(panel, hypothesis):
     ("call", "message"),
     [
         (lambda fit: fit.wald_test(["x = 0", "v = 0"]), "commas between equations"),
-        (lambda fit: fit.wald_test("x > 0"), r"Unknown operator '>'\.$"),
+        (lambda fit: fit.wald_test("x > 0"), r"Cannot read 'x > 0'.*only \+ -"),
         (lambda fit: fit.conf_int("95%"), "such as 0.95"),
         (lambda fit: fit.test_shrinkage_bias("z"), "Fixed effects absorb z"),
     ],

@@ -1,0 +1,72 @@
+"""A cell's text, made safe for each format, so that a user's names stay text."""
+
+import html
+import re
+
+LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "²": r"\textsuperscript{2}",
+    "−": "$-$",
+}
+# pdflatex reads accented letters, but neither Greek nor mathematical signs.
+SYMBOLS = {
+    "αβγδεζηθικλμ": "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu",
+    "νξπρστυφχψω": "nu xi pi rho sigma tau upsilon phi chi psi omega",
+    "ΓΔΘΛΞΠΣΦΨΩ": "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega",
+    "ℓ≤≥≠≈∞": "ell leq geq neq approx infty",
+}
+for _signs, _names in SYMBOLS.items():
+    LATEX |= {sign: f"$\\{name}$" for sign, name in zip(_signs, _names.split(), strict=True)}
+LATEX |= {chr(ord("₀") + k): f"$_{k}$" for k in range(10)}
+LATEX_SIGNS = str.maketrans(LATEX)
+NUMBER = re.compile(r"(\(?)(-?)(\d+\.\d+|\d+)(?:e([-+]\d+))?(\)?)(\**)")
+BREAKS = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
+INLINE_MARKDOWN = re.compile(r"([\\`*_\[\]|$~])")
+
+
+def line(cell: str) -> str:
+    """Without the line breaks and tabs that would tear a table."""
+    return BREAKS.sub(" ", cell)
+
+
+def latex(cell: str) -> str:
+    if found := NUMBER.fullmatch(cell):
+        before, minus, digits, exponent, after, stars = found.groups()
+        # Signs and stars hang outside the number, which keeps centred decimals in line.
+        if minus:
+            minus = "$-$" if before else r"\llap{$-$}"
+        if stars:
+            stars = rf"\rlap{{$^{{{stars}}}$}}"
+        power = rf"$\times 10^{{{int(exponent)}}}$" if exponent else ""
+        return before + minus + digits + power + after + stars
+    return re.sub("-(?=-)", "-{}", line(cell).translate(LATEX_SIGNS))  # or TeX would set a dash
+
+
+def markdown(cell: str) -> str:
+    return INLINE_MARKDOWN.sub(r"\\\1", html.escape(line(cell), quote=False))
+
+
+def markdown_paragraph(text: str) -> str:
+    """Text whose first signs start no heading, list, rule or block of code."""
+    return re.sub(r"^(\d+(?=[.)](?: |$))|(?=[-+#=:]))", r"\1\\", markdown(text).strip())
+
+
+def spreadsheet(cell: str) -> str:
+    """With an apostrophe before what a spreadsheet would run as a formula, or misread.
+
+    It takes a number in parentheses, such as a standard error, to be negative.
+    """
+    if found := NUMBER.fullmatch(cell):
+        before, minus, _, _, after, stars = found.groups()
+        misread = bool(before or (minus and (after or stars)))
+    else:
+        misread = cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{line(cell)}" if misread else line(cell)

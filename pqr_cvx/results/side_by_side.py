@@ -1,0 +1,101 @@
+"""Many coefficients of several fits and quantiles, made ready for one plot."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from pqr_cvx import arguments
+from pqr_cvx.data.formula import INTERCEPT
+from pqr_cvx.errors import DataError
+from pqr_cvx.report import intervals
+from pqr_cvx.report.intervals import Points
+from pqr_cvx.results import labels, restrictions
+from pqr_cvx.results.combinations import DEFAULT_INTERVAL, wants_errors
+from pqr_cvx.results.restrictions import Combination
+from pqr_cvx.results.uncertain import UncertainEstimates
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Interval = tuple[float, str]  # its level and method
+
+
+def intervals_for(fits: Mapping[str, UncertainEstimates], asked: Interval) -> dict[str, Interval]:
+    """The interval to ask of each fit. With no errors among them, they refuse a particular one."""
+    any_errors = any(fit.uncertainty for fit in fits.values())
+    return {
+        name: DEFAULT_INTERVAL if any_errors and not fit.uncertainty else asked
+        for name, fit in fits.items()
+    }
+
+
+def plot(
+    fits: Mapping[str, UncertainEstimates],
+    terms: labels.Terms,
+    quantiles: Any,
+    interval: Interval,
+    ax: "Axes | None",
+) -> "Axes":
+    shown = labels.chosen(terms, fits.values())
+    if terms is None and len(shown) > 1:
+        shown.pop(INTERCEPT, None)
+    own = {name: [t for t in fit.panel.terms if t in shown] for name, fit in fits.items()}
+    if empty := [name for name in fits if not own[name]]:
+        raise DataError(f"{arguments.listing(empty)} has none of these coefficients.")
+    found = {name: labels.levels(fit, own[name]) for name, fit in fits.items()}
+    by_level = {name: levels for name, levels in found.items() if levels}
+    named_one_by_one = isinstance(terms, Mapping) and len(terms) > 1
+    if len(by_level) < len(fits) or named_one_by_one:
+        by_level = {}
+
+    series, taus = [], _quantiles(fits, quantiles)
+    for name, asked in intervals_for(fits, interval).items():
+        fit, levels = fits[name], by_level.get(name)
+        base = None if levels is None or levels.base is None else levels.names[levels.base]
+        drawn = [term for term in own[name] if term != base]
+        where = dict(zip(levels.names, levels.levels, strict=True)) if levels else {}
+        for tau in taus[name]:
+            frame = _measured(fit, drawn, base, tau, asked)
+            frame["position"] = [where.get(term, term) for term in drawn]
+            at_zero = [] if base is None else [where[base]]
+            series.append(Points(name, tau, frame, at_zero))
+    if not by_level:
+        if not isinstance(terms, Mapping):
+            for fit in fits.values():
+                shown |= labels.readable(fit, shown)
+        return intervals.by_term(series, shown, ax)
+    first = next(iter(by_level.values()))
+    order = list(dict.fromkeys(level for levels in by_level.values() for level in levels.levels))
+    xlabel = str(next(iter(terms.values()))) if isinstance(terms, Mapping) else first.variable
+    ylabel = f"Coefficient on {first.times}" if first.times else "Coefficient"
+    return intervals.by_level(series, order, (xlabel, ylabel), ax)
+
+
+def _quantiles(fits: Mapping[str, UncertainEstimates], asked: Any) -> dict[str, list[Any]]:
+    """The quantiles to draw for each fit. Least squares always keeps its mean."""
+    own = {name: sorted(fit.loss.labels.tolist()) for name, fit in fits.items()}
+    if asked is None:
+        return own
+    wanted = arguments.quantiles(asked).tolist()
+    known = list(dict.fromkeys(tau for taus in own.values() for tau in taus))
+    for tau in wanted:
+        arguments.choice("quantiles", tau, known)
+    return {name: [tau for tau in taus if tau in ("mean", *wanted)] for name, taus in own.items()}
+
+
+def _measured(
+    fit: UncertainEstimates, terms: list[str], base: str | None, tau: Any, interval: Interval
+) -> pd.DataFrame:
+    """These coefficients at one quantile, less that of the base if it has one."""
+    position = {term: j for j, term in enumerate(fit.panel.terms)}
+    K, k = len(fit.loss.labels), fit.loss.labels.tolist().index(tau)
+    less = {position[base] * K + k: -1.0} if base in position else {}
+    rows = [Combination(term, k, {position[term] * K + k: 1.0} | less, 0.0) for term in terms]
+    R = restrictions.matrix(rows, fit.estimate.params.size)
+    low = high = np.full(len(terms), np.nan)
+    if terms and wants_errors(fit, *interval):
+        low, high = fit._spread.contrasts(R).interval(*interval, band=len(terms))
+    estimate = R @ fit.estimate.reported.ravel()
+    return pd.DataFrame({"estimate": estimate, "conf_low": low, "conf_high": high})

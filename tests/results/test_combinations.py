@@ -1,0 +1,103 @@
+"""Hypotheses, lincom and nlcom read the user's names, and agree with the textbook formulas."""
+
+import math
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
+
+import pqr_cvx as pq
+
+NUMBERS = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"]
+
+
+@pytest.fixture
+def named(panel):
+    data = panel.assign(**{"a b": panel.v, "x-1": panel.z, "2": panel.w})
+    formula = "y ~ x + `a b` + `x-1` + `2` + lag(y, 2) + C(kind, Treatment('b'))"
+    return pq.PooledLS(formula, data, "id", "t").fit().asymptotic("iid")
+
+
+@pytest.mark.parametrize(
+    ("hypothesis", "weights", "value"),
+    [
+        ("x = -0.1", {"x": 1}, -0.1),
+        ("x=-`a b`", {"x": 1, "a b": 1}, 0),
+        ("-x == +2*-a b - -1e-1", {"x": -1, "a b": 2}, 0.1),
+        ("lag(y, 2) = -.5", {"lag(y, 2)": 1}, -0.5),
+        ("(x + lag( y,2 )) / 2 = 10**-1", {"x": 1, "lag(y, 2)": 1}, 0.2),
+        ("`x-1` = x - 1", {"x-1": 1, "x": -1}, -1),
+        ("2 * `2` = 2", {"2": 1}, 1),
+        ('C(kind,Treatment("b"))[T.a] = −x', {"C(kind, Treatment('b'))[T.a]": 1, "x": 1}, 0),
+    ],
+)
+def test_signs_and_awkward_names_are_read(named, hypothesis, weights, value):
+    w = np.array([weights.get(term, 0) for term in named.params.index])
+    gap = w @ named.params["mean"] - value
+    expected = gap**2 / (w @ named.cov_params().to_numpy() @ w)
+    assert named.wald_test(hypothesis).statistic == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "x +", "x, ", "3", "x / 0", "x ^ 2", "x * x", "x = 1", "(x", 3]
+)
+def test_what_is_no_linear_combination_is_refused(named, text):
+    with pytest.raises(pq.DataError):
+        named.lincom(text)
+
+
+@pytest.fixture
+def fit(panel):
+    return pq.QuantReg("y ~ x + v + kind", panel, "id", quantiles=[0.3, 0.7]).fit()
+
+
+@pytest.mark.parametrize("method", ["normal", "percentile", "uniform"])
+def test_one_coefficient_is_its_row_of_tidy(fit, method):
+    fit = fit.bootstrap(39)
+    tidy = fit.tidy(0.9, method).query("term == 'x'").reset_index(drop=True)
+    assert_frame_equal(fit.lincom("x", 0.9, method), tidy)
+    assert_frame_equal(fit.nlcom(lambda b: {"x": b["x"]}, 0.9, method), tidy)
+    moved = fit.lincom("x + 5", 0.9, method)
+    assert_allclose(moved[["estimate", *NUMBERS[4:]]], tidy[["estimate", *NUMBERS[4:]]] + 5)
+    assert_allclose(moved.statistic, (tidy.estimate + 5) / tidy.std_error)
+
+
+def test_a_combination_is_the_coefficient_of_a_reparametrised_model(panel):
+    def fitted(formula):
+        return pq.PanelLS(formula, panel, "id").fit().asymptotic()
+
+    direct = fitted("y ~ x + I(v - 10*x)").tidy().query("term == 'x'")
+    assert_allclose(fitted("y ~ x + v").lincom("x + 10*v")[NUMBERS], direct[NUMBERS], rtol=1e-6)
+
+
+def test_rows_follow_the_quantiles_and_dummies_named(fit):
+    frame = fit.lincom(["x[0.7] - x[0.3]", "v[0.7]", "2*kind"])
+    assert frame.columns.tolist() == ["term", "quantile", "estimate"]
+    assert frame.term.tolist()[1:4] == ["v[0.7]", "2*kind[T.b]", "2*kind[T.b]"]
+    assert_allclose(frame["quantile"], [np.nan, 0.7, 0.3, 0.7, 0.3, 0.7])
+    b = fit.params
+    expected = [b[0.7].x - b[0.3].x, b[0.7].v, *2 * b.loc[["kind[T.b]", "kind[T.c]"]].stack()]
+    assert_allclose(frame.estimate, expected)
+    assert fit.lincom({"Sum": "x + v"}).term.tolist() == ["Sum", "Sum"]
+
+
+def test_the_delta_method_for_a_ratio(fit):
+    fit = fit.asymptotic()
+    for row in fit.nlcom(lambda b: b["v"] / b["x"]).itertuples():
+        pairs = [("v", row.quantile), ("x", row.quantile)]
+        v, x = (fit.params.loc[pair] for pair in pairs)
+        gradient = np.array([1 / x, -v / x**2])
+        variance = gradient @ fit.cov_params().loc[pairs, pairs] @ gradient
+        assert (row.estimate, row.std_error) == pytest.approx((v / x, variance**0.5))
+
+
+def test_a_function_is_applied_to_every_draw(fit):
+    fit = fit.bootstrap(29)
+    row = fit.nlcom(lambda b: b.loc["x", 0.7] * b.loc["v", 0.3], across_quantiles=True).iloc[0]
+    assert row.std_error == pytest.approx((fit.draws["x", 0.7] * fit.draws["v", 0.3]).std())
+    floor = fit.draws["x", 0.3].nsmallest(2).mean()
+    with pytest.warns(pq.PqrWarning, match="no value in 1 of 29 draws"):
+        fit.nlcom(lambda b: math.log(b.loc["x", 0.3] - floor), across_quantiles=True)
+    with pytest.raises(pq.DataError, match="no coefficient 'xx'"):
+        fit.nlcom(lambda b: b["xx"])
