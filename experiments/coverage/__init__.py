@@ -22,7 +22,7 @@ def run(study: Study) -> None:
     blocks: list[str | pd.DataFrame] = [
         "`se/sd` is the mean standard error over the true spread, and `bias/sd` says whether an "
         "estimator is centred. `given` is the share of replications with a standard error, and "
-        "`rejects` the share of those in which the 5% test rejects the truth."
+        "`rejects` the share of all replications in which the 5% test rejects the truth."
     ]
     for name in study.sections or SECTIONS:
         section = importlib.import_module(f"{__name__}.{name}")

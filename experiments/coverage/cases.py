@@ -12,6 +12,7 @@ import pandas as pd
 import pqr_cvx as pq
 from pqr_cvx.arrays import Array
 from pqr_cvx.experiments.study import Study
+from pqr_cvx.simulate.koenker import QUARTILES as WEIGHTED_QUARTILES
 
 QUARTILES = [0.25, 0.5, 0.75]
 
@@ -55,7 +56,7 @@ def panel_qr(
 
 def koenker(formula: str, data: pd.DataFrame) -> pq.PanelQR:
     """The quartiles, with Koenker's weights."""
-    return pq.PanelQR(formula, data, "id", "t", quantiles=QUARTILES, quantile_weights=[1, 2, 1])
+    return pq.PanelQR(formula, data, "id", "t", **WEIGHTED_QUARTILES)
 
 
 def seed_of(data: pd.DataFrame) -> int:
@@ -91,7 +92,7 @@ def scored(
 def _scores(simulation: pq.simulate.Simulation) -> pd.DataFrame:
     d = simulation.draws
     given = d.std_error.notna()
-    missed = ((d.conf_low > d.truth) | (d.conf_high < d.truth)).astype(float).where(given)
+    missed = ((d.conf_low > d.truth) | (d.conf_high < d.truth)).astype(float)
     d = d.assign(error=d.estimate - d.truth, given=given, missed=missed)
     by = d.groupby([d.estimator.rename("case"), "term", "quantile"])
     sd = by.estimate.std()

@@ -33,12 +33,12 @@ class Laplacian(pq.Penalty):
         return cp.sum_squares(effects[i] - effects[j])
 
 
-def lattice(rng: np.random.Generator) -> pd.DataFrame:
+def lattice(noise: float, rng: np.random.Generator) -> pd.DataFrame:
     """The effects rise smoothly across the lattice, with some noise of their own."""
     row, column = np.divmod(NODES.reshape(-1, 1), SIDE)
     z, own = rng.normal(size=(2, NODES.size, 1))
     x, u = rng.normal(size=(2, NODES.size, 4))
-    return frame(np.sin(row / 3) + np.cos(column / 3) + 0.3 * own + x + z + u, x=x, z=z)
+    return frame(np.sin(row / 3) + np.cos(column / 3) + noise * own + x + z + u, x=x, z=z)
 
 
 def shocks(size: float, serial: float, rng: np.random.Generator) -> pd.DataFrame:
@@ -58,7 +58,9 @@ def _pooled(data: pd.DataFrame) -> pq.Result:
     return pq.QuantReg("y ~ x + m", data, "id", "t", quantiles=0.25).fit()
 
 
-PLAIN, LATTICE = Design(100, 5, serial=0.6, invariant=True), Sampler(lattice, {"x": 1, "z": 1})
+PLAIN = Design(100, 5, serial=0.6, invariant=True)
+LATTICE, ROUGH = (Sampler(partial(lattice, noise), {"x": 1, "z": 1}) for noise in (0.3, 1))
+CHAIN = np.c_[np.arange(99), np.arange(1, 100)]
 NONE, COMMON, LASTING = (
     Sampler(partial(shocks, size, serial), {"x": 1, "m": 0})
     for size, serial in ((0, 0), (1, 0), (1, 0.5))
@@ -73,7 +75,12 @@ CASES = [
     Case("Weights, L1(0.5)", PLAIN, panel_qr("y ~ x + z", pq.L1(0.5)), WEIGHTS),
     Case("Lattice, Fused(30)", LATTICE, panel_qr("y ~ x + z", pq.Fused(30, edges=EDGES))),
     Case("Lattice, Fused(10)", LATTICE, panel_qr("y ~ x + z", pq.Fused(10, edges=EDGES))),
-    Case("Lattice, a user's Laplacian", LATTICE, panel_qr("y ~ x + z", Laplacian(0.3))),
+    Case("Rough lattice, Fused(100)", ROUGH, panel_qr("y ~ x + z", pq.Fused(100, edges=EDGES))),
+    Case("Chain, Fused(30)", PLAIN, panel_qr("y ~ x + z", pq.Fused(30, edges=CHAIN))),
+    *(
+        Case(f"Lattice, Laplacian({lam})", LATTICE, panel_qr("y ~ x + z", Laplacian(lam)))
+        for lam in (0.03, 0.3)
+    ),
     Case("Common shocks, by individual", COMMON, TAIL),
     Case("Common shocks, by period", COMMON, TAIL, {"cluster": "t"}),
     Case("Common shocks, two-way", COMMON, TAIL, TWO_WAY),

@@ -29,6 +29,7 @@ class PenalizedModel(Estimator):
     """``Program(loss, [coefficients, effects, ...], penalty)``, solved to a certified optimum."""
 
     chosen = ""  # how the penalty was chosen, for the summary
+    weights_are_copies = True
     _remedy = ", or shrink the effects with a penalty such as L1(0.5)"
 
     @property

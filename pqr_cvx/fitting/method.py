@@ -34,6 +34,7 @@ class Method(ABC):
     conditional = True  # whether x'β plus the effects is meant as a quantile of y given x
     in_draws = ""  # what a reader should know of its bootstrap draws
     workers = "threads"  # what suits its repeats: "processes" if it spends its time in Python
+    weights_are_copies = False  # whether a weight of 2 on an individual is the same to it as two
     small_sample = False  # whether errors from ``influence`` take G / (G - 1) × (N - 1) / (N - K)
 
     @abstractmethod

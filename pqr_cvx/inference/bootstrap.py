@@ -117,7 +117,8 @@ def _draws(
     outcomes: list[Array | str] = []
     for number in numbers:
         try:
-            outcomes.append(np.ravel(function(scheme.draw(parallel.generator(seed, number)))))
+            with parallel.interruptible():
+                outcomes.append(np.ravel(function(scheme.draw(parallel.generator(seed, number)))))
         except SolverError as error:  # a worker's warnings are lost, so failures travel as data
             outcomes.append(str(error))
     return outcomes

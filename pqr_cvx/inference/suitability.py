@@ -1,6 +1,7 @@
 """Which scheme suits a method: what its penalty and constraints allow, and what is quickest."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import cvxpy as cp
 import numpy as np
@@ -17,9 +18,19 @@ from pqr_cvx.inference.clusters import Clusters, individuals
 from pqr_cvx.inference.schemes import Counts, Pairs, Scheme, Weights
 from pqr_cvx.model.blocks import Block
 from pqr_cvx.model.program import Program, Variables
-from pqr_cvx.solvers import Reach, reach
+from pqr_cvx.solvers import reach
 
 SCHEMES = ["auto", "pairs", "weights"]
+
+
+class Tie(NamedTuple):
+    """How one term of the penalty, or the constraints, join the levels of a resampled block."""
+
+    alone: Program  # with that term, or the constraints, and nothing else
+    block: str
+    widest: int  # the most levels in one piece
+    links: sparse.csr_array | None  # the pairs of levels that share a piece, unless it is wide
+    crosses: bool  # whether a piece may span two clusters
 
 
 def scheme_for(method: Method, panel: Panel, clusters: Clusters, asked: str = "auto") -> Scheme:
@@ -32,25 +43,18 @@ def scheme_for(method: Method, panel: Panel, clusters: Clusters, asked: str = "a
             'drawn. Use scheme="weights".'
         )
     ties = _ties(program, clusters)
-    graph = any(_is_fixed_graph(*tie) for tie in ties if tie[0].active)
-    if graph and asked == "pairs":
+    graph = any(map(_is_fixed_graph, ties))
+    if asked == "pairs" and graph:
         raise InferenceError(
             "Drawing individuals deletes over a third of the nodes of the penalty's graph, which "
             'overstates the errors. Use scheme="weights".'
         )
     if asked == "weights" or graph or not whole:
-        for alone, _, found in ties:
-            if found.links is None and found.widest > 1:
-                raise InferenceError(
-                    f"{_culprit(alone)} ties {found.widest:,} levels together in one piece, which "
-                    "cannot carry each one's weight, so weights would misstate the errors."
-                    + ("" if graph else ' Use scheme="pairs".')
-                )
+        _require_weighable(ties, drawable=whole and not graph)
         return Weights(panel, clusters)
     require_resamplable(program, clusters)
     pairs = Pairs(panel, clusters)
-    separable = all(found.widest <= 1 for _, _, found in ties)
-    if method.one_step and separable and not program.constraints and _counts_agree(method, pairs):
+    if _counts_serve(method, pairs, ties):
         return Counts(panel, clusters)
     return pairs
 
@@ -65,27 +69,41 @@ def _culprit(alone: Program) -> str:
     return repr(alone.penalty) if alone.active else "A constraint"
 
 
-def _ties(program: Program, clusters: Clusters) -> list[tuple[Program, str, Reach]]:
-    """How each term and the constraints reach across each block that is resampled with the rows."""
-    nested = [b.name for b in program.effect_blocks if clusters.contain(b.design.codes)]
-    return [
-        (alone, name, reach(alone, name))
-        for alone in _each_alone(program)
-        for name in nested
-        if alone.constraints or name in alone.penalized
-    ]
+def _ties(program: Program, clusters: Clusters) -> list[Tie]:
+    ties = []
+    for alone in _each_alone(program):
+        for block in program.effect_blocks:
+            held = alone.constraints or block.name in alone.penalized
+            if held and clusters.contain(block.design.codes):
+                widest, links = reach(alone, block.name)
+                home = np.zeros(block.size, int)
+                home[block.design.codes] = clusters.codes
+                crosses = links is None or np.diff(home[np.array(links.nonzero())], axis=0).any()
+                ties.append(Tie(alone, block.name, widest, links, bool(crosses)))
+    return ties
 
 
-def _is_fixed_graph(alone: Program, block: str, found: Reach) -> bool:
+def _require_weighable(ties: list[Tie], drawable: bool) -> None:
+    """A piece can follow the weight of one cluster, or of two individuals, and no more."""
+    for tie in ties:
+        if tie.crosses and tie.widest > 2:
+            way_out = 'Use scheme="pairs".'
+            if not drawable:
+                way_out = "Nor can they be drawn. Write it as a sum over pairs of levels."
+            raise InferenceError(
+                f"{_culprit(tie.alone)} ties {tie.widest:,} levels together in one piece, which "
+                f"cannot follow each one's weight, so weights would understate the errors. {way_out}"
+            )
+
+
+def _is_fixed_graph(tie: Tie) -> bool:
     """Whether a term links some pairs of levels and not others, whatever the outcomes are."""
-    links = found.links
-    if links is None or not links.nnz or _all_cliques(links):
+    if not (tie.alone.active and tie.crosses) or tie.links is None or _all_cliques(tie.links):
         return False
-    panel = alone.panel
-    other = reach(
-        alone.on(panel.with_outcome(np.random.default_rng(0).permutation(panel.y))), block
-    )
-    return other.links is not None and not ((other.links != 0) != (links != 0)).nnz
+    panel = tie.alone.panel
+    shuffled = panel.with_outcome(np.random.default_rng(0).permutation(panel.y))
+    links = reach(tie.alone.on(shuffled), tie.block).links
+    return links is not None and not ((links != 0) != (tie.links != 0)).nnz
 
 
 def _all_cliques(links: sparse.csr_array) -> bool:
@@ -94,13 +112,21 @@ def _all_cliques(links: sparse.csr_array) -> bool:
     return bool(links.nnz == sizes @ (sizes - 1))
 
 
-def _counts_agree(method: Method, pairs: Pairs) -> bool:
+def _counts_serve(method: Method, pairs: Pairs, ties: list[Tie]) -> bool:
     """Whether a draw has the same optimum as copies and as weights.
 
-    It does not if, say, the penalty divides by a mean over the individuals.
+    It takes a penalty that is a sum over the levels. Even that may, say, divide by a mean over
+    them, so one draw is fitted both ways.
     """
-    if not method.program(pairs.panel).active:
+    program = method.program(pairs.panel)
+    if not method.weights_are_copies or program.constraints:
+        return False
+    if not program.active:
         return True
+    if not method.one_step and method.start and method.start.solution:
+        ties = _ties(method.start.solution.program, pairs.clusters)  # what the last step solved
+    if any(tie.widest > 1 for tie in ties):
+        return False
     try:
         copied, counted = (
             method(scheme.draw(parallel.generator(0, 0))).objective

@@ -26,7 +26,7 @@ from pqr_cvx.inference.support import Count, Support
 UNIDENTIFIED = "the data do not identify it"
 NO_FORMULA = "no formula covers it, though the bootstrap does"
 FEW_DRAWS = "fewer than two draws identify it"
-STUCK = "it stays at one value, as tied outcomes, a constraint or a penalty can make it"
+STUCK = "it stays at one value, as ties, a constraint, a penalty or very few clusters can cause"
 LONE = "one {} is all or most of the evidence on it"
 
 

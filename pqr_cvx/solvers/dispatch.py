@@ -14,7 +14,7 @@ from pqr_cvx.solvers import attempts
 from pqr_cvx.solvers.levels import free_shifts
 from pqr_cvx.solvers.problem import Problem
 from pqr_cvx.solvers.scaling import Scaled, typical_weight
-from pqr_cvx.solvers.shares import Reach
+from pqr_cvx.solvers.shares import Reach, Shares
 from pqr_cvx.solvers.solution import Prepared, Solution
 from pqr_cvx.solvers.terms import compiled
 
@@ -97,7 +97,7 @@ def _problem(program: Program, prepared: Prepared) -> tuple[Problem, float]:
     return Problem(scaled.y, weights / weight, scaled.pieces, scaled.columns, terms), unit
 
 
-def _placed(program: Program, part: Penalty, shares: Array | None) -> tuple[slice, Array] | None:
+def _placed(program: Program, part: Penalty, shares: Array | None) -> Shares | None:
     """Where a term's block lies in z, and a share for each of its entries."""
     if shares is None:
         return None
@@ -110,7 +110,7 @@ def _placed(program: Program, part: Penalty, shares: Array | None) -> tuple[slic
         )
     if shares.shape != shape:
         shares = np.broadcast_to(shares[:, None], shape)
-    return program.layout.slices[name], shares
+    return Shares(program.layout.slices[name], shares, program.block(part.on).shares)
 
 
 def _variables(prepared: Prepared, z: Array) -> dict[str, Array]:

@@ -5,6 +5,7 @@ that the penalty declared joins nothing: if it serves one level it stands for th
 serves many, as a free centre does, it stands for none.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -25,6 +26,14 @@ class Reach(NamedTuple):
 
     widest: int  # the most levels in one piece: 0 if none touches the block, 1 if it is separable
     links: sparse.csr_array | None  # the pairs of distinct levels that share a piece, if narrow
+
+
+class Shares(NamedTuple):
+    """Where a term's block lies in z, its entries' shares, and a resample's factor in those."""
+
+    at: slice
+    values: Array
+    drawn: Array | None  # by level
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,18 +81,17 @@ class Summands:
             touched = _pattern(touched + self.own[:, single] @ served[single])
         return touched
 
-    def weights(self, shares: Sequence[tuple[slice, Array] | None]) -> Array:
-        """Each piece's mean share. By term, ``shares`` holds its block's place and their values."""
+    def weights(self, shares: Sequence[Shares | None]) -> Array:
+        """Each piece's mean share, from the shares of each term."""
         weights = np.ones(len(self.part))
         for part, share in enumerate(shares):
             if share is not None:
-                at, values = share
                 if part not in self.memo:
-                    touched = self.touched(at, len(values))
+                    touched = self.touched(share.at, len(share.values))
                     pieces = np.flatnonzero((self.part == part) & (np.diff(touched.indptr) > 0))
                     self.memo[part] = pieces, touched[pieces], np.diff(touched.indptr)[pieces]
                 pieces, touched, counts = self.memo[part]
-                weights[pieces] = touched @ values.ravel("F") / counts
+                weights[pieces] = _sums(touched, share) / counts
         return weights
 
     def reach(self, at: slice, levels: int) -> Reach:
@@ -93,6 +101,27 @@ class Summands:
             return Reach(widest, None)
         upper = sparse.triu(touched.T @ touched, 1)
         return Reach(widest, _pattern(upper + upper.T))
+
+
+def _sums(touched: sparse.csr_array, share: Shares) -> Array:
+    """Each piece's sum of its entries' shares.
+
+    A link between two levels moves with the data of both, yet the mean of their two Exp(1) weights
+    passes on only half of each. With d links to a level, the bootstrap gets a sum over links right
+    if each end's weight has a variance of 4 (d + 1) / (d + 3). That is close to the variance of
+    w^p / E w^p at p = 1.85 - 1.75 / (d + 3), which a link therefore takes in place of w.
+    """
+    values = share.values.ravel("F")
+    if share.drawn is None or touched.nnz == touched.shape[0]:
+        return touched @ values
+    drawn = np.resize(share.drawn, len(values))
+    ends, first = drawn[touched.indices], touched.indptr[:-1]
+    links = np.minimum.reduceat(ends, first) < np.maximum.reduceat(ends, first)
+    linked = touched.indices[links.repeat(np.diff(touched.indptr))]
+    d = len(linked) / max(np.count_nonzero(np.bincount(linked)), 1)
+    p = 1.85 - 1.75 / (d + 3)
+    spread = drawn ** (p - 1) / math.gamma(p + 1)
+    return np.where(links, touched @ (values * spread), touched @ values)
 
 
 def _by_level(at: slice, levels: int) -> sparse.csr_array:

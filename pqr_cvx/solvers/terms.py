@@ -19,7 +19,7 @@ from pqr_cvx.solvers import affine, algebra, cones, conic, units
 from pqr_cvx.solvers.keeping import LOCK, fingerprint, kept
 from pqr_cvx.solvers.problem import Rows, Terms
 from pqr_cvx.solvers.scaling import Scaled
-from pqr_cvx.solvers.shares import Summands
+from pqr_cvx.solvers.shares import Shares, Summands
 
 
 class Statement(NamedTuple):
@@ -69,7 +69,7 @@ class Compiled:
         return replace(whole, memo={}), bent, lines, linear
 
     def weighted(
-        self, lams: Sequence[float], shares: Sequence[tuple[slice, Array] | None], scale: float
+        self, lams: Sequence[float], shares: Sequence[Shares | None], scale: float
     ) -> Terms:
         """Σ λ_j P_j with these shares, in variables that are the stated ones over ``scale``."""
         terms, bent, lines, linear = self._split

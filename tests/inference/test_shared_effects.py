@@ -71,7 +71,9 @@ def test_a_spread_that_is_unrelated_to_x_fails_the_test_and_biases_no_slope():
 
 def test_the_result_ignores_row_order_labels_and_units(panel):
     other = panel.sample(frac=1, random_state=0).assign(
-        id=lambda d: "p" + (1000 - d.id).astype(str), y=lambda d: 5 + 1e6 * d.y, x=lambda d: d.x / 1e5
+        id=lambda d: "p" + (1000 - d.id).astype(str),
+        y=lambda d: 5 + 1e6 * d.y,
+        x=lambda d: d.x / 1e5,
     )
     one, two = (
         pq.Canay("y ~ x + v", data, "id", quantiles=[0.31, 0.77], weights="w").fit()
