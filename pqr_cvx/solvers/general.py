@@ -124,8 +124,14 @@ def by_highs(terms: Terms, effort: int) -> Point:
         highs.setOptionValue(name, value)
     highs.passModel(model)
     with _interruptible() as interrupted:
-        for callback in (highs.cbIpmInterrupt, highs.cbSimplexInterrupt):
-            callback.subscribe(lambda event: event.interrupt(interrupted()))
+
+        def poll(_kind: Any, _message: Any, _report: Any, reply: Any, _data: Any) -> None:
+            reply.user_interrupt = interrupted()
+
+        highs.setCallback(poll, None)
+        for name, kind in highspy.cb.HighsCallbackType.__members__.items():
+            if name.endswith("Interrupt"):
+                highs.startCallback(kind)
         highs.run()
     solution, status = highs.getSolution(), highs.getModelStatus().name[1:]
     x, multipliers = np.array(solution.col_value), -np.array(solution.row_dual)
