@@ -7,6 +7,9 @@ import pytest
 from scipy.optimize import linprog
 
 import pqr_cvx as pq
+from pqr_cvx import parallel
+from pqr_cvx.inference.clusters import individuals
+from pqr_cvx.inference.schemes import Pairs
 
 
 @pytest.fixture
@@ -79,3 +82,16 @@ def lp():
         return found.fun, np.subtract(*np.split(found.x, 2))[: K * p].reshape(K, p).T
 
     return solve
+
+
+@pytest.fixture(scope="session")
+def draw():
+    """The last of ``bootstrap(2)``'s draws from a frame, as a frame with a new id for each copy."""
+
+    def copies(data):
+        sample = pq.QuantReg("y ~ 1", data, "id", "t").panel
+        ids = Pairs(sample, individuals(sample)).draw(parallel.generator(0, 1)).entities
+        drawn = [data[data.id == i].assign(id=k) for k, i in enumerate(ids)]
+        return pd.concat(drawn, ignore_index=True)
+
+    return copies

@@ -12,7 +12,7 @@ import pqr_cvx as pq
 from pqr_cvx import arguments
 from pqr_cvx.experiments.study import Study
 
-SECTIONS = ["ordinary", "hypotheses", "fragile", "schemes", "models", "formulas", "rules"]
+SECTIONS = ["ordinary", "hypotheses", "fragile", "schemes", "models", "formulas", "chosen", "rules"]
 SECTIONS += ["applied", "weak", "spreads"]
 
 

@@ -1,37 +1,68 @@
-"""The error of the slope under each rule for λ."""
+"""The error of the slope and of the effects under each rule for λ."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.coverage.cases import koenker, seed_of
+from pqr_cvx.experiments.coverage.cases import seed_of
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.simulate import Design
+from pqr_cvx.simulate.koenker import QUARTILES
 
 TITLE = "Rules for λ"
-ABOUT = "Koenker's Gaussian design (n = 50, T = 5), and the median's slope."
+ABOUT = (
+    "`L1` on Koenker's Gaussian design (n = 50, T = 5), as it stands and with effects that "
+    "correlate with x, and on sparse effects with serially correlated errors (T = 10). `ratio` is "
+    "the RMSE of the median's slope over that with no penalty."
+)
+DESIGNS = {
+    "Independent": Design(),
+    "ρ = 0.5": Design(rho=0.5),
+    "Serial 0.7": Design(T=10, effects="sparse", serial=0.7),
+}
+FREE = "No penalty"
+RULES: dict[str, dict[str, Any]] = {
+    "cv": {},
+    "cv, time": {"split": "time"},
+    "bic": {"by": "bic"},
+    "lamarche": {"by": "lamarche"},
+}
 
-FIXED_LAMS = [0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1, 1.5]
+
+def _model(data: pd.DataFrame) -> pq.PanelQR:
+    return pq.PanelQR("y ~ x", data, "id", "t", **QUARTILES)
 
 
-def _chosen(by: str, data: pd.DataFrame) -> dict[str, float]:
-    choice = koenker("y ~ x", data).select(pq.L1(), by=by, seed=seed_of(data), n_jobs=1)
-    return {"slope": choice.fit.params.loc["x", 0.5], "lam": choice.lam}
-
-
-def _fixed(lam: float, data: pd.DataFrame) -> dict[str, float]:
-    return {"slope": koenker("y ~ x", data).fit(pq.L1(lam)).params.loc["x", 0.5], "lam": lam}
+def _chosen(options: dict[str, Any], data: pd.DataFrame) -> pq.Choice:
+    return _model(data).select(pq.L1(), seed=seed_of(data), n_jobs=1, **options)
 
 
 def table(study: Study) -> pd.DataFrame:
-    fixed = {f"λ = {lam}": partial(_fixed, lam) for lam in FIXED_LAMS}
-    rules = {by: partial(_chosen, by) for by in ("lamarche", "cv", "bic")}
-    draws = study.simulate("rules", Design(), fixed | rules, study.replications(300, 4)).draws
-    wide = draws.pivot(index="rep", columns=["term", "estimator"], values="estimate")
-    rmse = np.sqrt((wide["slope"] ** 2).mean())  # the true slope is zero
-    scores = pd.DataFrame({"median λ": wide["lam"].median(), "rmse": rmse})
-    scores["rmse / best fixed"] = rmse / rmse[list(fixed)].min()
-    scores["replications"] = wide["slope"].count()
-    return scores.rename_axis("rule").reset_index()
+    estimators: dict[str, Any] = {FREE: lambda data: _model(data).fit()}
+    estimators |= {name: partial(_chosen, options) for name, options in RULES.items()}
+    simulation = study.simulate("rules", DESIGNS, estimators, study.replications(300, 3))
+    draws = simulation.draws.query("term == 'x' and quantile == 0.5")
+    slopes = draws.pivot(index=["design", "rep"], columns="estimator", values="estimate")
+    scores = simulation.scores.groupby(["design", "estimator"])
+    rows = []
+    for design in DESIGNS:
+        squared = slopes.loc[design] ** 2  # the true slope is zero
+        for rule in estimators:
+            own, free = squared[rule], squared[FREE]
+            ratio = np.sqrt(own.mean() / free.mean())
+            rows.append(
+                {
+                    "design": design,
+                    "rule": rule,
+                    "median λ": scores.lam.median()[design, rule],
+                    "rmse": np.sqrt(own.mean()),
+                    "ratio": ratio,
+                    "ratio_se": ratio * (own / own.mean() - free / free.mean()).sem() / 2,
+                    "effects rmse": scores.effects_rmse.mean()[design, rule],
+                    "reps": own.count(),
+                }
+            )
+    return pd.DataFrame(rows)

@@ -68,7 +68,7 @@ class BIC(Rule):
         for k, fit in enumerate(fit_all(candidates, jittered, n_jobs)):
             residuals = fit.residuals(jittered)
             loss[k] = first.loss.value(residuals.clip(-WILD * size, WILD * size), panel.weights)
-            exact = np.abs(residuals) < min(3 * fit.tolerance, 2e-5 * size)
+            exact = np.abs(residuals) < min(10 * fit.tolerance, 2e-5 * size)
             df[k] = panel.copies @ exact.sum(axis=1)
         price, most = np.log(N) / (2 * N), N
         if self.wide:

@@ -108,11 +108,12 @@ class _Trials:
         In a wide model, it is where the slopes in use are well on their way to an exact fit.
         """
         free, journey = self.loss(0), self.loss(top) - self.loss(0)
-        allowed = journey / 20 if self.wide else min(journey, abs(free)) / 500
         for lam in top / 2.0 ** np.arange(3, 24):
-            used = self.estimate(lam).params.any(axis=1).sum()
-            few = self.wide and used < room(self.program) / 2
-            if self.loss(lam) - free <= (0 if few else allowed) + 1e-8 * self.loss(top):
+            allowed = min(journey, abs(free)) / 500
+            if self.wide:  # a sparse fit slows as it fills up, and a dense one can afford to go on
+                used = self.estimate(lam).params.any(axis=1).sum() / room(self.program)
+                allowed = journey * np.select([used < 0.5, used <= 1], [0, 1 / 20], 1 / 500)
+            if self.loss(lam) - free <= allowed + 1e-8 * self.loss(top):
                 break
         return float(lam)
 

@@ -1,6 +1,7 @@
 """GroupedQR finds planted groups, and refits on them."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -66,26 +67,12 @@ def test_no_individual_would_rather_change_group(panel):
 
 
 @pytest.mark.parametrize("options", [{}, {"n_groups": 3, "starts": 3}], ids=str)
-def test_the_bootstrap_repeats_the_search(panel, options):
-    drawn = []
-
-    class Spy(pq.Penalty):
-        def expression(self, effects, panel):
-            drawn.append(panel.entities.tolist())
-            return 0 * effects[0]
-
+def test_the_bootstrap_repeats_the_search(panel, draw, options):
     def grouped(data):
-        return pq.GroupedQR("y ~ x", data, "id", weights="w", **options).fit()
+        return pq.GroupedQR("y ~ x", data, "id", "t", weights="w", **options).fit()
 
-    pq.PanelQR("y ~ x", panel, "id", weights="w").fit(Spy()).bootstrap(
-        2
-    )  # one seed, the same draws
-    rows = [panel.index[panel.id == i] for i in drawn[-1]]
-    copies = panel.loc[np.concatenate(rows)].assign(id=np.repeat(range(24), [*map(len, rows)]))
-    fit = grouped(panel).bootstrap(2)
-    assert fit.draws["x"].iloc[-1, 0] == pytest.approx(
-        grouped(copies).params.loc["x", 0.5], abs=1e-5
-    )
+    fit, by_hand = grouped(panel).bootstrap(2), grouped(draw(panel))
+    assert fit.draws["x"].iloc[-1, 0] == pytest.approx(by_hand.params.loc["x", 0.5], abs=1e-5)
     assert fit.groups.equals(grouped(panel).groups)
 
 
@@ -95,9 +82,55 @@ def test_the_bootstrap_repeats_the_search(panel, options):
         ({"n_groups": 25}, "exceeds the 24 individuals"),
         ({"n_groups": 0}, "whole number"),
         ({"n_groups": 2, "lams": [1]}, "go without it"),
+        ({"on": "id[x]"}, r"put id\[x\] after the formula's bar"),
         ({"starts": 5}, "goes with n_groups"),
     ],
 )
 def test_options_that_cannot_apply_are_refused(panel, options, message):
     with pytest.raises(pq.DataError, match=message):
         pq.GroupedQR("y ~ x", panel, "id", **options).fit()
+
+
+@pytest.fixture
+def sloped(planted):
+    x = planted.x + 5  # far from zero, so that another slope needs another intercept
+    noise = planted.y - planted.x - 2 * planted.effect
+    return planted.assign(x=x, y=np.sin(planted.id) + 2 * planted.group * x + noise)
+
+
+@pytest.mark.parametrize("options", [{}, {"n_groups": 3, "starts": 3}], ids=str)
+@pytest.mark.parametrize("unit", [1, 1e5])
+def test_planted_groups_of_slopes_are_found(sloped, options, unit):
+    data = sloped.assign(x=sloped.x * unit)
+    fit = pq.GroupedQR("y ~ x | id[x]", data, "id", on="id[x]", **options).fit()
+    known = pq.PanelQR("y ~ C(group):x", data, "id").fit()
+    assert_array_equal(fit.groups, truth(data))
+    assert fit.objective == pytest.approx(known.objective)
+    slopes = fit.group_effects + fit.params.loc["x", 0.5]
+    assert_allclose(slopes * unit, known.params[0.5][1:] * unit, atol=1e-4)
+    assert_allclose(fit.predict(data), fit.fitted_values)
+
+
+def test_a_slope_that_the_data_cannot_see_makes_no_group(sloped):
+    data = sloped.assign(x=sloped.x.mask(sloped.id == 0, 5))
+    fit = pq.GroupedQR("y ~ x | id[x]", data, "id", on="id[x]").fit()
+    assert_array_equal(fit.groups[1:], truth(data)[1:])
+    assert "nothing of 1 of the levels" in str(fit.summary())
+
+
+def test_further_blocks_and_lags_stay_in_the_refit(planted):
+    data = planted.assign(y=planted.y + planted.t % 4, season=planted.t % 4)
+    fit = pq.GroupedQR("y ~ x + lag(x) | season", data, "id", "t").fit()
+    known = pq.QuantReg("y ~ x + lag(x) + C(season) + C(group)", data, "id", "t").fit()
+    assert_array_equal(fit.groups, truth(data))
+    assert fit.objective == pytest.approx(known.objective)
+
+
+def test_individuals_seen_once_join_a_group_and_move_nothing(planted):
+    once = planted[planted.t < 3].assign(id=np.arange(100, 154))
+    alone, joined = (
+        pq.GroupedQR("y ~ x", data, "id", quantiles=[0.25, 0.75]).fit()
+        for data in (planted, pd.concat([planted, once]))
+    )
+    assert_allclose(joined.params, alone.params, atol=1e-5)
+    assert (joined.groups[once.id].to_numpy() == once.group).mean() > 0.6

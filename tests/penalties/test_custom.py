@@ -72,21 +72,11 @@ class ByCost(pq.Penalty):
         return cp.norm1(cp.multiply(panel.per_entity("cost"), effects))
 
 
-def test_per_individual_weights_follow_their_individuals_in_the_bootstrap(panel, lp):
-    drawn = []
-
-    class Spy(ByCost):
-        def expression(self, effects, panel):
-            drawn.append(panel.entities.tolist())
-            return super().expression(effects, panel)
-
-    cost = panel.groupby("id").cost.first()
-    model = pq.PanelQR("y ~ x + v", panel, "id", quantiles=[0.3, 0.6], weights="w")
-    draws = model.fit(Spy(0.6)).bootstrap(2).draws
-    ids = drawn[-1]
-    assert len(set(ids)) < len(ids) == 24
-    copies = pd.concat(panel[panel.id == i].assign(id=k) for k, i in enumerate(ids))
-    by_hand = lp(copies, ["x", "v"], [0.3, 0.6], lam=0.6 * cost[ids].to_numpy(), weights="w")[1]
+def test_per_individual_weights_follow_their_individuals_in_the_bootstrap(panel, lp, draw):
+    cost, copies = panel.groupby("id").cost.first(), draw(panel)
+    model = pq.PanelQR("y ~ x + v", panel, "id", "t", quantiles=[0.3, 0.6], weights="w")
+    draws, lam = model.fit(ByCost(0.6)).bootstrap(2).draws, 0.6 * copies.groupby("id").cost.first()
+    by_hand = lp(copies, ["x", "v"], [0.3, 0.6], lam=lam.to_numpy(), weights="w")[1]
     assert_allclose(draws.iloc[-1], by_hand.ravel(), atol=1e-5)
     for weights in ("cost", cost[::-1], cost.to_dict()):
         assert_allclose(model.fit(pq.L1(0.6, weights=weights)).bootstrap(2).draws, draws, atol=1e-6)
@@ -102,7 +92,6 @@ def test_edges_follow_their_individuals_in_a_resample(model):
 
 POSITIONAL = {
     "weights": lambda a: cp.norm1(cp.multiply(np.linspace(1, 2, 24), a)),
-    "neighbours": lambda a: cp.norm1(cp.diff(a)),
     "one individual": lambda a: cp.norm1(a) + cp.abs(a[3]),
     "centres": lambda a: cp.sum_squares(a - np.arange(24) / 100),
 }
@@ -117,6 +106,10 @@ def test_data_tied_to_positions_is_refused_by_everything_that_resamples(model, f
             call(reps=5)
     with pytest.raises(pq.PenaltyError, match=message):
         model.select(penalty, "lamarche", lams=[1, 2])
+
+
+def test_a_chain_by_position_is_a_graph_that_no_draw_reorders(model):
+    assert "weighted bootstrap" in str(model.fit(pq.Custom(cp.tv)).bootstrap(3))
 
 
 def test_an_edited_closure_is_not_served_from_a_cache(model):

@@ -110,3 +110,20 @@ def test_lamarche_for_another_penalty_compares_bootstrap_variances(panel):
 def test_an_option_of_another_rule_is_refused(panel, options, message):
     with pytest.raises(pq.DataError, match=message):
         pq.PanelQR("y ~ x", panel, "id").select(pq.L1(), **options)
+
+
+def test_lamarche_has_a_formula_for_a_weighted_fit():
+    data = pq.simulate.Design(n=1500, T=20).draw(0)
+    data["even"], data["uneven"] = 3.0, 1 + 2 * (data.t % 2)
+    plain, even, uneven = (
+        pq.PanelQR("y ~ x", data, "id", weights=w).select(pq.L1(), "lamarche")
+        for w in (None, "even", "uneven")
+    )
+    assert even.lam == pytest.approx(3 * plain.lam)
+    assert uneven.lam == pytest.approx(plain.lam * (1 + 9) / (1 + 3), rel=0.05)  # Σc² / Σc
+    assert "formula" in repr(uneven)
+
+
+def test_the_bic_refuses_another_loss(panel):
+    with pytest.raises(pq.DataError, match=r'For Expectile\(\), use by="cv"'):
+        pq.PanelQR("y ~ x", panel, "id", loss=pq.Expectile()).select(pq.L1(), "bic")
