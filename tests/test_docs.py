@@ -62,7 +62,7 @@ def test_quantiles_cross_without_the_constraint_and_not_with_it():
 
 
 def test_scad_shrinks_large_effects_less_than_l1():
-    names = run("docs/estimators.md")
+    names = run("docs/penalties.md")
     truth = names["sparse"].groupby("id").effect.first()
     large = truth[truth.abs() > 2]
     l1, scad = (

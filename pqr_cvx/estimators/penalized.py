@@ -15,7 +15,7 @@ from pqr_cvx.fitting.convex import with_centring
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.reweighting import Steps, minimise_in_steps
 from pqr_cvx.model import identification
-from pqr_cvx.model.penalties import Penalty
+from pqr_cvx.model.penalties import Fused, Penalty
 from pqr_cvx.model.program import Constraints
 from pqr_cvx.results.result import Result
 from pqr_cvx.results.sequences import Choice, Path
@@ -29,13 +29,18 @@ class PenalizedModel(Estimator):
     """``Program(loss, [coefficients, effects, ...], penalty)``, solved to a certified optimum."""
 
     chosen = ""  # how the penalty was chosen, for the summary
-    weights_are_copies = True
     _remedy = ", or shrink the effects with a penalty such as L1(0.5)"
 
     @property
     def one_step(self) -> bool:  # type: ignore[override]
         """Whether one convex program states the whole fit."""
         return self.penalty is None or not self.penalty.has_steps
+
+    @property
+    def weights_are_copies(self) -> bool:  # type: ignore[override]
+        """They are, unless a first fit makes a graph, in which each copy would have a node."""
+        parts = self.penalty.parts if self.penalty else ()
+        return not any(isinstance(part, Fused) and part.has_steps for part in parts)
 
     def estimate(self, panel: Panel) -> Estimate:
         """The program's optimum on these data, or its last step's if the penalty has steps."""
