@@ -10,7 +10,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers.problem import Terms
-from pqr_cvx.solvers.terms import Compiled
+from pqr_cvx.solvers.weighting import Compiled
 
 
 def free_shifts(program: Program, compiled: Compiled, block: Block, even: bool) -> Array | None:

@@ -118,7 +118,7 @@ def _sums(touched: sparse.csr_array, share: Shares) -> Array:
     ends, first = drawn[touched.indices], touched.indptr[:-1]
     links = np.minimum.reduceat(ends, first) < np.maximum.reduceat(ends, first)
     linked = touched.indices[links.repeat(np.diff(touched.indptr))]
-    d = len(linked) / max(np.count_nonzero(np.bincount(linked)), 1)
+    d = len(linked) / max(int(np.count_nonzero(np.bincount(linked))), 1)
     p = 1.85 - 1.75 / (d + 3)
     spread = drawn ** (p - 1) / math.gamma(p + 1)
     return np.where(links, touched @ (values * spread), touched @ values)

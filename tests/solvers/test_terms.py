@@ -163,3 +163,15 @@ def test_a_level_is_free_only_if_no_term_notices_it(panel):
     assert "effects" in free(pq.Custom(lambda a: cp.max(a) - cp.min(a)))
     centred = free(pq.Custom(lambda a: cp.norm1(a + 2 * cp.Variable(4, name="means")[GROUP])))
     np.testing.assert_allclose(centred["effects"]["means"], np.full(4, -0.5))
+
+
+def test_two_variables_of_one_name_are_both_kept(panel):
+    def centred(a):
+        return cp.sum_squares(a - cp.Variable(name="centre"))
+
+    penalty = pq.Custom(centred) + pq.Custom(centred, on="id[x]")
+    solution = solve(program_of("y ~ x | id[x]", panel, [0.5], penalty))
+    means = {"centre": "effects", "centre (2)": "id[x]"}
+    assert solution.variables == pytest.approx(
+        {k: solution.values[b].mean() for k, b in means.items()}
+    )
