@@ -84,3 +84,4 @@ class Guess(NamedTuple):
 
     residuals: Array  # by quantile and row
     z: Array | None = None  # where the two problems have the same unknowns
+    loss_dual: Array | None = None  # where they have the same rows and weights too

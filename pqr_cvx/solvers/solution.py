@@ -64,8 +64,9 @@ class Solution:
         if own.source is not panel.source or len(self._residuals) != len(program.loss.weights):
             return None
         if prepared.scaled is self.prepared.scaled:
-            same_unknowns = len(prepared.compiled.sizes) == len(self.answer.z)
-            return Guess(self._residuals, self.answer.z if same_unknowns else None)
+            z = self.answer.z if len(prepared.compiled.sizes) == len(self.answer.z) else None
+            same_weights = panel.weights is own.weights
+            return Guess(self._residuals, z, self.answer.loss_dual if same_weights else None)
         ratio = self.scale / prepared.scaled.scale
         return Guess(self._residuals_by_source.take(panel.rows, axis=1) * ratio)
 

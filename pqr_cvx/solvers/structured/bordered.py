@@ -24,14 +24,32 @@ class Envelope(NamedTuple):
     head: int
     entries: int
 
+    def without(self, idle: Array) -> "Envelope":
+        """The same, less the unknowns in the head that this mask says no row touches."""
+        kept = np.ones(len(self.order), bool)
+        kept[self.place[: len(idle)][idle]] = False
+        kept[self.head :] = True
+        before = np.cumsum(kept) - kept
+        first = before[self.skyline[skyline.FIRST, kept]]
+        return outline(self.order[kept], before[self.place], first, int(kept[: self.head].sum()))
+
+
+def outline(order: Array, place: Array, first: Array, head: int) -> Envelope:
+    """The envelope of rows that begin at these columns. The tail's rows are stored whole."""
+    lengths = np.arange(1, len(order) + 1) - first
+    lengths[head:] = len(order)
+    ends = np.cumsum(lengths)
+    return Envelope(order, place, np.array([first, ends - lengths - first]), head, int(ends[-1]))
+
 
 class Bordered:
     def __init__(self, stack: Stack, envelope: Envelope) -> None:
         self.stack, self.envelope = stack, envelope
-        self.size, head = len(envelope.order), envelope.head
-        tail, self.base = self.size - head, envelope.skyline[skyline.BASE]
-        self.L, self.diagonals = np.empty(envelope.entries), np.empty((4, self.size))
-        self.border = self.L[envelope.entries - tail * self.size :].reshape(tail, self.size)
+        self.size, self.base = len(envelope.place), envelope.skyline[skyline.BASE]
+        head, width = envelope.head, len(envelope.order)
+        tail = width - head
+        self.L, self.diagonals = np.empty(envelope.entries), np.empty((4, width))
+        self.border = self.L[envelope.entries - tail * width :].reshape(tail, width)
         self.corner, self.span = self.border[:, head:], np.array([[0, head, 0]])
         self.grams = np.empty((len(stack.A.spans), len(stack.A.X), len(stack.A.X)))
         self.products = np.zeros((1, tail, tail))
@@ -43,13 +61,13 @@ class Bordered:
 
     def factorise(self, W: Array) -> None:
         self._assemble(W)
-        L, (_, _, outline, head, _), diagonals = self.L, self.envelope, self.diagonals
+        L, (order, _, shape, head, _), diagonals = self.L, self.envelope, self.diagonals
         if head:
-            skyline.eliminate(L, outline, diagonals, 0, head)
+            skyline.eliminate(L, shape, diagonals, 0, head)
             dense.gram(self.border, self.span, diagonals[skyline.PIVOT], self.products)
             self.corner -= self.products[0]
         if len(self.corner) < dense.WIDE:
-            skyline.eliminate(L, outline, diagonals, head, self.size)
+            skyline.eliminate(L, shape, diagonals, head, len(order))
             return
         sizes = diagonals[skyline.SIZE, head:]
         if not head:
@@ -60,9 +78,6 @@ class Bordered:
 
     def solve(self, g: Array) -> None:
         skyline.solve(self.L, self.envelope.skyline, self.diagonals, self.envelope.order, g)
-
-    def diagonal(self) -> Array:
-        return self.diagonals[skyline.SIZE, self.envelope.place]
 
     def _assemble(self, W: Array) -> None:
         A, L, place = self.stack.A, self.L, self.envelope.place

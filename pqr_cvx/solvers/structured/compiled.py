@@ -18,8 +18,8 @@ from numba import njit
 from numba.core import event
 
 OPTIONS: dict[str, Any] = {
-    # Sums may be reordered. "nnan" lets maxima vectorise; callers test the results for NaN.
-    "fastmath": {"reassoc", "contract", "arcp", "nsz", "nnan"},
+    # Sums may be reordered, but infinities and NaN keep their meaning.
+    "fastmath": {"reassoc", "contract", "arcp", "nsz"},
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
     "_nrt": False,

@@ -12,7 +12,7 @@ from scipy.linalg import cho_solve
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.structured import dense
-from pqr_cvx.solvers.structured.limits import refuse_beyond_memory
+from pqr_cvx.solvers.structured.limits import refuse_factor
 from pqr_cvx.solvers.structured.peeling import Peeled
 from pqr_cvx.solvers.structured.skyline import EMPTY
 from pqr_cvx.solvers.structured.stack import Stack, penalty_rows
@@ -24,7 +24,7 @@ class Crossed:
         self.size = max(len(stack.q), stack.lifts.max(initial=0) + 1)
         self.tail, at = np.unique(A.dense, return_inverse=True)
         self.columns = at.reshape(A.dense.shape)
-        refuse_beyond_memory(3 * len(self.tail) * self.size)
+        refuse_factor(3 * len(self.tail) * self.size)
         head = np.delete(np.arange(self.size), self.tail)
         Z = _sparse_part(stack, self.size)
         ones = self._penalty(np.ones(len(stack.lifts)), np.ones(len(A.data)), np.ones_like)
@@ -62,9 +62,6 @@ class Crossed:
         alone = self.S.solve(g[self.head, None])[:, 0]
         tail = cho_solve((self.root.T, False), g[self.tail] - alone @ self.B, check_finite=False)
         g[self.head], g[self.tail] = alone - self.reduced @ tail, tail
-
-    def diagonal(self) -> Array:
-        return self.sizes
 
     def _penalty(self, W: Array, data: Array, of: np.ufunc) -> sparse.csr_array:
         """P + A'WA over the penalty's rows, with the lifted ones as unknowns."""

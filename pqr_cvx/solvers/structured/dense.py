@@ -9,7 +9,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers.structured import matrix
 
-WIDE = 96  # from this many columns on, BLAS and LAPACK are quicker than the compiled loops
+WIDE = 300  # from this many columns on, BLAS and LAPACK are quicker than the compiled loops
 PANEL = 2048  # observations per call to BLAS
 
 

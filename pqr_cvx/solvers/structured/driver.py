@@ -1,37 +1,114 @@
-"""From a problem to a stack of rows, and from the stack's optimum to an answer."""
+"""From a problem to an answer: make it as small as is safe, stack its rows, and solve."""
 
 import numpy as np
 
+from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
-from pqr_cvx.solvers.problem import Answer, Guess, Problem
-from pqr_cvx.solvers.structured import design, elimination, interior, stack
-from pqr_cvx.solvers.structured.rows import HI, KAPPA, LO
+from pqr_cvx.solvers.problem import Answer, Columns, Guess, Problem
+from pqr_cvx.solvers.structured import (
+    columns,
+    constraints,
+    design,
+    elimination,
+    limits,
+    parts,
+    pilot,
+    screening,
+    stack,
+)
+from pqr_cvx.solvers.structured.design import Design
+from pqr_cvx.solvers.structured.elimination import Plan
+from pqr_cvx.solvers.structured.interior import Optimum
+from pqr_cvx.solvers.structured.margins import Margins
+from pqr_cvx.solvers.structured.screening import Start
+from pqr_cvx.solvers.structured.stack import Stack
+
+FEW_ROWS = 8000  # of the loss. So few are solved sooner than screened.
 
 
 def solve(problem: Problem, guess: Guess | None) -> Answer:
-    terms, weights = problem.terms, problem.weights
-    if terms.cones.other:
+    if problem.terms.cones.other:
         raise SolverError('The structured solver takes second-order cones only. Use "clarabel".')
+    try:
+        if apart := parts.by_quantile(problem):
+            return parts.solve_apart(problem, guess, apart, _screening_columns)
+        return _screening_columns(problem, guess)
+    except MemoryError:
+        raise limits.too_large("more memory than this process may use") from None
+
+
+def _screening_columns(problem: Problem, guess: Guess | None) -> Answer:
+    if kinks := columns.holdable(problem):
+        return columns.solve(problem, guess, kinks, _screening_constraints)
+    return _screening_constraints(problem, guess)
+
+
+def _screening_constraints(problem: Problem, guess: Guess | None) -> Answer:
+    if optional := constraints.optional(problem.terms):
+        return constraints.solve(problem, guess, optional, _screening_rows)
+    return _screening_rows(problem, guess)
+
+
+def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
     entity = design.individuals(problem)
-    columns, y, used = design.split(problem, entity), problem.y, slice(None)
-    plan = elimination.choose(problem, entity, len(columns.X))
-    if not weights.all():
-        used = np.flatnonzero(weights)
-        columns, y, weights = columns.take(used), y[used], weights[used]
-    whole = stack.build(problem, columns, y, weights, plan.lifts)
-    lo, hi, kappa = whole.rows[LO], whole.rows[HI], whole.rows[KAPPA]
-    keep = (lo < hi) & (kappa < np.inf)
-    if keep.all():
-        z, d = interior.minimise(whole, plan.system(whole))
-    else:
-        d = np.zeros(whole.height)
-        d[: len(keep)] = np.where(keep, 0.0, np.clip(0.0, lo, hi))
-        kappa[kappa == np.inf] = 0
-        part = whole.keeping(keep, d[: len(keep)])
-        z, found = interior.minimise(part, plan.system(part))
-        d[np.append(keep, np.ones(len(d) - len(keep), bool))] = found
-    losses, count = whole.losses, len(keep)
-    d[:count] = d[:count].clip(lo, hi)
-    loss_dual = np.zeros((*problem.pieces.lo.shape, len(problem.y)))
-    loss_dual[..., used] = d[:losses].reshape(*problem.pieces.lo.shape, -1)
-    return Answer(z, loss_dual, d[losses:count], -d[count : count + len(terms.h)])
+    whole = design.split(problem, entity)
+    plan = elimination.choose(problem, entity, len(whole.X))
+    used = None if problem.weights.all() else np.flatnonzero(problem.weights)
+    rows, fitted = _stacked(problem, whole, plan, used)
+    pieces = problem.pieces
+    if rows.losses < FEW_ROWS or not np.isfinite(pieces.hi - pieces.lo).all():
+        return _answer(problem, rows, used, fitted.path(rows, None).finish())
+    margins = Margins(rows, problem.weights if used is None else problem.weights[used])
+    if not fitted.gains_from_screening(rows, margins.share(screening.NEARLY)):
+        return _answer(problem, rows, used, fitted.path(rows, None).finish())
+    try:
+        start = (
+            _guessed(guess, rows, fitted, used) if guess else _piloted(problem, entity, whole, plan)
+        )
+        optimum = screening.solve(rows, fitted, margins, start)
+    except SolverError:
+        optimum = fitted.path(rows, None).finish()
+    return _answer(problem, rows, used, optimum)
+
+
+def _guessed(guess: Guess, rows: Stack, plan: Plan, used: Array | None) -> Start:
+    if guess.z is None:
+        residuals = guess.residuals if used is None else guess.residuals[:, used]
+        return Start(plan.path_to(rows, residuals), screening.REWEIGHTED)
+    return Start(guess.z, screening.REWEIGHTED if guess.loss_dual is None else screening.RETUNED)
+
+
+def _stacked(problem: Problem, whole: Design, plan: Plan, used: Array | None) -> tuple[Stack, Plan]:
+    """The stack on these observations, or on all, and the plan without the unknowns left idle."""
+    if used is None:
+        return stack.build(problem, whole, problem.y, problem.weights, plan.lifts), plan
+    rows = stack.build(
+        problem, whole.take(used), problem.y[used], problem.weights[used], plan.lifts
+    )
+    idle = np.zeros(len(rows.q), bool)
+    idle[whole.effects] = True
+    idle[rows.A.effects] = idle[rows.A.indices] = idle[rows.P[0]] = False
+    return rows, plan.without(idle)
+
+
+def _piloted(problem: Problem, entity: Columns | None, whole: Design, plan: Plan) -> Start | None:
+    """A start from a subsample, if the problem is large enough."""
+    if not (found := pilot.subsample(problem, entity)):
+        return None
+    rows, fitted = _stacked(found.problem, whole, plan, found.observations)
+    margins = Margins(rows, problem.weights[found.observations])
+    return screening.rough(rows, fitted, margins, None)._replace(reach=found.reach)
+
+
+def _answer(problem: Problem, rows: Stack, used: Array | None, optimum: Optimum) -> Answer:
+    (z, d), (_, lo, hi, _) = optimum, problem.terms.rows
+    losses, count, shape = rows.losses, rows.rows.shape[1], (*problem.pieces.lo.shape, -1)
+    loss_dual = d[:losses].reshape(shape)
+    if used is not None:
+        loss_dual = np.zeros((*shape[:2], len(problem.y)))
+        loss_dual[..., used] = d[:losses].reshape(shape)
+    row_dual = d[losses:count]
+    if len(row_dual) < len(lo):
+        row_dual = np.clip(0.0, lo, hi)
+        row_dual[stack.live(problem.terms.rows)] = d[losses:count]
+    return Answer(z, loss_dual, row_dual, -d[count : count + len(problem.terms.h)])

@@ -13,14 +13,16 @@ from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.problem import Columns, Problem
-from pqr_cvx.solvers.structured.bordered import Bordered, Envelope
+from pqr_cvx.solvers.structured.bordered import Bordered, Envelope, outline
 from pqr_cvx.solvers.structured.crossed import Crossed
-from pqr_cvx.solvers.structured.interior import System
+from pqr_cvx.solvers.structured.interior import Path
 from pqr_cvx.solvers.structured.limits import DENSE_RATE, MAX_ENTRIES, SKYLINE_RATE, skyline_work
+from pqr_cvx.solvers.structured.parts import quantiles_of
 from pqr_cvx.solvers.structured.stack import Pattern, Stack, pattern, penalty_rows
 
 LONG = 32  # a row or column with this many more entries than is usual would fill the skyline
 SHORT_CONE = 6  # a cone over more unknowns than this is cheaper with its extra rows lifted
+DEAR = 8  # directions that a factorisation must cost before further correctors pay
 QUICK = 2e-4  # seconds per factorisation below which no other elimination is tried
 
 
@@ -29,8 +31,39 @@ class Plan(NamedTuple):
     envelope: Envelope | None  # None for the general sparse elimination
     seconds: float  # a rough cost of one factorisation
 
-    def system(self, stack: Stack) -> System:
-        return Bordered(stack, self.envelope) if self.envelope else Crossed(stack)
+    def path(self, stack: Stack, z: Array | None) -> Path:
+        """The central path, entered near z or else at a least-squares fit."""
+        path = self._unstarted(stack)
+        path.start(z)
+        return path
+
+    def path_to(self, stack: Stack, residuals: Array) -> Array:
+        """A z with about these residuals, which are by quantile and observation."""
+        return self._unstarted(stack._replace(q=0 * stack.q)).explain(residuals)
+
+    def without(self, idle: Array) -> "Plan":
+        return self._replace(envelope=self.envelope and self.envelope.without(idle))
+
+    def gains_from_screening(self, stack: Stack, share: float) -> bool:
+        """Whether keeping this share of the loss's rows would save a good part of each step."""
+        on_rows = _row_seconds(stack)
+        return share < 0.4 and on_rows > self.seconds / 2
+
+    def _unstarted(self, stack: Stack) -> Path:
+        system = Bordered(stack, self.envelope) if self.envelope else Crossed(stack)
+        # Further correctors save factorisations, at the price of passes over the rows.
+        is_dear = self.seconds + stack.losses * len(stack.A.X) ** 2 / 2 / DENSE_RATE
+        return Path(stack, system, correctors=3 if is_dear > DEAR * _pass_seconds(stack) else 0)
+
+
+def _pass_seconds(stack: Stack) -> float:
+    """The rough cost of one direction, apart from the triangular solves."""
+    return 2e-5 + stack.height * (2 + 0.25 * len(stack.A.X) + 2 * len(stack.A.codes)) * 1e-9
+
+
+def _row_seconds(stack: Stack) -> float:
+    """The rough cost of all that a step does row by row."""
+    return 3 * _pass_seconds(stack) + stack.losses * len(stack.A.X) ** 2 / 2 / DENSE_RATE
 
 
 def choose(problem: Problem, entity: Columns | None, dense_columns: int) -> Plan:
@@ -44,14 +77,12 @@ def choose(problem: Problem, entity: Columns | None, dense_columns: int) -> Plan
 
 def _cheapest(problem: Problem, entity: Columns | None, dense_columns: int) -> Plan:
     K, where = len(problem.pieces.lo), pattern(problem.terms)
-    quantile = np.full(len(problem.terms.q), -1)
+    quantile = quantiles_of(problem)
     shared, others = np.zeros((2, len(quantile)), bool)
     for block in problem.columns:
         width = block.matrix.shape[1]
         own = slice(block.start, block.start + width * (1 if block.shared else K))
         shared[own], others[own] = block.shared, block is not entity
-        if not block.shared:
-            quantile[own] = np.repeat(np.arange(K), width)
     best = _bordered(where, tail=others, clique=np.full(len(quantile), -1))
     if best.seconds < QUICK:
         return best
@@ -118,11 +149,10 @@ def _bordered(where: Pattern, tail: Array, clique: Array) -> Plan:
     first[place[lifts[lifts >= 0]]] = _by_row(np.minimum, long, place[head])
 
     h, t = len(within), int(tail.sum())
-    lengths = np.where(np.arange(len(order)) < h, np.arange(len(order)) - first + 1, len(order))
-    base, entries = np.cumsum(lengths) - lengths - first, int(lengths.sum())
-    seconds = (skyline_work(first[:h]) + t * lengths[:h].sum()) / SKYLINE_RATE
+    envelope = outline(order, place, first, h)
+    entries = envelope.entries
+    seconds = (skyline_work(first[:h]) + t * (entries - t * (h + t))) / SKYLINE_RATE
     seconds += (h * t**2 / 2 + t**3 / 6) / DENSE_RATE
-    envelope = Envelope(order, place, np.array([first, base]), h, entries)
     return Plan(lifts, envelope, seconds if entries + 3 * t**2 < MAX_ENTRIES else np.inf)
 
 

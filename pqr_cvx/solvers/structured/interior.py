@@ -10,11 +10,12 @@ from pqr_cvx.solvers.structured import matrix, rows
 from pqr_cvx.solvers.structured.cones import ConeRows
 from pqr_cvx.solvers.structured.stack import Stack
 
+AHEAD = 0.5  # how much longer a step each further corrector aims at
 MAX_ITERATIONS = 200
 DAMPING = 0.9995  # the share of the way to the boundary that a step goes
 CONE_DAMPING = 0.99
 GAP = 5e-10  # the duality gap to stop at, relative to the objective
-FEASIBLE = 1e-9  # the dual residual that goes with it, relative to each column's size
+FEASIBLE = 1e-8  # the dual residual that goes with it, relative to each column's size
 ROUNDING = 1e-15  # what floating point leaves in a residual, relative to the largest unknown
 SOFTNESS = 1e-4  # W stays below 1 / (this × μ), or steep rows would drown the rest in rounding
 
@@ -26,7 +27,6 @@ class System(Protocol):
 
     def factorise(self, W: Array) -> None: ...
     def solve(self, g: Array) -> None: ...
-    def diagonal(self) -> Array: ...
 
 
 class Optimum(NamedTuple):
@@ -37,7 +37,7 @@ class Optimum(NamedTuple):
 class Path:
     """The iterate, and the moves that take it along the central path."""
 
-    def __init__(self, stack: Stack, system: System) -> None:
+    def __init__(self, stack: Stack, system: System, correctors: int) -> None:
         self.stack, self.system, self.count = stack, system, stack.rows.shape[1]
         self.x = np.empty((rows.LINES, stack.height))
         self.d, self.W, self.g, self.e = (self.x[at] for at in (rows.D, rows.W, rows.G, rows.E))
@@ -50,20 +50,51 @@ class Path:
         self.lifted, self.lifts = stack.losses + lifted, stack.lifts[lifted]
         # A quadratic term ties the primal and dual steps.
         self.together = len(stack.P[2]) > 0 or stack.rows[rows.KAPPA].any()
-        self.gap = float(self.pairs)
+        self.correctors = 0 if self.cones else correctors
+        self.gap, self.steps = float(self.pairs), 0
 
-    def start(self) -> None:
-        """Put z at a least-squares fit, and every row near the central path."""
-        rows.weigh_for_least_squares(self.x, self.stack.rows)
-        self.system.factorise(self.W)
-        self.sizes = self.system.diagonal()[: len(self.z)] + np.abs(self.stack.q)
-        self._direction()
+    def start(self, z: Array | None) -> None:
+        """Put every row near the central path, at z or else at a least-squares fit."""
+        if z is None:
+            rows.weigh_for_least_squares(self.x, self.stack.rows)
+            self.system.factorise(self.W)
+            self._direction()
+        else:
+            self.dz[:] = z
+            matrix.multiply(self.stack.A, z, self.e)
         self._advance(1.0)
         price = max(1.0, np.abs(self.stack.q).max())
-        mu = rows.start(self.x, self.stack.rows, price)
+        mu = rows.start(self.x, self.stack.rows, price, z is not None)
         if self.cones:
             self.cones.start(mu, price)
         self._weigh()
+
+    def explain(self, residuals: Array) -> Array:
+        """The least-squares z for these residuals. Those of exactly zero, and the penalty, yield."""
+        losses, pieces = self.stack.losses, len(self.stack.A.spans) // len(residuals)
+        wanted = np.repeat(residuals, pieces, axis=0).ravel()
+        rows.weigh_for_least_squares(self.x, self.stack.rows)
+        self.W[: self.count], self.g[losses:] = 1e-4, 0.0
+        self.W[:losses][wanted != 0] = 1.0
+        self.g[:losses] = self.W[:losses] * (self.stack.rows[rows.B, :losses] - wanted)
+        self.system.factorise(self.W)
+        self._direction()
+        return self.dz
+
+    def follow(self, gap: float, patience: int = MAX_ITERATIONS) -> None:
+        """Step until the gap is this small, or the point is optimal."""
+        with np.errstate(all="ignore"):  # an unbounded problem overflows, and ends in the error
+            while not (self.gap < gap or self.converged()):
+                if self.steps >= patience or not 1e-60 < self.gap < 1e60:
+                    raise SolverError(
+                        'The structured solver did not reach an optimum. Try solver="clarabel".'
+                    )
+                self.iterate()
+                self.steps += 1
+
+    def finish(self, patience: int = MAX_ITERATIONS) -> Optimum:
+        self.follow(0.0, patience)
+        return Optimum(self.z, self.d.copy())
 
     def iterate(self) -> None:
         self.system.factorise(self.W)
@@ -72,14 +103,18 @@ class Path:
         rows.correct(self.x, self.count, mu)
         if self.cones:
             self.cones.correct(mu)
-        self._direction()
-        primal, dual = rows.reach(self.x, self.count, mu)
-        primal, dual = primal / DAMPING, dual / DAMPING
-        if self.cones:
-            on_slack, on_dual, _, _ = self.cones.reach()
-            primal, dual = max(primal, on_slack / CONE_DAMPING), max(dual, on_dual / CONE_DAMPING)
-        primal, dual = self._lengths(primal, dual)
-        rows.move(self.x, self.count, mu, primal, dual)
+        primal, dual = self._reach()
+        for _ in range(self.correctors):
+            if min(primal, dual) > 0.85:
+                break
+            saved = self.x[rows.G :].copy(), self.step.copy()
+            rows.recentre(self.x, self.count, mu, min(primal + AHEAD, 1.0), min(dual + AHEAD, 1.0))
+            longer = self._reach()
+            if sum(longer) < primal + dual:
+                self.x[rows.G :], self.step[:] = saved
+                break
+            primal, dual = longer
+        rows.move(self.x, self.count, primal, dual)
         if self.cones:
             self.cones.move(primal, dual)
         self._advance(primal)
@@ -101,11 +136,19 @@ class Path:
         objective += stack.offset + (stack.q - self.downhill[: len(z)]) @ z / 2
         if self.cones:
             gap += self.cones.gap(GAP + rounding)
-        if not gap <= GAP * min(mass, max(abs(objective), 1e-5 * mass)) + rounding * (mass + force):
+        size = min(mass, max(abs(objective), 1e-5 * mass))
+        if not gap <= GAP * size + rounding * (mass + force):
             return False
         self.step[:] = self.downhill
         matrix.add_transposed(stack.A, self.d, self.step)
-        return bool((np.abs(self.dz) <= FEASIBLE * self.sizes * (1 + force / mass)).all())
+        imbalance = np.abs(self.dz)
+        if imbalance.max() <= FEASIBLE * min(size, 1.0):
+            return True
+        forces = np.zeros(len(z))
+        matrix.add_transposed(stack.A, np.abs(self.d), forces)
+        forces = min(size, 1.0) + np.abs(forces) + np.abs(stack.q)
+        forces[stack.A.dense] += force / mass**0.5  # their entries are near one, of either sign
+        return bool((imbalance <= FEASIBLE * forces).all())
 
     def _weigh(self) -> None:
         floor = SOFTNESS * min(2 * self.gap / self.pairs, 1e-2)
@@ -129,6 +172,16 @@ class Path:
         matrix.multiply(A, step, self.e)
         if len(lifted):
             self.g[lifted], self.e[lifted] = g, (step[self.lifts] + wanted) / W
+
+    def _reach(self) -> tuple[float, float]:
+        """Solve for the corrector's direction. Returns the primal and dual lengths to take."""
+        self._direction()
+        primal, dual = rows.reach(self.x, self.count)
+        primal, dual = primal / DAMPING, dual / DAMPING
+        if self.cones:
+            on_slack, on_dual, _, _ = self.cones.reach()
+            primal, dual = max(primal, on_slack / CONE_DAMPING), max(dual, on_dual / CONE_DAMPING)
+        return self._lengths(primal, dual)
 
     def _predicted_shrink(self) -> float:
         """The share of the gap that the longest feasible step towards μ = 0 would leave."""
@@ -155,16 +208,3 @@ class Path:
         if len(data):
             curved = np.bincount(row, data * self.z[column], len(self.z))
             self.downhill[: len(self.z)] = -(curved + self.stack.q)
-
-
-def minimise(stack: Stack, system: System) -> Optimum:
-    path = Path(stack, system)
-    with np.errstate(all="ignore"):  # an unbounded problem overflows, and ends at the test below
-        path.start()
-        for _ in range(MAX_ITERATIONS):
-            if path.converged():
-                return Optimum(path.z, path.d.copy())
-            if not 1e-60 < path.gap < 1e60:
-                break
-            path.iterate()
-    raise SolverError('The structured solver did not reach an optimum. Try solver="clarabel".')

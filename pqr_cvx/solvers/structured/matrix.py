@@ -15,9 +15,10 @@ from numba import uint64
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.structured.compiled import helper, kernel
 
-CHUNK = 1024  # observations per pass, so that a pass stays in cache
+CHUNK = 512  # observations per pass, so that a pass stays in cache
 
 Four = tuple[float, float, float, float]
+Ints = tuple[int, int, int, int]
 
 
 class Matrix(NamedTuple):
@@ -37,7 +38,7 @@ class Matrix(NamedTuple):
 
 
 @helper
-def _four(a: int, size: int) -> tuple[int, int, int, int]:
+def _four(a: int, size: int) -> Ints:
     """Columns a to a + 3. Past the end the last repeats, and the caller ignores the repeats."""
     last = size - 1
     return a, a + (a < last), a + 2 if a + 2 < last else last, a + 3 if a + 3 < last else last
@@ -79,9 +80,9 @@ def multiply(A: Matrix, z: Array, out: Array) -> None:
             for j in range(uint64(A.starts[g, run]), uint64(A.starts[g, run + 1])):
                 out[shift + j] = effect
         for layer in range(len(A.codes)):
+            own = z[A.offsets[g, layer] :]
             for j in range(uint64(lo), uint64(hi)):
-                unknown = uint64(A.offsets[g, layer] + A.codes[layer, j])
-                out[shift + j] += A.values[layer, j] * z[unknown]
+                out[shift + j] += A.values[layer, j] * own[uint64(A.codes[layer, j])]
         for a in range(0, p, 4):
             a0, a1, a2, a3 = _four(a, p)
             z0, z1 = z[A.dense[g, a0]], z[A.dense[g, a1]] if a1 > a0 else 0.0
@@ -109,9 +110,9 @@ def add_transposed(A: Matrix, d: Array, out: Array) -> None:
                 total += d[shift + j]
             out[A.effects[g, run]] += total
         for layer in range(len(A.codes)):
+            own = out[A.offsets[g, layer] :]
             for j in range(uint64(lo), uint64(hi)):
-                unknown = uint64(A.offsets[g, layer] + A.codes[layer, j])
-                out[unknown] += A.values[layer, j] * d[shift + j]
+                own[uint64(A.codes[layer, j])] += A.values[layer, j] * d[shift + j]
         for a in range(0, p, 4):
             sums = _four_sums(A.X, a, d, row - lo, lo, hi)
             for i in range(4 if a + 4 < p else p - a):
@@ -152,6 +153,28 @@ def gram(X: Array, spans: Array, W: Array, out: Array) -> None:
 # The kernels below add parts of A'WA to a skyline matrix L, whose row for unknown u is place[u].
 
 
+@helper
+def _places(place: Array, base: Array, unknowns: Array, a: int) -> tuple[Ints, Ints]:
+    """Four dense columns' rows of L, and those rows' bases."""
+    a0, a1, a2, a3 = _four(a, len(unknowns))
+    rows = place[unknowns[a0]], place[unknowns[a1]], place[unknowns[a2]], place[unknowns[a3]]
+    return rows, (base[rows[0]], base[rows[1]], base[rows[2]], base[rows[3]])
+
+
+@helper
+def _add_four(L: Array, base: Array, places: tuple[Ints, Ints], j: int, values: Four) -> None:
+    """Add to four entries of column j, leaving out the rows that ``_four`` repeated."""
+    (i0, i1, i2, i3), (b0, b1, b2, b3) = places
+    own = base[uint64(j)]
+    L[uint64(b0 + j if i0 > j else own + i0)] += values[0]
+    if i1 != i0:
+        L[uint64(b1 + j if i1 > j else own + i1)] += values[1]
+    if i2 != i1:
+        L[uint64(b2 + j if i2 > j else own + i2)] += values[2]
+    if i3 != i2:
+        L[uint64(b3 + j if i3 > j else own + i3)] += values[3]
+
+
 @kernel
 def add_dense(A: Matrix, W: Array, grams: Array, place: Array, base: Array, L: Array) -> None:
     """The products among dense columns and effects."""
@@ -168,42 +191,38 @@ def add_dense(A: Matrix, W: Array, grams: Array, place: Array, base: Array, L: A
             for b in range(a + 1):
                 L[_address(base, place[A.dense[g, a]], place[A.dense[g, b]])] += grams[g, a, b]
         for a in range(0, p, 4):
-            a0, a1, a2, a3 = _four(a, p)
-            i0, i1 = place[A.dense[g, a0]], place[A.dense[g, a1]]
-            i2, i3 = place[A.dense[g, a2]], place[A.dense[g, a3]]
+            places = _places(place, base, A.dense[g], a)
             for run in range(A.effects.shape[1]):
                 sums = _four_sums(A.X, a, W, shift, starts[run], starts[run + 1])
-                effect = place[uint64(A.effects[g, run])]
-                L[_address(base, i0, effect)] += sums[0]
-                if a1 > a0:
-                    L[_address(base, i1, effect)] += sums[1]
-                if a2 > a1:
-                    L[_address(base, i2, effect)] += sums[2]
-                if a3 > a2:
-                    L[_address(base, i3, effect)] += sums[3]
+                _add_four(L, base, places, place[uint64(A.effects[g, run])], sums)
 
 
 @kernel
 def add_layers(A: Matrix, W: Array, place: Array, base: Array, L: Array) -> None:
-    """The products of each layer with the dense columns, the effects and the earlier layers."""
+    """The products of each layer with the effects, the earlier layers and the dense columns."""
+    X, codes, values = A.X, A.codes, A.values
     for g in range(len(A.spans)):
-        run, shift = 0, A.spans[g, 2] - A.spans[g, 0]
-        for j in range(A.spans[g, 0], A.spans[g, 1]):
-            while run < A.effects.shape[1] and j >= A.starts[g, run + 1]:
-                run += 1
-            at = uint64(j)
-            for layer in range(len(A.codes)):
-                scaled = W[uint64(shift + j)] * A.values[layer, at]
-                if scaled == 0:
-                    continue
-                i = place[uint64(A.offsets[g, layer] + A.codes[layer, at])]
-                if A.effects.shape[1]:
-                    L[_address(base, i, place[uint64(A.effects[g, run])])] += scaled
-                for a in range(len(A.X)):
-                    L[_address(base, i, place[uint64(A.dense[g, a])])] += scaled * A.X[a, at]
-                for other in range(layer + 1):
-                    k = place[uint64(A.offsets[g, other] + A.codes[other, at])]
-                    L[_address(base, i, k)] += scaled * A.values[other, at]
+        lo, hi = uint64(A.spans[g, 0]), uint64(A.spans[g, 1])
+        shift = uint64(A.spans[g, 2] - A.spans[g, 0])
+        for layer in range(len(codes)):
+            own = place[A.offsets[g, layer] :]
+            for run in range(A.effects.shape[1]):
+                effect = place[A.effects[g, run]]
+                for j in range(uint64(A.starts[g, run]), uint64(A.starts[g, run + 1])):
+                    i = own[uint64(codes[layer, j])]
+                    L[_address(base, i, effect)] += W[shift + j] * values[layer, j]
+            for other in range(layer + 1):
+                others = place[A.offsets[g, other] :]
+                for j in range(lo, hi):
+                    i, k = own[uint64(codes[layer, j])], others[uint64(codes[other, j])]
+                    L[_address(base, i, k)] += W[shift + j] * values[layer, j] * values[other, j]
+            for a in range(0, len(X), 4):
+                a0, a1, a2, a3 = _four(a, len(X))
+                places = _places(place, base, A.dense[g], a)
+                for j in range(lo, hi):
+                    w, x = W[shift + j] * values[layer, j], (X[a0, j], X[a1, j], X[a2, j], X[a3, j])
+                    products = _add_scaled((0.0, 0.0, 0.0, 0.0), w, x)
+                    _add_four(L, base, places, own[uint64(codes[layer, j])], products)
 
 
 @kernel

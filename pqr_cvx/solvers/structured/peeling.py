@@ -16,7 +16,7 @@ from pqr_cvx.solvers.structured import dense
 from pqr_cvx.solvers.structured.limits import (
     DENSE_RATE,
     SPARSE_RATE,
-    refuse_beyond_memory,
+    refuse_factor,
     skyline_work,
 )
 from pqr_cvx.solvers.structured.skyline import EMPTY, NOISE
@@ -94,9 +94,9 @@ def _core(graph: sparse.csr_array) -> "DenseCore | SparseCore":
         first = np.minimum.reduceat(np.argsort(order)[graph.indices], graph.indptr[:-1])[order]
         # A skyline's work bounds QDLDL's, whose own ordering usually does several times better.
         if skyline_work(first) / 4 / SPARSE_RATE < size**3 / 6 / DENSE_RATE:
-            refuse_beyond_memory((np.arange(size) - first).sum())
+            refuse_factor((np.arange(size) - first).sum())
             return SparseCore(graph)
-    refuse_beyond_memory(size**2)
+    refuse_factor(size**2)
     return DenseCore()
 
 

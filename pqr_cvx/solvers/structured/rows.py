@@ -7,11 +7,15 @@ d to g - W e, where e is the row's part of A dz.
 The state x has a line for each quantity named below, and a column for each row.
 """
 
+import numpy as np
+
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.structured.compiled import helper, kernel
 
-R, U, V, D, S, T, W, G, E, TRIAL = range(10)  # TRIAL is the predictor's step in d
-LINES = 10
+R, U, V, S, T, D, W, G, E, TO_U, TO_V = range(
+    11
+)  # the last two: where u and v go if d stands still
+LINES = 11
 B, LO, HI, KAPPA = range(4)  # the lines of ``rows``
 
 INFINITE = 1e40  # a side this far away needs no special case: its u or v is just μ / 1e40
@@ -27,6 +31,18 @@ def _min(a: float, b: float) -> float:
     return a if a < b else b
 
 
+@helper
+def _raised(bits: int, a: float, b: float) -> int:
+    """A running maximum, kept as a float's bits: they sort alike, and only integers vectorise."""
+    other = np.float64(_max(a, b)).view(np.int64)
+    return bits if bits > other else other
+
+
+@helper
+def _number(bits: int) -> float:
+    return np.int64(bits).view(np.float64)
+
+
 @kernel
 def weigh_for_least_squares(x: Array, rows: Array) -> None:
     """Set W and g so that the first step lands on a least-squares fit."""
@@ -40,7 +56,7 @@ def weigh_for_least_squares(x: Array, rows: Array) -> None:
 
 
 @kernel
-def start(x: Array, rows: Array, price: float) -> float:
+def start(x: Array, rows: Array, price: float, warm: bool) -> float:
     """Put every row near the central path, given e = A z. Returns μ.
 
     price is the most that an inequality's dual should have to balance.
@@ -51,7 +67,7 @@ def start(x: Array, rows: Array, price: float) -> float:
         if rows[KAPPA, j] == 0 or rows[LO, j] > -INFINITE or rows[HI, j] < INFINITE:
             total += abs(x[R, j]) * _min(rows[HI, j] - rows[LO, j], 1.0)
             count += 1
-    mu = (0.25 * total + 1e-14) / _max(count, 1.0)
+    mu = (0.15 * total + 1e-14) / _max(count, 1.0)
     for j in range(rows.shape[1]):
         r, kappa = x[R, j], rows[KAPPA, j]
         lo, hi = _max(rows[LO, j], -INFINITE), _min(rows[HI, j], INFINITE)
@@ -63,7 +79,7 @@ def start(x: Array, rows: Array, price: float) -> float:
         elif hi == INFINITE:
             d, above, below = lo + pull + 0.1, 0.0, abs(r)
         else:  # a kink, which starts infeasible if it is very steep
-            d = 0.0 if lo < 0 < hi else (lo + hi) / 2
+            d = 0.0 if lo < 0 < hi and not warm else (lo + hi) / 2
             above = _max(r, 0.0) * _min(1.0, 10 / (hi - d))
             below = _max(-r, 0.0) * _min(1.0, 10 / (d - lo))
         x[D, j], x[S, j], x[T, j] = d, hi - d, d - lo
@@ -90,57 +106,70 @@ def predict(x: Array, count: int) -> tuple[float, float, float, float]:
     Returns the inverses of the longest primal and dual lengths, the gap's slope in the dual
     length, and its slope in the product of both.
     """
-    primal = dual = on_dual = on_both = 0.0
+    primal = dual = 0
+    on_dual = on_both = 0.0
     for j in range(count):
         dd = x[G, j] - x[D, j] - x[W, j] * x[E, j]
         ds, dt = -dd / x[S, j], dd / x[T, j]  # relative changes; u's and v's are -1 less these
         us, vt = x[U, j] * x[S, j], x[V, j] * x[T, j]
-        primal, dual = _max(primal, _max(ds, dt)), _max(dual, _max(-ds, -dt))
+        primal, dual = _raised(primal, ds, dt), _raised(dual, -ds, -dt)
         on_dual += us * ds + vt * dt
         on_both -= us * ds * (1 + ds) + vt * dt * (1 + dt)
-        x[TRIAL, j] = dd
-    return 1 + primal, dual, on_dual, on_both
-
-
-@helper
-def _targets(x: Array, j: int, mu: float) -> tuple[float, float]:
-    """Where u and v should go if d stood still: μ / slack, with Mehrotra's second-order term."""
-    u, v, s, t, trial = x[U, j], x[V, j], x[S, j], x[T, j], x[TRIAL, j]
-    return (mu - u * (1 - trial / s) * trial) / s, (mu + v * (1 + trial / t) * trial) / t
+    return 1 + _number(primal), _number(dual), on_dual, on_both
 
 
 @kernel
 def correct(x: Array, count: int, mu: float) -> None:
-    """Turn the predictor's g into the corrector's."""
+    """Turn the predictor into the corrector: aim at μ, with Mehrotra's second-order term."""
     for j in range(count):
-        to_u, to_v = _targets(x, j, mu)
+        s, t, dd = x[S, j], x[T, j], x[G, j] - x[D, j] - x[W, j] * x[E, j]
+        to_u = (mu - x[U, j] * (1 - dd / s) * dd) / s
+        to_v = (mu + x[V, j] * (1 + dd / t) * dd) / t
+        x[TO_U, j], x[TO_V, j] = to_u, to_v
         x[G, j] += x[W, j] * (to_v - to_u)
 
 
 @helper
-def _changes(x: Array, j: int, mu: float) -> tuple[float, float, float]:
+def _changes(x: Array, j: int) -> tuple[float, float, float]:
     """The corrector's full step in u, v and d."""
     dd = x[G, j] - x[D, j] - x[W, j] * x[E, j]
-    to_u, to_v = _targets(x, j, mu)
-    return to_u + x[U, j] * (dd / x[S, j] - 1), to_v - x[V, j] * (dd / x[T, j] + 1), dd
+    return x[TO_U, j] + x[U, j] * (dd / x[S, j] - 1), x[TO_V, j] - x[V, j] * (dd / x[T, j] + 1), dd
+
+
+@helper
+def _towards(product: float, mu: float) -> float:
+    """The change that brings a complementary product within a factor of ten of μ."""
+    return _max(_min(_max(product, 0.1 * mu), 10 * mu) - product, -10 * mu)
 
 
 @kernel
-def reach(x: Array, count: int, mu: float) -> tuple[float, float]:
-    """The inverses of the longest primal and dual lengths that keep u, v, s and t positive."""
-    primal = dual = 0.0
+def recentre(x: Array, count: int, mu: float, primal: float, dual: float) -> None:
+    """Gondzio's further corrector: aim the rows that would block these lengths back inside."""
     for j in range(count):
-        du, dv, dd = _changes(x, j, mu)
-        primal = _max(primal, _max(-du / x[U, j], -dv / x[V, j]))
-        dual = _max(dual, _max(dd / x[S, j], -dd / x[T, j]))
-    return primal, dual
+        du, dv, dd = _changes(x, j)
+        on_u = _towards((x[U, j] + primal * du) * (x[S, j] - dual * dd), mu) / x[S, j]
+        on_v = _towards((x[V, j] + primal * dv) * (x[T, j] + dual * dd), mu) / x[T, j]
+        x[TO_U, j] += on_u
+        x[TO_V, j] += on_v
+        x[G, j] += x[W, j] * (on_v - on_u)
 
 
 @kernel
-def move(x: Array, count: int, mu: float, primal: float, dual: float) -> None:
+def reach(x: Array, count: int) -> tuple[float, float]:
+    """The inverses of the longest primal and dual lengths that keep u, v, s and t positive."""
+    primal = dual = 0
+    for j in range(count):
+        du, dv, dd = _changes(x, j)
+        primal = _raised(primal, -du / x[U, j], -dv / x[V, j])
+        dual = _raised(dual, dd / x[S, j], -dd / x[T, j])
+    return _number(primal), _number(dual)
+
+
+@kernel
+def move(x: Array, count: int, primal: float, dual: float) -> None:
     """Take the corrector's step, at these lengths."""
     for j in range(count):
-        du, dv, dd = _changes(x, j, mu)
+        du, dv, dd = _changes(x, j)
         x[R, j] -= primal * x[E, j]
         x[U, j] += primal * du
         x[V, j] += primal * dv

@@ -9,11 +9,13 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array, ranges
-from pqr_cvx.solvers.problem import Problem, Terms
-from pqr_cvx.solvers.structured import matrix
+from pqr_cvx.solvers.problem import Problem, Rows, Terms
+from pqr_cvx.solvers.structured import limits, matrix
 from pqr_cvx.solvers.structured.design import Design
 from pqr_cvx.solvers.structured.matrix import Matrix
 from pqr_cvx.solvers.structured.rows import HI, KAPPA, LO, B
+
+SHORT_RUN = 4
 
 
 class Pattern(NamedTuple):
@@ -48,48 +50,45 @@ class Stack(NamedTuple):
         lo, hi, row = self.A.spans[-1].tolist()
         return row + hi - lo
 
-    def residuals(self, z: Array) -> Array:
+    def times(self, z: Array) -> Array:
+        """A z."""
         out = np.empty(self.height)
         matrix.multiply(self.A, z, out)
-        out = out[: self.rows.shape[1]]
-        return np.subtract(self.rows[B], out, out=out)
+        return out
 
-    def keeping(self, keep: Array, duals: Array | None = None) -> "Stack":
-        """Some of the rows. The others become linear terms, with these duals or else none.
-
-        The duals are zero on the kept rows.
-        """
-        A, kept, losses = self.A, np.flatnonzero(keep), self.losses
-        q, offset = self.q, self.offset
-        if duals is not None:
-            pull = np.zeros(len(q))
-            matrix.add_transposed(A, np.append(duals, np.zeros(self.height - len(keep))), pull)
-            q = q - pull
-            offset += duals @ (self.rows[B] - self.rows[KAPPA] * duals / 2)
-        split = kept.searchsorted(losses)
-        if split < losses:
-            A = _keeping_losses(A, kept[:split])
-        others = np.append(kept[split:], np.arange(len(keep), self.height)) - losses
-        if len(others) < len(self.lifts):
-            lengths = np.diff(A.indptr)[others]
-            entries = ranges(A.indptr[others], lengths)
-            indptr = np.append(0, np.cumsum(lengths))
-            A = A._replace(indptr=indptr, indices=A.indices[entries], data=A.data[entries])
-        rows = self.rows.take(kept, axis=1)
-        return self._replace(A=A, rows=rows, lifts=self.lifts[others], q=q, offset=offset)
+    def keeping(self, keep: Array, duals: Array) -> "Stack":
+        """Some of the loss's rows. The others have these duals, and become a linear term."""
+        (kept,) = keep.nonzero()
+        pull = np.zeros(len(self.q))
+        matrix.add_transposed(self.A, duals, pull)
+        return self._replace(
+            A=_keeping_losses(self.A, kept[: kept.searchsorted(self.losses)]),
+            rows=self.rows.take(kept, axis=1),
+            q=self.q - pull,
+            offset=float(duals[: len(keep)] @ self.rows[B]),
+        )
 
 
 def _keeping_losses(A: Matrix, kept: Array) -> Matrix:
-    """The matrix with some of the loss's rows, each group on observations of its own."""
+    """The matrix with some of the loss's rows, each group on observations of its own.
+
+    A's groups share their observations.
+    """
     shifts = A.spans[:, 2] - A.spans[:, 0]
-    edges = kept.searchsorted(A.spans[:, [0, 1, 0]] + shifts[:, None])
-    observations = kept - np.repeat(shifts, edges[:, 1] - edges[:, 0])
+    spans = kept.searchsorted(A.spans.take([0, 1, 0], axis=1) + shifts[:, None])
+    observations = kept - np.repeat(shifts, spans[:, 1] - spans[:, 0])
+    X, codes, values = (part.take(observations, axis=1) for part in (A.X, A.codes, A.values))
+    A = A._replace(spans=spans, X=X, codes=codes, values=values)
+    if len(kept) >= SHORT_RUN * A.effects.size:
+        return A._replace(starts=kept.searchsorted(A.starts + shifts[:, None]))
+    # Loops over a row or two are slow, so the effects become a layer.
+    own = np.repeat(A.effects[0] - A.effects[0, 0], np.diff(A.starts[0]))[observations]
     return A._replace(
-        spans=np.ascontiguousarray(edges),
-        X=A.X.take(observations, axis=1),
-        starts=kept.searchsorted(A.starts + shifts[:, None]),
-        codes=A.codes.take(observations, axis=1),
-        values=A.values.take(observations, axis=1),
+        starts=A.starts[:, :1].copy(),
+        effects=np.empty((len(spans), 0), np.int64),
+        codes=np.vstack([own, codes]),
+        values=np.vstack([np.ones(len(own)), values]),
+        offsets=np.hstack([A.effects[:, :1], A.offsets]),
     )
 
 
@@ -115,20 +114,35 @@ def pattern(terms: Terms) -> Pattern:
     return terms.memo["pattern"]
 
 
+def live(rows: Rows) -> Array:
+    """Which rows have a dual that can vary. The others are constant or linear."""
+    return (rows.lo < rows.hi) & (rows.kappa < np.inf)
+
+
 def build(problem: Problem, design: Design, y: Array, weights: Array, lifts: Array) -> Stack:
     """The stack for these observations, whose weights are positive."""
     terms, pieces, N = problem.terms, problem.pieces, len(y)
     where, groups = pattern(terms), pieces.lo.size
-    rows = np.empty((4, groups * N + len(terms.rows.b)))
-    rows[:, groups * N :] = terms.rows
+    limits.refuse_rows(groups * N)
+    data = np.zeros(len(where.indices))
+    own, conic = len(terms.A.data), len(terms.G.data)
+    data[:own], data[own : own + conic] = terms.A.data, terms.G.data
+    indptr, indices, penalty, q = where.indptr, where.indices, np.array(terms.rows), terms.q
+    if not (used := live(terms.rows)).all():
+        if terms.rows.lo[~used].any():
+            q = q - np.where(used, 0.0, np.clip(0.0, penalty[LO], penalty[HI])) @ terms.A
+        kept = np.append(used.nonzero()[0], np.arange(len(used), len(lifts)))
+        lengths = indptr[kept + 1] - indptr[kept]
+        entries = ranges(indptr[kept], lengths)
+        indptr, indices, data = np.append(0, np.cumsum(lengths)), indices[entries], data[entries]
+        penalty, lifts = penalty.compress(used, axis=1), lifts[kept]
+    rows = np.empty((4, groups * N + penalty.shape[1]))
+    rows[:, groups * N :] = penalty
     loss = rows[:, : groups * N].reshape(4, -1, pieces.lo.shape[1], N)
     np.subtract(y, pieces.knot[..., None], out=loss[B])
     np.multiply(weights, pieces.lo[..., None], out=loss[LO])
     np.multiply(weights, pieces.hi[..., None], out=loss[HI])
     np.divide(pieces.kappa[..., None], weights, out=loss[KAPPA])
-    data = np.zeros(len(where.indices))
-    own, conic = len(terms.A.data), len(terms.G.data)
-    data[:own], data[own : own + conic] = terms.A.data, terms.G.data
     A = Matrix(
         spans=np.array([(0, N, group * N) for group in range(groups)]),
         X=design.X,
@@ -138,12 +152,12 @@ def build(problem: Problem, design: Design, y: Array, weights: Array, lifts: Arr
         codes=design.codes,
         values=design.values,
         offsets=design.offsets,
-        indptr=where.indptr,
-        indices=where.indices,
+        indptr=indptr,
+        indices=indices,
         data=data,
     )
     cones, P = (terms.h, where.bounds, where.cells), (where.P_row, where.P_column, terms.P.data)
-    return Stack(A, rows, lifts, cones, P, terms.q, offset=0.0, mass=float(weights.sum()))
+    return Stack(A, rows, lifts, cones, P, q, offset=0.0, mass=float(weights.sum()))
 
 
 def penalty_rows(indptr: Array, indices: Array, data: Array, width: int) -> sparse.csr_array:
