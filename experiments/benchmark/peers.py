@@ -56,7 +56,7 @@ def _from_frames(n: int) -> Iterator[Job]:
     )
     yield Job(
         f"Quantiles via moments, {size}",
-        lambda: pq.LocationScale(formula, data, "id").fit().asymptotic(),
+        lambda: pq.LocationScale(formula, data, "id").fit().asymptotic().std_errors,
         "statspai",
         lambda m: m.mmqreg(data, y="y", x=list(X), absorb="id", cluster="id"),
     )

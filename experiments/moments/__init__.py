@@ -82,7 +82,7 @@ def _paper(study: Study) -> Blocks:
     headings = {"case": "U", "T": "T", "estimator": "Estimator", "bias": "Bias"}
     headings |= {"published_bias": "Published bias", "sd": "Spread"}
     headings |= {"published_sd": "Published spread"}
-    shown = table[list(headings)].rename(columns=headings)
+    shown = table[list(headings)].rename(columns=headings).round(3)
     study.save_table("paper", table, pq.Table.from_frame(shown, 3, notes=[note]))
     about = f"y = a + x + (1 + x) U, with n = 500 and τ = {QUANTILE}."
     return ["## Machado and Santos Silva's Monte Carlo", f"{about} {note}", shown]
@@ -116,7 +116,7 @@ def _draw(study: Study, table: pd.DataFrame) -> None:
                 line = table[(table.case == case) & (table.estimator == name + suffix)]
                 ax.plot(line["T"], line.bias, label=name, **figures.line(k, marked=True))
             ax.axhline(0, color="0.5", linewidth=0.8)
-            ax.set(title=f"They differ in {case}{suffix}", xticks=PERIODS)
+            ax.set(title=case.capitalize() + suffix, xticks=PERIODS)
         row[0].set_ylabel(f"Bias at τ = {QUANTILE}")
     figure.supxlabel("Periods, T")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)

@@ -9,7 +9,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
-from pqr_cvx.model.blocks import EFFECTS
+from pqr_cvx.model.blocks import EFFECTS, coefficients
 
 LEAST_PERIODS = 4  # so that each half has two
 
@@ -50,7 +50,12 @@ class Jackknife(Method):
         corrected = self.inner.jackknifed(whole, halves, extrapolate)
         lost = np.isnan(corrected.reported).any(axis=1)
         params = np.where(lost[:, None], everyone.params, corrected.params)
-        changes = {"params": params, "blocks": everyone.blocks, "unidentified": lost}
+        blocks = dict(everyone.blocks)
+        if EFFECTS in blocks:  # they keep each individual's mean fit where it was
+            gap = panel.means(coefficients(panel).fitted(everyone.params - params))
+            shared = blocks[EFFECTS].ndim == 1
+            blocks[EFFECTS] = blocks[EFFECTS] + (gap @ self.loss.weights if shared else gap)
+        changes = {"params": params, "blocks": blocks, "unidentified": lost}
         return replace(corrected, **changes, objective=np.nan)
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:

@@ -92,6 +92,7 @@ def plot_coefficients(
 
     ``terms`` is as in ``table``, and by default is every slope. The dummies of a single term are
     drawn as an event study: along their levels, and measured from the base level, which is marked.
+    One coefficient of fits named by whole numbers, such as horizons, is drawn along those.
     ``method="uniform"`` covers all the coefficients of one fit and quantile at once.
 
     >>> formula = "lwage ~ C(year, Treatment(1983)):black | year"

@@ -61,6 +61,8 @@ def plot(
             frame["position"] = [where.get(term, term) for term in drawn]
             at_zero = [] if base is None else [where[base]]
             series.append(Points(name, tau, frame, at_zero))
+    if len(shown) == 1 < len(fits) and all(name.removeprefix("-").isdecimal() for name in fits):
+        return _along_fits(series, *shown.values(), ax=ax)
     if not by_level:
         if not isinstance(terms, Mapping):
             for fit in fits.values():
@@ -71,6 +73,17 @@ def plot(
     xlabel = str(next(iter(terms.values()))) if isinstance(terms, Mapping) else first.variable
     ylabel = f"Coefficient on {first.times}" if first.times else "Coefficient"
     return intervals.by_level(series, order, (xlabel, ylabel), ax)
+
+
+def _along_fits(series: list[Points], label: str, ax: "Axes | None") -> "Axes":
+    """One coefficient of fits that are named by whole numbers, such as horizons."""
+    by_quantile: dict[Any, list[pd.DataFrame]] = {}
+    for points in series:
+        placed = points.frame.assign(position=int(points.fit))
+        by_quantile.setdefault(points.quantile, []).append(placed)
+    joined = [Points("", tau, pd.concat(frames), []) for tau, frames in by_quantile.items()]
+    order = sorted({int(points.fit) for points in series})
+    return intervals.by_level(joined, order, ("", f"Coefficient on {label}"), ax)
 
 
 def _quantiles(fits: Mapping[str, UncertainEstimates], asked: Any) -> dict[str, list[Any]]:

@@ -47,10 +47,10 @@ def test_the_formula_agrees_with_the_bootstrap_jointly_and_by_part(wages):
     wages = wages.assign(w=1 + wages.nr % 3)
     fit = pq.LocationScale("lwage ~ union | nr + year", wages, quantiles=TAUS, weights="w").fit()
     for part in (fit, fit.location, fit.scale):
-        formula, draws = part.asymptotic(), part.bootstrap(300, n_jobs=1)
+        formula, draws = part.asymptotic(), part.bootstrap(200, n_jobs=1)
         assert_allclose(formula.std_errors, draws.std_errors, rtol=0.15)
-    formula, draws = fit.asymptotic().cov_params(), fit.bootstrap(300, n_jobs=1).cov_params()
-    assert_allclose(formula.loc["union", "union"], draws.loc["union", "union"], rtol=0.3)
+        joint, drawn = (each.cov_params().loc["union", "union"] for each in (formula, draws))
+        assert_allclose(joint, drawn, rtol=0.3)
 
 
 def test_individuals_seen_once_change_nothing(panel):

@@ -67,3 +67,16 @@ def test_a_term_that_one_half_lacks_is_nan(data):
 def test_a_penalized_fit_is_refused(data):
     with pytest.raises(pq.InferenceError, match="unpenalized"):
         model(data).fit(pq.L1()).jackknife()
+
+
+@pytest.mark.parametrize("effects", ["shared", "by_quantile"])
+def test_the_effects_follow_the_corrected_slopes(wages, effects):
+    few = wages[wages.nr < 1000]
+    model = pq.PanelQR(
+        "lwage ~ lag(lwage)", few, "nr", "year", quantiles=[0.3, 0.6], effects=effects
+    )
+    before, after = (
+        fit.fitted_values.mean(axis=1).groupby(few.nr).mean()
+        for fit in (model.fit(), model.fit().jackknife())
+    )
+    assert (after - before).abs().max() < 1e-9

@@ -78,3 +78,10 @@ def test_many_periods_get_few_labels_and_the_base_is_one():
     labels = ticks(pq.PooledLS("y ~ C(year, Treatment(1983))", data).fit().plot_coefficients())
     assert "1983" in labels
     assert len(labels) <= 12
+
+
+def test_fits_named_by_horizon_are_drawn_along_it(events):
+    fits = {h: pq.PanelQR(f"lead(y, {h}) ~ x", events, "id", "t").fit() for h in (2, 1)}
+    ax = pq.plot_coefficients(fits, "x")
+    drawn = next(line for line in ax.lines if line.get_linestyle() == "None").get_xydata()
+    assert_allclose(drawn, [[h, fit.params.loc["x", 0.5]] for h, fit in fits.items()])
