@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,8 @@ ABOUT = (
     "The share of 95% sets that miss the truth at τ = 0.25, on 100 × 5 unless awkward. `F` is the "
     "mean first-stage F. `formula misses` is for the usual interval, where the fit has a solution."
 )
-CASES = {  # the design's options, the instruments and the effects
+# The design's options, the instruments and the effects.
+CASES: dict[str, tuple[dict[str, Any], str, str]] = {
     "Pooled, strong": ({"T": 5}, "z", "none"),
     "Pooled, weak": ({"T": 5, "strength": 0.06}, "z", "none"),
     "Pooled, three weak instruments": ({"T": 5, "strength": 0.06}, "z + z2 + z3", "none"),

@@ -55,8 +55,7 @@ class Jackknife(Method):
             gap = panel.means(coefficients(panel).fitted(everyone.params - params))
             shared = blocks[EFFECTS].ndim == 1
             blocks[EFFECTS] = blocks[EFFECTS] + (gap @ self.loss.weights if shared else gap)
-        changes = {"params": params, "blocks": blocks, "unidentified": lost}
-        return replace(corrected, **changes, objective=np.nan)
+        return replace(corrected, params=params, blocks=blocks, unidentified=lost, objective=np.nan)
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         facts = self.inner.facts(panel, estimate)

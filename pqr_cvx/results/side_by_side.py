@@ -62,7 +62,7 @@ def plot(
             at_zero = [] if base is None else [where[base]]
             series.append(Points(name, tau, frame, at_zero))
     if len(shown) == 1 < len(fits) and all(name.removeprefix("-").isdecimal() for name in fits):
-        return _along_fits(series, *shown.values(), ax=ax)
+        return _along_fits(series, next(iter(shown.values())), ax)
     if not by_level:
         if not isinstance(terms, Mapping):
             for fit in fits.values():

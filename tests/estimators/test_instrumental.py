@@ -1,4 +1,4 @@
-"""Inverse quantile regression against its defining equation, known truths and two-stage formulas."""
+"""Inverse quantile regression against its defining equation, known truths and known variances."""
 
 import numpy as np
 import pandas as pd

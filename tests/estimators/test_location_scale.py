@@ -1,4 +1,4 @@
-"""Quantiles via moments against its steps done with dummies, and an independent program's values."""
+"""Quantiles via moments against its steps done with dummies, and another program's values."""
 
 import numpy as np
 import pandas as pd
