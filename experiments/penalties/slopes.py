@@ -49,7 +49,7 @@ class ThreeSlopes:
         return {"x": 1.0}
 
 
-def _selected(name: str, by: str, data: pd.DataFrame) -> dict[str, float]:
+def _selected(name: str, by: str, data: pd.DataFrame) -> dict[str, Any]:
     model = pq.QuantReg("y ~ " + " + ".join(data.columns.drop("y")), data)
     slopes = model.select(PENALTIES[name](on="slopes"), by, n_jobs=1).fit.params[0.5].to_numpy()[1:]
     real, idle = np.split(slopes, [len(SIGNAL)])

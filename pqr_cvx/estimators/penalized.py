@@ -50,7 +50,7 @@ class PenalizedModel(Estimator):
         """How many steps the penalty took, if it has any."""
         if not isinstance(estimate.details, Steps):
             return {}
-        return {"Steps": f"a first fit, then {estimate.details.count}"}
+        return {"Steps": f"a first fit, then {estimate.details.taken}"}
 
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
         """How the penalty was chosen, if it was."""

@@ -40,7 +40,7 @@ class Steps(NamedTuple):
     """An estimate's ``details``: how it was reached."""
 
     first: FirstFit
-    count: int  # of the fits after the first
+    taken: int  # how many fits came after the first
     last: Penalty  # the convex penalty whose optimum the estimate is
 
 

@@ -1,18 +1,19 @@
 """A criterion over any candidates, drawn in the way that suits how they are laid out."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from pqr_cvx.arrays import Array
 from pqr_cvx.report import plots
 from pqr_cvx.tuning.candidates import Place
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-STAR = {"marker": "*", "markersize": 14, "color": "white", "mec": "black", "linestyle": ""}
+STAR: dict[str, Any] = {"marker": "*", "ms": 14, "color": "white", "mec": "black", "ls": ""}
 
 
 def draw(
@@ -30,9 +31,7 @@ def draw(
     return _dots([*(curve.penalty if by_position else curve.index)], values, chosen, label, ax)
 
 
-def _map(
-    points: np.ndarray, values: np.ndarray, chosen: int, label: str, ax: "Axes | None"
-) -> "Axes":
+def _map(points: Array, values: Array, chosen: int, label: str, ax: "Axes | None") -> "Axes":
     ax = plots.axes(ax, "First λ", "Second λ")
     (xs, x), (ys, y) = (np.unique(column, return_inverse=True) for column in points.T)
     cells = np.full((len(ys), len(xs)), np.nan)
@@ -47,7 +46,7 @@ def _map(
 
 
 def _lines(
-    places: Sequence[Place], values: np.ndarray, chosen: int, label: str, ax: "Axes | None"
+    places: Sequence[Place], values: Array, chosen: int, label: str, ax: "Axes | None"
 ) -> "Axes":
     ax = plots.axes(ax, "λ", label)
     lams = np.array([p.numbers[0] if p.numbers else np.nan for p in places])
@@ -68,7 +67,7 @@ def _lines(
 
 
 def _dots(
-    names: Sequence[object], values: np.ndarray, chosen: int, label: str, ax: "Axes | None"
+    names: Sequence[object], values: Array, chosen: int, label: str, ax: "Axes | None"
 ) -> "Axes":
     ax, rows = plots.axes(ax, label, ""), np.arange(len(names))
     ax.plot(values, rows, "o", color=plots.COLOURS[0])

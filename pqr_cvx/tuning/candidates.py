@@ -44,7 +44,7 @@ class Candidates:
     @classmethod
     def listed(cls, stated: Any) -> "Candidates":
         """From a dict, or from a list, whose keys are positions."""
-        keyed = isinstance(stated, Mapping)
+        keyed = isinstance(stated, Mapping | pd.Series)
         pairs = dict(stated) if keyed else {}
         if not keyed and isinstance(stated, Iterable) and not isinstance(stated, str):
             pairs = dict(enumerate(stated))
