@@ -69,28 +69,42 @@ def is_readable(node: Any) -> bool:
     return all(map(is_readable, node.args))
 
 
-def read(node: Any, starts: Mapping[int, int], width: int) -> Map:
+def read(expression: Any, starts: Mapping[int, int], width: int) -> Map:
     """The expression, for a z of this width in which each variable, by its id, has its start."""
-    if isinstance(node, cp.Variable):
-        return selection(starts[node.id], node.size, width)
-    if not node.variables():
-        return Map(sparse.csr_array((node.size, width)), _flat(node.value, node.shape))
-    if isinstance(node, PRODUCTS):
-        side = 0 if node.args[0].variables() else 1
-        return _product(node, side, read(node.args[side], starts, width))
-    maps = [read(arg, starts, width) for arg in node.args]
+    known: dict[int, Map] = {}  # a difference of the fitted values meets their product twice
+
+    def of(node: Any) -> Map:
+        if isinstance(node, cp.Variable):
+            return selection(starts[node.id], node.size, width)
+        if not node.variables():
+            return Map(sparse.csr_array((node.size, width)), _flat(node.value, node.shape))
+        if not isinstance(node, PRODUCTS):
+            return _combined(node, [of(arg) for arg in node.args])
+        if id(node) not in known:
+            side = 0 if node.args[0].variables() else 1
+            known[id(node)] = _product(node, side, of(node.args[side]))
+        return known[id(node)]
+
+    found = of(expression)
+    known.clear()  # the function refers to itself, and would hold these until the next collection
+    return found
+
+
+def _combined(node: Any, maps: list[Map]) -> Map:
+    """An atom other than a product, from its arguments' maps."""
     if isinstance(node, atoms.Negation):
         return Map(-maps[0].M, -maps[0].c)
     if isinstance(node, atoms.Addition):
         full = [_spread(m, arg.shape, node.shape) for m, arg in zip(maps, node.args, strict=True)]
-        return Map(sum((m.M for m in full[1:]), start=full[0].M), np.sum([m.c for m in full], 0))
+        first, *rest = [m.M for m in full if m.M.nnz] or [full[0].M]
+        return Map(sum(rest, start=first), np.sum([m.c for m in full], axis=0))
     if isinstance(node, atoms.Sum):
         return maps[0].times(_adder(node.args[0].shape, node.axis))
     # The atom only moves entries about, so applying it to their positions shows where they go.
-    positions, first = [], 0
+    positions, count = [], 0
     for arg in node.args:
-        positions.append(first + _positions(arg.shape))
-        first += arg.size
+        positions.append(count + _positions(arg.shape))
+        count += arg.size
     return joined(maps).rows(np.ravel(node.numeric(positions), "F").astype(int))
 
 
