@@ -70,8 +70,8 @@ def _with_errors(case: Case, draws: int, data: pd.DataFrame) -> pq.Result:
     try:
         if callable(case.errors):
             return case.errors(fit)
-        options = {"reps": draws, "seed": seed_of(data), "n_jobs": 1, "progress": False}
-        return fit.bootstrap(**options | dict(case.errors))
+        options: dict[str, Any] = {"reps": draws, "seed": seed_of(data), **case.errors}
+        return fit.bootstrap(**options, n_jobs=1, progress=False)
     except pq.InferenceError:
         return fit
 

@@ -15,8 +15,8 @@ from pqr_cvx.simulate import Design
 
 TITLE = "Tests, and the other intervals"
 ABOUT = (
-    "The share of 5% tests that reject, or of 95% intervals that miss, with 99 draws. Unless stated, "
-    "the fit is L1(0.5) at the quartiles, in the Gaussian location design on 100 × 5."
+    "The share of 5% tests that reject, or of 95% intervals that miss, with 99 draws. Unless "
+    "stated, the fit is L1(0.5) at the quartiles, in the Gaussian location design on 100 × 5."
 )
 
 Verdicts = dict[str, float]

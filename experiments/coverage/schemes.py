@@ -68,7 +68,7 @@ NONE, COMMON, LASTING = (
 WEIGHTS, TWO_WAY = {"scheme": "weights"}, {"cluster": ["id", "t"]}
 TAIL, TWO_WAY_FORMULA = (
     panel_qr("y ~ x + m", quantiles=0.25),
-    partial(pq.Result.asymptotic, **TWO_WAY),
+    partial(pq.Result.asymptotic, cluster=["id", "t"]),
 )
 CASES = [
     Case("Weights, fixed effects", PLAIN, panel_qr("y ~ x"), WEIGHTS),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError
 
 Cluster = str | Sequence[str] | None  # what a user gives as cluster=
+ROW = "row"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,16 +35,21 @@ class Clusters:
         blocks = f", blocks of {self.block}" if self.block > 1 else ""
         return f"{self.name} ({self.count:,}{blocks})"
 
+    @property
+    def unit(self) -> str:
+        """What to call one of them."""
+        return ROW if self.name == ROW else f"cluster of {self.name}"
+
     @cached_property
     def independent(self) -> "Clusters":
         """These clusters or, for blocks of periods, as many as fit end to end."""
         if self.block == 1:
             return self
         blocks = self.count // self.block
-        return Clusters(self.codes * blocks // self.count, f"block of {self.name}")
+        return Clusters(self.codes * blocks // self.count, self.name)
 
     @cached_property
-    def _members(self) -> object:
+    def _members(self) -> Any:
         return Indicators(self.codes, self.count).tocsr().T
 
     def sums(self, rows: Array) -> Array:
@@ -65,7 +72,7 @@ class Clusters:
 
 
 def listed(panel: Panel) -> Array:
-    """The individuals in the order of their data, so that draws ignore the labels and their type."""
+    """The individuals in the order of their data, so that draws ignore their labels."""
     return np.argsort(panel.y[panel.starts[:-1]], kind="stable")
 
 
@@ -73,11 +80,11 @@ def individuals(panel: Panel) -> Clusters:
     name = panel.source.entity_labels.name
     places = np.empty(panel.n_entities, int)
     places[listed(panel)] = np.arange(len(places))
-    return Clusters(places.repeat(panel.sizes), "row" if name is None else str(name))
+    return Clusters(places.repeat(panel.sizes), ROW if name is None else str(name))
 
 
 def rows(panel: Panel) -> Clusters:
-    return Clusters(np.arange(len(panel.y)), "row")
+    return Clusters(np.arange(len(panel.y)), ROW)
 
 
 def stated(panel: Panel, cluster: Cluster, block: int | None = None) -> tuple[Clusters, ...]:
@@ -85,10 +92,14 @@ def stated(panel: Panel, cluster: Cluster, block: int | None = None) -> tuple[Cl
     names = [] if cluster is None else _names(cluster)
     found = [_column(panel, name) for name in names] or [individuals(panel)]
     if block is not None:
-        if not names:
-            raise DataError('block= counts periods. Name them too: cluster="year", block=5.')
         periods = panel.source.period_labels
-        at = names.index(periods.name) if periods is not None and periods.name in names else -1
+        timed = periods is not None and periods.name in names
+        if not timed and len(names) != 1:
+            raise DataError(
+                'block= counts periods. Name them, as in cluster="year", block=5. With two '
+                "clusters, one must be the model's time=."
+            )
+        at = names.index(periods.name) if periods is not None and timed else 0
         found[at] = _periods(panel, names[at], arguments.count("block", block))
     for clusters in found:
         if clusters.count < 2 * clusters.block:
@@ -100,7 +111,7 @@ def stated(panel: Panel, cluster: Cluster, block: int | None = None) -> tuple[Cl
 
 
 def _names(cluster: Cluster) -> list[str]:
-    names = list(cluster) if isinstance(cluster, list | tuple) else [cluster]
+    names: list[Any] = list(cluster) if isinstance(cluster, list | tuple) else [cluster]
     if not all(isinstance(name, str) for name in names) or not 0 < len({*names}) == len(names) < 3:
         raise DataError('cluster= names one column, or two different ones: ["id", "year"].')
     return names

@@ -12,6 +12,8 @@ from pqr_cvx.errors import InferenceError
 from pqr_cvx.inference.spreads import Draws
 from pqr_cvx.inference.uncertainty import Uncertainty, combined
 
+WILD_DF = 4  # up to here a squared t ratio has no variance, so no average with others tames it
+
 
 @dataclass(frozen=True)
 class TestResult:
@@ -48,7 +50,8 @@ def wald(name: str, uncertainty: Uncertainty, R: Any, r: Array | float = 0.0) ->
     if isinstance(spread, Draws):
         spread = Draws(spread.values[np.isfinite(spread.values).all(axis=1)])
     df, shrink = _reference(uncertainty, R, spread.counts.min())
-    df = min(df, margins.df.min()) if uncertainty.classical is None else df
+    if margins.df.min() <= WILD_DF:
+        df = min(df, margins.df.min())
 
     cov = spread.among(np.arange(q))
     sd = np.sqrt(cov.diagonal())

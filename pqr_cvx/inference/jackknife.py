@@ -48,7 +48,7 @@ class Jackknife(Method):
             return value - ((first + second) / 2 - value) * share / (1 - share)
 
         corrected = self.inner.jackknifed(whole, halves, extrapolate)
-        lost = np.isnan(corrected.reported).any(axis=1)
+        lost: Array = np.isnan(corrected.reported).sum(axis=1) > 0
         params = np.where(lost[:, None], everyone.params, corrected.params)
         blocks = dict(everyone.blocks)
         if EFFECTS in blocks:  # they keep each individual's mean fit where it was

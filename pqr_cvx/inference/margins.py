@@ -47,7 +47,7 @@ class Margins:
         return np.where(np.outer(*[self.reasons == ""] * 2), cov, np.nan)
 
     def interval(self, level: float, method: str = "normal", band: int = 1) -> tuple[Array, Array]:
-        """Lower and upper limits. A "uniform" band covers each run of ``band`` quantities at once."""
+        """Lower and upper limits. "uniform" covers each run of ``band`` quantities at once."""
         arguments.choice("method", method, ["normal", "percentile", "uniform"])
         tails = np.full(len(self.estimate), (1 - arguments.share("level", level)) / 2)
         if method == "percentile":

@@ -32,7 +32,7 @@ class Projection:
             program = program.on(replace(program.panel, weights=weights))
         self.panel, self.absorber = program.panel, Absorber(program.free)
         self.weights = self.panel.weights if weights is None else weights
-        self.anchors = sorted({block.anchor for block in program.free} - {None})
+        self.anchors = sorted({b.anchor for b in program.free if b.anchor is not None})
 
     @cached_property
     def _factor(self) -> tuple[Array, Array, Array]:
@@ -70,7 +70,7 @@ class Projection:
         return swept
 
     def alone(self, terms: Array) -> Array:
-        """The same for each term in a regression of its own, without the effects if they absorb it."""
+        """The same for each term in a regression of its own, beside the effects if it can be."""
         X = dense(self.panel.source.X[:, terms][self.panel.rows])
         centred = X - self.weights @ X / self.weights.sum()
         for narrower in (centred, self.absorber.residuals(centred)):

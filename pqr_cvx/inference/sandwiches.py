@@ -114,14 +114,14 @@ class _Scores:
         return rows
 
 
-def _scores(program: Program, curvature: Array, scores: Array, linear: bool = False) -> _Scores:
-    """With H_k = Σ_j curvature_jk x̃_j x̃_j'. Only a ``linear`` fit's intercept is ȳ - x̄'β."""
+def _scores(program: Program, curvature: Array, scores: Array, level: bool = False) -> _Scores:
+    """With H_k = Σ_j curvature_jk x̃_j x̃_j'. ``level`` keeps an intercept beside effects."""
     if np.isfinite(curvature).all():
         breads = [Projection(program, column) for column in curvature.T]
         anchors = breads[0].anchors
         if all(b.rank >= len(program.panel.terms) - len(anchors) for b in breads):
             only_intercept = program.panel.source.intercept and anchors == [0]
-            return _Scores(breads, scores, [] if linear and only_intercept else anchors)
+            return _Scores(breads, scores, [] if level and only_intercept else anchors)
     raise InferenceError(
         "The density at a fitted quantile cannot be estimated: too few rows lie near it, or "
         f"too many are tied. {USE_BOOTSTRAP}"
@@ -167,7 +167,7 @@ def _modelled(
     panel, (p, K) = program.panel, estimate.params.shape
     spread = Sandwich(scores, across, p, len(panel.y))
     if not program.free and isinstance(panel.design, np.ndarray):
-        root = np.linalg.qr(panel.design * scores.scores[:, :1], mode="r")
+        root = np.asarray(np.linalg.qr(panel.design * scores.scores[:, :1], mode="r"))
         spread = Sandwich(partial(_condensed, root, scores.breads), across, p, p)
     support = None if kind == "iid" else Support(program, (clustering.rows(panel),))
     df = np.full(p, float(_residual_df(program)))
@@ -218,9 +218,9 @@ def _smooth(program: Program, estimate: Estimate, request: Request) -> Uncertain
     if kind == "iid":
         variance = slope.T @ slope / _residual_df(program)
         return _modelled(
-            program, estimate, _scores(program, w * curvature, w, True), variance, kind
+            program, estimate, _scores(program, w * curvature, w, level=True), variance, kind
         )
-    scores = _scores(program, w * curvature, w * slope, linear)
+    scores = _scores(program, w * curvature, w * slope)
     return _clustered(program, estimate, scores, kind, ways, _small_sample(program, ways, kind))
 
 
@@ -266,8 +266,9 @@ def _require_regular(program: Program, r: Array, zero: float) -> None:
     tied = excess > np.maximum(len(program.panel.terms), np.sqrt(N * taus * (1 - taus)))
     if tied.any():
         raise InferenceError(
-            f"At τ = {taus[tied][0]:g}, the fit passes through {excess[tied][0]:,} more rows than it "
-            f"has unknowns. Outcomes so tied have no density, which formulas need. {USE_BOOTSTRAP}"
+            f"At τ = {taus[tied][0]:g}, the fit passes through {excess[tied][0]:,} more rows than "
+            "it has unknowns. Outcomes so tied have no density, which formulas need. "
+            f"{USE_BOOTSTRAP}"
         )
 
 

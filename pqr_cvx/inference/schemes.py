@@ -55,7 +55,7 @@ class Pairs(Scheme):
 
 
 class Counts(Pairs):
-    """The same draws as whole-number weights, so that copies share an effect and the solver's work."""
+    """The same draws as whole-number weights, so that copies share one effect."""
 
     def draw(self, rng: np.random.Generator) -> Panel:
         counts = np.bincount(self.drawn(rng), minlength=self.clusters.count)

@@ -92,7 +92,7 @@ def _require_weighable(ties: list[Tie], drawable: bool) -> None:
                 way_out = "Nor can they be drawn. Write it as a sum over pairs of levels."
             raise InferenceError(
                 f"{_culprit(tie.alone)} ties {tie.widest:,} levels together in one piece, which "
-                f"cannot follow each one's weight, so weights would understate the errors. {way_out}"
+                f"cannot follow each one's weight, so weights would misstate the errors. {way_out}"
             )
 
 

@@ -53,7 +53,7 @@ class Support:
             used = X[:, partly][panel.rows] != 0
             for clusters in (c.independent for c in self.clusterings):
                 homes = np.ravel((clusters.sums(used) != 0).sum(axis=0))
-                lone[partly[homes == 1]] = clusters.name
+                lone[partly[homes == 1]] = clusters.unit
         return Count(effective, lone)
 
     def overall(self) -> Count:
@@ -76,7 +76,8 @@ class Support:
         """G* for several combinations of terms at once, and how many of them are independent.
 
         With Γ_g the matrix form of γ_g, scaled to sum to I, the q by q covariance is as noisy as
-        one from q (q + 1) / Σ_g [ tr(Γ_g²) + tr(Γ_g)² ] equal clusters (Tipton and Pustejovsky 2015).
+        one from q (q + 1) / Σ_g [ tr(Γ_g²) + tr(Γ_g)² ] equal clusters. That is Tipton and
+        Pustejovsky's (2015) way of matching its total variance.
         """
         rows, least, q = self._rows(directions), np.inf, 1
         rows /= np.maximum(np.linalg.norm(rows, axis=0), 1e-300)
@@ -91,7 +92,7 @@ class Support:
                 column = clusters.sums(A * A[:, [s]]) + S * S[:, [s]]  # of every Γ_g
                 squares += (column**2).sum()
                 traces += column[:, s]
-            least = min(least, q * (q + 1) / (squares + traces @ traces))
+            least = min(least, q * (q + 1) / float(squares + traces @ traces))
         return least, q
 
     def _count(self, rows: Array, together: bool = False) -> Count:
@@ -102,7 +103,7 @@ class Support:
             gamma = gamma.sum(axis=1, keepdims=True) if together else gamma
             shares = gamma / np.maximum(gamma.sum(axis=0), 1e-300)
             effective = np.minimum(effective, 1 / np.maximum((shares**2).sum(axis=0), 1e-300))
-            lone[shares.max(axis=0) >= LONE] = clusters.name
+            lone[shares.max(axis=0) >= LONE] = clusters.unit
         return Count(effective, lone)
 
     def _rows(self, contrasts: Array) -> Array:

@@ -27,7 +27,7 @@ UNIDENTIFIED = "the data do not identify it"
 NO_FORMULA = "no formula covers it, though the bootstrap does"
 FEW_DRAWS = "fewer than two draws identify it"
 STUCK = "it stays at one value, as ties, a constraint, a penalty or very few clusters can cause"
-LONE = "one {} is all or most of the evidence on it"
+LONE = "most of the evidence on it lies in one {}"
 
 
 class Classical(NamedTuple):
@@ -45,7 +45,7 @@ def combined(clusters: Any, draws: Any) -> Any:
 
 
 def rounding(panel: Panel, tolerance: float) -> Array:
-    """By term, as a column: the change in its coefficient that moves no fit beyond the tolerance."""
+    """By term, as a column: the largest change in it that moves no fit past the tolerance."""
     tolerance = tolerance or 1e-10 * typical_size(panel.y - median(panel.y))
     X = panel.source.X
     largest = np.ravel(np.maximum(dense(X.max(axis=0)), -dense(X.min(axis=0))))

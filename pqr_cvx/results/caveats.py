@@ -15,7 +15,7 @@ FEW_DF = 10  # below this, a t distribution is far enough from the normal to be 
 
 
 def on_terms(fit: UncertainEstimates, shown: Mapping[str, str] | None = None) -> list[str]:
-    """Sentences on the errors that are withheld or weakly founded. ``shown`` maps terms to labels."""
+    """Sentences on errors that are withheld or weakly founded. ``shown`` maps terms to labels."""
     if fit.uncertainty is None:
         return []
     shown = {term: term for term in fit.panel.terms} if shown is None else shown
@@ -69,8 +69,8 @@ def on_model(fit: UncertainEstimates, shown: Mapping[str, str] | None = None) ->
         )
     if PARAMS in fit._model.penalized:
         lines.append(
-            "The slopes are penalized. Their errors show how the shrunken estimates vary at this λ, "
-            "and leave out the bias towards zero, so intervals need not cover the true slopes. "
+            "The slopes are penalized. Their errors show how the shrunken estimates vary, and "
+            "leave out the bias towards zero, so intervals need not cover the true slopes. "
             "A slope of zero is no evidence of no effect."
         )
     return lines

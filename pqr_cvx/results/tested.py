@@ -51,7 +51,7 @@ class TestedEstimates(UncertainEstimates):
     def _test_zero(
         self, name: str, uncertainty: Uncertainty, at: list[int], across: Array, asked: bool
     ) -> TestResult:
-        """Test these terms' contrasts ``across`` the quantiles. Unless asked for, where it can be."""
+        """Test these terms' contrasts ``across`` quantiles: all if asked for, else any it can."""
         terms = np.array(self.panel.terms)
         R = sparse.kron(sparse.eye_array(len(terms), format="csr")[at], across, format="csr")
         if asked:

@@ -102,7 +102,7 @@ class UncertainEstimates(PointEstimates):
 
     @property
     def degrees_of_freedom(self) -> pd.DataFrame:
-        """Those of the t distribution behind each p-value and interval, laid out like ``params``."""
+        """Those of the t law behind each p-value and interval, laid out like ``params``."""
         return self._by_term(self._margins.df)
 
     @property

@@ -6,6 +6,8 @@ from joblib import parallel_config
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pqr_cvx as pq
+from pqr_cvx.inference.bootstrap import Plan, Statistic, bootstrap
+from pqr_cvx.inference.hypotheses import wald
 
 
 @pytest.fixture
@@ -49,9 +51,32 @@ def test_a_cluster_is_drawn_whole(panel):
     assert "4 clusters of region" in str(by_cluster.summary())
 
 
-def test_a_cluster_cannot_split_an_individual(fit):
-    with pytest.raises(pq.DataError, match="kind varies within individuals"):
-        fit.bootstrap(5, cluster="kind")
+# Release 0.1's objective, and its first three draws of x's first slope with seed 3.
+RELEASE_0_1 = {
+    "fixed": (pq.PanelQR, "x + v", (), None, 45.213503, [0.573142, 0.89602, 0.774369]),
+    "lasso": (pq.PanelQR, "x + z", (pq.L1(0.4),), None, 58.166798, [0.339843, 0.469555, 0.715996]),
+    "ridge": (
+        pq.PanelQR,
+        "x + z",
+        (pq.L2(0.4),),
+        "region",
+        57.791011,
+        [0.629212, 0.426181, 0.507654],
+    ),
+    "fused": (pq.PanelQR, "x + z", (pq.Fused(),), None, 62.482369, [0.339843, 0.469555, 0.715996]),
+    "canay": (pq.Canay, "x", (), None, 54.691222, [0.658449, 0.787546, 0.726308]),
+}
+
+
+@pytest.mark.parametrize("name", RELEASE_0_1)
+def test_a_seed_gives_the_draws_that_it_always_has(panel, name):
+    model, terms, penalty, cluster, objective, draws = RELEASE_0_1[name]
+    shuffled = panel.sample(frac=1, random_state=0)
+    fit = model(f"y ~ {terms}", shuffled, "id", "t", quantiles=[0.3, 0.6], weights="w").fit(
+        *penalty
+    )
+    assert fit.objective == pytest.approx(objective, abs=1e-5)
+    assert_allclose(fit.bootstrap(3, seed=3, cluster=cluster).draws["x", 0.3], draws, atol=1e-5)
 
 
 def needs(panel, most):
@@ -70,14 +95,24 @@ def test_failed_draws_are_counted_and_shown(panel):
     assert f"20 draws ({fit.failed_draws} failed)" in str(fit.summary())
 
 
-def test_a_rare_regressor_is_omitted_from_the_draws_that_lack_it(panel):
-    panel["rare"] = (panel.id == 128) * panel.v
-    fit = pq.PanelQR("y ~ x + rare", panel, "id").fit().bootstrap(40)
-    lacking = fit.draws["rare"][0.5].isna().sum()
-    assert 5 < lacking < 25  # one individual is absent from about 1/e of the draws
-    assert fit.draws["x"].notna().all(axis=None)
+def test_a_term_that_some_draws_lack_says_so_and_weights_lose_none(panel):
+    panel["rare"] = panel.id.isin([128, 163]) * (panel.t % 2)
+    fit = pq.PanelQR("y ~ x + rare", panel, "id", weights="w").fit().bootstrap(60)
+    kept = fit.draws["rare"][0.5].count()
+    assert 44 < kept < 59  # two individuals are both absent from about 1/e² of the draws
+    assert fit.draws[["Intercept", "x"]].notna().all(axis=None)
     assert fit.std_errors.loc["rare", 0.5] == pytest.approx(fit.draws["rare"][0.5].std())
-    assert f"rare ({lacking})" in str(fit.summary())
+    for shown in (fit.summary(), pq.table(fit)):
+        assert f"rare ({kept} of 60)" in " ".join(str(shown).split())
+    assert fit.bootstrap(20, scheme="weights").draws.notna().all(axis=None)
+
+
+def test_any_statistic_can_be_bootstrapped_and_tested(panel):
+    fit = pq.PooledLS("y ~ 1", panel, "id").fit()
+    mean = Statistic(lambda p: p.y.mean(keepdims=True), np.array([panel.y.mean()]), by_term=False)
+    drawn = bootstrap(fit.method, fit.panel, fit.estimate, Plan(30), mean)
+    expected = fit.bootstrap(30).wald_test("Intercept = 1")
+    assert wald("mean", drawn, [[1.0]], 1.0).pvalue == pytest.approx(expected.pvalue, rel=1e-5)
 
 
 @pytest.mark.parametrize("options", [{"reps": 1}, {"reps": 9.5}, {"seed": -1}, {"seed": None}])

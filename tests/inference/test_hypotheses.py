@@ -1,6 +1,8 @@
 """Wald tests, intervals and bands."""
 
+import cvxpy as cp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -29,12 +31,35 @@ def test_one_restriction_is_a_squared_t_ratio(quartiles, hypothesis):
     assert quartiles.asymptotic().wald_test(hypothesis).statistic == pytest.approx(t**2, rel=1e-5)
 
 
-def test_a_bare_name_is_tested_at_every_quantile(quartiles):
-    fit = quartiles.bootstrap(50)
-    gap, cov = fit.params.loc["income"] - 0.5, fit.draws["income"].cov()
-    hotelling = gap @ np.linalg.solve(cov, gap) * (50 - 3) / (3 * 49)
-    test = fit.wald_test("income = 0.5")
-    assert (test.statistic, test.df) == (pytest.approx(hotelling), (3, 47))
+def test_a_bare_name_is_tested_at_every_quantile():
+    data = pq.simulate.Design(n=400, T=1).draw(0).assign(x=[0, 1] * 200)
+    fit = pq.QuantReg("y ~ x", data, quantiles=[0.25, 0.5, 0.75]).fit().bootstrap(50)
+    gap, cov = fit.params.loc["x"] - 0.5, fit.draws["x"].cov()
+    nu = 1 / (1 / 399 + 1 / 49)
+    hotelling = gap @ np.linalg.solve(cov, gap) * (nu - 2) / (3 * nu)
+    test = fit.wald_test("x = 0.5")
+    assert (test.statistic, *test.df) == pytest.approx((hotelling, 3, nu - 2))
+
+
+def test_a_test_at_one_quantile_has_the_df_of_its_p_value():
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(25, 7)), columns=list("yabcdef"))
+    fit = pq.QuantReg("y ~ a + b + c + d + e + f", data, quantiles=[0.4, 0.5]).fit()
+    fit = fit.asymptotic("kernel")
+    test = fit.wald_test("a[0.5] = 0")
+    assert (test.df, test.pvalue) == ((1, 18), pytest.approx(fit.pvalues.loc["a", 0.5]))
+
+
+def test_slopes_that_a_constraint_makes_equal_are_not_tested(panel):
+    def equal(v):
+        return [cp.diff(v.coef("v")) == 0]
+
+    model = pq.QuantReg("y ~ x + v", panel, "id", quantiles=[0.25, 0.5, 0.75], constraints=equal)
+    fit = model.fit().bootstrap(30)
+    test, alone = fit.test_equal_slopes(), fit.test_equal_slopes("x")
+    assert (test.df[0], test.pvalue) == (2, alone.pvalue)
+    assert "not v" in test.hypothesis
+    with pytest.raises(pq.InferenceError, match="stays at one value"):
+        fit.test_equal_slopes("v")
 
 
 def test_least_squares_gives_the_classical_f_test(panel):
@@ -61,9 +86,12 @@ def test_a_hypothesis_that_cannot_be_tested_is_refused(quartiles, hypothesis, me
 def test_normal_and_percentile_intervals(quartiles):
     fit = quartiles.bootstrap(99)
     b, se = fit.params.to_numpy().ravel(), fit.draws.std().to_numpy()
-    assert_allclose(fit.conf_int(0.9), np.c_[b - 1.644853627 * se, b + 1.644853627 * se])
-    assert_allclose(fit.conf_int(0.9, "percentile").T, np.sort(fit.draws, axis=0)[[4, 94]])
-    assert_allclose(fit.pvalues.to_numpy().ravel(), 2 * stats.norm.sf(abs(b / se)), atol=1e-12)
+    law = stats.t(fit.degrees_of_freedom.to_numpy().ravel())
+    assert_allclose(fit.conf_int(0.9), np.c_[b - law.ppf(0.95) * se, b + law.ppf(0.95) * se])
+    low, middle, high = np.sort(fit.draws, axis=0)[[4, 49, 94]]
+    stretched = middle + (np.array([low, high]) - middle) * law.ppf(0.95) / stats.norm.ppf(0.95)
+    assert_allclose(fit.conf_int(0.9, "percentile").T, stretched)
+    assert_allclose(fit.pvalues.to_numpy().ravel(), 2 * law.sf(abs(b / se)), atol=1e-12)
     assert_allclose(fit.cov_params(), fit.draws.cov())
 
 
@@ -73,6 +101,14 @@ def test_a_uniform_band_covers_all_quantiles_at_once(engel):
     draws = np.random.default_rng(1).multivariate_normal(fit.params.loc["income"], cov, 20_000)
     inside = (band.lower.to_numpy() < draws) & (draws < band.upper.to_numpy())
     assert inside.all(axis=1).mean() == pytest.approx(0.9, abs=0.01)
+
+
+def test_a_band_from_few_clusters_allows_for_their_degrees_of_freedom():
+    data = pq.simulate.Design(n=10, T=60).draw(0).assign(x=[-1, 1] * 300)
+    fit = pq.QuantReg("y ~ x", data, "id", quantiles=np.arange(1, 10) / 10).fit().bootstrap(150)
+    band = fit.conf_int(method="uniform").loc["x"]
+    critical = (band.upper - band.lower) / 2 / fit.std_errors.loc["x"]
+    assert_allclose(critical, 3.45, atol=0.15)  # the normal law would give 2.66
 
 
 def test_intervals_need_their_ingredients(quartiles):

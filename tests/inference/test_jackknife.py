@@ -80,3 +80,32 @@ def test_the_effects_follow_the_corrected_slopes(wages, effects):
         for fit in (model.fit(), model.fit().jackknife())
     )
     assert (after - before).abs().max() < 1e-9
+
+
+def test_individuals_too_short_to_split_are_left_out_and_counted(data):
+    short = pq.simulate.Design(n=40, T=2).draw(1).assign(w=1.0, id=lambda d: d.id + 100)
+    short = short[(short.t == 0) | (short.id < 105)]
+    fit = model(pd.concat([data, short])).fit().jackknife()
+    assert_allclose(fit.params.loc["x"], model(data).fit().jackknife().params.loc["x"], atol=1e-6)
+    assert "40 of the individuals" in str(fit.summary())
+    assert len(fit.effects) == 60
+
+
+def test_a_panel_that_is_mostly_too_short_to_split_is_refused():
+    data = pq.simulate.Design(n=301, T=4).draw(0).assign(w=1.0).query("t < 2 or id == 0")
+    with pytest.raises(pq.InferenceError, match="300 individuals with two or three periods"):
+        model(data).fit().jackknife()
+
+
+def test_an_estimator_can_correct_its_own_parts(data):
+    class Logged(pq.PanelLS):
+        def jackknifed(self, whole, halves, extrapolate):
+            logs = (np.log(np.abs(e.params)) for e in (whole, *halves))
+            return pq.Estimate(np.exp(extrapolate(*logs)))
+
+    whole, early, late = (
+        pq.PanelLS("y ~ x", part, "id").fit().params.abs()
+        for part in (data, data[data.t < 3], data[data.t >= 3])
+    )
+    corrected = Logged("y ~ x", data, "id", "t").fit().jackknife().params
+    assert_allclose(corrected, whole**2 / np.sqrt(early * late), rtol=1e-5)
