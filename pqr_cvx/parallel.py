@@ -72,7 +72,9 @@ def run(
         else:
             done = _in_rounds(calls, n_jobs)
         try:
-            with tqdm(desc=label, total=len(items), leave=False, delay=2, disable=not label) as bar:
+            # Any value for disable= would override the user's TQDM_DISABLE.
+            hidden: dict[str, Any] = {} if label else {"disable": True}
+            with tqdm(desc=label, total=len(items), leave=False, delay=2, **hidden) as bar:
                 for result in done:
                     yield result
                     bar.update()
