@@ -7,10 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-# Okabe and Ito's colour-blind-safe palette, with dashes and markers that survive a grey print.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000")
-DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
-MARKERS = "os^DvP"
+from pqr_cvx.report.plots import COLOURS, marker, style
+
+__all__ = ["COLOURS", "both_scales", "canvas", "line"]
 
 
 def canvas(
@@ -28,8 +27,7 @@ def canvas(
 
 def line(k: int, marked: bool = False) -> dict[str, Any]:
     """The style of a figure's k-th line."""
-    marker = {"marker": MARKERS[k], "markersize": 4} if marked else {}
-    return {"color": COLOURS[k], "linestyle": DASHES[k], **marker}
+    return style(k) | ({"marker": marker(k), "markersize": 4} if marked else {})
 
 
 def both_scales(ax: Axes) -> None:

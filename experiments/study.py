@@ -56,17 +56,21 @@ class Study:
             block if isinstance(block, str) else pq.Table.from_frame(block, digits).to_markdown()
             for block in blocks
         ]
-        note = ["This is a `--quick` run, with thinner grids and fewer draws."] * self.quick
-        text = "\n\n".join([f"# {title}", *note, *parts])
+        if self.quick:
+            parts.insert(0, "This is a `--quick` run, with thinner grids and fewer draws.")
+        text = "\n\n".join([f"# {title}", *parts])
         (self.folder / "report.md").write_text(text + "\n", encoding="utf-8")
         record = {"version": 1, "seed": self.seed, "quick": self.quick, "reps": self.reps}
         text = json.dumps(record | {"packages": pq.simulate.versions()}, indent=2)
         (self.folder / "run.json").write_text(text + "\n")
 
 
-def published(name: str) -> pd.DataFrame:
-    """Numbers to compare with, never to estimate from. Each file's first lines give its source."""
-    return pd.read_csv(Path(__file__).parent / f"{name}.csv", comment="#")
+def published(beside: str, name: str = "published") -> pd.DataFrame:
+    """Numbers to compare with, never to estimate from. Each file's first lines give its source.
+
+    ``beside`` is the ``__file__`` of a module in the study's folder.
+    """
+    return pd.read_csv(Path(beside).with_name(f"{name}.csv"), comment="#")
 
 
 def failure_note(simulation: pq.simulate.Simulation) -> str:

@@ -71,7 +71,7 @@ def _side_by_side(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _paper(study: Study) -> Blocks:
-    theirs = published("moments/published").rename(columns={"errors": "case"})
+    theirs = published(__file__).rename(columns={"errors": "case"})
     designs = {
         (law, T): MomentsDesign(500, T, law)
         for law, T in zip(theirs.case, theirs["T"], strict=True)

@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # Okabe and Ito's colour-blind-safe palette, with line styles that survive a grey print.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-DASHES = ("-", "--", "-.", ":")
-MARKERS = "os^Dv<>PX"
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000", "#56B4E9")
+DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
+MARKERS = "os^DvP<>X"
 MOST_LINES = 1000  # more effects than this are thinned to evenly spaced ranks
 
 
@@ -64,7 +64,7 @@ def process(frames: Mapping[str, pd.DataFrame], term: str, ax: "Axes | None") ->
         banded = "conf_low" in frame
         if frame["quantile"].iloc[0] == "mean":
             row = frame.iloc[0]
-            ax.axhline(row.estimate, color="0.25", linestyle=DASHES[k % 4], lw=1, label=text(name))
+            ax.axhline(row.estimate, lw=1, label=text(name), **(style(k) | {"color": "0.25"}))
             if banded and not np.isnan(row.conf_low):
                 ax.axhspan(row.conf_low, row.conf_high, color="0.5", alpha=0.12, lw=0)
             continue

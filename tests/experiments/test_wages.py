@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pqr_cvx.experiments import wage_figures, wage_model
 from pqr_cvx.experiments.study import Study, published
+from pqr_cvx.experiments.wages import figures as wage_figures
+from pqr_cvx.experiments.wages import model as wage_model
 
 QUARTILES = ["q25", "q50", "q75"]
 ROUNDING = 5e-5
@@ -41,7 +42,7 @@ def test_every_solver_gives_table1(wages, solver):
     fit = wage_model.quartile_model(wages).fit(wage_model.PENALTY, solver=solver)
     assert fit.solver.lower() == solver
     assert round(fit.objective, 5) == 449.27596
-    assert_is_table1(fit.tidy().merge(published("wages_table1")))
+    assert_is_table1(fit.tidy().merge(published(wage_model.__file__, "table1")))
 
 
 def test_published_standard_errors_are_those_of_the_loss_only_bootstrap(folder):

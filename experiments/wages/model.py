@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 import pqr_cvx as pq
+from pqr_cvx.simulate import koenker
 
 # The terms that the paper prints.
 LABELS = {
@@ -31,13 +32,11 @@ TIME_VARYING = [term for term in LABELS if term not in ("Intercept", *TIME_INVAR
 FORMULA = "lwage ~ " + " + ".join([*list(LABELS)[1:], *CONTROLS])
 WITHIN_FORMULA = "lwage ~ " + " + ".join([*TIME_VARYING, *CONTROLS])
 
-QUARTILES = [0.25, 0.5, 0.75]
+QUARTILES = list(koenker.QUARTILES["quantiles"])
 PENALTY = pq.L1(0.5)  # the paper's "λ = 1" is on rqpd's scale, twice that of its own equation
 PREMIUM = "Union premium (log hourly wage)"
 
 
 def quartile_model(data: pd.DataFrame, **options: Any) -> pq.PanelQR:
     """Table 1's model: the quartiles, weighted 1:2:1."""
-    return pq.PanelQR(
-        FORMULA, data, "nr", "year", quantiles=QUARTILES, quantile_weights=[1, 2, 1], **options
-    )
+    return pq.PanelQR(FORMULA, data, "nr", "year", **koenker.QUARTILES, **options)

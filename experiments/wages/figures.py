@@ -8,7 +8,7 @@ from scipy.stats import gaussian_kde
 import pqr_cvx as pq
 from pqr_cvx.experiments.figures import COLOURS, both_scales, canvas, line
 from pqr_cvx.experiments.study import Study, published
-from pqr_cvx.experiments.wage_model import PENALTY, PREMIUM, QUARTILES
+from pqr_cvx.experiments.wages.model import PENALTY, PREMIUM, QUARTILES
 
 COLUMNS = ["q25", "q50", "q75"]
 REFERENCE = [f"reference_{column}" for column in COLUMNS]
@@ -16,7 +16,7 @@ REFERENCE = [f"reference_{column}" for column in COLUMNS]
 
 def _with_reference(union: pd.DataFrame, key: str, grid: np.ndarray, name: str) -> pd.DataFrame:
     """The premium by quartile along a grid, beside the reference points that lie on it."""
-    reference = published(name)
+    reference = published(__file__, name)
     points = reference[COLUMNS].to_numpy()
     ours = pd.DataFrame(union.to_numpy(), columns=COLUMNS)
     ours.insert(0, key, grid)
@@ -35,7 +35,7 @@ def premium_by_lambda(study: Study, model: pq.PanelQR) -> pd.DataFrame:
     """Figure 1."""
     grid = np.linspace(0, 12, 50)[:: 7 if study.quick else 1]
     union = model.path(pq.L1(), grid / 2, n_jobs=study.n_jobs).coef("union")
-    frame = _with_reference(union, "lambda_rqpd", grid, "wages_figure1")
+    frame = _with_reference(union, "lambda_rqpd", grid, "figure1")
     frame.insert(0, "lam", grid / 2)
     figure, ax = canvas()
     _quartile_lines(ax, frame.lam, frame)
@@ -62,7 +62,7 @@ def premium_by_weight(study: Study, model: pq.PanelQR) -> pd.DataFrame:
     own = {"quantile": np.repeat(QUARTILES, len(middle)), "weight": weights.T.ravel()}
     study.save_figure("figure2", figure, pd.DataFrame(own | {"union": union.to_numpy().T.ravel()}))
 
-    frame = _with_reference(union, "w_median", middle, "wages_figure3")
+    frame = _with_reference(union, "w_median", middle, "figure3")
     figure, ax = canvas()
     _quartile_lines(ax, frame.w_median, frame)
     ax.set_xlabel("Weight on the median (the outer quartiles share the rest)")

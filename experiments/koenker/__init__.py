@@ -3,7 +3,7 @@
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments import koenker_figures
+from pqr_cvx.experiments.koenker import figures
 from pqr_cvx.experiments.study import Study, failure_note, published
 
 PUBLISHED_REPS = 400
@@ -25,8 +25,8 @@ def run(study: Study) -> None:
     study.save_table("tables", cells)
     for name, frame in {"bias": bias, "rmse": rmse}.items():
         study.save_table(name, frame, pq.Table.from_frame(frame, notes=[note]))
-    koenker_figures.shrinkage(study)
-    sweep = koenker_figures.lambda_and_periods(study, min(reps, MOST_FIGURE_REPS))
+    figures.shrinkage(study)
+    sweep = figures.lambda_and_periods(study, min(reps, MOST_FIGURE_REPS))
     study.save_report(
         "Koenker's Monte Carlo tables",
         [
@@ -64,7 +64,7 @@ def _cells(simulation: pq.simulate.Simulation) -> pd.DataFrame:
     summary[["model", "errors"]] = summary.design.str.split(", ", expand=True)
     keys = ["model", "errors", "estimator"]
     cells = summary[[*keys, "bias", "bias_se", "rmse", "rmse_se", "reps", "failures"]]
-    cells = cells.merge(published("koenker_tables"), on=keys)
+    cells = cells.merge(published(__file__), on=keys)
     return cells.assign(rmse_ratio=cells.rmse / cells.published_rmse)
 
 
@@ -92,9 +92,11 @@ def _verdict(cells: pd.DataFrame) -> list[str | pd.DataFrame]:
     noise = far.rmse_se * (1 + far.reps / PUBLISHED_REPS) ** 0.5
     shown = far[["model", "errors", "estimator", "rmse", "published_rmse"]]
     shown = shown.assign(z=((far.rmse - far.published_rmse) / noise).map("{:+.1f}".format))
-    heavy = ((far.errors == "t3") & far.estimator.str.contains("LS")).any()
-    return [
-        f"{text} Both sides are Monte Carlo estimates. For the cells outside, z is the gap in "
-        "standard errors of the difference." + f" {HEAVY_TAILS}" * bool(heavy),
-        shown.set_axis(["Model", "Errors", "Estimator", "Ours", "Published", "z"], axis=1),
-    ]
+    text += (
+        " Both sides are Monte Carlo estimates. For the cells outside, z is the gap in standard "
+        "errors of the difference."
+    )
+    if ((far.errors == "t3") & far.estimator.str.contains("LS")).any():
+        text += f" {HEAVY_TAILS}"
+    headings = ["Model", "Errors", "Estimator", "Ours", "Published", "z"]
+    return [text, shown.set_axis(headings, axis=1)]

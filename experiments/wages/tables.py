@@ -1,21 +1,27 @@
 """The wage study's two tables, beside the published ones."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
-from threadpoolctl import threadpool_limits
-from tqdm import tqdm
 
 import pqr_cvx as pq
-from pqr_cvx.experiments import wage_model
+from pqr_cvx import parallel
 from pqr_cvx.experiments.study import Study, published
-from pqr_cvx.experiments.wage_model import LABELS, PENALTY, QUARTILES
+from pqr_cvx.experiments.wages.model import (
+    FORMULA,
+    LABELS,
+    PENALTY,
+    QUARTILES,
+    WITHIN_FORMULA,
+    quartile_model,
+)
 
 
-def _loss_only_draw(data: pd.DataFrame, seed: np.random.SeedSequence) -> np.ndarray:
+def _loss_only_draw(data: pd.DataFrame, seed: int, number: int) -> np.ndarray:
     man, men = pd.factorize(data.nr)
-    weighted = data.assign(weight=np.random.default_rng(seed).exponential(size=len(men))[man])
-    fit = wage_model.quartile_model(weighted, weights="weight").fit(PENALTY)
+    weighted = data.assign(weight=parallel.generator(seed, number).exponential(size=len(men))[man])
+    fit = quartile_model(weighted, weights="weight").fit(PENALTY)
     return fit.params.to_numpy().ravel()
 
 
@@ -24,11 +30,8 @@ def loss_only_std_errors(study: Study, data: pd.DataFrame, reps: int) -> np.ndar
 
     It is too narrow, so the library does not offer it. It is here to explain Table 1.
     """
-    seeds = np.random.SeedSequence(study.seed).spawn(reps)
-    pool = Parallel(study.n_jobs, prefer="threads", return_as="generator")
-    with threadpool_limits(1):
-        draws = pool(delayed(_loss_only_draw)(data, seed) for seed in seeds)
-        done = list(tqdm(draws, "rqpd's bootstrap", reps, leave=False, delay=2))
+    draw = partial(_loss_only_draw, data, study.seed)
+    done = list(parallel.run(draw, range(reps), study.n_jobs, "rqpd's bootstrap"))
     return np.std(done, axis=0, ddof=1)
 
 
@@ -37,7 +40,7 @@ def table1(study: Study, data: pd.DataFrame, fit: pq.Result, reps: int) -> pd.Da
     ours = fit.bootstrap(reps, seed=study.seed, n_jobs=study.n_jobs)
     frame = ours.tidy()[["term", "quantile", "estimate", "std_error"]]
     frame = frame.assign(rqpd_std_error=loss_only_std_errors(study, data, reps))
-    frame = frame.merge(published("wages_table1"), on=["term", "quantile"])
+    frame = frame.merge(published(__file__, "table1"), on=["term", "quantile"])
     body = []
     for term, rows in frame.groupby("term", sort=False):
         body += [
@@ -64,11 +67,12 @@ def table1(study: Study, data: pd.DataFrame, fit: pq.Result, reps: int) -> pd.Da
 
 def table2(study: Study, data: pd.DataFrame) -> pd.DataFrame:
     """The within estimator and the pooled median, with the paper's kinds of standard error."""
-    within = pq.PanelLS(wage_model.WITHIN_FORMULA, data, "nr", "year").fit().asymptotic("iid")
-    median = pq.QuantReg(wage_model.FORMULA, data).fit().asymptotic("nid")
+    within = pq.PanelLS(WITHIN_FORMULA, data, "nr", "year").fit().asymptotic("iid")
+    median = pq.QuantReg(FORMULA, data).fit().asymptotic("nid")
     fits = {"within": within, "median": median}
     frame = pd.concat(fit.tidy().assign(estimator=name) for name, fit in fits.items())
-    frame = frame[["estimator", "term", "estimate", "std_error"]].merge(published("wages_table2"))
+    frame = frame[["estimator", "term", "estimate", "std_error"]]
+    frame = frame.merge(published(__file__, "table2"))
     wide, body = frame.pivot(index="term", columns="estimator"), []
     for term, label in LABELS.items():
         above, below = (

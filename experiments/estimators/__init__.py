@@ -8,7 +8,7 @@ import pandas as pd
 import pqr_cvx as pq
 from pqr_cvx.experiments.figures import canvas, line
 from pqr_cvx.experiments.study import Study
-from pqr_cvx.experiments.wage_model import PREMIUM, QUARTILES, WITHIN_FORMULA
+from pqr_cvx.experiments.wages.model import PREMIUM, QUARTILES, WITHIN_FORMULA
 
 
 def run(study: Study) -> None:

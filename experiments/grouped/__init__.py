@@ -38,7 +38,7 @@ def run(study: Study) -> None:
     simulation = study.simulate("table", designs, {"scores": _scores}, reps)
     summary = simulation.summary().dropna(subset="term")
     mean, squared = summary["mean"], summary.term.str.startswith("rmse")
-    theirs = published("grouped_table").melt("T", var_name="statistic", value_name="published")
+    theirs = published(__file__).melt("T", var_name="statistic", value_name="published")
     table = pd.DataFrame(
         {
             "T": summary.design.astype(int),
@@ -78,4 +78,5 @@ def _verdict(table: pd.DataFrame, reps: int) -> str:
         for _, row in far.iterrows()
     )
     text = f"{len(table) - len(far)} of {len(table)} values are within two of our standard errors"
-    return f"{text} of the published ones." + f" Outside: {cells}." * bool(cells)
+    text += " of the published ones."
+    return f"{text} Outside: {cells}." if cells else text

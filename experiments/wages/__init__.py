@@ -4,10 +4,18 @@ import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments import wage_figures, wage_model, wage_tables
 from pqr_cvx.experiments.study import Study
-from pqr_cvx.experiments.wage_figures import COLUMNS, REFERENCE
-from pqr_cvx.experiments.wage_model import LABELS, PENALTY, TIME_INVARIANT, TIME_VARYING
+from pqr_cvx.experiments.wages import figures, tables
+from pqr_cvx.experiments.wages.figures import COLUMNS, REFERENCE
+from pqr_cvx.experiments.wages.model import (
+    FORMULA,
+    LABELS,
+    PENALTY,
+    QUARTILES,
+    TIME_INVARIANT,
+    TIME_VARYING,
+    quartile_model,
+)
 
 HEADINGS = {
     "term": "Term",
@@ -23,21 +31,21 @@ HEADINGS = {
 
 def run(study: Study) -> None:
     data, reps = pq.datasets.wagepan(), study.replications(499, 40)
-    model = wage_model.quartile_model(data)
-    fit = model.fit(PENALTY)
-    table1, table2 = wage_tables.table1(study, data, fit, reps), wage_tables.table2(study, data)
-    path = wage_figures.premium_by_lambda(study, model)
-    sweep = wage_figures.premium_by_weight(study, model)
+    panel_model = quartile_model(data)
+    fit = panel_model.fit(PENALTY)
+    table1, table2 = tables.table1(study, data, fit, reps), tables.table2(study, data)
+    path = figures.premium_by_lambda(study, panel_model)
+    sweep = figures.premium_by_weight(study, panel_model)
     mean_wages = data.groupby("nr").lwage.mean()
-    wage_figures.wage_distribution(study, mean_wages)
-    bins = wage_figures.effect_distribution(study, fit)
+    figures.wage_distribution(study, mean_wages)
+    bins = figures.effect_distribution(study, fit)
     study.save_report(
         "The union wage premium",
         [
             f"L'Hour, Paul-Delvaux and Saleille (2015), on Vella and Verbeek's {fit.n_entities} "
             f"men and {fit.nobs:,} rows. The paper's tables omit controls, and its λ is on rqpd's "
             f"scale, twice that of its own equation: its λ = 1 is `{PENALTY!r}`. The model is",
-            f"    {wage_model.FORMULA}",
+            f"    {FORMULA}",
             "## Table 1",
             f"The objective is {fit.objective:.5f}. {_agreement(table1, 'quantile')} Black is not "
             f"unique at the optimum, so solvers may differ on it. Each bootstrap has {reps} draws.",
@@ -59,7 +67,7 @@ def run(study: Study) -> None:
             *(_shrinkage_test(study, fit, terms, reps) for terms in (["union"], TIME_VARYING)),
             "## Choosing λ",
             "The paper sets λ arbitrarily. None of these rules guards against shrinkage bias.",
-            _choices(study, model),
+            _choices(study, panel_model),
         ],
     )
 
@@ -136,5 +144,5 @@ def _choices(study: Study, model: pq.PanelQR) -> pd.DataFrame:
         choice = model.select(pq.L1(), rule, lams=lams, seed=study.seed, n_jobs=study.n_jobs)
         union = choice.fit.params.loc["union"]
         rows.append([rule, choice.lam, 2 * choice.lam, choice.fit.zero_effects, *union])
-    union_columns = [f"Union, τ = {tau}" for tau in wage_model.QUARTILES]
+    union_columns = [f"Union, τ = {tau}" for tau in QUARTILES]
     return pd.DataFrame(rows, columns=["Rule", "λ", "Paper's λ", "Zero effects", *union_columns])

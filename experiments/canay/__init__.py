@@ -34,7 +34,7 @@ def run(study: Study) -> None:
             "mse": summary.rmse**2,
             "mse_se": 2 * summary.rmse * summary.rmse_se,
         }
-    ).merge(published("canay_table"), on="T")
+    ).merge(published(__file__), on="T")
     shown = table[list(HEADINGS)].rename(columns=HEADINGS)
     note = f"n = 100, τ = {QUANTILE}, {reps:,} replications, with Monte Carlo standard errors."
     study.save_table("table", table, pq.Table.from_frame(shown, notes=[note]))
