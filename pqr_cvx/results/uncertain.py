@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx.errors import InferenceError
-from pqr_cvx.inference import jackknife, sandwiches
+from pqr_cvx.inference import formulas, jackknife
 from pqr_cvx.inference.bootstrap import Plan, bootstrap
 from pqr_cvx.inference.clusters import Cluster
 from pqr_cvx.inference.margins import Margins
@@ -59,8 +59,8 @@ class UncertainEstimates(PointEstimates):
         Fixed effects at one quantile need ``independent=True``: your statement that the errors are
         independent over time. Anything else needs ``bootstrap``.
         """
-        request = sandwiches.Request(kind, cluster, independent)
-        found = sandwiches.asymptotic(self.method, self.panel, self.estimate, request)
+        request = formulas.Request(kind, cluster, independent)
+        found = formulas.asymptotic(self.method, self.panel, self.estimate, request)
         return replace(self, uncertainty=found)
 
     def jackknife(self) -> Self:
