@@ -98,7 +98,7 @@ class LocationScale(SeparateQuantiles):
         moments = estimate.details
         errors = moments.r[:, None] + moments.q * _scale_errors(panel, moments)
         influence = moments.within.influence(errors, estimate)  # with q held fixed
-        of_q = self._of_q(panel, moments, errors)
+        of_q = np.asfortranarray(self._of_q(panel, moments, errors))
         for term, g in enumerate(moments.scale.params):
             influence[:, term] += g * of_q
         return influence

@@ -92,12 +92,13 @@ class Within:
             to_terms[0] -= means @ self._inverse
         else:
             to_terms[anchors] = np.nan
-        influence = np.empty((len(to_terms), *residuals.T.shape))
-        np.multiply((to_terms @ self._swept.T)[:, None], weighted.T, out=influence)
+        # Column-major, since sums by cluster read one term and outcome at a time.
+        rows = (to_terms @ self._swept.T).T
+        influence = np.multiply(rows[:, :, None], np.asfortranarray(weighted)[:, None], order="F")
         if mean_effect:
             unexplained = residuals + self._absorber.fitted(fit.blocks)
-            influence[0] += times_rows(panel.weights, unexplained).T / panel.weights.sum()
-        return influence.transpose(2, 0, 1)
+            influence[:, 0] += times_rows(panel.weights, unexplained) / panel.weights.sum()
+        return influence
 
 
 def within_regression(panel: Panel, effects: bool = True) -> Estimate:
