@@ -30,6 +30,8 @@ class Batch:
     reps: range
     outcomes: Outcomes = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)  # each estimator's fingerprint, if known
+    # Format 1 has no record of an estimator that returned {}, so a lost record looks the same.
+    blank: list[tuple[int, str]] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -63,11 +65,13 @@ class Checkpoint:
 
     def begin(self, settings: dict[str, Any], code: list[dict[str, str]]) -> None:
         """Record the settings of a run that is about to save batches."""
+        settings = settings | {"reps": max(settings["reps"], self.settings.get("reps", 0))}
+        if (self.version, self.settings) == (VERSION, settings):
+            return
         self.study = self.study or _checksum([settings["seed"], settings["designs"], code])
-        self.settings = settings | {"reps": max(settings["reps"], self.settings.get("reps", 0))}
-        self.version = VERSION
+        self.version, self.settings = VERSION, settings
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._write("settings.json", {"study": self.study} | self.settings)
+        self._write("settings.json", {"study": self.study} | settings)
 
     def save(self, batch: Batch) -> None:
         records = [
@@ -89,6 +93,9 @@ class Checkpoint:
 
     def damaged(self, batch: Batch, how: str) -> CheckpointError:
         return CheckpointError(f"{self.folder / batch.name} {how}. {MEND}")
+
+    def incomplete(self, batch: Batch, cell: tuple[int, str]) -> CheckpointError:
+        return self.damaged(batch, f"is incomplete at replication {cell[0]} of {cell[1]!r}")
 
     def _fill(self, batch: Batch) -> None:
         saved = _read(self.folder / batch.name, MEND)
@@ -114,10 +121,12 @@ class Checkpoint:
             raise self.damaged(batch, "holds the records of another batch")
         missing = expected - batch.outcomes.keys()
         if saved["version"] == 1:
-            missing |= _short_of_a_quantile(batch.outcomes)
+            fitted = {name for (_, name), outcome in batch.outcomes.items() if outcome.has_fit}
+            batch.blank = sorted(cell for cell in missing if cell[1] not in fitted)
+            batch.outcomes |= {cell: Outcome([], {}) for cell in batch.blank}
+            missing = missing.difference(batch.blank) | _short_of_a_quantile(batch.outcomes)
         if missing:
-            rep, name = min(missing)
-            raise self.damaged(batch, f"is incomplete at replication {rep} of {name!r}")
+            raise self.incomplete(batch, min(missing))
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         """Write beside the target and rename, so that a killed run leaves no half of a file."""

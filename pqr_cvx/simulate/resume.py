@@ -58,6 +58,7 @@ class Audit:
 
     def passes(self, batches: list[Batch], finished: bool) -> bool:
         """Whether they agree. If not, a finished, unedited study stands, with a warning."""
+        self._require_blanks(batches)
         found = self._first_difference(batches)
         if found is None:
             return True
@@ -92,6 +93,13 @@ class Audit:
 
     def _edited(self, batch: Batch, estimator: str) -> bool:
         return bool(batch.code) and batch.code[estimator] != self.code[batch.design][estimator]
+
+    def _require_blanks(self, batches: list[Batch]) -> None:
+        doubtful = [batch for batch in batches if batch.blank]
+        with closing(self.compute([Work(b.design, b.blank) for b in doubtful])) as computed:
+            for batch, outcomes in zip(doubtful, computed, strict=True):
+                if lost := [cell for cell, outcome in outcomes.items() if outcome.rows]:
+                    raise self.store.incomplete(batch, min(lost))
 
     def _first_difference(self, batches: list[Batch]) -> Difference | None:
         plan = [(batch, cells) for batch, cells in self._plan(batches) if cells]

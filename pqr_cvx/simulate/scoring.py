@@ -35,6 +35,11 @@ class Outcome(NamedTuple):
     scores: dict[str, float]  # of the fit as a whole: its λ, and how near its effects came
     error: str = ""  # what it raised, if it did
 
+    @property
+    def has_fit(self) -> bool:
+        """Whether it holds coefficients, and not only the user's measures."""
+        return any(not np.isnan(row.quantile) for row in self.rows)
+
 
 Outcomes = dict[tuple[int, str], Outcome]  # by replication and estimator
 

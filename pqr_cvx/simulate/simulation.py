@@ -178,4 +178,10 @@ def load(folder: str | os.PathLike[str]) -> Simulation:
     if held < whole:
         message = f"The study in {store.folder} is unfinished: it has {held} of {whole} samples."
         warnings.warn(message, PqrWarning, stacklevel=2)
+    if doubtful := [batch.name for batch in batches if batch.blank]:
+        message = (
+            f"Some replications have no measures in {arguments.listing(doubtful)}. Unless an "
+            "estimator returned an empty dict, records have been lost."
+        )
+        warnings.warn(message, PqrWarning, stacklevel=2)
     return assembled(batches, store.settings | {"reps": reps})

@@ -78,7 +78,7 @@ def test_an_unfinished_study_names_its_release_and_the_way_to_read_it(stored):
     "change",
     [
         lambda records: None,
-        lambda records: records[:-3],
+        lambda records: records[:-6],
         lambda records: records[:3] + records[4:],  # one quantile of one fit
         lambda records: [record[:-1] for record in records],
         lambda records: [[record[0] - 20, *record[1:]] for record in records],
@@ -96,3 +96,17 @@ def test_a_batch_copied_from_another_design_is_named(stored):
     shutil.copy(stored / "design0-reps20-24.json", stored / "design1-reps20-24.json")
     with pytest.raises(pq.CheckpointError, match=r"design1-reps20-24\.json has the same records"):
         resumed(stored)
+
+
+def test_absent_measures_are_lost_only_if_the_estimator_gives_them(stored):
+    path = stored / "design1-reps20-24.json"
+    records = json.loads(path.read_text())["records"]
+    path.write_text(json.dumps({"version": 1, "records": records[:-3]}))
+    with pytest.raises(pq.CheckpointError, match=f"{path.name} is incomplete at replication 23"):
+        resumed(stored)
+    with pytest.warns(pq.PqrWarning, match=path.name):
+        loaded = load(stored)
+    estimators = MADE["ESTIMATORS"] | {"Measures": lambda data: {}}
+    with pytest.warns(pq.PqrWarning, match="as it was saved"):
+        rerun = run(MADE["DESIGNS"], estimators, 24, seed=3, checkpoint=stored)
+    assert_frame_equal(rerun.draws, loaded.draws)
