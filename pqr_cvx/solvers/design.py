@@ -54,15 +54,19 @@ def _absolute(matrix: Any) -> Any:
     return Indicators(matrix.codes, matrix.size, values)
 
 
-def rows(problem: Problem, quantile: int, at: Array) -> sparse.csr_array:
-    """These rows of one quantile's design, as wide as z."""
-    shape, parts = (len(at), len(problem.terms.q)), []
+def rows(problem: Problem, chosen: Array) -> sparse.csr_array:
+    """The rows of the design that a mask, by quantile and row, chooses. They are as wide as z."""
+    quantile, at = np.nonzero(chosen)
+    triplets = []
     for matrix, shared, start in problem.columns:
         if isinstance(matrix, Indicators):
-            values = None if matrix.values is None else matrix.values[at]
-            part = Indicators(matrix.codes[at], matrix.size, values).tocsr()
+            i, j = np.arange(len(at)), matrix.codes[at]
+            values = np.ones(len(at)) if matrix.values is None else matrix.values[at]
+        elif isinstance(matrix, np.ndarray):
+            i, j = np.nonzero(matrix[at])
+            values = matrix[at[i], j]
         else:
-            part = sparse.csr_array(matrix[at])
-        first = start if shared else start + quantile * matrix.shape[1]
-        parts.append(sparse.csr_array((part.data, part.indices + first, part.indptr), shape))
-    return sum(parts[1:], start=parts[0])
+            i, j, values = sparse.find(matrix[at])
+        triplets.append((i, start + j + (0 if shared else quantile[i] * matrix.shape[1]), values))
+    i, j, values = map(np.concatenate, zip(*triplets, strict=True))
+    return sparse.csr_array((values, (i, j)), (len(at), len(problem.terms.q)))

@@ -52,16 +52,14 @@ def answers(
 
 
 def _all_rows(problem: Problem) -> Terms:
-    """The terms with the loss's rows before their own: by quantile, then piece, then row."""
-    terms, pieces, everyone = problem.terms, problem.pieces, np.arange(len(problem.y))
-    c, has_weight = np.where(problem.weights > 0, problem.weights, 1), problem.weights > 0
-    matrices, rows = [], []
-    for k in range(len(pieces.knot)):
-        matrix = design.rows(problem, k, everyone)
-        for knot, lo, hi, kappa in zip(*(part[k] for part in pieces[:4]), strict=True):
-            matrices.append(matrix)
-            box = np.where(has_weight, [c * lo, c * hi], 0.0)
-            rows.append(Rows(problem.y - knot, box[0], box[1], kappa / c))
+    """The terms with the loss's rows before their own: by piece, then quantile, then row."""
+    terms, pieces, has_weight = problem.terms, problem.pieces, problem.weights > 0
+    c, (K, count) = np.where(has_weight, problem.weights, 1), pieces.knot.shape
+    matrices = [design.rows(problem, np.ones((K, len(c)), bool))] * count if count else []
+    rows = []
+    for knot, lo, hi, kappa in zip(*(part.T[:, :, None] for part in pieces[:4]), strict=True):
+        box = np.where(has_weight, [c * lo, c * hi], 0.0)
+        rows.append(Rows(*map(np.ravel, (problem.y - knot, box[0], box[1], kappa / c))))
     A = sparse.vstack([*matrices, terms.A], "csr")
     return replace(terms, A=A, rows=algebra.joined([*rows, terms.rows]))
 
@@ -124,6 +122,6 @@ def _is_cut_short(rows: Rows, point: Point, steep: float) -> bool:
 
 
 def _answer(problem: Problem, z: Array, d: Array, y: Array) -> Answer:
-    shape = (*problem.pieces.knot.shape, len(problem.y))
+    shape = (*problem.pieces.knot.T.shape, len(problem.y))
     loss_dual, row_dual = np.split(d, [np.prod(shape)])
-    return Answer(z, loss_dual.reshape(shape), row_dual, y)
+    return Answer(z, loss_dual.reshape(shape).swapaxes(0, 1), row_dual, y)

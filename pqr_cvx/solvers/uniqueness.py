@@ -5,11 +5,13 @@ box only if the row's residual is the same at every optimum. So the optima diffe
 directions that leave these pinned rows alone, and a random such direction moves whatever can move.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import qdldl
-from scipy import sparse
+from scipy import linalg, sparse
 
 from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.solvers import algebra, cones, design
@@ -18,6 +20,7 @@ from pqr_cvx.solvers.problem import Answer, Problem
 MOVES = 1e-6  # a smaller entry in a direction, whose free entries are of size one, is rounding
 RIDGE = 1e-13  # a smaller eigenvalue, of a matrix with ones on its diagonal, is zero
 ROUNDS = 12
+SMALL = 20_000  # entries in a matrix that is quicker to handle as a dense one
 
 
 def moving_terms(problem: Problem, answer: Answer, basis: Any) -> Array:
@@ -30,9 +33,9 @@ def moving_terms(problem: Problem, answer: Answer, basis: Any) -> Array:
     # Pin some rows whose fit moves, until none does. All at once would make a far denser system.
     for _ in range(ROUNDS):
         more = _some_moving_rows(problem, directions[:, 0], rng)
-        if not more:
+        if not more.any():
             break
-        pinned = sparse.vstack([pinned, *more], "csr")
+        pinned = sparse.vstack([pinned, design.rows(problem, more)], "csr")
         directions = _null_directions(pinned, rng)
     # With the fit still, a term's coefficients move not at all, all together, or each on its own.
     axes, sizes, _ = np.linalg.svd(_by_term(problem, directions, basis), full_matrices=False)
@@ -50,14 +53,16 @@ def _by_term(problem: Problem, directions: Array, basis: Any) -> Array:
 
 def _pinned(problem: Problem, answer: Answer) -> sparse.csr_array:
     """The rows that every optimum holds at one value."""
-    terms, c, matrices = problem.terms, problem.weights, []
-    for k, r in enumerate(design.residuals(problem, answer.z)):
-        knot, lo, hi, kappa = (part[k, :, None] for part in problem.pieces[:4])
-        d = answer.loss_dual[k] / np.where(c > 0, c, 1)
-        inside = _is_inside(r - knot - kappa * d, d, lo, hi).any(axis=0)
-        matrices.append(design.rows(problem, k, np.flatnonzero(inside & (c > 0))))
+    terms, c = problem.terms, problem.weights
+    knot, lo, hi, kappa = (part[:, :, None] for part in problem.pieces[:4])
+    r, d = design.residuals(problem, answer.z)[:, None], answer.loss_dual / np.where(c > 0, c, 1)
+    inside = _is_inside(r - knot - kappa * d, d, lo, hi).any(axis=1)
+    matrices = [design.rows(problem, inside & (c > 0))]
     (b, lo, hi, kappa), d = terms.rows, answer.row_dual
-    matrices += [terms.A[_is_inside(b - terms.A @ answer.z - kappa * d, d, lo, hi)], terms.P]
+    if len(b):
+        matrices.append(terms.A[_is_inside(b - terms.A @ answer.z - kappa * d, d, lo, hi)])
+    if terms.P.nnz:
+        matrices.append(terms.P)
     if len(terms.h):
         matrices.append(_pinned_by_cones(problem, answer))
     return sparse.vstack(matrices, "csr")
@@ -88,28 +93,34 @@ def _null_directions(M: sparse.csr_array, rng: np.random.Generator) -> Array:
     free[M.indices[M.indptr[:-1][np.diff(M.indptr) == 1]]] = False  # such as a lasso's zeros
     if not free.any():
         return directions
-    M = algebra.unit_rows(M[:, free])[0]
-    is_dense = M.nnz > M.shape[0] * M.shape[1] / 5
-    gram = sparse.csr_array(M.toarray().T @ M.toarray() if is_dense else M.T @ M)
-    ridge = RIDGE * np.maximum(gram.diagonal(), 1)
-    factor = qdldl.Solver(sparse.triu(gram + sparse.diags_array(ridge), format="csc"), upper=True)
+    M = algebra.unit_rows(M if free.all() else M[:, free])[0]
+    solve, ridge = _factored(M)
     for direction in directions.T:
         found = rng.normal(size=len(ridge))
         for _ in range(4):
-            found = factor.solve(ridge * found)
+            found = solve(ridge * found)
         direction[free] = found
     return directions
 
 
-def _some_moving_rows(problem: Problem, direction: Array, rng: np.random.Generator) -> list[Any]:
+def _factored(M: sparse.csr_array) -> tuple[Callable[[Array], Array], Array]:
+    """A solver for M'M plus a slight ridge, and that ridge."""
+    ridge = RIDGE * np.maximum(np.bincount(M.indices, M.data**2, M.shape[1]), 1)
+    if M.shape[0] * M.shape[1] < max(5 * M.nnz, SMALL):
+        rows = M.toarray()
+        return partial(linalg.lu_solve, linalg.lu_factor(rows.T @ rows + np.diag(ridge))), ridge
+    upper = sparse.triu(M.T @ M + sparse.diags_array(ridge), format="csc")
+    return qdldl.Solver(upper, upper=True).solve, ridge
+
+
+def _some_moving_rows(problem: Problem, direction: Array, rng: np.random.Generator) -> Array:
     """Of the rows whose fit moves in this direction: one for each level, and two for each term."""
-    found: list[Any] = []
-    for k, change in enumerate(design.fitted(problem, direction)):
-        moving = rng.permutation(np.flatnonzero((np.abs(change) > MOVES) & (problem.weights > 0)))
-        if len(moving):
-            picks = [moving[: 2 * problem.columns[0].matrix.shape[1]]]
-            for matrix, shared, _ in problem.columns:
-                if isinstance(matrix, Indicators) and (not shared or not found):
-                    picks.append(moving[np.unique(matrix.codes[moving], return_index=True)[1]])
-            found.append(design.rows(problem, k, np.unique(np.concatenate(picks))))
-    return found
+    moves = (np.abs(design.fitted(problem, direction)) > MOVES) & (problem.weights > 0)
+    chosen = np.zeros_like(moves)
+    for k, mask in enumerate(moves):
+        moving, is_first = rng.permutation(np.flatnonzero(mask)), not chosen.any()
+        chosen[k, moving[: 2 * problem.columns[0].matrix.shape[1]]] = True
+        for matrix, shared, _ in problem.columns:
+            if isinstance(matrix, Indicators) and (is_first or not shared):
+                chosen[k, moving[np.unique(matrix.codes[moving], return_index=True)[1]]] = True
+    return chosen
