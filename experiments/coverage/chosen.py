@@ -136,7 +136,12 @@ CASES = [
         errors=lambda fit: fit,
     ),
 ]
+CLOSE = ("Sorted ℓ1", "Laplacian")  # near enough to 15% off to need more replications
 
 
 def table(study: Study) -> pd.DataFrame:
-    return scored(study, "chosen", CASES, reps=200, draws=DRAWS)
+    parts = [
+        scored(study, "chosen", [case], reps=600 if case.name in CLOSE else 200, draws=DRAWS)
+        for case in CASES
+    ]
+    return pd.concat(parts, ignore_index=True)

@@ -43,7 +43,7 @@ def _chosen(options: dict[str, Any], data: pd.DataFrame) -> pq.Choice:
 def table(study: Study) -> pd.DataFrame:
     estimators: dict[str, Any] = {FREE: lambda data: _model(data).fit()}
     estimators |= {name: partial(_chosen, options) for name, options in RULES.items()}
-    simulation = study.simulate("rules", DESIGNS, estimators, study.replications(300, 3))
+    simulation = study.simulate("rules", DESIGNS, estimators, study.replications(200, 3))
     draws = simulation.draws.query("term == 'x' and quantile == 0.5")
     slopes = draws.pivot(index=["design", "rep"], columns="estimator", values="estimate")
     scores = simulation.scores.groupby(["design", "estimator"])
