@@ -58,7 +58,7 @@ def _from_frames(n: int) -> Iterator[Job]:
         f"Quantiles via moments, {size}",
         lambda: pq.LocationScale(formula, data, "id").fit().asymptotic().std_errors,
         "statspai",
-        lambda m: m.mmqreg(data, y="y", x=list(X), absorb="id", cluster="id"),
+        lambda m: m.mmqreg(data, y="y", x=list(X), absorb="id", vce="cluster", cluster="id"),
     )
 
 

@@ -11,7 +11,7 @@ from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.model import blocks, identification, rank
-from pqr_cvx.model.absorbing import Absorber
+from pqr_cvx.model.absorbing import Absorber, SweptDesign
 from pqr_cvx.model.blocks import EFFECTS, Block
 from pqr_cvx.model.losses import Squared
 from pqr_cvx.model.program import Program
@@ -44,10 +44,9 @@ class Within:
                 f"{len(kept):,} columns on {len(panel.y):,} rows are too many for this estimator. "
                 'Move the categories after the bar, as in "y ~ x | firm".'
             )
-        design, basis = dense(columns_of(panel.design, kept)), dense(panel.source.basis[:, kept])
-        levels = self._absorber.fit(design)
-        swept = self._absorber.less(design, levels)
-        gram = swept.T @ times_rows(panel.weights, swept)
+        design, basis = SweptDesign(panel, self.program.free), dense(panel.source.basis[:, kept])
+        levels = {name: values[:, kept] for name, values in design.levels.items()}
+        swept, gram = columns_of(design.columns, kept), design.gram[kept][:, kept]
         if kept and np.linalg.eigvalsh(gram)[0] <= scaling.ILL * panel.weights.sum():
             # Nearly collinear columns give way to orthogonal ones with the same span.
             turn = np.linalg.inv(np.linalg.qr(swept * np.sqrt(panel.weights)[:, None], mode="r"))

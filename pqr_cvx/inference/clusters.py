@@ -52,10 +52,16 @@ class Clusters:
     def _members(self) -> Any:
         return Indicators(self.codes, self.count).tocsr().T
 
+    @cached_property
+    def _runs(self) -> Array:
+        """The first row of each run of rows in one cluster."""
+        return np.r_[0, np.flatnonzero(self.codes[1:] != self.codes[:-1]) + 1]
+
     def sums(self, rows: Array) -> Array:
         """Each cluster's sum of the rows of a dense or sparse matrix."""
         if isinstance(rows, np.ndarray) and rows.flags.f_contiguous:
-            return Indicators(self.codes, self.count).sums(rows)
+            by_run = np.add.reduceat(rows.T, self._runs, axis=-1, dtype=float).T
+            return Indicators(self.codes[self._runs], self.count).sums(by_run)
         return self._members @ rows
 
     def contain(self, levels: Array) -> bool:

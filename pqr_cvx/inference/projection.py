@@ -8,7 +8,7 @@ from scipy import linalg
 
 from pqr_cvx.arrays import Array, dense, times_rows
 from pqr_cvx.data.matrices import sums_of_squares
-from pqr_cvx.model.absorbing import Absorber
+from pqr_cvx.model.absorbing import Absorber, SweptDesign
 from pqr_cvx.model.program import Program
 
 AT_ONCE = 4_000_000  # the most entries of a rows-by-terms matrix that are held at a time
@@ -33,14 +33,17 @@ class Projection:
         self.panel, self.absorber = program.panel, Absorber(program.free)
         self.weights = self.panel.weights if weights is None else weights
         self.anchors = sorted({b.anchor for b in program.free if b.anchor is not None})
+        shared = weights is None and program.free and isinstance(self.panel.design, np.ndarray)
+        self._swept = SweptDesign(self.panel, program.free) if shared else None
 
     @cached_property
     def _factor(self) -> tuple[Array, Array, Array]:
         """The Cholesky factor of X̃'DX̃ on a largest independent set of columns, and their scale."""
-        Z = self.panel.design
+        Z, swept = self.panel.design, self._swept
         size = np.sqrt(sums_of_squares(times_rows(np.sqrt(self.weights), Z)))
         size[size == 0] = 1
-        gram = self.absorber.gram(Z, self.weights) / np.outer(size, size)
+        gram = swept.gram if swept else self.absorber.gram(Z, self.weights)
+        gram = gram / np.outer(size, size)
         U, pivots, rank, _ = linalg.lapack.dpstrf(gram, tol=1e-12)
         kept = pivots[: rank if gram.diagonal().max() > 1e-12 else 0] - 1
         return U[: len(kept), : len(kept)], kept, size[kept, None]
@@ -64,8 +67,11 @@ class Projection:
         if self.panel.source.intercept and 0 in self.anchors and contrasts[0].any():
             level = contrasts[0]
             contrasts = contrasts - np.outer(self._means, level)
-        by_column = (self.solve(contrasts).T @ self.panel.design.T).T
-        swept = self.absorber.residuals(by_column)
+        solved = self.solve(contrasts).T
+        if self._swept:
+            swept = (solved @ self._swept.columns.T).T
+        else:
+            swept = self.absorber.residuals((solved @ self.panel.design.T).T)
         swept[:, level != 0] += level[level != 0] / self.weights.sum()
         return swept
 

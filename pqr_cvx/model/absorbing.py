@@ -1,6 +1,6 @@
 """Weighted least squares on blocks of effects, without ever forming their dummies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array, Indicators, dense, times_rows
+from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import SolverError
 from pqr_cvx.model.blocks import Block
 
@@ -137,6 +138,36 @@ def _crossed(rows: Sequence[Block], columns: Sequence[Block]) -> Any:
     if len(rows) == len(columns) == 1:
         return parts[0][0]
     return np.block(parts) if small else sparse.block_array(parts, format="csr")
+
+
+class SweptDesign:
+    """A panel's dense design with some blocks swept out. Each part is worked out at most once."""
+
+    def __init__(self, panel: Panel, blocks: Sequence[Block]) -> None:
+        self._absorber, self._design, self._weights = Absorber(blocks), panel.design, panel.weights
+        self._known = panel.memo.setdefault("design", {}).setdefault(
+            ("swept", *(block.name for block in blocks)), {}
+        )
+
+    def _kept(self, name: str, work: Callable[[], Any]) -> Any:
+        if name not in self._known:
+            self._known[name] = work()
+        return self._known[name]
+
+    @property
+    def gram(self) -> Array:
+        """X̃'WX̃."""
+        return self._kept("gram", lambda: self._absorber.gram(self._design, self._weights))
+
+    @property
+    def levels(self) -> dict[str, Array]:
+        """The blocks' values in each column's fit."""
+        return self._kept("levels", lambda: self._absorber.fit(dense(self._design)))
+
+    @property
+    def columns(self) -> Array:
+        """X̃."""
+        return self._kept("columns", lambda: self._absorber.less(dense(self._design), self.levels))
 
 
 def _reciprocal(values: Array) -> Array:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from pqr_cvx.arrays import Array, columns_of, dense, typical_size
+from pqr_cvx.arrays import Array, dense, typical_size
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.model.absorbing import Absorber
+from pqr_cvx.model.absorbing import Absorber, SweptDesign
 from pqr_cvx.model.blocks import Block
 
 FAR = 100  # typical deviations, past which a row is weighted down
@@ -50,29 +50,27 @@ def relations(panel: Panel, blocks: Sequence[Block], among: Array | None = None)
 
 
 def _find(panel: Panel, blocks: Sequence[Block], among: Array | None) -> Relations:
-    p, absorber = len(panel.terms), Absorber(blocks)
+    p = len(panel.terms)
     anchors = {block.anchor for block in blocks}
     order = [j for j in (range(p) if among is None else among.tolist()) if j not in anchors]
     if not order:
         return _none(p)
     is_dense = isinstance(panel.design, np.ndarray)
-    if is_dense and among is None and _plainly_independent(panel, absorber, order):
+    if is_dense and among is None and _plainly_independent(panel, blocks, order):
         return _none(p)
     order.sort(key=set(panel.source.spare).__contains__)
-    found = _by_qr(panel, blocks, order) if is_dense else _by_gram(panel, absorber, order)
+    found = _by_qr(panel, blocks, order) if is_dense else _by_gram(panel, Absorber(blocks), order)
     null = np.zeros((p, len(found.dependent)))
     null[order] = found.null
     return Relations(np.array(order)[found.dependent], null, found.exact)
 
 
-def _plainly_independent(panel: Panel, absorber: Absorber, columns: list[int]) -> bool:
+def _plainly_independent(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:
     """The quick answer for a well-conditioned design, which nearly every design is."""
     if len(columns) > len(panel.y):
         return False
-    Z, noise = panel.design, panel.source.noise
-    gram = absorber.gram(columns_of(Z, columns), panel.weights)
-    gram /= panel.weights.sum()
-    least = np.linalg.eigvalsh(gram)[0]
+    gram, noise = SweptDesign(panel, blocks).gram[columns][:, columns], panel.source.noise
+    least = np.linalg.eigvalsh(gram)[0] / panel.weights.sum()
     if least <= scaling.ILL:
         return False
     error = 0.0 if noise is None else ((noise[:, None] * panel.source.basis[:, columns]) ** 2).sum()
