@@ -64,7 +64,8 @@ def process(frames: Mapping[str, pd.DataFrame], term: str, ax: "Axes | None") ->
         banded = "conf_low" in frame
         if frame["quantile"].iloc[0] == "mean":
             row = frame.iloc[0]
-            ax.axhline(row.estimate, lw=1, label=text(name), **(style(k) | {"color": "0.25"}))
+            dashes = style(k)["linestyle"]
+            ax.axhline(row.estimate, color="0.25", linestyle=dashes, lw=1, label=text(name))
             if banded and not np.isnan(row.conf_low):
                 ax.axhspan(row.conf_low, row.conf_high, color="0.5", alpha=0.12, lw=0)
             continue

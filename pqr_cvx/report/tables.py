@@ -191,7 +191,8 @@ class Table:
         lines.append(_latex_row(lowest, column))
         for rows in self._sections:
             lines += [r"\midrule", *(_latex_row(row, column) for row in rows)]
-        notes = small_print([" ".join(self.notes)])
+        remarks = " ".join(note for note in self.notes if note != STAR_NOTE)
+        notes = small_print([remarks, STAR_NOTE] if STAR_NOTE in self.notes else [remarks])
         return "\n".join([*lines, r"\bottomrule", *notes, r"\end{tabular}", ""])
 
     def __repr__(self) -> str:
