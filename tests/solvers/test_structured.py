@@ -1,15 +1,19 @@
 """The structured solver on seeded random problems, against Clarabel on the same arrays."""
 
+from dataclasses import replace
+
 import cvxpy as cp
 import numpy as np
 import pytest
 from scipy import sparse
 
 from pqr_cvx.arrays import Indicators
+from pqr_cvx.errors import DataError, SolverError
 from pqr_cvx.model.piecewise import Pieces
 from pqr_cvx.solvers import structured
 from pqr_cvx.solvers.certificate import certify
-from pqr_cvx.solvers.problem import Columns, Cones, Problem, Rows, Terms
+from pqr_cvx.solvers.problem import Columns, Cones, Guess, Problem, Rows, Terms
+from pqr_cvx.solvers.structured import driver, elimination, interior, parts, peeling, screening
 
 INF = np.inf
 LOSSES = {  # each piece's knot, lo, hi and κ
@@ -141,3 +145,148 @@ def objective(problem, guess=None):
 def test_blocks_pieces_and_cones_agree_with_clarabel(seed):
     problem = random_problem(seed)
     assert objective(problem) == pytest.approx(clarabel_objective(problem), rel=1e-6, abs=1e-6)
+
+
+@pytest.fixture
+def paths(monkeypatch):
+    """Every path that was followed to its end."""
+    finished, finish = [], interior.Path.finish
+
+    def recording(path, *patience):
+        finished.append(path)
+        return finish(path, *patience)
+
+    monkeypatch.setattr(interior.Path, "finish", recording)
+    return finished
+
+
+def unscreened(problem, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "FEW_ROWS", INF)
+        return objective(problem)
+
+
+@pytest.mark.parametrize("way", ["quantiles first", "dense core", "sparse core"])
+@pytest.mark.parametrize("seed", range(50, 60))
+def test_every_elimination_reaches_the_same_optimum(seed, way, monkeypatch):
+    expected, bordered = objective(random_problem(seed, n=40, K=2, p=3)), elimination._bordered
+
+    def biased(where, tail, clique):
+        wanted = way == "quantiles first" and clique.max() >= 0
+        return bordered(where, tail, clique)._replace(seconds=0 if wanted else 1e9)
+
+    monkeypatch.setattr(elimination, "_bordered", biased)
+    if way == "sparse core":
+        monkeypatch.setattr(peeling, "_core", peeling.SparseCore)
+    assert objective(random_problem(seed, n=40, K=2, p=3)) == pytest.approx(expected, rel=1e-7)
+
+
+def test_large_crossed_blocks_are_peeled(paths):
+    problem = random_problem(3, n=1500, T=2, K=1, p=2, loss="check", penalty="ridge", further=[900])
+    assert objective(problem) == pytest.approx(clarabel_objective(problem), rel=1e-6)
+    assert paths[-1].system.S.counts
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_compiled_loop_takes_the_same_steps(seed, paths, monkeypatch):
+    problem = random_problem(seed, p=3, loss="check", penalty="lasso")
+    compiled = structured.solve(problem)
+    assert paths[0].is_plain()
+    monkeypatch.setattr(interior, "QUICK", 0)
+    assert structured.solve(problem).z == pytest.approx(compiled.z, abs=1e-4)
+    assert paths[0].steps == paths[1].steps
+
+
+def test_a_quadratic_problem_takes_no_steps_beyond_its_start(paths):
+    objective(random_problem(0, n=30, p=3, loss="squares", penalty="ridge"))
+    assert paths[0].steps == 0
+
+
+def test_unknowns_that_nothing_touches_are_zero():
+    problem = random_problem(0, n=30, K=1, p=3, penalty="none", further=[])
+    _, (individuals, _, start) = problem.columns
+    weights = (individuals.codes % 3 > 0).astype(float)
+    effects = structured.solve(replace(problem, weights=weights)).z[start:]
+    assert not effects[::3].any() and effects[1::3].all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_screened_rows_change_no_optimum_whatever_the_guess(seed, paths, monkeypatch):
+    loss = ["check", "check", "smoothed", "dead zone"][seed % 4]
+    problem = random_problem(seed, n=120, T=60, K=2, p=3, loss=loss, further=[4][: seed % 3])
+    rng, first = np.random.default_rng(seed), structured.solve(problem)
+    assert paths[0].stack.losses < first.loss_dual[..., problem.weights > 0].size
+    good = parts.as_guess(problem, first)
+    drawn = replace(problem, weights=problem.weights * rng.exponential(size=len(problem.y)))
+    expected = unscreened(drawn, monkeypatch)
+    wild = good._replace(z=rng.normal(size=len(first.z)))
+    for guess in None, good, good._replace(loss_dual=None), Guess(good.residuals), wild:
+        assert objective(drawn, guess) == pytest.approx(expected, rel=1e-8)
+
+
+@pytest.mark.parametrize(("n", "T"), [(1, 60_000), (100, 600), (25_000, 4)])
+def test_a_subsample_starts_one_large_fit(n, T, monkeypatch):
+    problem = random_problem(
+        4, n=max(n, 3), T=T, K=1, p=2, loss="check", penalty="lasso", further=[]
+    )
+    problem = replace(problem, weights=np.ones(len(problem.y)))
+    starts, solve = [], screening.solve
+    monkeypatch.setattr(
+        screening, "solve", lambda *given: starts.append(given[-1]) or solve(*given)
+    )
+    monkeypatch.setattr(driver.pilot, "BAND", 0.3)
+    assert objective(problem) == pytest.approx(unscreened(problem, monkeypatch), rel=1e-9)
+    assert starts[0] is not None
+
+
+def pooled(X, y, K, A, box):
+    pieces = np.array([LOSSES["check"](tau) for tau in np.arange(1, K + 1) / (K + 1)], float)
+    rows, width = Rows(*(np.full(A.shape[0], float(value)) for value in box)), A.shape[1]
+    none = sparse.csr_array((0, width))
+    P, cones = sparse.csr_array((width, width)), Cones(np.zeros(0, int))
+    terms = Terms(sparse.csr_array(A), rows, P, np.zeros(width), 0.0, none, np.zeros(0), cones)
+    columns = (Columns(np.asfortranarray(X), False, 0),)
+    pieces = Pieces(*np.moveaxis(pieces, 2, 0), constant=np.zeros(K))
+    return Problem(y, np.ones(len(y)), pieces, columns, terms)
+
+
+@pytest.mark.parametrize("K", [1, 2])
+def test_a_wide_lasso_holds_most_columns_at_exactly_zero(K, paths):
+    rng, guess = np.random.default_rng(K), None
+    X = np.column_stack([np.ones(50), rng.normal(size=(50, 199))])
+    y, slopes = X[:, :4].sum(axis=1) + rng.normal(size=50), np.arange(200 * K) % 200 > 0
+    for lam in 30, 8, 5:
+        problem = pooled(
+            X, y, K, sparse.eye_array(200 * K, format="csr")[slopes], (0, -lam, lam, 0)
+        )
+        answer = structured.solve(problem, guess)
+        assert certify(problem, answer).objective == pytest.approx(
+            clarabel_objective(problem), rel=1e-6
+        )
+        assert np.mean(answer.z == 0) > 0.6
+        guess = parts.as_guess(problem, answer)
+    assert {path.stack.A.spans.shape[0] for path in paths} == {1}  # the quantiles came apart
+
+
+def test_few_of_many_constraints_are_ever_used(paths):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(2500), rng.normal(size=(2500, 2))])
+    y = X[:, 1] + np.exp(X[:, 2]) * rng.normal(size=2500)
+    problem = pooled(X, y, 2, np.hstack([X, -X]), (0, -INF, 0, 0))
+    answer = structured.solve(problem)
+    assert certify(problem, answer).objective == pytest.approx(
+        clarabel_objective(problem), rel=1e-6
+    )
+    assert answer.row_dual.min() < -1 and max(len(path.stack.lifts) for path in paths) < 1000
+
+
+def test_an_unbounded_problem_is_an_error():
+    problem = random_problem(0, n=10, p=2, loss="check", penalty="none")
+    with pytest.raises(SolverError):
+        structured.solve(replace(problem, terms=replace(problem.terms, q=problem.terms.q + 1e3)))
+
+
+def test_a_factor_beyond_the_limit_is_refused():
+    problem = random_problem(0, n=30_000, T=4, K=1, p=2, penalty="none", further=[25_000] * 2)
+    with pytest.raises(DataError, match="too large"):
+        structured.solve(problem)

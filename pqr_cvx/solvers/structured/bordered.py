@@ -66,7 +66,7 @@ class Bordered:
             skyline.eliminate(L, shape, diagonals, 0, head)
             dense.gram(self.border, self.span, diagonals[skyline.PIVOT], self.products)
             self.corner -= self.products[0]
-        if len(self.corner) < dense.WIDE:
+        if len(self.corner) < dense.LARGE:
             skyline.eliminate(L, shape, diagonals, head, len(order))
             return
         sizes = diagonals[skyline.SIZE, head:]

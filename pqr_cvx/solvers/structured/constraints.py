@@ -10,7 +10,7 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers.problem import Answer, Guess, Problem, Terms
-from pqr_cvx.solvers.structured.parts import Solver, as_guess
+from pqr_cvx.solvers.structured.parts import Solver
 
 MANY = 2000
 PER_UNKNOWN = 20  # inequalities that are added at once, for each unknown that they hold
@@ -55,7 +55,7 @@ def solve(
             row_dual[rows] = answer.row_dual
             return answer._replace(row_dual=row_dual)
         _add_tightest(used, slack, batch)
-        guess, batch = as_guess(problem, answer), 2 * batch
+        guess, batch = None, 2 * batch  # a binding constraint can move the fit far
     return inner(problem, None)
 
 

@@ -9,13 +9,15 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers.structured import matrix
 
-WIDE = 300  # from this many columns on, BLAS and LAPACK are quicker than the compiled loops
+WIDE = 1000  # columns from which BLAS's products are about as quick as the compiled loop's
+LARGE = 128  # and from which LAPACK's factor is the quicker
+UNBROKEN = 2e10  # multiplications in one compiled call, past which Ctrl-C would wait
 PANEL = 2048  # observations per call to BLAS
 
 
 def gram(X: Array, spans: Array, W: Array, out: Array) -> None:
     """What ``matrix.gram`` does, by whichever way is quicker."""
-    if len(X) < WIDE:
+    if len(X) < WIDE and len(X) ** 2 * len(W) < 2 * UNBROKEN:
         matrix.gram(X, spans, W, out)
         return
     out.fill(0.0)

@@ -97,7 +97,9 @@ def _piloted(problem: Problem, entity: Columns | None, whole: Design, plan: Plan
         return None
     rows, fitted = _stacked(found.problem, whole, plan, found.observations)
     margins = Margins(rows, problem.weights[found.observations])
-    return screening.rough(rows, fitted, margins, None)._replace(reach=found.reach)
+    path = fitted.path(rows, None)
+    errors = screening.roughly(path, margins)
+    return Start(path.z, found.reach, errors)
 
 
 def _answer(problem: Problem, rows: Stack, used: Array | None, optimum: Optimum) -> Answer:

@@ -37,6 +37,12 @@ class Plan(NamedTuple):
         path.start(z)
         return path
 
+    def resumed(self, stack: Stack, earlier: Path, keep: Array) -> Path:
+        """The central path of some of another's rows, entered where that one stopped."""
+        path = self._unstarted(stack)
+        path.resume(earlier, keep)
+        return path
+
     def path_to(self, stack: Stack, residuals: Array) -> Array:
         """A z with about these residuals, which are by quantile and observation."""
         return self._unstarted(stack._replace(q=0 * stack.q)).explain(residuals)

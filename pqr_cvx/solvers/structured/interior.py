@@ -6,18 +6,18 @@ import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
-from pqr_cvx.solvers.structured import matrix, rows
+from pqr_cvx.solvers.structured import dense, loop, matrix, rows, skyline
+from pqr_cvx.solvers.structured.bordered import Bordered
 from pqr_cvx.solvers.structured.cones import ConeRows
 from pqr_cvx.solvers.structured.stack import Stack
 
 AHEAD = 0.5  # how much longer a step each further corrector aims at
 MAX_ITERATIONS = 200
-DAMPING = 0.9995  # the share of the way to the boundary that a step goes
+QUICK = 50_000  # rows up to which a step takes no more than a few milliseconds
 CONE_DAMPING = 0.99
 GAP = 5e-10  # the duality gap to stop at, relative to the objective
 FEASIBLE = 1e-8  # the dual residual that goes with it, relative to each column's size
 ROUNDING = 1e-15  # what floating point leaves in a residual, relative to the largest unknown
-SOFTNESS = 1e-4  # W stays below 1 / (this × μ), or steep rows would drown the rest in rounding
 
 
 class System(Protocol):
@@ -40,7 +40,7 @@ class Path:
     def __init__(self, stack: Stack, system: System, correctors: int) -> None:
         self.stack, self.system, self.count = stack, system, stack.rows.shape[1]
         self.x = np.empty((rows.LINES, stack.height))
-        self.d, self.W, self.g, self.e = (self.x[at] for at in (rows.D, rows.W, rows.G, rows.E))
+        self.d, self.W, self.g, self.e = self.x[rows.D : rows.E + 1]
         self.cones = ConeRows(stack, self.x) if len(stack.cones[0]) else None
         self.pairs = 2 * self.count + len(stack.cones[1]) - 1
         self.z, self.step = np.zeros(len(stack.q)), np.zeros(system.size)
@@ -49,7 +49,7 @@ class Path:
         (lifted,) = (stack.lifts >= 0).nonzero()
         self.lifted, self.lifts = stack.losses + lifted, stack.lifts[lifted]
         # A quadratic term ties the primal and dual steps.
-        self.together = len(stack.P[2]) > 0 or stack.rows[rows.KAPPA].any()
+        self.together = len(stack.P[2]) > 0 or np.count_nonzero(stack.rows[rows.KAPPA]) > 0
         self.correctors = 0 if self.cones else correctors
         self.gap, self.steps = float(self.pairs), 0
 
@@ -69,8 +69,18 @@ class Path:
             self.cones.start(mu, price)
         self._weigh()
 
+    def resume(self, earlier: "Path", keep: Array) -> None:
+        """Carry on from another path's point, with only these of its rows."""
+        state = earlier.x[: rows.W, : len(keep)]
+        self.x[: rows.W, : self.count] = state[:, keep.nonzero()[0]]
+        if self.cones and earlier.cones:
+            self.cones.x[:] = earlier.cones.x
+        self.dz[:], self.gap = earlier.z, earlier.gap * self.pairs / earlier.pairs
+        self._advance(1.0)
+        self._weigh()
+
     def explain(self, residuals: Array) -> Array:
-        """The least-squares z for these residuals. Those of exactly zero, and the penalty, yield."""
+        """The least-squares z for these residuals. Exact zeros and the penalty barely count."""
         losses, pieces = self.stack.losses, len(self.stack.A.spans) // len(residuals)
         wanted = np.repeat(residuals, pieces, axis=0).ravel()
         rows.weigh_for_least_squares(self.x, self.stack.rows)
@@ -89,8 +99,43 @@ class Path:
                     raise SolverError(
                         'The structured solver did not reach an optimum. Try solver="clarabel".'
                     )
-                self.iterate()
-                self.steps += 1
+                if self.is_plain():
+                    target, most = max(gap, GAP * self.stack.mass), min(patience - self.steps, 20)
+                    self.gap, steps = loop.run(self._state(), self.gap, target, most)
+                    self.steps += steps
+                else:
+                    self.iterate()
+                    self.steps += 1
+
+    def is_plain(self) -> bool:
+        """Whether the compiled loop takes this problem, and would finish twenty steps at once."""
+        system, stack = self.system, self.stack
+        if self.cones or self.correctors or len(self.lifted) or len(stack.P[2]):
+            return False
+        is_small = (
+            stack.height < QUICK and isinstance(system, Bordered) and len(system.L) < 10 * QUICK
+        )
+        return is_small and len(system.corner) < dense.LARGE
+
+    def _state(self) -> loop.State:
+        system, stack = self.system, self.stack
+        assert isinstance(system, Bordered)
+        order, place, shape, _, _ = system.envelope
+        point = self.x, self.W, self.g, self.e, self.z, self.step, self.downhill
+        factor = system.base, system.L, system.diagonals, system.diagonals[skyline.PIVOT]
+        work = system.border, system.span, system.grams, system.products
+        return loop.State(
+            stack.A,
+            stack.rows,
+            stack.lifts,
+            *point,
+            order,
+            place,
+            shape,
+            *factor,
+            *work,
+            self.together,
+        )
 
     def finish(self, patience: int = MAX_ITERATIONS) -> Optimum:
         self.follow(0.0, patience)
@@ -99,8 +144,8 @@ class Path:
     def iterate(self) -> None:
         self.system.factorise(self.W)
         self._direction()
-        mu = self._predicted_shrink() ** 3 * self.gap / self.pairs
-        rows.correct(self.x, self.count, mu)
+        mu = self._shrink() * self.gap / self.pairs
+        rows.correct(self.x, self.stack.rows, mu)
         if self.cones:
             self.cones.correct(mu)
         primal, dual = self._reach()
@@ -151,7 +196,7 @@ class Path:
         return bool((imbalance <= FEASIBLE * forces).all())
 
     def _weigh(self) -> None:
-        floor = SOFTNESS * min(2 * self.gap / self.pairs, 1e-2)
+        floor = loop.floor.py_func(self.gap / self.pairs)
         self.gap = rows.weigh(self.x, self.stack.rows, floor)
         if self.cones:
             self.gap += self.cones.weigh()
@@ -177,28 +222,21 @@ class Path:
         """Solve for the corrector's direction. Returns the primal and dual lengths to take."""
         self._direction()
         primal, dual = rows.reach(self.x, self.count)
-        primal, dual = primal / DAMPING, dual / DAMPING
+        primal, dual = primal / loop.DAMPING, dual / loop.DAMPING
         if self.cones:
             on_slack, on_dual, _, _ = self.cones.reach()
             primal, dual = max(primal, on_slack / CONE_DAMPING), max(dual, on_dual / CONE_DAMPING)
-        return self._lengths(primal, dual)
+        return loop.lengths.py_func(primal, dual, self.together)
 
-    def _predicted_shrink(self) -> float:
-        """The share of the gap that the longest feasible step towards μ = 0 would leave."""
+    def _shrink(self) -> float:
+        """The factor for μ, from the predictor's direction."""
         primal, dual, on_dual, on_both = rows.predict(self.x, self.count)
         if self.cones:
             cone = self.cones.reach()
             primal, dual = max(primal, cone[0]), max(dual, cone[1])
             on_dual, on_both = on_dual + cone[2], on_both + cone[3]
-        primal, dual = self._lengths(primal, dual)
-        left = (1 - primal) * self.gap + (dual - primal) * on_dual + primal * dual * on_both
-        return min(max(left / self.gap, 0.0), 1.0)
-
-    def _lengths(self, primal: float, dual: float) -> tuple[float, float]:
-        """The primal and dual steps' lengths, from their inverses."""
-        if self.together:
-            primal = dual = max(primal, dual)
-        return 1 / max(primal, 1.0), 1 / max(dual, 1.0)
+        primal, dual = loop.lengths.py_func(primal, dual, self.together)
+        return loop.shrink.py_func(self.gap, primal, dual, on_dual, on_both)
 
     def _advance(self, length: float) -> None:
         """Move z, and keep ``downhill`` at -(P z + q)."""

@@ -15,6 +15,7 @@ from pqr_cvx.solvers.structured.stack import Stack
 
 SAMPLE = 500  # rows per group that show how dense the residuals are near zero
 STRETCH = 512
+DOUBT = 0.3  # how far a linking penalty's pull on an effect may change, in widths of a row's box
 
 
 class Margins:
@@ -25,6 +26,7 @@ class Margins:
         self.shape = len(stack.A.spans), len(weights)
         lo, hi = stack.rows[LO : HI + 1, : stack.losses : len(weights)]
         tau = np.where(lo * hi < 0, hi / (hi - lo), 0.5)
+        self.box = float((hi - lo).mean() / weights[0] * weights.mean())
         self.spread = np.sqrt(np.maximum(tau * (1 - tau), 0.01))
 
     @cached_property
@@ -44,6 +46,8 @@ class Margins:
         signs.leverage(A.X, root, np.empty(256), leverage)
         for codes, values in zip(A.codes, A.values, strict=True):
             leverage += values**2 / (np.bincount(codes, weights * values**2)[codes] + 1e-10)
+        if A.effects.size:  # an effect follows the fit at one of its other rows
+            leverage = (leverage + self.mean_root**2) / 2
         return np.sqrt(leverage, out=leverage)
 
     @cached_property
@@ -72,34 +76,60 @@ class Margins:
         ranks = (window * np.isfinite(sizes).sum(axis=1)).astype(int)
         return np.minimum(sizes[np.arange(len(sizes)), ranks], 10) * 2 / window * self.spread
 
-    def around(self, z: Array, errors: Array) -> tuple[Array, Array, Array]:
-        """z with its effects settled, A times that, and the margins for these errors by group."""
+    @cached_property
+    def is_linked(self) -> bool:
+        """Whether anything but the loss, and rows of its own, pulls on an effect."""
         stack, A = self.stack, self.stack.A
-        margin = np.full(stack.rows.shape[1], np.inf)
-        by_group = margin[: stack.losses].reshape(self.shape)
-        np.multiply(errors[:, None], self.root_leverage, out=by_group)
-        fit = stack.times(z)
-        if not A.effects.shape[1]:
+        is_effect = np.zeros(len(stack.q), bool)
+        is_effect[A.effects] = True
+        own = np.count_nonzero(is_effect[A.indices[A.indptr[self._singles]]])
+        others = is_effect[stack.P[0]].any() or stack.q[is_effect].any()
+        return bool(others or np.count_nonzero(is_effect[A.indices]) > own)
+
+    @cached_property
+    def _singles(self) -> Array:
+        """The penalty's rows that hold one unknown."""
+        count = self.stack.rows.shape[1] - self.stack.losses
+        return np.flatnonzero(np.diff(self.stack.A.indptr[: count + 1]) == 1)
+
+    def around(
+        self, z: Array, errors: Array, *, settle: bool, spill: bool = False
+    ) -> tuple[Array, Array, Array]:
+        """A centre, A times that, and the margins there for these errors by group.
+
+        The centre is z, with its effects moved to their own optima if ``settle`` is set. With
+        ``spill``, z had other effects at its optimum, and the coefficients may follow their moves.
+        """
+        stack, A = self.stack, self.stack.A
+        fit, z, sizes = stack.times(z), z.copy(), np.diff(A.starts[0])
+        margin = np.empty(stack.rows.shape[1])
+        margin[stack.losses :] = np.inf
+        fitted, margins = (part[: stack.losses].reshape(self.shape) for part in (fit, margin))
+        np.multiply(errors[:, None], self.root_leverage, out=margins)
+        if not A.effects.size:
             return z, fit, margin
-        z, sizes = z.copy(), np.diff(A.starts[0])
         width = self.typical(errors) / 2
-        fitted = fit[: stack.losses].reshape(self.shape)
-        for first in np.unique(A.effects[:, 0]):
-            (groups,) = (A.effects[:, 0] == first).nonzero()
-            lower, upper = self._settled(slice(groups[0], groups[-1] + 1), fit, width)
-            z[A.effects[groups[0]]] += (lower + upper) / 2
-            fitted[groups[0] : groups[-1] + 1] += np.repeat((lower + upper) / 2, sizes)
-            by_group[groups[0] : groups[-1] + 1] += np.repeat((upper - lower - width) / 2, sizes)
+        together = np.count_nonzero(A.effects[:, 0] == A.effects[0, 0])
+        for first in range(0, len(errors), together):
+            groups = slice(first, first + together)
+            lower, upper = self._settled(groups, fit, width)
+            move = (lower + upper) / 2 if settle else np.zeros(len(lower))
+            doubt = np.maximum(upper - move, move - lower) - width / 2
+            if spill and not self.is_linked:
+                forced = (np.maximum(lower, 0) - np.minimum(upper, 0)) * sizes / self.shape[1]
+                # The intercepts follow the moves' mean size, and the slopes their chance pattern.
+                doubt += forced.sum() / 2 + 2 * np.linalg.norm(forced) * len(A.X) ** 0.5
+            z[A.effects[first]] += move
+            fitted[groups] += np.repeat(move, sizes)
+            margins[groups] += np.repeat(doubt, sizes)
         return z, fit, margin
 
     def _settled(self, groups: slice, fit: Array, width: float) -> Array:
         """The least and greatest moves that are optimal for the effects that these groups share."""
-        stack, A = self.stack, self.stack.A
+        stack, A, single = self.stack, self.stack.A, self._singles
         effects, starts = A.effects[groups.start], A.starts[groups] + A.spans[groups, 2:]
         run = np.full(len(stack.q), -1)
         run[effects] = np.arange(len(effects))
-        count = stack.rows.shape[1] - stack.losses
-        (single,) = (np.diff(A.indptr[: count + 1]) == 1).nonzero()
         owner = run[A.indices[A.indptr[single]]]
         order = np.argsort(owner, kind="stable")[np.count_nonzero(owner < 0) :]
         single, firsts = single[order], owner[order].searchsorted(np.arange(len(effects) + 1))
@@ -108,10 +138,7 @@ class Margins:
         lo, hi = own[LO] * a, own[HI] * a
         own[LO], own[HI], own[KAPPA] = np.minimum(lo, hi), np.maximum(lo, hi), own[KAPPA] / a**2
         longest = np.diff(starts[0]).max() * len(starts) + np.diff(firsts).max()
-        moves = np.empty((2, len(effects)))
-        signs.settle(starts, stack.rows, fit, (firsts, own), width, np.empty((4, longest)), moves)
-        held = np.count_nonzero(run[A.indices] >= 0) > len(single)
-        if held or len(stack.P[2]) or stack.q[effects].any():
-            # Other terms hold the effects somewhere between where they are and where these lead.
-            return np.array([np.minimum(moves[0], -width / 2), np.maximum(moves[1], width / 2)])
+        bounds = width, DOUBT * self.box if self.is_linked else 0.0
+        work, moves = np.empty((4, longest)), np.empty((2, len(effects)))
+        signs.settle(starts, stack.rows, fit, (firsts, own), bounds, work, moves)
         return moves

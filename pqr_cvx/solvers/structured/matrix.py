@@ -8,14 +8,14 @@ The long side of every array is contiguous, so that inner loops vectorise. Unsig
 them numba's test for negative ones.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba import uint64
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.structured.compiled import helper, kernel
 
-CHUNK = 512  # observations per pass, so that a pass stays in cache
+CHUNK, BLOCK = 512, 64  # observations and columns in one pass, which then stays in cache
 
 Four = tuple[float, float, float, float]
 Ints = tuple[int, int, int, int]
@@ -123,31 +123,38 @@ def add_transposed(A: Matrix, d: Array, out: Array) -> None:
             out[uint64(A.indices[uint64(at)])] += A.data[uint64(at)] * d[row + i]
 
 
+@helper
+def _tile(X: Array, W: Array, shift: int, corner: tuple[int, int], lo: int, hi: int) -> Any:
+    """Sixteen entries of X diag(W) X' from this corner, by row, over observations lo to hi."""
+    (a0, a1, a2, a3), (b0, b1, b2, b3) = _four(corner[0], len(X)), _four(corner[1], len(X))
+    s0 = s1 = s2 = s3 = (0.0, 0.0, 0.0, 0.0)
+    for j in range(uint64(lo), uint64(hi)):
+        w, x = W[uint64(shift) + j], (X[b0, j], X[b1, j], X[b2, j], X[b3, j])
+        s0 = _add_scaled(s0, w * X[a0, j], x)
+        s1 = _add_scaled(s1, w * X[a1, j], x)
+        s2 = _add_scaled(s2, w * X[a2, j], x)
+        s3 = _add_scaled(s3, w * X[a3, j], x)
+    return s0 + s1 + s2 + s3
+
+
 @kernel
 def gram(X: Array, spans: Array, W: Array, out: Array) -> None:
     """The lower triangle of out[g] becomes X diag(W) X' over group g's observations."""
     p = len(X)
     for g in range(len(spans)):
-        shift, hi = uint64(spans[g, 2] - spans[g, 0]), spans[g, 1]
+        shift, end = spans[g, 2] - spans[g, 0], spans[g, 1]
         for a in range(p):
             for b in range(a + 1):
                 out[g, a, b] = 0.0
-        for lo in range(spans[g, 0], hi, CHUNK):
-            for a in range(0, p, 4):
-                a0, a1, a2, a3 = _four(a, p)
-                for b in range(0, a + 1, 4):
-                    b0, b1, b2, b3 = _four(b, p)
-                    s0 = s1 = s2 = s3 = (0.0, 0.0, 0.0, 0.0)
-                    for j in range(uint64(lo), uint64(lo + CHUNK if lo + CHUNK < hi else hi)):
-                        w, x = W[shift + j], (X[b0, j], X[b1, j], X[b2, j], X[b3, j])
-                        s0 = _add_scaled(s0, w * X[a0, j], x)
-                        s1 = _add_scaled(s1, w * X[a1, j], x)
-                        s2 = _add_scaled(s2, w * X[a2, j], x)
-                        s3 = _add_scaled(s3, w * X[a3, j], x)
-                    sums = s0 + s1 + s2 + s3
-                    for i in range(a3 - a + 1):
-                        for k in range(b3 - b + 1):
-                            out[g, a + i, b + k] += sums[4 * i + k]
+        for lo in range(spans[g, 0], end, CHUNK):
+            hi = lo + CHUNK if lo + CHUNK < end else end
+            for left in range(0, p, BLOCK):
+                for a in range(left, p, 4):
+                    for b in range(left, a + 1 if a < left + BLOCK else left + BLOCK, 4):
+                        sums = _tile(X, W, shift, (a, b), lo, hi)
+                        for i in range(4 if a + 4 < p else p - a):
+                            for k in range(4 if b + 4 < p else p - b):
+                                out[g, a + i, b + k] += sums[4 * i + k]
 
 
 # The kernels below add parts of A'WA to a skyline matrix L, whose row for unknown u is place[u].

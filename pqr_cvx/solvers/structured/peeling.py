@@ -110,7 +110,8 @@ class DenseCore:
             top = S[self.minus]
             self.inverse = np.linalg.inv(top[:, self.minus].toarray())
             self.links = top[:, self.plus].toarray()
-            S = S[self.plus][:, self.plus]
+            S, sizes = S[self.plus][:, self.plus], sizes[self.plus]
+            sizes = sizes - (self.links * (self.inverse @ self.links)).sum(axis=0)
 
         def build() -> Array:
             whole = S.toarray(order="C")
@@ -119,7 +120,7 @@ class DenseCore:
             return whole
 
         if len(self.plus):
-            self.factor = dense.cholesky(build, sizes[self.plus])
+            self.factor = dense.cholesky(build, sizes)
 
     def solve(self, g: Array) -> Array:
         x, minus, plus = g.copy(), self.minus, self.plus

@@ -9,7 +9,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.problem import Columns, Problem, Rows
 
 ENOUGH = 25  # observations for each individual, if all individuals are to be in the subsample
-BAND = 0.15  # the largest share of rows that a subsample may leave in doubt
+BAND = 0.18  # the largest share of rows that a subsample may leave in doubt
 
 
 class Pilot(NamedTuple):
@@ -24,7 +24,8 @@ def subsample(problem: Problem, entity: Columns | None) -> Pilot | None:
     width = sum(block.matrix.shape[1] for block in problem.columns if block is not entity)
     share = 0.8 * np.sqrt(width) / N ** (1 / 3)  # Portnoy and Koenker's choice
     by_individual = entity is not None and share * N < ENOUGH * entity.matrix.size
-    reach = (5.5 if by_individual else 4.0) / np.sqrt(share)
+    share *= 2 if by_individual else 1
+    reach = (8.5 if by_individual else 4.0) / np.sqrt(share)
     if share > 0.2 or reach * np.sqrt(width / N) > BAND or terms.P.nnz or len(terms.h):
         return None
     rng = np.random.default_rng(0)  # steers the work, not the answer

@@ -19,6 +19,8 @@ LINES = 11
 B, LO, HI, KAPPA = range(4)  # the lines of ``rows``
 
 INFINITE = 1e40  # a side this far away needs no special case: its u or v is just μ / 1e40
+STRONG = 3.0  # the width of a box that is well beyond a typical row's of the loss
+DECIDED = 0.3  # how near a dual must be to a side, relative to that side, to be bound for it
 
 
 @helper
@@ -41,6 +43,17 @@ def _raised(bits: int, a: float, b: float) -> int:
 @helper
 def _number(bits: int) -> float:
     return np.int64(bits).view(np.float64)
+
+
+@helper
+def _lean(lo: float, hi: float) -> float:
+    """How much more than μ, relatively, u s aims at, and how much less v t does.
+
+    An even barrier pushes the fit at an extreme quantile far beyond the data, and it takes many
+    steps to come back. So the side with the smaller slope gets less of the barrier.
+    """
+    skew = (hi + lo) / (hi - lo)
+    return 0.95 * skew * skew * skew if (lo < 0) & (hi > 0) & (hi - lo < INFINITE) else 0.0
 
 
 @kernel
@@ -78,12 +91,21 @@ def start(x: Array, rows: Array, price: float, warm: bool) -> float:
             d, above, below = hi - pull - 0.1, abs(r), 0.0
         elif hi == INFINITE:
             d, above, below = lo + pull + 0.1, 0.0, abs(r)
+        elif warm and hi - lo > STRONG:  # z already shows which way a strong kink pulls
+            half = (hi - lo) / 2
+            lever = r * half / (mu + np.sqrt(mu * mu + r * half * r * half))
+            d, above, below = (
+                (lo + hi) / 2 + half * _min(_max(lever, -0.999999), 0.999999),
+                0.0,
+                0.0,
+            )
         else:  # a kink, which starts infeasible if it is very steep
             d = 0.0 if lo < 0 < hi and not warm else (lo + hi) / 2
             above = _max(r, 0.0) * _min(1.0, 10 / (hi - d))
             below = _max(-r, 0.0) * _min(1.0, 10 / (d - lo))
         x[D, j], x[S, j], x[T, j] = d, hi - d, d - lo
-        x[U, j], x[V, j] = above + mu / (hi - d), below + mu / (d - lo)
+        lean = _lean(lo, hi)
+        x[U, j], x[V, j] = above + mu * (1 + lean) / (hi - d), below + mu * (1 - lean) / (d - lo)
     return mu
 
 
@@ -119,12 +141,13 @@ def predict(x: Array, count: int) -> tuple[float, float, float, float]:
 
 
 @kernel
-def correct(x: Array, count: int, mu: float) -> None:
+def correct(x: Array, rows: Array, mu: float) -> None:
     """Turn the predictor into the corrector: aim at μ, with Mehrotra's second-order term."""
-    for j in range(count):
+    for j in range(rows.shape[1]):
         s, t, dd = x[S, j], x[T, j], x[G, j] - x[D, j] - x[W, j] * x[E, j]
-        to_u = (mu - x[U, j] * (1 - dd / s) * dd) / s
-        to_v = (mu + x[V, j] * (1 + dd / t) * dd) / t
+        lean = _lean(rows[LO, j], rows[HI, j])
+        to_u = (mu * (1 + lean) - x[U, j] * (1 - dd / s) * dd) / s
+        to_v = (mu * (1 - lean) + x[V, j] * (1 + dd / t) * dd) / t
         x[TO_U, j], x[TO_V, j] = to_u, to_v
         x[G, j] += x[W, j] * (to_v - to_u)
 
@@ -176,6 +199,14 @@ def move(x: Array, count: int, primal: float, dual: float) -> None:
         x[D, j] += dual * dd
         x[S, j] -= dual * dd
         x[T, j] += dual * dd
+
+
+@kernel
+def widen(x: Array, rows: Array, margin: Array) -> None:
+    """Add to each row's margin what the iterate says of how far its residual may yet move."""
+    for j in range(len(margin)):
+        undecided = (x[S, j] > DECIDED * abs(rows[HI, j])) & (x[T, j] > DECIDED * abs(rows[LO, j]))
+        margin[j] += INFINITE if undecided else 2 * abs(x[E, j])
 
 
 @kernel

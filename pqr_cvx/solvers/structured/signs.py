@@ -50,16 +50,19 @@ def settle(
     rows: Array,
     fit: Array,
     singles: tuple[Array, Array],
-    width: float,
+    bounds: tuple[float, float],
     own: Array,
     out: Array,
 ) -> None:
-    """Where each effect's optimum lies if nothing else moves: between out[0] and out[1] away.
+    """How far each effect's optimum is if nothing else moves: between out[0] and out[1].
 
     starts gives each effect's run of rows, in each group. singles holds where each effect's own
-    penalty rows begin, and those rows, as residual, lo, hi and κ. own is work space.
+    penalty rows begin, and those rows as residual, lo, hi and κ. own is work space.
+
+    bounds is the precision wanted, and how much any other terms' pull may change. If that is not
+    zero, those terms are taken to balance the rows where the effect is now.
     """
-    firsts, penalty = singles
+    (firsts, penalty), (width, doubt) = singles, bounds
     for run in range(starts.shape[1] - 1):
         count = uint64(0)
         for g in range(len(starts)):
@@ -73,10 +76,12 @@ def settle(
             count += uint64(1)
         for j in range(count):
             own[KAPPA, j] = 1 / _max(own[KAPPA, j], 1 / STEEP)
-        lo, hi = _crossing(own, count, TIE, -width / 2, width / 2)
+        most = doubt + _pull(own, count, -width / 2) if doubt else TIE
+        least = _pull(own, count, width / 2) - doubt if doubt else -TIE
+        lo, hi = _crossing(own, count, most, -width / 2, width / 2)
         out[0, run] = lo
-        if _pull(own, count, hi) > -TIE:
-            lo, hi = _crossing(own, count, -TIE, hi, hi + width)
+        if _pull(own, count, hi) > least:
+            lo, hi = _crossing(own, count, least, hi, hi + width)
         out[1, run] = hi
 
 

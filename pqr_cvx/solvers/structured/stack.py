@@ -33,6 +33,7 @@ class Pattern(NamedTuple):
 class Stack(NamedTuple):
     A: Matrix
     rows: Array  # b, lo, hi and κ, for the rows before the cones'
+    losses: int  # how many of them are the loss's
     lifts: Array  # by row after the loss's: the unknown that stands for it if it is long, or -1
     cones: tuple[Array, Array, Array]  # h, and the pattern's bounds and cells
     P: tuple[Array, Array, Array]  # by coordinates
@@ -43,12 +44,6 @@ class Stack(NamedTuple):
     @property
     def height(self) -> int:
         return self.losses + len(self.lifts)
-
-    @property
-    def losses(self) -> int:
-        """The number of the loss's rows."""
-        lo, hi, row = self.A.spans[-1].tolist()
-        return row + hi - lo
 
     def times(self, z: Array) -> Array:
         """A z."""
@@ -61,8 +56,10 @@ class Stack(NamedTuple):
         (kept,) = keep.nonzero()
         pull = np.zeros(len(self.q))
         matrix.add_transposed(self.A, duals, pull)
+        losses = int(kept.searchsorted(self.losses))
         return self._replace(
-            A=_keeping_losses(self.A, kept[: kept.searchsorted(self.losses)]),
+            A=_keeping_losses(self.A, kept[:losses]),
+            losses=losses,
             rows=self.rows.take(kept, axis=1),
             q=self.q - pull,
             offset=float(duals[: len(keep)] @ self.rows[B]),
@@ -157,7 +154,7 @@ def build(problem: Problem, design: Design, y: Array, weights: Array, lifts: Arr
         data=data,
     )
     cones, P = (terms.h, where.bounds, where.cells), (where.P_row, where.P_column, terms.P.data)
-    return Stack(A, rows, lifts, cones, P, q, offset=0.0, mass=float(weights.sum()))
+    return Stack(A, rows, groups * N, lifts, cones, P, q, offset=0.0, mass=float(weights.sum()))
 
 
 def penalty_rows(indptr: Array, indices: Array, data: Array, width: int) -> sparse.csr_array:
