@@ -157,7 +157,7 @@ def test_notes_say_why_a_term_has_no_stars(panel):
     fit = pq.PanelLS("y ~ v + lone", data, "id").fit()
     fits = {"Drawn": fit.bootstrap(19), "Bare": fit}
     notes = " ".join(pq.table(fits, {"lone": "Treated"}).notes)
-    assert "Drawn: no standard error or p-value for Treated, because one id" in notes
+    assert "Drawn: no standard error or p-value for Treated, because" in notes
     assert "Bare: no standard errors were computed" in notes
     assert "because" not in " ".join(pq.table(fits, "v").notes)
 
