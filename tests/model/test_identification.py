@@ -138,8 +138,13 @@ def test_the_declared_base_category_is_the_one_dropped(wages):
     means = wages.pivot_table("lwage", "year", "black")
     gap = means[1] - means[0]
     assert_allclose(gaps, (gap - gap[1983]).drop(1983), atol=1e-7)
-    median = pq.PanelQR(formula, wages, "nr", drop_absorbed=True).fit().params[0.5]
-    assert median.filter(like="black").iloc[0] == pytest.approx(0.0735, abs=1e-4)
+    # At the median, 1980's coefficient is not unique. Holding it at .0735 costs nothing.
+    free, held = (
+        pq.PanelQR(formula, wages, "nr", drop_absorbed=True, constraints=constraints).fit()
+        for constraints in (None, lambda v: [v.coef(gaps.index[0]) == 0.0735])
+    )
+    assert free.params.loc[gaps.index[0], 0.5] == pytest.approx(0.0735, abs=5e-3)
+    assert held.objective == pytest.approx(free.objective, rel=1e-8)
 
 
 def test_a_missing_dummy_does_not_cost_the_intercept_its_draws(panel):
