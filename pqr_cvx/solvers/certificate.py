@@ -44,7 +44,8 @@ def certify(problem: Problem, answer: Answer) -> Certificate | None:
 def _checked(problem: Problem, answer: Answer, reach: float) -> Certificate | None:
     """Each part adds to ``sums``: by column, the balance, and the size of the forces in it."""
     z, sums = answer.z, np.zeros((2, len(answer.z)))
-    if not abs(z.dot(z)) < np.inf:
+    largest = float(np.abs(z).max())
+    if not largest < np.inf:
         return None
     tallies = [part(problem, answer, reach, sums) for part in (_loss, _rows, _rest)]
     total = Tally(*map(sum, zip(*tallies, strict=True)))
@@ -54,7 +55,9 @@ def _checked(problem: Problem, answer: Answer, reach: float) -> Certificate | No
     if reach:
         drift -= min(1e-4 * BALANCE * float(forces @ np.minimum(np.abs(z), reach)), drift)
     gap = total.gap + drift
-    if gap <= GAP * size and (np.abs(balance) / forces).max() <= BALANCE:
+    # Where z is huge, a better one may lie as far away, and a slighter imbalance would lead there.
+    allowed = BALANCE / min(max(largest / 1e3, 1.0), 1e4)
+    if gap <= GAP * size and (np.abs(balance) / forces).max() <= allowed:
         return Certificate(total.value, max(gap, 0.0) / size)
     return None
 

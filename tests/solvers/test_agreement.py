@@ -37,7 +37,7 @@ CURVED = {
 PENALTIES = LINEAR | CURVED
 
 
-@pytest.mark.parametrize("seed", [*range(60), 119, 361, 905])
+@pytest.mark.parametrize("seed", [*range(60), 119, 361, 905, 6904])
 def test_no_solver_passes_a_wrong_answer_and_auto_finds_the_right_one(seed):
     case = awkward(seed)
     optimum = case.optimum()
