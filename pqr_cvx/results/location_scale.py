@@ -46,6 +46,11 @@ class LocationScaleResult(Result):
     0.0856
     """
 
+    def _tested_quantiles(self) -> list[int]:
+        """The outer two. Coefficients lie on a line in q, so the others would repeat them."""
+        taus = self.loss.quantiles
+        return sorted({int(taus.argmin()), int(taus.argmax())})
+
     def _part(self, name: str) -> Result:
         part = _Part(self.method, name)
         return Result(part, self.sample, part.of(self.estimate))

@@ -35,11 +35,16 @@ class Combination(NamedTuple):
     constant: float
 
 
-def parse(hypothesis: str, terms: Sequence[str], quantiles: Sequence[Any]) -> tuple[Any, Array]:
-    """R and r in R b = r, from equations such as ``union[0.25] = union[0.75], married = 0``."""
+def parse(
+    hypothesis: str, terms: Sequence[str], quantiles: Sequence[Any], bare: Sequence[int] = ()
+) -> tuple[Any, Array]:
+    """R and r in R b = r, from equations such as ``union[0.25] = union[0.75], married = 0``.
+
+    ``bare`` has the positions of the quantiles that a bare name stands for, if not all.
+    """
     if not isinstance(hypothesis, str):
         raise DataError('A hypothesis is one text, with commas between equations: "x = 0, z = 1".')
-    reader, equations = _Reader(hypothesis, terms, quantiles), []
+    reader, equations = _Reader(hypothesis, terms, quantiles, bare), []
     for chain in reader.text.split(","):
         sides = re.split("(?<![<>!])==?", chain)
         links = [f"({left}) - ({right})" for left, right in pairwise(sides)]
@@ -68,8 +73,11 @@ def matrix(rows: Iterable[Combination], width: int) -> sparse.csr_array:
 class _Reader:
     """The user's text, with a stand-in for each name, since names may hold any sign at all."""
 
-    def __init__(self, text: str, terms: Sequence[str], quantiles: Sequence[Any]) -> None:
+    def __init__(
+        self, text: str, terms: Sequence[str], quantiles: Sequence[Any], bare: Sequence[int] = ()
+    ) -> None:
         self.original, self.terms, self.quantiles = text, terms, quantiles
+        self.bare = bare or range(len(quantiles))
         self.mentions: list[Mention] = []
         members: dict[str, list[int]] = {}
         for j, term in enumerate(terms):
@@ -115,7 +123,7 @@ class _Reader:
             )
         K, any_bare = len(self.quantiles), any(self.mentions[k].quantile is None for k in used)
         for dummy in range(max(sizes, default=1)):
-            for current in range(K if any_bare else 1):
+            for current in self.bare if any_bare else [0]:
                 weights: dict[int, float] = {}
                 for k in used:
                     _, terms, stated = self.mentions[k]

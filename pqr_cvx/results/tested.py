@@ -38,6 +38,10 @@ class TestedEstimates(UncertainEstimates):
         names = [terms] if isinstance(terms, str) else terms
         return [j for name in names for j in arguments.positions(name, panel.terms)]
 
+    def _tested_quantiles(self) -> list[int]:
+        """The positions of the quantiles at which a joint test restricts the coefficients."""
+        return list(range(len(self.loss.weights)))
+
     def wald_test(self, hypothesis: str) -> TestResult:
         """Test linear equations in the coefficients, separated by commas.
 
@@ -45,7 +49,7 @@ class TestedEstimates(UncertainEstimates):
         names them. ``"C(year) = 0"`` is tested for all of that term's dummies jointly.
         """
         labels = self.loss.labels.tolist()
-        R, r = restrictions.parse(hypothesis, self.panel.terms, labels)
+        R, r = restrictions.parse(hypothesis, self.panel.terms, labels, self._tested_quantiles())
         return wald(hypothesis, self._spread, R, r)
 
     def _test_zero(
@@ -63,7 +67,8 @@ class TestedEstimates(UncertainEstimates):
         K = len(self.loss.weights)
         if K < 2:
             raise InferenceError("Comparing slopes across quantiles needs two or more quantiles.")
-        name, steps = "Equal slopes across quantiles", np.diff(np.eye(K), axis=0)
+        name = "Equal slopes across quantiles"
+        steps = np.diff(np.eye(K)[self._tested_quantiles()], axis=0)
         return self._test_zero(name, self._spread, self._slopes(terms), steps, terms is not None)
 
     def test_shrinkage_bias(

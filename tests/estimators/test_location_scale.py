@@ -116,3 +116,22 @@ def test_what_it_cannot_fit_is_refused(panel):
         pq.LocationScale("y ~ x + z", panel, "id").fit()
     with pytest.raises(pq.DataError, match="effects must be one of"):
         pq.LocationScale("y ~ x", panel, "id", effects="shared")
+
+
+@pytest.mark.parametrize("hypothesis", ["union = 0", "union = married = 0", None])
+def test_inner_quantiles_add_nothing_to_a_joint_test(wages, hypothesis):
+    def tested(taus):
+        fit = pq.LocationScale(WAGES, wages, "nr", quantiles=taus).fit().asymptotic()
+        return fit.wald_test(hypothesis) if hypothesis else fit.test_equal_slopes()
+
+    two, five = tested([0.1, 0.9]), tested([0.5, 0.9, 0.25, 0.1, 0.75])
+    assert five.df == pytest.approx(two.df)
+    assert five.statistic == pytest.approx(two.statistic)
+
+
+def test_equal_slopes_is_a_test_of_the_scale(wages):
+    fit = pq.LocationScale(WAGES, wages, "nr", quantiles=[0.25, 0.5, 0.75]).fit()
+    across = fit.asymptotic().test_equal_slopes("married")
+    scale = fit.scale.asymptotic().wald_test("married = 0")
+    assert across.df[0] == 1
+    assert across.statistic == pytest.approx(scale.statistic, rel=0.05)
