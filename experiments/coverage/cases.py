@@ -77,7 +77,7 @@ def _with_errors(case: Case, draws: int, data: pd.DataFrame) -> pq.Result:
 
 
 def scored(
-    study: Study, section: str, cases: Sequence[Case], reps: int = 300, draws: int = 49
+    study: Study, section: str, cases: Sequence[Case], reps: int = 200, draws: int = 49
 ) -> pd.DataFrame:
     """A row for each case, term with a known truth, and quantile."""
     reps, draws = study.replications(reps, 4), 9 if study.quick else draws

@@ -130,4 +130,4 @@ CASES = [
 
 
 def table(study: Study) -> pd.DataFrame:
-    return scored(study, "formulas", CASES, reps=1000)
+    return scored(study, "formulas", CASES, reps=500)

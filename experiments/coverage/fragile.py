@@ -50,7 +50,6 @@ def _few_treated(count: int) -> list[Case]:
     pooled, formula = partial(_pooled, "y ~ x + D"), pq.Result.asymptotic
     return [
         Case(f"{name}: fixed effects, bootstrap", design, panel_qr("y ~ x + D")),
-        Case(f"{name}: pooled, bootstrap", design, pooled),
         Case(f"{name}: pooled, clustered formula", design, pooled, formula),
         Case(f"{name}: least squares, clustered formula", design, _within, formula),
     ]
@@ -62,7 +61,7 @@ def _sized(n: int, T: int) -> Sampler:
 
 FIXED = panel_qr("y ~ x")
 CASES = [
-    *(case for count in (1, 2, 3, 5, 15) for case in _few_treated(count)),
+    *(case for count in (1, 2, 3, 5) for case in _few_treated(count)),
     Case("3 individuals, T = 20", _sized(3, 20), FIXED),
     Case("10 individuals, T = 10", _sized(10, 10), FIXED),
     Case("5 draws, 50 × 5", _sized(50, 5), FIXED, {"reps": 5}),

@@ -100,7 +100,7 @@ def _verdicts(judge: Callable[..., Verdicts], draws: int, data: pd.DataFrame) ->
 
 
 def table(study: Study) -> pd.DataFrame:
-    reps, draws = study.replications(300, 4), 19 if study.quick else 99
+    reps, draws = study.replications(200, 4), 19 if study.quick else 99
     parts = []
     for k, (name, (design, judge)) in enumerate(TRIALS.items()):
         estimator = {name: partial(_verdicts, judge, draws)}

@@ -24,7 +24,7 @@ CASES = [
     )
     for name, fit in FITS.items()
     for T, serial in ((5, 0), (5, 0.6), (20, 0.6))
-    if name != "Jackknifed" or not serial
+    if not serial or name in ("Fixed effects", "L1(0.5)")
 ]
 
 

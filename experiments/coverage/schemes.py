@@ -93,4 +93,4 @@ CASES = [
 
 
 def table(study: Study) -> pd.DataFrame:
-    return scored(study, "schemes", CASES)
+    return scored(study, "schemes", CASES, reps=300)

@@ -84,6 +84,7 @@ def bootstrap(
         failed=failed,
         reps=plan.reps,
         by_term=statistic.by_term,
+        linear=not (method.loss.estimates_quantiles and estimate.solution),
     )
 
 

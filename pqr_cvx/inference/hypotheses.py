@@ -49,17 +49,21 @@ def wald(name: str, uncertainty: Uncertainty, R: Any, r: Array | float = 0.0) ->
     spread = margins.spread
     if isinstance(spread, Draws):
         spread = Draws(spread.values[np.isfinite(spread.values).all(axis=1)])
-    df, shrink = _reference(uncertainty, R, spread.counts.min())
-    if margins.df.min() <= WILD_DF:
-        df = min(df, margins.df.min())
+    references = _references(uncertainty, R, spread.counts.min()) if q > 1 else [(np.inf, 1.0)]
+    most = margins.df.min() if q == 1 or margins.df.min() <= WILD_DF else np.inf
 
     cov = spread.among(np.arange(q))
     sd = np.sqrt(cov.diagonal())
     if not (sd > 0).all() or np.linalg.cond(cov / np.outer(sd, sd)) > 1e12:
         raise InferenceError("The restrictions' covariance is singular. Test fewer terms.")
     t = (margins.estimate - r) / sd
-    F = float(t @ np.linalg.solve(cov / np.outer(sd, sd), t) * shrink / q)
-    return TestResult(name, F, (q, float(df)), float(special.fdtrc(q, df, F)))
+    squared = t @ np.linalg.solve(cov / np.outer(sd, sd), t)
+    df, shrink = max(
+        ((float(min(df, most)), shrink) for df, shrink in references),
+        key=lambda reference: special.fdtri(q, reference[0], 0.95) / reference[1],
+    )
+    F = float(squared * shrink / q)
+    return TestResult(name, F, (q, df), float(special.fdtrc(q, df, F)))
 
 
 def wald_where_possible(name: str, uncertainty: Uncertainty, R: Any, labels: Array) -> TestResult:
@@ -74,36 +78,38 @@ def wald_where_possible(name: str, uncertainty: Uncertainty, R: Any, labels: Arr
     return wald(f"{name}, where testable (not {left_out})", uncertainty, R[np.flatnonzero(usable)])
 
 
-def _reference(uncertainty: Uncertainty, R: sparse.csr_array, draws: float) -> tuple[float, float]:
-    """The F test's second degrees of freedom, and the factor on its statistic.
+def _references(
+    uncertainty: Uncertainty, R: sparse.csr_array, draws: float
+) -> list[tuple[float, float]]:
+    """F laws, as second degrees of freedom and a factor on the statistic. The strictest holds.
 
     A covariance with ν degrees of freedom gives Hotelling's T²: (ν - q + 1) / ν of the statistic is
-    F(q, ν - q + 1). That must hold for the clusters as counted and all q restrictions, and for the
-    effective clusters and the combinations of terms that the restrictions involve.
+    F(q, ν - q + 1). One law takes the clusters as counted, and one the effective clusters.
     """
     q, (terms, K) = R.shape[0], uncertainty.estimate.shape
     entries = R.tocoo()
     term, quantile = np.divmod(entries.col, K)
     if classical := uncertainty.classical:
         least, usual = classical.by_term[term].min(), classical.by_term.max()
-        return (classical.stacked - q if np.ptp(quantile) and least == usual else least), 1.0
+        return [(classical.stacked - q if np.ptp(quantile) and least == usual else least, 1.0)]
     support = uncertainty.support
     assert support is not None
-    cases = [(float(support.clusters), q)]
-    if q > 1 and uncertainty.by_term:
+    effective, size = float(support.overall().effective[0]), q
+    if uncertainty.by_term:
         column = np.unique(entries.row * K + quantile, return_inverse=True)[1]
         directions = sparse.coo_array((entries.data, (term, column)), (terms, column.max() + 1))
-        cases.append(support.joint(_distinct(directions.toarray())))
-    df, shrink = np.inf, 1.0
-    for clusters, size in cases:
-        nu = float(combined(clusters, draws)) if min(clusters, draws) > 1 else 0.0
-        if q > 1 and nu < size:
-            advice = "Raise reps, or test" if clusters > size + 1 else "Test"
-            behind = f"{clusters:.0f} effective clusters"
-            behind += f" and {draws:.0f} usable draws" if np.isfinite(draws) else ""
-            raise InferenceError(f"{q} restrictions need more than {behind}. {advice} fewer terms.")
-        df, shrink = min(df, nu - size + 1), min(shrink, 1 - (size - 1) / max(nu, 1))
-    return df, shrink
+        effective, rank = support.joint(_distinct(directions.toarray()))
+        size = q if uncertainty.linear else min(rank, q)
+
+    nu = float(combined(support.clusters, draws)) if draws > 1 else 0.0
+    if nu < q or effective < size + 1 - 1e-6:
+        behind = f"{min(effective, support.clusters):.0f} effective clusters"
+        behind += f" and {draws:.0f} usable draws" if np.isfinite(draws) else ""
+        advice = "Test" if effective < size + 1 or support.clusters <= q else "Raise reps, or test"
+        raise InferenceError(f"{q} restrictions need more than {behind}. {advice} fewer terms.")
+    df = 1 / (1 / (effective - size) + 1 / (draws - q))
+    shrink = (1 - (size - 1) / (effective - 1)) * (1 - (q - 1) / (draws - 1))
+    return [(nu - q + 1, 1 - (q - 1) / nu), (df, shrink)]
 
 
 def _distinct(directions: Array) -> Array:

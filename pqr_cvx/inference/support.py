@@ -1,7 +1,8 @@
 """How many clusters really identify a coefficient (Carter, Schnepel and Steigerwald 2017).
 
 Least squares would estimate it by Σ a_j y_j. If the errors in a cluster had a correlation of 1/2,
-cluster g would add γ_g ∝ Σ a_j² + (Σ a_j)² to its variance. The effective number of clusters is
+cluster g would add γ_g ∝ Σ a_j² + (Σ a_j)² to its variance. An individual with an effect of
+its own adds only the first part. The effective number of clusters is
 
     G* = (Σ γ_g)² / Σ γ_g²
 """
@@ -16,7 +17,7 @@ from pqr_cvx.arrays import Array, times_rows
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.projection import Projection, chunks, picking
 from pqr_cvx.model import rank
-from pqr_cvx.model.blocks import PARAMS
+from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.model.program import Program
 
 # One treated cluster holds at least this share of Σ γ, however few the others are.
@@ -82,7 +83,7 @@ class Support:
         rows, least, q = self._rows(directions), np.inf, 1
         rows /= np.maximum(np.linalg.norm(rows, axis=0), 1e-300)
         for clusters in (c.independent for c in self.clusterings):
-            sums = clusters.sums(rows)
+            sums = self._common(clusters, rows)
             sizes, axes = np.linalg.eigh(rows.T @ rows + sums.T @ sums)
             kept = sizes > 1e-10 * sizes[-1]
             whiten, q = axes[:, kept] / np.sqrt(sizes[kept]), int(kept.sum())
@@ -99,12 +100,20 @@ class Support:
         width = 1 if together else rows.shape[1]
         effective, lone = np.full(width, np.inf), np.full(width, "", object)
         for clusters in (c.independent for c in self.clusterings):
-            gamma = clusters.sums(rows**2) + clusters.sums(rows) ** 2
+            gamma = clusters.sums(rows**2) + self._common(clusters, rows) ** 2
             gamma = gamma.sum(axis=1, keepdims=True) if together else gamma
             shares = gamma / np.maximum(gamma.sum(axis=0), 1e-300)
             effective = np.minimum(effective, 1 / np.maximum((shares**2).sum(axis=0), 1e-300))
             lone[shares.max(axis=0) >= LONE] = clusters.unit
         return Count(effective, lone)
+
+    def _common(self, clusters: Clusters, rows: Array) -> Array:
+        """Σ a_j, which multiplies the part of the errors that a cluster's rows share."""
+        panel = self.program.panel
+        own = EFFECTS in self.program.layout.shapes and clusters.count == panel.n_entities
+        if own and clusters.contain(panel.entity):
+            return np.zeros((clusters.count, rows.shape[1]))
+        return clusters.sums(rows)
 
     def _rows(self, contrasts: Array) -> Array:
         """The a_j of each column of weights on terms."""

@@ -70,6 +70,7 @@ class Uncertainty:
     failed: int = 0  # draws that no solver could certify
     reps: int = 0  # draws that were asked for
     by_term: bool = True  # whether the estimate's rows are the model's terms
+    linear: bool = True  # whether G clusters can move it in only G directions, over all quantiles
 
     @cached_property
     def coefficients(self) -> Margins:
