@@ -43,6 +43,7 @@ class Recipe:
     endogenous: Encoder | None
     slopes: dict[Bar, Encoder | None]  # for every term after the bar
     kept: Array  # the design's columns that have not been dropped
+    mixing: Any = None  # what they are then multiplied by, if dummies are measured from a base
 
     def new_rows(self, source: Source, data: Any, unseen: str, effects: bool) -> NewRows:
         arguments.choice("unseen", unseen, ["raise", "zero", "nan"])
@@ -82,6 +83,8 @@ class Recipe:
             blocks.append(X[self.endogenous])
         rows = np.flatnonzero(usable)
         design = matrices.spread(matrices.beside(blocks)[rows][:, self.kept], rows, len(frame))
+        if self.mixing is not None:
+            design = design @ self.mixing
         factors = {
             bar.name: (levels[bar], X[slope][:, 0] if slope else None)
             for bar, slope in self.slopes.items()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from pqr_cvx.arrays import Array, dense
 from pqr_cvx.data import scaling
@@ -85,6 +86,24 @@ class Sample:
             averaged=in_step(self.averaged),
             lagged_outcome=tuple(term for term in self.lagged_outcome if term in narrower.terms),
             dropped_terms=(*self.dropped_terms, *(source.terms[j] for j in gone)),
+        )
+
+    def measured_from(self, bases: Mapping[str, Sequence[str]]) -> "Sample":
+        """The sample with these dummies added to their base category's column.
+
+        Their coefficients become differences from the base's, which is then the whole term's.
+        """
+        source = self.panel.source
+        position = {term: j for j, term in enumerate(source.terms)}
+        mixing = sparse.eye_array(len(position), format="lil")
+        for base, dummies in bases.items():
+            mixing[[position[dummy] for dummy in dummies], position[base]] = 1
+        X = source.X @ mixing.tocsr()
+        scaled, basis = scaling.scaled(X, source.intercept)
+        return replace(
+            self,
+            panel=replace(self.panel, source=replace(source, X=X, basis=basis), design=scaled),
+            recipe=replace(self.recipe, mixing=mixing.tocsr()),
         )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array, dense
 from pqr_cvx.data import scaling
+from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError
 from pqr_cvx.model import identification, rank
@@ -57,7 +58,22 @@ def identified(
         shared = program.block(EFFECTS).shared and len(program.loss.weights) > 1
         (centred if shared else dropped).update(fixed)
     smaller = sample.without(sorted(dropped)) if dropped else sample
+    if bases := _bases(panel, common):
+        smaller = smaller.measured_from(bases)
     return smaller, tuple(smaller.panel.terms.index(panel.terms[j]) for j in sorted(centred))
+
+
+def _bases(panel: Panel, common: Relations) -> dict[str, list[str]]:
+    """Each base category that stays, with the dummies that sum with it to what the effects absorb.
+
+    Left as they are, those dummies would each carry that sum's differences across quantiles.
+    """
+    bases = {}
+    for j, relation in zip(common.dependent, common.null.T, strict=True):
+        others = np.setdiff1d(np.flatnonzero(relation), j)
+        if j in panel.source.spare and len(others) and np.allclose(relation[others], 1):
+            bases[panel.terms[j]] = [panel.terms[k] for k in others]
+    return bases
 
 
 def _time_invariant(program: Program) -> Array:

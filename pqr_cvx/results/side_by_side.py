@@ -104,7 +104,9 @@ def _measured(
     """These coefficients at one quantile, less that of the base if it has one."""
     position = {term: j for j, term in enumerate(fit.panel.terms)}
     K, k = len(fit.loss.labels), fit.loss.labels.tolist().index(tau)
-    less = {position[base] * K + k: -1.0} if base in position else {}
+    # A centred base belongs to the whole term, and the others are measured from it already.
+    own = base in position and position[base] not in fit.method.centred
+    less = {position[str(base)] * K + k: -1.0} if own else {}
     rows = [Combination(term, k, {position[term] * K + k: 1.0} | less, 0.0) for term in terms]
     R = restrictions.matrix(rows, fit.estimate.params.size)
     low = high = np.full(len(terms), np.nan)

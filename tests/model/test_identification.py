@@ -54,6 +54,16 @@ def test_a_group_with_more_spread_shows_no_false_effect(noisier_treated, kind):
     assert "differences from their mean over the quantiles: treated" in str(fit.summary())
 
 
+@pytest.mark.parametrize("kind", [pq.PanelQR, pq.Canay])
+def test_an_event_study_is_measured_from_its_base_at_every_quantile(noisier_treated, kind):
+    data = noisier_treated.assign(era=noisier_treated.t // 14)
+    options = {"quantiles": TAILS, "drop_absorbed": True}
+    fit = kind("y ~ C(era) + C(era, Treatment(1)):treated", data, "id", **options).fit()
+    gaps = fit.params.filter(like="treated", axis=0)
+    assert_allclose(gaps, [[0, 0, 0], [-1.28, 0, 1.28], [0, 0, 0]], atol=0.25)
+    assert_allclose(fit.predict(data), fit.fitted_values, atol=1e-9)
+
+
 def test_individual_means_need_no_penalty_at_several_quantiles(noisier_treated):
     data = noisier_treated.assign(D=noisier_treated.treated & noisier_treated.post)
     fit = pq.PanelQR("y ~ D + post", data, "id", quantiles=TAILS, correlated=True).fit()

@@ -42,7 +42,7 @@ def test_an_interaction_is_measured_from_its_base_at_each_quantile(events, effec
     options = {"quantiles": [0.3, 0.7], "effects": effects, "drop_absorbed": True}
     fit = pq.PanelQR(f"y ~ x + {TERM} | year", events, "id", **options).fit().bootstrap(9)
     base = "C(year, Treatment(1983))[1983]:treated"
-    gaps = fit.lincom(f"{TERM} - {base}" if effects == "shared" else TERM)
+    gaps = fit.lincom(TERM)
     gaps = gaps[~gaps.term.str.startswith(base) & (gaps["quantile"] == 0.7)]
     ax = fit.plot_coefficients("treated:year", quantiles=0.7)
     assert ticks(ax) == ["1981", "1982", "1983", "1984", "1985"]
