@@ -172,6 +172,9 @@ class Panel:
 
     def keep(self, mask: Array) -> "Panel":
         """The panel of these rows, without any individual who has none left."""
+        mask = np.asarray(mask)
+        if mask.dtype != bool or mask.shape != self.y.shape:
+            raise DataError(f"keep takes True or False for each of the {len(self.y):,} rows.")
         sizes = np.bincount(self.entity[mask], minlength=self.n_entities)
         return self._with(np.flatnonzero(mask), sizes[sizes > 0], self.origin[sizes > 0])
 

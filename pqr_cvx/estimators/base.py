@@ -9,7 +9,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample, build
 from pqr_cvx.errors import DataError, PenaltyError
 from pqr_cvx.estimators import terms
-from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.estimate import Estimate, origins
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.fitting.reweighting import minimise_in_steps
 from pqr_cvx.model import blocks
@@ -116,10 +116,16 @@ class Estimator(Method):
         as_stated = sharing == self.sharing and len(loss.weights) > 1
         same_terms = panel.terms == self.sample.panel.terms
         centred = self.centred if as_stated and same_terms else ()
-        return minimise_in_steps(program, self.solver, start, centred)
+        estimate = minimise_in_steps(program, self.solver, start, centred)
+        return replace(estimate, origins=origins(panel))
 
-    def fit(self, *, solver: str = "auto") -> Result:
+    def fit(self, penalty: None = None, *, solver: str = "auto") -> Result:
         """Run ``estimate`` on the data. ``solver`` serves the convex fits inside it."""
+        if penalty is not None:
+            raise PenaltyError(
+                f"{type(self).__name__} takes no penalty. PanelQR, QuantReg and least squares do, "
+                "and so does self.solve inside an estimator of your own."
+            )
         return self._ready(solver=solver)._fitted()
 
     def _fitted(self) -> Result:

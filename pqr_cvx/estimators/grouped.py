@@ -100,9 +100,9 @@ class GroupedQR(Estimator):
         self._starts = arguments.count("starts", 20 if starts is None else starts)
         self._seed = arguments.count("seed", seed, 0)
 
-    def fit(self, *, solver: str = "auto") -> GroupedResult:
+    def fit(self, penalty: None = None, *, solver: str = "auto") -> GroupedResult:
         """Search for the groups, and refit on them."""
-        return cast(GroupedResult, super().fit(solver=solver))
+        return cast(GroupedResult, super().fit(penalty, solver=solver))
 
     def estimate(self, panel: Panel) -> Estimate:
         """The whole search, and the refit on the best grouping."""

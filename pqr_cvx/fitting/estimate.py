@@ -1,13 +1,15 @@
 """What an estimator returns."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import DataError
 from pqr_cvx.model import blocks as kinds
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
 from pqr_cvx.solvers import Solution
@@ -34,10 +36,15 @@ class Estimate:
     tolerance: float = 0.0  # the one rule for zero: effects, residuals and differences below this
     solution: Solution | None = None  # the solver's certified answer, if one made it
     details: Any = None  # whatever else the estimator keeps for its result
+    origins: Mapping[str, Array] = field(default_factory=dict)  # its panel's, if it may meet others
 
     def __post_init__(self) -> None:
         params = np.asarray(self.params, float)
         object.__setattr__(self, "params", params[:, None] if params.ndim == 1 else params)
+        if not isinstance(self.blocks, Mapping):
+            raise DataError('Name the blocks, as in pq.Estimate(params, {"effects": values}).')
+        blocks = {name: np.asarray(values, float) for name, values in self.blocks.items()}
+        object.__setattr__(self, "blocks", blocks)
 
     @property
     def effects(self) -> Array:
@@ -51,17 +58,42 @@ class Estimate:
             return self.params.copy()
         return np.where(self.unidentified[:, None], np.nan, self.params)
 
+    def on(self, panel: Panel) -> "Estimate":
+        """This estimate for another panel's individuals and levels, with NaN for any it lacks."""
+        if not self.origins:
+            return self
+        blocks, wanted = dict(self.blocks), origins(panel)
+        for name in blocks.keys() & self.origins.keys() & wanted.keys():
+            blocks[name] = _reordered(blocks[name], self.origins[name], wanted[name])
+        return replace(self, blocks=blocks, origins={})
+
     def laid_out(self, panel: Panel) -> list[tuple[Block, Array]]:
         """Each block, with its labels and its design on this panel, and its values."""
-        values = {PARAMS: self.params, **self.blocks}
+        values = {PARAMS: self.params, **self.on(panel).blocks}
         sharing = {name: block.ndim == 1 for name, block in self.blocks.items()}
         return [(block, values[block.name]) for block in kinds.declared(panel, sharing)]
 
     def fitted(self, panel: Panel) -> Array:
-        """The fit by row and quantile, on a panel with the same individuals and levels."""
+        """The fit by row and quantile."""
         first, *others = (block.fitted(values) for block, values in self.laid_out(panel))
         return sum(others, start=first)
 
     def residuals(self, panel: Panel) -> Array:
         """y less the fit, by row and quantile."""
         return panel.y[:, None] - self.fitted(panel)
+
+
+def origins(panel: Panel) -> dict[str, Array]:
+    """By block, where each of this panel's individuals or levels stands in the user's data."""
+    return {EFFECTS: panel.origin} | {factor.name: factor.origin for factor in panel.factors}
+
+
+def _reordered(values: Array, held: Array, wanted: Array) -> Array:
+    """The values of the wanted levels. Copies of one level in a resample are interchangeable."""
+    if np.array_equal(held, wanted):
+        return values
+    distinct, first = np.unique(held, return_index=True)
+    found = pd.Index(distinct).get_indexer(wanted)
+    reordered = values[first[found]]
+    reordered[found < 0] = np.nan
+    return reordered

@@ -11,7 +11,7 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
-from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.estimate import Estimate, origins
 from pqr_cvx.model import blocks as kinds
 from pqr_cvx.model import identification
 from pqr_cvx.model.losses import Loss
@@ -81,6 +81,12 @@ class Method(ABC):
     def __call__(self, panel: Panel) -> Estimate:
         """``estimate``, checked, and with the terms marked that this panel cannot identify."""
         estimate = self.estimate(panel)
+        if not isinstance(estimate, Estimate):
+            kind = type(estimate).__name__
+            raise DataError(
+                f"{self.name}'s estimate() must return pq.Estimate(params), not {kind}."
+            )
+        estimate = estimate.on(panel)
         if self.one_step:
             return estimate
         program = self.program(panel)
@@ -90,19 +96,14 @@ class Method(ABC):
         return replace(estimate, unidentified=arbitrary)
 
 
-def _check(name: str, estimate: Any, program: Program) -> None:
-    if not isinstance(estimate, Estimate):
-        raise DataError(
-            f"{name}'s estimate() must return pq.Estimate(params), not {type(estimate).__name__}."
-        )
+def _check(name: str, estimate: Estimate, program: Program) -> None:
     terms, quantiles = program.layout.shapes[kinds.PARAMS]
     if estimate.params.shape != (terms, quantiles):
         raise DataError(
             f"{name} returned params of shape {estimate.params.shape}. They must be {terms} terms "
             f"by {quantiles} quantiles, in the order of panel.terms, with NaN for any not estimated."
         )
-    sizes = {kinds.EFFECTS: program.panel.n_entities}
-    sizes |= {factor.name: len(factor.origin) for factor in program.panel.factors}
+    sizes = {block: len(levels) for block, levels in origins(program.panel).items()}
     for block, values in estimate.blocks.items():
         if block not in sizes:
             raise DataError(f"{name} returned the block {block!r}. The model has {[*sizes]}.")

@@ -146,11 +146,13 @@ class PointEstimates:
     @property
     def fitted_values(self) -> pd.DataFrame:
         """x'β plus the effects on the user's rows, by quantile. Dropped rows hold NaN."""
+        prediction.require_blocks(self.estimate, self._model)
         return self.sample.to_rows(self.estimate.fitted(self.panel), self.loss.labels)
 
     @property
     def resids(self) -> pd.DataFrame:
         """y less the fitted values, on the user's rows."""
+        prediction.require_blocks(self.estimate, self._model)
         return self.sample.to_rows(self.estimate.residuals(self.panel), self.loss.labels)
 
     def predict(self, data: Any, unseen: str = "raise") -> pd.DataFrame:
@@ -184,7 +186,8 @@ class PointEstimates:
     @property
     def _predicts(self) -> bool:
         """Whether the estimate holds all of its model's blocks, and they add up to quantiles of y."""
-        return self.method.conditional and set(self.method.sharing) <= set(self.estimate.blocks)
+        held = {name for name, values in self.estimate.blocks.items() if not np.isnan(values).any()}
+        return self.method.conditional and set(self.method.sharing) <= held
 
     @property
     def crossing_share(self) -> float:

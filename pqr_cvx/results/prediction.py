@@ -13,10 +13,15 @@ from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.model.program import Program
 
 
-def predict(rows: NewRows, estimate: Estimate, model: Program, centred: Collection[int]) -> Array:
-    """By row and quantile, with NaN where a row is incomplete or the sample cannot tell its fit."""
+def require_blocks(estimate: Estimate, model: Program) -> None:
+    """Refuse to give a fit that would leave out some of the model's effects."""
     if missing := [b.name for b in model.effect_blocks if b.name not in estimate.blocks]:
         raise DataError(f"This estimator keeps no values for {missing}, so it cannot predict.")
+
+
+def predict(rows: NewRows, estimate: Estimate, model: Program, centred: Collection[int]) -> Array:
+    """By row and quantile, with NaN where a row is incomplete or the sample cannot tell its fit."""
+    require_blocks(estimate, model)
     predicted = _fit(rows, {PARAMS: estimate.params, **estimate.blocks})
     predicted[~rows.usable] = np.nan
     if len(model.free) > 1 or np.isnan(estimate.reported).any():
@@ -30,6 +35,7 @@ def _fit(rows: NewRows, values: Mapping[str, Array]) -> Array:
     fit = rows.X @ values[PARAMS]
     for name, (codes, slope) in ({EFFECTS: (rows.who, None)} | rows.factors).items():
         if name in values:
-            effects = values[name].reshape(len(values[name]), -1)[codes] * (codes >= 0)[:, None]
+            effects = values[name].reshape(len(values[name]), -1)[codes]
+            effects[codes < 0] = 0
             fit += effects if slope is None else effects * slope[:, None]
     return fit

@@ -65,3 +65,43 @@ def test_a_faulty_estimate_is_explained(returned, message):
 
     with pytest.raises(pq.DataError, match=message):
         Mine("y ~ x", DESIGN.draw(0), "id").fit()
+
+
+class WithoutTheFirst(pq.Estimator):
+    def estimate(self, panel):
+        return self.solve(panel.keep(panel.entity > 0))
+
+
+def test_an_estimate_from_some_individuals_keeps_their_labels():
+    data = DESIGN.draw(0)
+    fit = WithoutTheFirst("y ~ x", data, "id", "t", quantiles=[0.3, 0.6]).fit()
+    expected = pq.PanelQR("y ~ x", data[data.id > 0], "id", quantiles=[0.3, 0.6]).fit()
+    assert_allclose(fit.effects, expected.effects.reindex(range(12)), atol=1e-6)
+    assert_allclose(fit.predict(data), expected.predict(data, unseen="nan"), atol=1e-6)
+    assert "(0 failed)" in str(fit.jackknife().bootstrap(5))
+
+
+def test_an_estimate_gives_the_residuals_of_any_part_of_its_panel():
+    model = WithoutTheFirst("y ~ x | id + id[x]", DESIGN.draw(0))
+    panel = model.panel
+    whole = model.solve(panel, pq.L2(on="id[x]"))
+    each = [whole.residuals(one) for one in panel.individuals()]
+    assert_allclose(np.vstack(each), whole.residuals(panel))
+    late = panel.entity > 4
+    assert_allclose(whole.residuals(panel.keep(late)), whole.residuals(panel)[late])
+
+
+def test_slips_in_an_estimator_are_named():
+    model = WithoutTheFirst("y ~ x", DESIGN.draw(0), "id")
+    with pytest.raises(pq.DataError, match="True or False"):
+        model.panel.keep(np.arange(5))
+    with pytest.raises(pq.DataError, match="Name the blocks"):
+        pq.Estimate(np.zeros(2), np.zeros(12))
+    with pytest.raises(pq.DataError, match="cannot predict"):
+        fitted(DESIGN.draw(0)).resids  # noqa: B018
+
+
+@pytest.mark.parametrize("kind", [WithoutTheFirst, pq.Canay, pq.GroupedQR, pq.LocationScale])
+def test_a_penalty_is_refused_by_name(kind):
+    with pytest.raises(pq.PenaltyError, match=f"{kind.__name__} takes no penalty"):
+        kind("y ~ x", DESIGN.draw(0), "id").fit(pq.L1())
