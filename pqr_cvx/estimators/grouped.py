@@ -85,6 +85,7 @@ class GroupedQR(Estimator):
                 f"put {self.sample.entity}[x] after the formula's bar."
             )
         self.on, self.sharing = found, {**self.sharing, found: True}
+        self.grouped = found
         self._ready()  # a term that the effects absorb is refused now
         path_options = neighbours is not None or lams is not None
         if path_options if n_groups is not None else starts is not None:

@@ -32,6 +32,7 @@ class Method(ABC):
     start: Estimate | None = None  # from a similar fit. It may save time, and changes no optimum
     one_step = False  # whether solving ``program(panel)`` is all that it does
     conditional = True  # whether x'β plus the effects is meant as a quantile of y given x
+    grouped: str | None = None  # the block whose levels it sorts into groups
     in_draws = ""  # what a reader should know of its bootstrap draws
     workers = "threads"  # what suits its repeats: "processes" if it spends its time in Python
     weights_are_copies = False  # whether a weight of 2 on an individual is the same to it as two

@@ -57,7 +57,9 @@ def asymptotic(method: Method, panel: Panel, estimate: Estimate, request: Reques
     if (influence := method.influence(panel, estimate)) is not None:
         return from_influence(program, estimate, influence, request, method.small_sample)
     if not method.one_step:
-        raise InferenceError(f"No formula covers all of its steps. {USE_BOOTSTRAP}")
+        raise InferenceError(
+            f"No formula covers all of the steps of this fit ({method.name}). {USE_BOOTSTRAP}"
+        )
     if np.isnan(estimate.reported).any():
         raise InferenceError(f"No formula covers a fit with unidentified terms. {USE_BOOTSTRAP}")
     if len(loss.weights) > 1 and any(block.shared for block in program.free):

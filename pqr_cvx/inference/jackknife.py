@@ -25,6 +25,7 @@ class Jackknife(Method):
         self.inner, self.name = inner, f"{inner.name}, jackknifed"
         self.loss, self.sharing, self.centred = inner.loss, inner.sharing, inner.centred
         self.solver, self.conditional, self.workers = inner.solver, inner.conditional, inner.workers
+        self.grouped = inner.grouped
 
     @property
     def shares_effects(self) -> bool:
@@ -59,7 +60,7 @@ class Jackknife(Method):
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         facts = self.inner.facts(panel, estimate)
-        if short := int((panel.sizes < LEAST_PERIODS).sum()):
+        if short := too_short(panel):
             facts["Too short to split"] = f"{short:,} of the individuals, left out of the slopes"
         return facts
 
@@ -67,12 +68,23 @@ class Jackknife(Method):
         return self.inner.notes(panel, estimate)
 
 
+def too_short(panel: Panel) -> int:
+    """How many individuals the jackknife leaves out of the slopes."""
+    return int((panel.sizes < LEAST_PERIODS).sum())
+
+
 def checked(method: Method, panel: Panel) -> Jackknife:
     """The jackknife of a method, if it suits that method and these data."""
     program = method.program(panel)
-    free = EFFECTS in (block.name for block in program.free)
-    if not free or program.active or program.constraints or isinstance(method, Jackknife):
-        raise InferenceError("The jackknife corrects fits with unpenalized, free effects, once.")
+    if isinstance(method, Jackknife):
+        raise InferenceError("This fit is jackknifed already. The jackknife corrects a fit once.")
+    if program.active or program.constraints:
+        raise InferenceError(
+            "The jackknife corrects unpenalized, free effects: a penalty or a constraint would "
+            "weigh differently on half of the data. Fit without it."
+        )
+    if EFFECTS not in method.sharing:
+        raise InferenceError("The jackknife corrects the bias of free effects. This fit has none.")
     if not panel.source.timed or panel.sizes.max() < LEAST_PERIODS:
         raise InferenceError(
             "The jackknife needs four or more periods in a known order: give the model a time= "

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pqr_cvx.arguments import listing
+from pqr_cvx.inference.jackknife import Jackknife, too_short
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.report import plots, tables
 from pqr_cvx.report.tables import Row
@@ -15,7 +16,16 @@ from pqr_cvx.results.result import Result
 Key = tuple[str, Any]  # a column: a fit's name, and a quantile
 Panel = Mapping[str, Result]
 R2, EFFECTS_ROW = "(Pseudo-)R²", " effects"
-LAST_ROWS = ["Weights", "Clusters", "Penalty", "Observations", "Individuals", R2]
+LAST_ROWS = [
+    "Weights",
+    "Clusters",
+    "Loss",
+    "Penalty",
+    "Jackknife",
+    "Observations",
+    "Individuals",
+    R2,
+]
 
 
 def build(
@@ -75,7 +85,7 @@ def _columns(panels: Mapping[str, Panel]) -> list[Key]:
 
 
 def _absent(label: str) -> str:
-    return "No" if label.endswith(EFFECTS_ROW) else ""
+    return "No" if label.endswith(EFFECTS_ROW) or label == "Jackknife" else ""
 
 
 def _spread(by_name: Mapping[str, str], keys: list[Key]) -> list[str | None]:
@@ -108,8 +118,12 @@ def _facts(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
         facts["Weights"] = str(fit.sample.weights)
     if fit.uncertainty and fit.uncertainty.clusters:
         facts["Clusters"] = fit.uncertainty.clusters
+    if fit.loss.description:
+        facts["Loss"] = fit.loss.description
     if fit.penalty is not None:
         facts["Penalty"] = repr(fit.penalty)
+    if isinstance(fit.method, Jackknife):
+        facts["Jackknife"] = "Yes"
     facts["Observations"] = f"{fit.nobs:,}"
     if fit.sample.entity is not None:
         facts["Individuals"] = f"{fit.n_entities:,}"
@@ -124,6 +138,8 @@ def _effects(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
         found[name] = "Shared" if several and block.shared else "Yes"
         if block.name in fit._model.penalized:
             found[name] = "Shared, penalized" if several and block.shared else "Penalized"
+        if block.name == fit.method.grouped:
+            found[name] = "Grouped"
     for name, dummies in labels.dummies(fit).items():
         if not any(dummy in shown for dummy in dummies):
             found.setdefault(name, "Yes")
@@ -172,6 +188,8 @@ def _remarks(fit: Result, shown: Mapping[str, str]) -> list[str]:
     for kind, names in kinds.items():
         if listed := [shown[name] for name in names if name in shown]:
             remarks.append(f"{kind}: {listing(listed)}.")
+    if isinstance(fit.method, Jackknife) and (short := too_short(fit.panel)):
+        remarks.append(f"the slopes leave out {short:,} of the individuals, too short to split.")
     if fit.uncertainty:
         remarks += [*caveats.on_terms(fit, shown), *caveats.on_model(fit, shown)]
     return remarks

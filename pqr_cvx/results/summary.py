@@ -85,7 +85,7 @@ def _on_the_model(fit: PointEstimates) -> dict[str, str]:
             name = fit.sample.entity if block.name == EFFECTS else block.name
             described.append(f"{name} ({block.size:,}{how if several else ''})")
         stated["Effects"] = ", ".join(described)
-    if (fit.method.one_step or fit.penalty is not None) and fit.loss.description:
+    if fit.loss.description:
         stated["Loss"] = fit.loss.description
     if fit.method.one_step or fit.penalty is not None:
         stated["Penalty"] = "none"

@@ -152,7 +152,7 @@ def test_formulas_refuse_what_they_do_not_cover(panel):
         (pq.QuantReg("y ~ x | cost", panel, "id"), {}, "too few rows"),
         (pq.QuantReg("y ~ x", counts), {}, "so tied"),
         (pq.PanelQR("y ~ x", panel, "id", weights="w"), {"independent": True}, "one weight"),
-        (pq.Canay("y ~ x", panel, "id"), {}, "all of its steps"),
+        (pq.Canay("y ~ x", panel, "id"), {}, "all of the steps"),
     ]:
         with pytest.raises(pq.InferenceError, match=message):
             model.fit().asymptotic(**options)

@@ -184,3 +184,16 @@ def test_a_fit_without_an_r2_leaves_it_blank(panel):
     fit = pq.UnconditionalQR("y ~ x", panel, "id").fit()
     assert np.isnan(fit.pseudo_r2).all()
     assert "nan" not in pq.table([fit, pq.PanelLS("y ~ x", panel, "id").fit()]).to_text().lower()
+
+
+def test_a_table_tells_apart_fits_that_differ_only_in_method():
+    data = pq.simulate.Design(n=12, T=6).draw(0).query("id > 0 or t < 3")
+    expectile = pq.PanelQR("y ~ x", data, "id", "t", loss=pq.Expectile()).fit().jackknife()
+    grouped = pq.GroupedQR("y ~ x", data, "id", "t", n_groups=2, starts=1).fit()
+    table = pq.table({"A": expectile, "B": grouped})
+    rows = {row[0]: row[1:] for row in table.footer}
+    assert rows["Loss"] == ["Expectile()", ""]
+    assert rows["Jackknife"] == ["Yes", "No"]
+    assert rows["id effects"] == ["Yes", "Grouped"]
+    assert "A: the slopes leave out 1 of the individuals, too short to split." in table.notes
+    assert "Expectile()" in str(expectile)
