@@ -146,6 +146,10 @@ class Estimator(Method):
         if held not in self._checked or blocks.PARAMS in held:
             self._checked[held] = terms.identified(self.sample, program, self._drop, self._remedy)
         sample, centred = self._checked[held]
+        if held:
+            terms.refuse_unheld(
+                replace(self.program(sample.panel), penalty=program.penalty), centred
+            )
         return self.but(sample=sample, centred=centred, penalty=penalty, solver=solver, _checked={})
 
 

@@ -10,6 +10,7 @@ from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError
+from pqr_cvx.fitting.unheld import unheld_terms
 from pqr_cvx.model import identification, rank
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.program import Program
@@ -61,6 +62,15 @@ def identified(
     if bases := _bases(panel, common):
         smaller = smaller.measured_from(bases)
     return smaller, tuple(smaller.panel.terms.index(panel.terms[j]) for j in sorted(centred))
+
+
+def refuse_unheld(program: Program, centred: tuple[int, ...]) -> None:
+    """Refuse the terms that penalized effects absorb in a way that the penalty ignores."""
+    if unheld := [program.panel.terms[j] for j in unheld_terms(program) if j not in centred]:
+        raise DataError(
+            f"The effects absorb {listing(unheld)}, and the penalty does not mind which of them "
+            "takes it. Remove what is absorbed, or add a penalty on the effects' size, such as L2."
+        )
 
 
 def _bases(panel: Panel, common: Relations) -> dict[str, list[str]]:

@@ -28,7 +28,9 @@ def minimise(
     alone = identification.seen_once(program)
     informative = with_centring(identification.without_rows(program, alone), centred)
     solution = solve(informative, solver, start and start.solution)
-    values = identification.normalised(informative, solution.values, solution.level_free)
+    values = identification.normalised(
+        informative, solution.values, solution.level_free, solution.level_shared
+    )
     variables = _following(solution, values)
     values[PARAMS] = exact_zeros(program.panel, values[PARAMS], solution.tolerance)
     identification.fit_rows(program, values, alone)

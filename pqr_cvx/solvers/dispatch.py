@@ -11,7 +11,7 @@ from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.model.penalties.base import alike
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import attempts
-from pqr_cvx.solvers.levels import free_shifts
+from pqr_cvx.solvers.levels import free_shifts, unnoticed
 from pqr_cvx.solvers.problem import Problem
 from pqr_cvx.solvers.scaling import Scaled, typical_weight
 from pqr_cvx.solvers.shares import Reach, Shares
@@ -37,6 +37,7 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
         scaled, objective = prepared.scaled, certificate.objective
         # Zero is a millionth of y's scale, and less where the fit leaves next to none of it.
         left = (abs(objective) / len(problem.y)) ** (1 / scaled.degree)
+        level_free, level_shared = _level_free(program, prepared)
         return Solution(
             program=program,
             values=scaled.values(program, answer.z),
@@ -46,7 +47,8 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
             gap=certificate.gap,
             scale=scaled.scale,
             tolerance=scaled.scale * min(max(1e-4 * left, 1e-10), 1e-6),
-            level_free=_level_free(program, prepared),
+            level_free=level_free,
+            level_shared=level_shared,
             prepared=prepared,
             problem=problem,
             answer=answer,
@@ -59,6 +61,11 @@ def reach(program: Program, block: str) -> Reach:
     found = program.block(block)
     summands = _prepared(program, None).compiled.summands
     return summands.reach(program.layout.slices[found.name], found.size)
+
+
+def costless(program: Program, moves: Array) -> Array:
+    """Which combinations of these orthonormal moves, laid out as its blocks, a penalty ignores."""
+    return unnoticed(_prepared(program, None).compiled, moves)
 
 
 def _prepared(program: Program, start: Solution | None) -> Prepared:
@@ -120,13 +127,20 @@ def _variables(prepared: Prepared, z: Array) -> dict[str, Array]:
     return _named(prepared, z * terms.sizes * (scaled.scale / terms.unit))
 
 
-def _level_free(program: Program, prepared: Prepared) -> dict[str, dict[str, Array]]:
-    even, free = all(shares is None for _, shares in program.factored), {}
+def _level_free(
+    program: Program, prepared: Prepared
+) -> tuple[dict[str, dict[str, Array]], set[str]]:
+    even, K = all(shares is None for _, shares in program.factored), len(program.loss.weights)
+    free, shared = {}, set()
     for block in program.effect_blocks:
         shifts = free_shifts(program, prepared.compiled, block, even)
-        if shifts is not None:
-            free[block.name] = _named(prepared, shifts[:, 0] if block.shared else shifts)
-    return free
+        if shifts is None:
+            continue
+        if not block.shared and shifts.shape[1] < K:
+            shared.add(block.name)
+            shifts = np.tile(shifts / K, K)
+        free[block.name] = _named(prepared, shifts[:, 0] if block.shared else shifts)
+    return free, shared
 
 
 def _named(prepared: Prepared, x: Array) -> dict[str, Any]:

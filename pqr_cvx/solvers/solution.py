@@ -28,7 +28,8 @@ class Solution:
 
     ``level_free`` has each block to which a constant can be added, and taken from its anchor, at no
     cost. It maps to each named variable's move for a constant of one. If the block is not shared,
-    there is a constant for each quantile, and the move has a last axis for them.
+    there is a constant for each quantile, and the move has a last axis for them. For those
+    in ``level_shared``, the quantiles' constants must be equal.
     """
 
     program: Program
@@ -40,6 +41,7 @@ class Solution:
     scale: float  # the typical deviation of y from its median
     tolerance: float  # the one rule for zero: effects, residuals and differences below this
     level_free: dict[str, dict[str, Array]]
+    level_shared: set[str]
     prepared: Prepared = field(repr=False)
     problem: Problem = field(repr=False)
     answer: Answer = field(repr=False)

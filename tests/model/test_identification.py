@@ -252,3 +252,56 @@ def test_normalising_keeps_the_fit_and_drops_what_a_dense_rank_would(seed):
     scaled = data[terms] / data[terms].abs().max()
     gained = np.linalg.matrix_rank(np.c_[dummies, scaled]) - np.linalg.matrix_rank(dummies)
     assert len(fit.params) - 1 == gained
+
+
+class ToGroupMeans(pq.Penalty):
+    def expression(self, effects, panel):
+        return cp.sum_squares(effects - cp.Variable(2)[panel.per_entity("half")])
+
+
+def bends(a):
+    return cp.norm1(cp.diff(a, 2))
+
+
+def small_panel():
+    data = pq.simulate.Design(n=12, T=6, invariant=True).draw(0)
+    return data.assign(half=data.id % 2, year=data.t + 2000, age=data.t + data.z)
+
+
+@pytest.mark.parametrize(
+    ("right", "penalty", "unheld"),
+    [
+        ("year + I(year**2) | year", pq.Custom(bends, on="year"), "year"),
+        ("age | year", pq.Custom(bends, on="year"), "age"),
+        ("z + half", ToGroupMeans(), "half"),
+        ("half + z", pq.Fused(edges=[(i, i + 2) for i in range(10)]), "half"),
+    ],
+)
+def test_a_term_that_the_penalty_does_not_hold_is_refused(right, penalty, unheld):
+    model = pq.PanelQR(f"y ~ x + {right}", small_panel(), "id")
+    with pytest.raises(pq.DataError, match=f"effects absorb {unheld}, and the penalty"):
+        model.fit(penalty)
+    assert unheld in model.fit(penalty + pq.L2(0.1, on=penalty.on)).rests_on_penalty
+
+
+@pytest.mark.parametrize(
+    ("right", "penalty"),
+    [
+        ("I(year**2) | year", pq.Custom(bends, on="year")),
+        ("year + I(year**2) | year", pq.Fused(on="year")),
+        ("I(z * 1e9)", ToGroupMeans()),
+        ("z + half", pq.Custom(lambda a: cp.max(a) - cp.min(a))),
+        ("z + half", pq.GroupLasso(groups="half")),
+    ],
+)
+def test_a_term_that_the_penalty_holds_is_estimated(right, penalty):
+    fit = pq.PanelQR(f"y ~ x + {right}", small_panel(), "id", quantiles=TAILS).fit(penalty)
+    assert fit.rests_on_penalty
+
+
+@pytest.mark.parametrize("solver", ["structured", "clarabel"])
+def test_a_level_that_is_open_only_for_all_quantiles_together_is_centred(solver):
+    around = pq.Custom(lambda a: cp.sum_squares(a - cp.Variable(name="centre")), on="t")
+    fit = pq.PanelQR("y ~ x | id + t", small_panel(), quantiles=TAILS).fit(around, solver=solver)
+    assert fit.blocks["t"].to_numpy().mean() == pytest.approx(0, abs=1e-9)
+    assert fit.blocks["centre"] == pytest.approx(0, abs=1e-5)
