@@ -1,6 +1,6 @@
 """Plots from plain frames. Each draws on the axes given, or on new ones, and returns them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,8 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000", "#5
 DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
 MARKERS = "os^DvP<>X"
 MOST_LINES = 1000  # more effects than this are thinned to evenly spaced ranks
+MOST_LEVELS = 30  # that can be labelled one by one
+MOST_TICKS = 12
 
 
 def text(label: object) -> str:
@@ -52,7 +54,9 @@ def lambda_axis(ax: "Axes", lams: Any) -> None:
         if lams[0] > 0:
             ax.set_xscale("log")
         else:
-            ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(positive[0])), linscale=0.3)
+            least = 10 ** np.floor(np.log10(positive[0]))
+            room = max(0.3, np.log10(positive[-1] / least) / 10)  # so that 0's label stands clear
+            ax.set_xscale("symlog", linthresh=least, linscale=room)
             ax.set_xlim(0, positive[-1] * 1.1)
 
 
@@ -125,6 +129,17 @@ def effect_paths(lams: Any, effects: Any, ax: "Axes | None", groups: Any = None)
     return ax
 
 
+def named_paths(lams: Any, values: Any, names: Sequence[str], ax: "Axes | None") -> "Axes":
+    """A colour for each name, and a line for each quantile. ``values`` is λ by name by quantile."""
+    ax, order = axes(ax, "λ", "Slope"), np.argsort(lams)
+    for k, name in enumerate(names):
+        first, *_ = ax.plot(lams[order], values[order, k], **style(k))
+        first.set_label(text(name))
+    legend(ax)
+    lambda_axis(ax, lams)
+    return ax
+
+
 def criterion(curve: pd.Series, chosen: float, label: str, ax: "Axes | None") -> "Axes":
     ax, curve = axes(ax, "λ", label), curve.sort_index()
     ax.plot(curve.index, curve.to_numpy(), marker="o", markersize=3, **style(0))
@@ -136,6 +151,25 @@ def criterion(curve: pd.Series, chosen: float, label: str, ax: "Axes | None") ->
 def mark(ax: "Axes", chosen: float, where: str = "best") -> None:
     ax.axvline(chosen, color="0.3", linestyle=":", label=f"chosen λ = {chosen:.3g}")
     legend(ax, where)
+
+
+def by_level(effects: pd.DataFrame, name: str, ax: "Axes | None") -> "Axes":
+    """Each level's effect above its label. Numbers and dates have an order, and are joined."""
+    ax, levels = axes(ax, name, f"Effect of {name}"), effects.index
+    ordered = levels.dtype.kind in "iufM"
+    at = levels if ordered else np.arange(len(levels))
+    for k, tau in enumerate(effects):
+        look = style(k) if ordered else style(k) | {"linestyle": "none"}
+        label = column_name(tau) if effects.shape[1] > 1 else None
+        ax.plot(at, effects[tau].to_numpy(), marker=marker(k), markersize=4, label=label, **look)
+    if not ordered or len(levels) <= MOST_TICKS:
+        every = -(-len(levels) // MOST_LEVELS)
+        parts = levels[::every].to_frame().astype(str).to_numpy()
+        labels = [text(", ".join(part)) for part in parts]
+        ax.set_xticks(at[::every], labels, rotation=90 if sum(map(len, labels)) > 50 else 0)
+    if effects.shape[1] > 1:
+        legend(ax)
+    return ax
 
 
 def histogram(effects: pd.DataFrame, bins: Any, ax: "Axes | None") -> "Axes":

@@ -209,11 +209,21 @@ class PointEstimates:
         return [term for term, rests in zip(self.panel.terms, resting, strict=True) if rests]
 
     def plot_effects(
-        self, bins: Any = 40, ax: "Axes | None" = None, *, on: str = EFFECTS
+        self, bins: Any = None, ax: "Axes | None" = None, *, on: str = EFFECTS
     ) -> "Axes":
-        """A histogram of the individual effects, or of the block named by ``on``."""
+        """A histogram of the individual effects, or of the block named by ``on``.
+
+        Without ``bins``, the periods' block, or another with few levels, is drawn level by level.
+        """
+        if isinstance(bins, str) and bins in self.blocks:
+            raise DataError(f"Name the block with on=, as in plot_effects(on={bins!r}).")
         block, values = self._block(on)
-        ax = plots.histogram(pd.DataFrame(self._labelled(block, values)), bins, ax)
+        effects = pd.DataFrame(self._labelled(block, values))
+        few = block.factor and not block.factor.nested and block.size <= plots.MOST_LEVELS
+        periods = self.panel.source.period_labels
+        if bins is None and (few or (periods is not None and block.name == periods.name)):
+            return plots.by_level(effects, block.name, ax)
+        ax = plots.histogram(effects, 40 if bins is None else bins, ax)
         return ax if block.name == EFFECTS else plots.axes(ax, f"Effect of {block.name}", "Levels")
 
 

@@ -86,6 +86,8 @@ class Path(_Fits):
         if on == SLOPES:
             skipped, label = int(first.panel.source.intercept), "Slope"
             values = [fit.estimate.params[skipped:] for fit in self]
+            if len(names := first.panel.terms[skipped:]) <= len(plots.COLOURS):
+                return plots.named_paths(self.lams, np.array(values), names, ax)
         else:
             name = first._block(on)[0].name
             label = "Individual effect" if name == EFFECTS else f"Effect of {name}"

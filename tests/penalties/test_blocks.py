@@ -32,7 +32,8 @@ def test_the_default_path_runs_from_free_values_to_none_left(panel, on, kind):
     free, last = (fit.params[1:] if on == "slopes" else fit.blocks[on] for fit in path[::24])
     assert path[0].objective == pytest.approx(model.fit().objective)
     assert np.ptp(last, axis=0).max() < 0.05 * np.ptp(free, axis=0).max()
-    assert len(path.plot_effects().collections[0].get_segments()) == free.size
+    ax = path.plot_effects()
+    assert len(ax.lines if on == "slopes" else ax.collections[0].get_segments()) == free.size
     assert model.select(penalty, lams=path.lams[::8], folds=2).lam in path.lams
 
 

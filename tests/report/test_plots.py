@@ -79,3 +79,21 @@ def test_intervals_at_one_quantile_do_not_hide_each_other(panel):
     left, right = (line.get_xdata()[0] for line in ax.lines)
     assert left < 0.5 < right
     assert ax.get_xticks().tolist() == [0.5]
+
+
+def test_a_small_block_is_drawn_level_by_level():
+    data = pq.simulate.Design(n=10, T=5).draw(0)
+    fit = pq.PanelQR("y ~ x | id + t", data, quantiles=[0.25, 0.75]).fit()
+    drawn = [line.get_ydata() for line in fit.plot_effects(on="t").lines]
+    assert_allclose(np.transpose(drawn), fit.blocks["t"])
+    assert fit.plot_effects(5, on="t").get_ylabel() == "Levels"
+    with pytest.raises(pq.DataError, match="on='t'"):
+        fit.plot_effects("t")
+
+
+def test_a_path_of_few_slopes_names_them():
+    data = pq.simulate.Design(n=10, invariant=True).draw(0)
+    path = pq.QuantReg("y ~ x + z", data).path(pq.L1(on="slopes"), [0, 1, 9])
+    ax = path.plot_effects()
+    assert [label.get_text() for label in ax.get_legend().get_texts()] == ["x", "z"]
+    assert_allclose(ax.lines[1].get_ydata(), path.coef("z")[0.5])
