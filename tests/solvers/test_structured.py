@@ -13,7 +13,15 @@ from pqr_cvx.model.piecewise import Pieces
 from pqr_cvx.solvers import structured
 from pqr_cvx.solvers.certificate import certify
 from pqr_cvx.solvers.problem import Columns, Cones, Guess, Problem, Rows, Terms
-from pqr_cvx.solvers.structured import driver, elimination, interior, parts, peeling, screening
+from pqr_cvx.solvers.structured import (
+    cores,
+    driver,
+    elimination,
+    interior,
+    limits,
+    parts,
+    screening,
+)
 
 INF = np.inf
 LOSSES = {  # each piece's knot, lo, hi and κ
@@ -166,7 +174,7 @@ def unscreened(problem, monkeypatch):
         return objective(problem)
 
 
-@pytest.mark.parametrize("way", ["quantiles first", "dense core", "sparse core"])
+@pytest.mark.parametrize("way", ["quantiles first", "dense core", "sparse core", "iterative core"])
 @pytest.mark.parametrize("seed", range(50, 60))
 def test_every_elimination_reaches_the_same_optimum(seed, way, monkeypatch):
     expected, bordered = objective(random_problem(seed, n=40, K=2, p=3)), elimination._bordered
@@ -176,8 +184,10 @@ def test_every_elimination_reaches_the_same_optimum(seed, way, monkeypatch):
         return bordered(where, tail, clique)._replace(seconds=0 if wanted else 1e9)
 
     monkeypatch.setattr(elimination, "_bordered", biased)
+    if way == "iterative core":
+        monkeypatch.setattr(cores, "choose", cores.IterativeCore)
     if way == "sparse core":
-        monkeypatch.setattr(peeling, "_core", peeling.SparseCore)
+        monkeypatch.setattr(cores, "choose", cores.SparseCore)
     assert objective(random_problem(seed, n=40, K=2, p=3)) == pytest.approx(expected, rel=1e-7)
 
 
@@ -286,7 +296,8 @@ def test_an_unbounded_problem_is_an_error():
         structured.solve(replace(problem, terms=replace(problem.terms, q=problem.terms.q + 1e3)))
 
 
-def test_a_factor_beyond_the_limit_is_refused():
-    problem = random_problem(0, n=30_000, T=4, K=1, p=2, penalty="none", further=[25_000] * 2)
+def test_a_factor_beyond_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ENTRIES", 10_000)
+    problem = random_problem(0, n=1000, T=4, K=1, p=2, penalty="none", further=[800])
     with pytest.raises(DataError, match="too large"):
         structured.solve(problem)

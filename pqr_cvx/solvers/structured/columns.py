@@ -49,7 +49,7 @@ def holdable(problem: Problem) -> Kinks | None:
 def solve(problem: Problem, guess: Guess | None, kinks: Kinks, inner: Solver) -> Answer:
     free = np.zeros(len(kinks.columns), bool)
     if guess is not None and guess.z is not None:
-        free = (np.abs(guess.z[kinks.unknowns]) > ZERO).any(axis=0)
+        free |= (np.abs(guess.z[kinks.unknowns]) > ZERO).any(axis=0)
         if guess.loss_dual is not None:
             _release(free, _strain(problem, kinks, guess.loss_dual)[1])
     free[0] |= len(free) == problem.columns[0].matrix.shape[1] and not free.any()  # never none

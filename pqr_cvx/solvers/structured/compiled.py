@@ -25,7 +25,8 @@ OPTIONS: dict[str, Any] = {
     "_nrt": False,
 }
 # Left as calls, helpers would round differently when freshly compiled and when cached.
-helper = njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)
+INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
+helper: Any = njit(**INLINED, **OPTIONS)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
-from pqr_cvx.solvers.problem import Answer, Guess, Problem, Terms
+from pqr_cvx.solvers.problem import Answer, Guess, Problem, Rows, Terms
 from pqr_cvx.solvers.structured.parts import Solver
 
 MANY = 2000
@@ -27,7 +27,7 @@ def optional(terms: Terms) -> tuple[Array, int] | None:
         return None
     held = np.zeros(len(terms.q), bool)
     held[terms.A.indices[np.repeat(inequality, np.diff(terms.A.indptr))]] = True
-    batch = PER_UNKNOWN * np.count_nonzero(held)
+    batch = PER_UNKNOWN * int(held.sum())
     return (inequality, batch) if np.count_nonzero(inequality) > 3 * batch else None
 
 
@@ -42,7 +42,7 @@ def solve(
         _add_tightest(used, terms.rows.b - terms.A @ guess.z, batch)
     while not used.all():
         rows = np.flatnonzero(used)
-        lines = terms.rows._make(line[rows] for line in terms.rows)
+        lines = Rows(*(line[rows] for line in terms.rows))
         try:
             answer = inner(
                 replace(problem, terms=replace(terms, A=terms.A[rows], rows=lines, memo={})), guess

@@ -6,9 +6,10 @@
 S is eliminated first, which leaves the dense matrix C - B' inv(S) B.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy import sparse
-from scipy.linalg import cho_solve
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.structured import dense
@@ -60,10 +61,10 @@ class Crossed:
 
     def solve(self, g: Array) -> None:
         alone = self.S.solve(g[self.head, None])[:, 0]
-        tail = cho_solve((self.root.T, False), g[self.tail] - alone @ self.B, check_finite=False)
+        tail = dense.solve(self.root, g[self.tail] - alone @ self.B)
         g[self.head], g[self.tail] = alone - self.reduced @ tail, tail
 
-    def _penalty(self, W: Array, data: Array, of: np.ufunc) -> sparse.csr_array:
+    def _penalty(self, W: Array, data: Array, of: Callable[[Array], Array]) -> sparse.csr_array:
         """P + A'WA over the penalty's rows, with the lifted ones as unknowns."""
         A, lifts, (row, column, curvature) = self.stack.A, self.stack.lifts, self.stack.P
         shape, rows = (self.size, self.size), penalty_rows(A.indptr, A.indices, data, self.size)

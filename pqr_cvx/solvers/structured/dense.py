@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import cho_solve, lapack, solve_triangular
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
@@ -11,7 +11,8 @@ from pqr_cvx.solvers.structured import matrix
 
 WIDE = 1000  # columns from which BLAS's products are about as quick as the compiled loop's
 LARGE = 128  # and from which LAPACK's factor is the quicker
-UNBROKEN = 2e10  # multiplications in one compiled call, past which Ctrl-C would wait
+UNBROKEN = 2e10  # multiplications in one call, past which Ctrl-C would wait
+STEP = 384  # columns of a large factor that are found at once
 PANEL = 2048  # observations per call to BLAS
 
 
@@ -40,7 +41,30 @@ def cholesky(build: Callable[[], Array], sizes: Array) -> Array:
     for ridge in 1e-15, 1e-13, 1e-11, 1e-8:
         lower = build()
         lower[np.diag_indices(len(lower))] += ridge * sizes
-        if lapack.dpotrf(lower.T, lower=0, clean=0, overwrite_a=1)[1] == 0:
+        if _factorise(lower):
             return lower
         del lower
     raise SolverError('The structured solver lost its accuracy. Try solver="clarabel".')
+
+
+def _factorise(lower: Array) -> bool:
+    """Factorise in place, and a large matrix in steps, between which Ctrl-C is heard."""
+    size = len(lower)
+    if size**3 / 6 < UNBROKEN:
+        return lapack.dpotrf(lower.T, lower=0, clean=0, overwrite_a=1)[1] == 0
+    for at in range(0, size, STEP):
+        own, below = slice(at, at + STEP), slice(at + STEP, size)
+        lower[at:, own] -= lower[at:, :at] @ lower[own, :at].T
+        lower[own, own], failed = lapack.dpotrf(lower[own, own], lower=1)
+        if failed:
+            return False
+        panel = lower[below, own].T
+        lower[below, own] = solve_triangular(
+            lower[own, own], panel, lower=True, check_finite=False
+        ).T
+    return True
+
+
+def solve(lower: Array, g: Array) -> Array:
+    """inv(L L') g, for the factor that ``cholesky`` returns."""
+    return cho_solve((lower.T, False), g, check_finite=False)

@@ -23,7 +23,7 @@ from pqr_cvx.solvers.structured.margins import Margins
 from pqr_cvx.solvers.structured.screening import Start
 from pqr_cvx.solvers.structured.stack import Stack
 
-FEW_ROWS = 8000  # of the loss. So few are solved sooner than screened.
+FEW_ROWS = 8000  # of the loss. So few are solved sooner than screened, and twice as many unguessed.
 
 
 def solve(problem: Problem, guess: Guess | None) -> Answer:
@@ -56,7 +56,7 @@ def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
     used = None if problem.weights.all() else np.flatnonzero(problem.weights)
     rows, fitted = _stacked(problem, whole, plan, used)
     pieces = problem.pieces
-    if rows.losses < FEW_ROWS or not np.isfinite(pieces.hi - pieces.lo).all():
+    if rows.losses < FEW_ROWS * (1 if guess else 2) or not np.isfinite(pieces.hi - pieces.lo).all():
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
     margins = Margins(rows, problem.weights if used is None else problem.weights[used])
     if not fitted.gains_from_screening(rows, margins.share(screening.NEARLY)):

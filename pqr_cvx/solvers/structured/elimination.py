@@ -52,8 +52,9 @@ class Plan(NamedTuple):
 
     def gains_from_screening(self, stack: Stack, share: float) -> bool:
         """Whether keeping this share of the loss's rows would save a good part of each step."""
-        on_rows = _row_seconds(stack)
-        return share < 0.4 and on_rows > self.seconds / 2
+        if not self.envelope:  # a crossed level with few rows can move far beyond its margin
+            return share < 0.2
+        return share < 0.4 and _row_seconds(stack) > self.seconds / 2
 
     def _unstarted(self, stack: Stack) -> Path:
         system = Bordered(stack, self.envelope) if self.envelope else Crossed(stack)
@@ -97,7 +98,7 @@ def _cheapest(problem: Problem, entity: Columns | None, dense_columns: int) -> P
         plans.append(_bordered(where, tail=shared, clique=quantile))
     border, rest = K * dense_columns, others.sum() - K * dense_columns
     seconds = 2e-3 + 5e-8 * K * len(problem.y) * len(problem.columns) + 1e-7 * len(where.indices)
-    seconds += (len(quantile) * border**2 + (border**3 + rest**3) / 6) / DENSE_RATE
+    seconds += (len(quantile) * border**2 + (border**3 + min(rest, 2000) ** 3) / 6) / DENSE_RATE
     head = np.ones(len(quantile), bool)
     head[: K * problem.columns[0].matrix.shape[1]] = False
     plans.append(Plan(_lifts(where, _links(where, head)), None, min(seconds, 1e6)))

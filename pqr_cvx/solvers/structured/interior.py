@@ -49,7 +49,7 @@ class Path:
         (lifted,) = (stack.lifts >= 0).nonzero()
         self.lifted, self.lifts = stack.losses + lifted, stack.lifts[lifted]
         # A quadratic term ties the primal and dual steps.
-        self.together = len(stack.P[2]) > 0 or np.count_nonzero(stack.rows[rows.KAPPA]) > 0
+        self.together = bool(len(stack.P[2]) or np.count_nonzero(stack.rows[rows.KAPPA]))
         self.correctors = 0 if self.cones else correctors
         self.gap, self.steps = float(self.pairs), 0
 
@@ -112,10 +112,9 @@ class Path:
         system, stack = self.system, self.stack
         if self.cones or self.correctors or len(self.lifted) or len(stack.P[2]):
             return False
-        is_small = (
-            stack.height < QUICK and isinstance(system, Bordered) and len(system.L) < 10 * QUICK
-        )
-        return is_small and len(system.corner) < dense.LARGE
+        if not isinstance(system, Bordered) or len(system.corner) >= dense.LARGE:
+            return False
+        return stack.height < QUICK and len(system.L) < 10 * QUICK
 
     def _state(self) -> loop.State:
         system, stack = self.system, self.stack

@@ -70,11 +70,10 @@ def floor(mu: float) -> float:
     return SOFTNESS * (2 * mu if mu < 5e-3 else 1e-2)
 
 
-@intrinsic
-def _call(typing: Any, address: Any, example: Any, arguments: Any) -> Any:
+def _typed_call(typing: Any, address: Any, example: Any, arguments: Any) -> Any:
     """Call the kernel at this address, which returns something like the example."""
     for kind in arguments:  # nothing else checks them, so refuse what a kernel would misread
-        for part in kind if isinstance(kind, types.BaseTuple) else [kind]:
+        for part in getattr(kind, "types", [kind]):
             if isinstance(part, types.Array) and (part.layout, part.dtype.bitwidth) != ("C", 64):
                 return None
 
@@ -86,6 +85,9 @@ def _call(typing: Any, address: Any, example: Any, arguments: Any) -> Any:
         return context.call_conv.call_function(builder, function, example, kinds, given)[1]
 
     return example(address, example, arguments), generate
+
+
+_call: Any = intrinsic(_typed_call)
 
 
 @helper
@@ -157,7 +159,7 @@ def _addresses(layers: bool, penalty: bool) -> Array:
     A = types.NamedTuple(
         [grid, table, grid, grid, grid, grid, table, grid, ints, ints, vector], Matrix
     )
-    signatures = {
+    signatures: dict[int, tuple[Any, ...]] = {
         GRAM: (matrix.gram, table, grid, vector, cube),
         DENSE: (matrix.add_dense, A, vector, cube, ints, ints, vector),
         ELIMINATE: (skyline.eliminate, vector, grid, table, count, count),

@@ -7,6 +7,8 @@ d to g - W e, where e is the row's part of A dz.
 The state x has a line for each quantity named below, and a column for each row.
 """
 
+from typing import Any
+
 import numpy as np
 
 from pqr_cvx.arrays import Array
@@ -34,7 +36,7 @@ def _min(a: float, b: float) -> float:
 
 
 @helper
-def _raised(bits: int, a: float, b: float) -> int:
+def _raised(bits: int, a: float, b: float) -> Any:
     """A running maximum, kept as a float's bits: they sort alike, and only integers vectorise."""
     other = np.float64(_max(a, b)).view(np.int64)
     return bits if bits > other else other
@@ -53,7 +55,8 @@ def _lean(lo: float, hi: float) -> float:
     steps to come back. So the side with the smaller slope gets less of the barrier.
     """
     skew = (hi + lo) / (hi - lo)
-    return 0.95 * skew * skew * skew if (lo < 0) & (hi > 0) & (hi - lo < INFINITE) else 0.0
+    beyond = skew - _min(_max(skew, -0.5), 0.5)  # nothing between the quartiles
+    return 1.85 * beyond if (lo < 0) & (hi > 0) & (hi - lo < INFINITE) else 0.0
 
 
 @kernel
@@ -80,7 +83,7 @@ def start(x: Array, rows: Array, price: float, warm: bool) -> float:
         if rows[KAPPA, j] == 0 or rows[LO, j] > -INFINITE or rows[HI, j] < INFINITE:
             total += abs(x[R, j]) * _min(rows[HI, j] - rows[LO, j], 1.0)
             count += 1
-    mu = (0.15 * total + 1e-14) / _max(count, 1.0)
+    mu = ((0.15 if warm else 0.25) * total + 1e-14) / _max(count, 1.0)
     for j in range(rows.shape[1]):
         r, kappa = x[R, j], rows[KAPPA, j]
         lo, hi = _max(rows[LO, j], -INFINITE), _min(rows[HI, j], INFINITE)

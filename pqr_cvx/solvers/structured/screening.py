@@ -24,7 +24,7 @@ NEARLY = 2.0  # from a rough optimum of this very problem
 
 ROUGH = 0.5  # a rough optimum's gap for each unit of weight, in standard errors
 FEW = 0.35  # the largest share of rows that is worth solving exactly without a rough stage first
-PATIENCE = 50  # steps on a screened problem
+PATIENCE = 35  # steps on a screened problem
 STRAYED = 10.0  # a move in z that suggests a direction which no kept row resists
 
 

@@ -62,8 +62,8 @@ def solve(L: Array, envelope: Array, diagonal: Array, order: Array, g: Array) ->
     for i in range(len(order)):
         x[i] *= diagonal[INVERSE, i]
     for back in range(len(order)):
-        i = uint64(len(order) - 1 - back)
-        row, value = uint64(base[i]), x[i]
-        g[uint64(order[i])] = value
-        for j in range(uint64(first[i]), i):
+        last = uint64(len(order) - 1 - back)
+        row, value = uint64(base[last]), x[last]
+        g[uint64(order[last])] = value
+        for j in range(uint64(first[last]), last):
             x[j] -= L[row + j] * value
