@@ -178,7 +178,7 @@ class ConeRows:
         return gap
 
     def reach(self) -> tuple[float, float, float, float]:
-        self.x[E] = self.shared[rows.E]
+        self.x[G], self.x[E] = self.shared[rows.G], self.shared[rows.E]
         return reach(self.x, self.bounds)
 
     def correct(self, mu: float) -> None:

@@ -16,7 +16,7 @@ MAX_ITERATIONS = 200
 QUICK = 50_000  # rows up to which a step takes no more than a few milliseconds
 CONE_DAMPING = 0.99
 GAP = 5e-10  # the duality gap to stop at, relative to the objective
-FEASIBLE = 1e-8  # the dual residual that goes with it, relative to each column's size
+FEASIBLE = 5e-8  # the dual residual that goes with it, relative to each column's size
 ROUNDING = 1e-15  # what floating point leaves in a residual, relative to the largest unknown
 
 
@@ -216,6 +216,9 @@ class Path:
         matrix.multiply(A, step, self.e)
         if len(lifted):
             self.g[lifted], self.e[lifted] = g, (step[self.lifts] + wanted) / W
+            # A cone's extra rows have no residual to follow, so their step in d is kept unrounded.
+            extra = lifted >= self.count + len(self.stack.cones[0])
+            self.g[lifted[extra]], self.e[lifted[extra]] = -step[self.lifts[extra]], 0.0
 
     def _reach(self) -> tuple[float, float]:
         """Solve for the corrector's direction. Returns the primal and dual lengths to take."""
