@@ -31,10 +31,19 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def share(name: str, value: float) -> float:
+def level(value: float) -> float:
+    """A confidence level. A small one is a slip, since other libraries ask for one less this."""
     if not isinstance(value, Real) or not 0 < value < 1:
-        raise DataError(f"{name} must lie strictly between 0 and 1, such as 0.95, not {value!r}.")
+        raise DataError(f"level must lie strictly between 0 and 1, such as 0.95, not {value!r}.")
+    if value <= 0.1:
+        raise DataError(f"level is the coverage, so write {1 - value:g} and not {value:g}.")
     return value
+
+
+def switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise DataError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def bandwidth(value: float | None) -> float | None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
+from numbers import Integral
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -16,6 +17,8 @@ from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import get_active_backend
 from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
+
+from pqr_cvx.errors import DataError
 
 T = TypeVar("T")
 ROUND = 4  # items for each worker at a time, on a backend that returns only whole lists
@@ -60,6 +63,8 @@ def run(
 
     Threads suit the structured solver, which releases the interpreter, and start at once.
     """
+    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
+        raise DataError(f"n_jobs is a number of workers, or -1 for every core, not {n_jobs!r}.")
     backend, configured = get_active_backend()
     if n_jobs is None:  # joblib forgets a configured n_jobs when threads are preferred
         n_jobs = configured

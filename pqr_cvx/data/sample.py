@@ -126,7 +126,7 @@ def build(
     if not isinstance(formula, str):
         raise DataError('The formula comes first, as text: ("y ~ x", data, ...).')
     frame, context = Frame(data), dict(context or {})
-    parsed, entity = _individuals(parse(formula), frame, entity, effects)
+    parsed, entity = _individuals(parse(formula), frame, entity, time, effects)
     if entity is None and (effects or correlated):
         raise DataError("Name the column that identifies individuals with entity=.")
     reading = read(parsed, frame, entity=entity, time=time, weights=weights, context=context)
@@ -181,13 +181,16 @@ def build(
 
 
 def _individuals(
-    formula: Formula, frame: Frame, entity: Hashable | None, effects: bool
+    formula: Formula, frame: Frame, entity: Hashable | None, time: Hashable | None, effects: bool
 ) -> tuple[Formula, Hashable | None]:
     """The formula without the individuals' own term after the bar, and their column."""
-    if entity is None and effects and formula.bars:
-        entity = formula.bars[0].groups[0]
-    if not isinstance(entity, str | None):
-        column(frame, entity)  # refuses what is no name at all
+    for name in (entity, time):
+        if not isinstance(name, str | None):
+            column(frame, name)  # refuses what is no name at all
+    if entity is None and effects:
+        entity = next((g for bar in formula.bars for g in bar.groups if g != time), None)
+    if entity is not None and entity == time:
+        raise DataError(f"entity= and time= both name {time}. The first names the individuals.")
     bars = tuple(bar for bar in formula.bars if bar.groups != (entity,) or bar.slope)
     if len(bars) < len(formula.bars) and not effects:
         raise DataError(

@@ -59,6 +59,7 @@ class Estimator(Method):
         drop_absorbed: bool = False,
         context: Mapping[str, Any] | None = None,
     ) -> None:
+        drop_absorbed = arguments.switch("drop_absorbed", drop_absorbed)
         self.name = getattr(self, "name", type(self).__name__)
         self.loss = _bound(Check() if loss is None else loss, quantiles, quantile_weights)
         pooled = (effects if isinstance(effects, str) else self.effects) == "none"
@@ -159,7 +160,11 @@ def _bound(loss: Loss, quantiles: Any, weights: Any) -> Loss:
             f"loss must be one such as pq.Expectile() or pq.CustomLoss(function), not {loss!r}."
         )
     bound = loss.at(quantiles, weights)
-    bound.pieces  # noqa: B018  # reading it names a faulty loss now
+    if bound.pieces is not None and not bound.pieces.rises_both_ways:
+        raise PenaltyError(
+            f"The loss {loss!r} must rise for large residuals of either sign. Otherwise the fit "
+            "can move away from the data at no cost."
+        )
     return bound
 
 

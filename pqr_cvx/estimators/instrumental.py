@@ -103,7 +103,7 @@ class InstrumentalQR(SeparateQuantiles):
         individual or by ``cluster``. A row is an interval: a quantile may have several, an end
         may be infinite, and an empty set has NaN. It needs no fit, and so no solution.
         """
-        ready, size = self._ready(solver=self.solver), 1 - arguments.share("level", level)
+        ready, size = self._ready(solver=self.solver), 1 - arguments.level(level)
         panel = ready.sample.panel
         if len(panel.source.endogenous) > 1:
             raise InferenceError("A robust set is found for one endogenous term, not for two.")

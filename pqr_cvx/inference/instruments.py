@@ -20,7 +20,7 @@ from pqr_cvx.inference.mean_zero import hotelling
 TRIALS, HALVINGS = 41, 12  # of the search for a confidence set, and then for each of its ends
 
 
-class _NoInstrument(DataError, SolverError):
+class NoInstrumentError(DataError, SolverError):
     """A fault in the user's data, and in a resample a failed draw."""
 
 
@@ -52,7 +52,7 @@ class FirstStage:
         spread = self.size(self.left)
         correlations = self._slopes / np.where(spread > 0, spread, np.inf)
         if not correlations.size or np.linalg.matrix_rank(correlations, 1e-8) < len(self.at):
-            raise _NoInstrument(
+            raise NoInstrumentError(
                 f"Given the other terms and any effects, the instruments say nothing about "
                 f"{listing(self.names)}. Each endogenous term needs an instrument of its own, "
                 "which those do not absorb."

@@ -49,7 +49,7 @@ class Margins:
     def interval(self, level: float, method: str = "normal", band: int = 1) -> tuple[Array, Array]:
         """Lower and upper limits. "uniform" covers each run of ``band`` quantities at once."""
         arguments.choice("method", method, ["normal", "percentile", "uniform"])
-        tails = np.full(len(self.estimate), (1 - arguments.share("level", level)) / 2)
+        tails = np.full(len(self.estimate), (1 - arguments.level(level)) / 2)
         if method == "percentile":
             return self._percentiles(tails)
         if method == "uniform":

@@ -73,9 +73,10 @@ class Loss(ABC):
         except PqrError:
             raise
         except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            reason = " ".join(str(error).split()).rstrip(".")
             raise PenaltyError(
-                f"The loss {self!r} failed on a cvxpy vector of residuals: {error} Write it with "
-                "cvxpy's functions, such as cp.abs and cp.pos."
+                f"The loss {self!r} failed on a cvxpy vector of residuals: {reason}. Write a "
+                "function of (r, tau) from cvxpy's own, such as cp.abs and cp.pos."
             ) from error
         if not isinstance(cost, cp.Expression) or cost.shape != r.shape:
             raise PenaltyError(

@@ -25,6 +25,11 @@ class Pieces(NamedTuple):
     kappa: Array
     constant: Array
 
+    @property
+    def rises_both_ways(self) -> bool:
+        """Whether the loss ends by rising in each direction, at every quantile."""
+        return bool((self.lo.sum(axis=1) < 0).all() and (self.hi.sum(axis=1) > 0).all())
+
     def value(self, residuals: Array) -> Array:
         """The loss of residuals that are laid out by row and quantile."""
         total = self.constant + np.zeros(residuals.shape)

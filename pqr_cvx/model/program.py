@@ -3,6 +3,7 @@
 minimise  Σ_k w_k Σ_rows c ℓ_τk( y - x'β_k - Σ_b (Z_b θ_b)_k )  +  Σ_j λ_j P_j( P_j's block )
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -249,6 +250,11 @@ def _explained(part: Penalty, shape: tuple[int, ...], error: Exception) -> str:
     if isinstance(error, NameError) or not isinstance(owner, cp.Expression | None):
         known = [name for name in dir(owner) if not name.startswith("_")]
         return f"{part!r} failed: {error}.{arguments.nearest(getattr(error, 'name', ''), known)}"
+    if len(shape) == 2 and re.search("shape|dimension", str(error), re.IGNORECASE):
+        return (
+            f"{part!r} failed on a cvxpy variable of shape {shape}, which has a column for each "
+            f"quantile. Treat it as a matrix, or sum over its columns a[:, k]. ({error})"
+        )
     return (
         f"{part!r} failed on a cvxpy variable of shape {shape}. Write it with cvxpy's functions, "
         f"such as cp.abs and cp.sum, not NumPy's. ({error})"

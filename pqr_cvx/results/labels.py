@@ -21,6 +21,8 @@ def chosen(asked: Terms, fits: Iterable[PointEstimates]) -> dict[str, str]:
     known = dict.fromkeys(term for fit in fits for term in fit.panel.terms)
     if asked is None:
         return {term: term for term in known}
+    if not isinstance(asked, Iterable):
+        raise DataError("terms names coefficients. Several fits go together, in a list or a dict.")
     names, labels = list(known), {}
     for term in [asked] if isinstance(asked, str) else asked:
         found = [term] if term in known else _coefficients(term, names, fits)

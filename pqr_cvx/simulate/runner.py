@@ -81,6 +81,8 @@ def _designs(designs: Any) -> dict[str, Generator]:
     named = arguments.by_name(designs) if isinstance(designs, Mapping) else {"design": designs}
     if not named or not all(hasattr(d, "draw") and hasattr(d, "truth") for d in named.values()):
         raise DataError("designs must be a Design, or a dict of them by name.")
+    if classes := [design for design in named.values() if isinstance(design, type)]:
+        raise DataError(f"Write {classes[0].__name__}(), with the brackets, to make a design.")
     return named
 
 

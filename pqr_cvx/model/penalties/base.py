@@ -78,6 +78,10 @@ class Penalty(ABC):
             return NotImplemented
         return Sum(terms=self.parts + other.parts)
 
+    def __radd__(self, zero: int) -> Self:
+        """So that the built-in ``sum`` adds penalties."""
+        return self if zero == 0 else NotImplemented
+
     def __mul__(self, factor: float) -> Self:
         return with_lam(self, self.lam * factor)
 
