@@ -59,7 +59,7 @@ def _fit_all(study: Study, quantiles: list[float], reps: int) -> dict[str, tuple
     sample = (WITHIN_FORMULA, pq.datasets.wagepan(), "nr", "year")
     model = pq.PanelQR(*sample, quantiles=quantiles)
     workers: dict[str, Any] = {"seed": study.seed, "n_jobs": study.n_jobs}
-    lams = 2.0 ** np.arange(-4, 3, 2 if study.quick else 0.5)
+    lams = [0, *2.0 ** np.arange(-4, 3, 2 if study.quick else 0.5)]
     lasso, ridge = (model.select(p, "cv", lams=lams, **workers) for p in (pq.L1(), pq.L2()))
     grouped = pq.GroupedQR(*sample, quantiles=quantiles).fit()
     return {

@@ -140,7 +140,7 @@ def _choices(study: Study, model: pq.PanelQR) -> pd.DataFrame:
     rows = []
     for rule in ("lamarche", "cv", "bic"):
         # Lamarche's rule is a formula, with no grid to thin.
-        lams = 2.0 ** np.arange(-3, 3) if study.quick and rule != "lamarche" else None
+        lams = [0, *2.0 ** np.arange(-3, 3)] if study.quick and rule != "lamarche" else None
         choice = model.select(pq.L1(), rule, lams=lams, seed=study.seed, n_jobs=study.n_jobs)
         union = choice.fit.params.loc["union"]
         rows.append([rule, choice.lam, 2 * choice.lam, choice.fit.zero_effects, *union])

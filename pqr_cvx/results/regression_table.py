@@ -10,7 +10,7 @@ from pqr_cvx.inference.jackknife import Jackknife, too_short
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.report import plots, tables
 from pqr_cvx.report.tables import Row
-from pqr_cvx.results import caveats, labels
+from pqr_cvx.results import biases, caveats, labels
 from pqr_cvx.results.result import Result
 
 Key = tuple[str, Any]  # a column: a fit's name, and a quantile
@@ -190,6 +190,7 @@ def _remarks(fit: Result, shown: Mapping[str, str]) -> list[str]:
             remarks.append(f"{kind}: {listing(listed)}.")
     if isinstance(fit.method, Jackknife) and (short := too_short(fit.panel)):
         remarks.append(f"the slopes leave out {short:,} of the individuals, too short to split.")
+    remarks += [*biases.lagged_outcome(fit), *biases.spread(fit, only_if_found=True)]
     if fit.uncertainty:
         remarks += [*caveats.on_terms(fit, shown), *caveats.on_model(fit, shown)]
     return remarks

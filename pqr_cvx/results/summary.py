@@ -3,12 +3,10 @@
 import numpy as np
 
 from pqr_cvx.arguments import listing
-from pqr_cvx.errors import InferenceError
-from pqr_cvx.inference import shared_effects
-from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.model import identification
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.report import tables
+from pqr_cvx.results import biases
 from pqr_cvx.results.column import Column
 from pqr_cvx.results.point import PointEstimates
 
@@ -111,24 +109,13 @@ def _on_zeros(fit: PointEstimates) -> dict[str, str]:
 
 def notes(fit: PointEstimates) -> list[str]:
     own = fit.method.notes(fit.panel, fit.estimate)
-    return [*_on_terms(fit), *_on_quantiles(fit), *_on_shared_effects(fit), *own]
-
-
-def _on_shared_effects(fit: PointEstimates) -> list[str]:
-    if not (fit.method.shares_effects and fit._predicts):
-        return []
-    premise = "Shared effects assume that individuals differ in level, not in spread."
-    try:
-        moments = shared_effects.moments(fit.panel, fit.estimate, fit.sample.lagged_outcome)
-    except InferenceError as reason:
-        return [f"{premise} That was not checked. {reason}"]
-    if suspects := moments.suspects():
-        return [
-            f"{premise} Here their spread follows their mean of {listing(suspects)}, which biases "
-            'the outer quantiles. Use LocationScale, or PanelQR with effects="by_quantile" or '
-            "correlated=True."
-        ]
-    return [f"{premise} No spread was found to follow a regressor's mean."]
+    return [
+        *_on_terms(fit),
+        *_on_quantiles(fit),
+        *biases.lagged_outcome(fit),
+        *biases.spread(fit),
+        *own,
+    ]
 
 
 def _on_terms(fit: PointEstimates) -> list[str]:
@@ -140,24 +127,19 @@ def _on_terms(fit: PointEstimates) -> list[str]:
         lines.append(f"Not identified: {listing(terms[arbitrary])}.")
     if dropped := (*fit.sample.constant_terms, *fit.sample.dropped_terms):
         lines.append(f"Dropped as absorbed or collinear: {listing(dropped, 50)}.")
-    if fit.method.centred:
+    if centred := list(fit.method.centred):
         lines.append(
             "The effects absorb the common level of these terms, so their coefficients are "
-            f"differences from their mean over the quantiles: {listing(terms[[*fit.method.centred]])}."
+            f"differences from their mean over the quantiles: {listing(terms[centred])}."
         )
-    if fit.estimate.solution and (several := fit.estimate.solution.not_unique() & ~arbitrary).any():
-        lines.append(f"Not unique, as other values fit equally well: {listing(terms[several])}.")
-    free_effects = EFFECTS in (block.name for block in fit._model.free)
-    instrumented = terms[list(fit.panel.source.endogenous)]
-    lagged = [term for term in fit.sample.lagged_outcome if term not in instrumented]
-    if lagged and free_effects:
-        remedy = "Use .jackknife(), or InstrumentalQR with a lagged regressor."
-        if isinstance(fit.method, Jackknife):
-            remedy = "The jackknife removes that only if both halves have the same dynamics."
-        lines.append(
-            f"With free effects, a lagged outcome ({listing(lagged)}) is biased by order 1/T. "
-            + remedy
-        )
+    if fit.estimate.solution:
+        several = fit.estimate.solution.not_unique() & ~arbitrary
+        # Beside effects, the intercept's level is a convention in any case.
+        several[0] &= not fit._model.effect_blocks
+        if several.any():
+            lines.append(
+                f"Not unique, as other values fit equally well: {listing(terms[several])}."
+            )
     return lines
 
 
@@ -175,6 +157,6 @@ def _on_quantiles(fit: PointEstimates) -> list[str]:
         if len(extreme := taus[T * tails < 1 - 1e-9]):
             lines.append(
                 f"τ = {listing(f'{tau:g}' for tau in extreme)} is too extreme for T = {T:g}: each "
-                f"effect sits on its individual's last row, so any τ beyond 1/T gives much this fit."
+                "effect sits on its individual's outermost row, so any τ past 1/T fits alike."
             )
     return lines

@@ -131,7 +131,9 @@ class _Study:
 
 def _attempt(estimator: Function, data: pd.DataFrame, design: Generator) -> Outcome:
     try:
-        with parallel.interruptible():
+        with parallel.interruptible(), warnings.catch_warnings():
+            # A study scores how often that happens, in place of a warning for each replication.
+            warnings.filterwarnings("ignore", "The choice is at the edge", PqrWarning)
             if isinstance(estimator, koenker.Regression):
                 estimator = estimator.on(list(design.truth(0.5)))
             # Each gets a copy, so that none can change what the next one sees.

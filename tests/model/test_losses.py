@@ -49,7 +49,7 @@ def test_the_structured_solver_and_clarabel_reach_the_declared_optimum(panel, lo
 def test_a_loss_gets_paths_selection_errors_and_a_summary(panel, loss):
     own = model(panel, loss)
     assert own.path(pq.L1(), lams=[0, 1e3])[1].zero_effects == 24
-    fit = own.select(pq.L1(), by="cv", lams=[0.1, 0.5, 2], folds=2).fit.bootstrap(9)
+    fit = own.select(pq.L1(), by="cv", lams=[0, 0.5, 2, 1e3], folds=2).fit.bootstrap(9)
     assert (fit.std_errors.loc["x"] > 0.01).all()
     assert fit.pseudo_r2.between(0.1, 1).all()
     assert loss.description.partition("(")[0] in str(fit.summary())

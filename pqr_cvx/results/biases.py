@@ -1,0 +1,41 @@
+"""What a summary and a table say, unasked, of biases that the model's effects can cause."""
+
+from pqr_cvx.arguments import listing
+from pqr_cvx.errors import InferenceError
+from pqr_cvx.inference import shared_effects
+from pqr_cvx.inference.jackknife import Jackknife
+from pqr_cvx.model.blocks import EFFECTS
+from pqr_cvx.results.point import PointEstimates
+
+PREMISE = "Shared effects assume that individuals differ in level, not in spread."
+
+
+def spread(fit: PointEstimates, only_if_found: bool = False) -> list[str]:
+    """Whether individuals' spreads follow a regressor, where the quantiles share the effects."""
+    if not (fit.method.shares_effects and fit._predicts):
+        return []
+    try:
+        moments = shared_effects.moments(fit.panel, fit.estimate, fit.sample.lagged_outcome)
+    except InferenceError as reason:
+        return [] if only_if_found else [f"{PREMISE} That was not checked. {reason}"]
+    if suspects := moments.suspects():
+        return [
+            f"{PREMISE} Here their spread follows their mean of {listing(suspects)}, which biases "
+            'the outer quantiles. Use LocationScale, or PanelQR with effects="by_quantile" or '
+            "correlated=True."
+        ]
+    return [] if only_if_found else [f"{PREMISE} No spread was found to follow a regressor's mean."]
+
+
+def lagged_outcome(fit: PointEstimates) -> list[str]:
+    """The bias of order 1/T in a lagged outcome that is not instrumented."""
+    instrumented = [fit.panel.terms[j] for j in fit.panel.source.endogenous]
+    lagged = [term for term in fit.sample.lagged_outcome if term not in instrumented]
+    if not lagged or EFFECTS not in (block.name for block in fit._model.free):
+        return []
+    remedy = "Use .jackknife(), or InstrumentalQR with a lagged regressor."
+    if isinstance(fit.method, Jackknife):
+        remedy = "The jackknife removes that only if both halves have the same dynamics."
+    return [
+        f"With free effects, a lagged outcome ({listing(lagged)}) is biased by order 1/T. {remedy}"
+    ]
