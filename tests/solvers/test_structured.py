@@ -198,13 +198,13 @@ def test_large_crossed_blocks_are_peeled(paths):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_compiled_loop_takes_the_same_steps(seed, paths, monkeypatch):
+def test_the_compiled_loop_gives_the_same_bits(seed, paths, monkeypatch):
     problem = random_problem(seed, p=3, loss="check", penalty="lasso")
+    monkeypatch.setattr(interior, "WARM_UP", 0)
     compiled = structured.solve(problem)
     assert paths[0].is_plain()
     monkeypatch.setattr(interior, "QUICK", 0)
-    assert structured.solve(problem).z == pytest.approx(compiled.z, abs=1e-4)
-    assert paths[0].steps == paths[1].steps
+    assert all(map(np.array_equal, structured.solve(problem), compiled))
 
 
 def test_a_quadratic_problem_takes_no_steps_beyond_its_start(paths):
@@ -223,7 +223,7 @@ def test_unknowns_that_nothing_touches_are_zero():
 @pytest.mark.parametrize("seed", range(20))
 def test_screened_rows_change_no_optimum_whatever_the_guess(seed, paths, monkeypatch):
     loss = ["check", "check", "smoothed", "dead zone"][seed % 4]
-    problem = random_problem(seed, n=120, T=60, K=2, p=3, loss=loss, further=[4][: seed % 3])
+    problem = random_problem(seed, n=120, T=120, K=2, p=3, loss=loss, further=[4][: seed % 3])
     rng, first = np.random.default_rng(seed), structured.solve(problem)
     assert paths[0].stack.losses < first.loss_dual[..., problem.weights > 0].size
     good = parts.as_guess(problem, first)

@@ -27,15 +27,20 @@ OPTIONS: dict[str, Any] = {
 # Left as calls, helpers would round differently when freshly compiled and when cached.
 INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
 helper: Any = njit(**INLINED, **OPTIONS)
+# These round as Python does.
+strict_helper: Any = njit(**INLINED, **OPTIONS | {"fastmath": False})
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that Python calls. It runs without the interpreter's lock."""
-    dispatcher = njit(nogil=True, **OPTIONS)(function)
+    dispatcher = njit(nogil=True, **OPTIONS | options)(function)
     with suppress(RuntimeError):  # no folder is writable, so the code stays in memory
         dispatcher.enable_caching()
     dispatcher.compile = partial(_compile_aside, dispatcher)
     return dispatcher
+
+
+strict_kernel = partial(kernel, fastmath=False)
 
 
 def _compile_aside(dispatcher: Any, signature: Any) -> Any:

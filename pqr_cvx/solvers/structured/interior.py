@@ -1,5 +1,6 @@
 """Mehrotra's predictor-corrector method on a stack of rows."""
 
+import itertools
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +19,9 @@ CONE_DAMPING = 0.99
 GAP = 5e-10  # the duality gap to stop at, relative to the objective
 FEASIBLE = 5e-8  # the dual residual that goes with it, relative to each column's size
 ROUNDING = 1e-15  # what floating point leaves in a residual, relative to the largest unknown
+WARM_UP = 60  # plain steps that a process takes in Python, before it loads the compiled loop
+
+_plain_steps = itertools.count()
 
 
 class System(Protocol):
@@ -99,7 +103,7 @@ class Path:
                     raise SolverError(
                         'The structured solver did not reach an optimum. Try solver="clarabel".'
                     )
-                if self.is_plain():
+                if self.is_plain() and next(_plain_steps) >= WARM_UP:
                     target, most = max(gap, GAP * self.stack.mass), min(patience - self.steps, 20)
                     self.gap, steps = loop.run(self._state(), self.gap, target, most)
                     self.steps += steps

@@ -1,7 +1,8 @@
 """``Path.iterate`` as one compiled loop, for plain problems whose steps take microseconds.
 
 There, Python's calls would cost more than the arithmetic. The loop calls the same kernels, by
-their addresses: linking them in would compile them all again.
+their addresses: linking them in would compile them all again. It gives the same bits as Python,
+so it can wait to be compiled until a process has shown that it solves many problems.
 """
 
 from functools import cache
@@ -13,7 +14,7 @@ from numba.extending import intrinsic
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.structured import matrix, rows, skyline
-from pqr_cvx.solvers.structured.compiled import helper, kernel
+from pqr_cvx.solvers.structured.compiled import strict_helper, strict_kernel
 from pqr_cvx.solvers.structured.matrix import Matrix
 
 DAMPING = 0.9995  # the share of the way to the boundary that a step goes
@@ -50,7 +51,7 @@ class State(NamedTuple):
     together: bool
 
 
-@helper
+@strict_helper
 def lengths(primal: float, dual: float, together: bool) -> tuple[float, float]:
     """The primal and dual steps' lengths, from their inverses."""
     if together:
@@ -58,14 +59,14 @@ def lengths(primal: float, dual: float, together: bool) -> tuple[float, float]:
     return 1 / primal if primal > 1 else 1.0, 1 / dual if dual > 1 else 1.0
 
 
-@helper
+@strict_helper
 def shrink(gap: float, primal: float, dual: float, on_dual: float, on_both: float) -> float:
     """Mehrotra's factor for μ: the cube of the share of the gap that the predictor would leave."""
     left = 1 - primal + ((dual - primal) * on_dual + primal * dual * on_both) / gap
     return 0.0 if left < 0 else (1.0 if left > 1 else left * left * left)
 
 
-@helper
+@strict_helper
 def floor(mu: float) -> float:
     return SOFTNESS * (2 * mu if mu < 5e-3 else 1e-2)
 
@@ -90,7 +91,7 @@ def _typed_call(typing: Any, address: Any, example: Any, arguments: Any) -> Any:
 _call: Any = intrinsic(_typed_call)
 
 
-@helper
+@strict_helper
 def _factorise(s: State, at: Array) -> None:
     head, width = s.span[0, 1], len(s.order)
     for i in range(len(s.L)):
@@ -110,7 +111,7 @@ def _factorise(s: State, at: Array) -> None:
     _call(at[ELIMINATE], None, (s.L, s.skyline, s.diagonals, head, width))
 
 
-@helper
+@strict_helper
 def _direction(s: State, at: Array) -> None:
     for i in range(len(s.step)):
         s.step[i] = s.downhill[i]
@@ -119,7 +120,7 @@ def _direction(s: State, at: Array) -> None:
     _call(at[MULTIPLY], None, (s.A, s.step, s.e))
 
 
-@kernel
+@strict_kernel
 def _run(s: State, at: Array, gap: float, target: float, most: int) -> tuple[float, int]:
     count, steps = s.rows.shape[1], 0
     while steps == 0 or (steps < most and target <= gap < 1e60):
