@@ -64,6 +64,11 @@ def times_rows(weights: Array, matrix: Any) -> Any:
     return sparse.diags_array(weights) @ matrix
 
 
+def triangular_factor(matrix: Array, weights: Array) -> Array:
+    """R, with R'R = X'WX. It comes from X itself, since the product has lost half the digits."""
+    return np.asarray(np.linalg.qr(matrix * np.sqrt(weights)[:, None], mode="r"))
+
+
 def dense(matrix: Any) -> Array:
     """A dense or sparse matrix as an array."""
     return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()

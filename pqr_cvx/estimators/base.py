@@ -1,4 +1,4 @@
-"""What every estimator shares, a user's own included: the data entrance, and the way to a result."""
+"""What every estimator shares, a user's own included: the data entrance and the way to a result."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -139,7 +139,8 @@ class Estimator(Method):
         if penalty is not None:
             if not isinstance(penalty, Penalty):
                 raise PenaltyError(
-                    f"Expected a penalty such as pq.L1(0.5) or pq.Custom(function), not {penalty!r}."
+                    "Expected a penalty such as pq.L1(0.5) or pq.Custom(function), "
+                    f"not {penalty!r}."
                 )
             # A λ of zero is one end of a path. What only the penalty identifies is NaN there.
             program = replace(program, penalty=penalty.at_one())

@@ -27,7 +27,7 @@ def minimise(
     """
     alone = identification.seen_once(program)
     informative = with_centring(identification.without_rows(program, alone), centred)
-    solution = solve(informative, solver, start and start.solution)
+    solution = solve(informative, solver, start.solution if start else None)
     values = identification.normalised(
         informative, solution.values, solution.level_free, solution.level_shared
     )
@@ -78,7 +78,7 @@ def _following(solution: Solution, values: dict[str, Array]) -> dict[str, Array]
 
 
 def exact_zeros(panel: Panel, params: Array, tolerance: float) -> Array:
-    """The coefficients, with zero for each that moves no fitted value by more than the tolerance."""
+    """The coefficients, with zero for each that moves no fitted value beyond the tolerance."""
     X = panel.source.X
     small = np.abs(params) * np.abs(dense(X[:16])).max(axis=0)[:, None] <= tolerance
     if not small.any():

@@ -102,7 +102,8 @@ def _check(name: str, estimate: Estimate, program: Program) -> None:
     if estimate.params.shape != (terms, quantiles):
         raise DataError(
             f"{name} returned params of shape {estimate.params.shape}. They must be {terms} terms "
-            f"by {quantiles} quantiles, in the order of panel.terms, with NaN for any not estimated."
+            f"by {quantiles} quantiles, in the order of panel.terms, with NaN for any not "
+            "estimated."
         )
     sizes = {block: len(levels) for block, levels in origins(program.panel).items()}
     for block, values in estimate.blocks.items():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pqr_cvx.arrays import Array, columns_of, dense, times_rows
+from pqr_cvx.arrays import Array, columns_of, dense, times_rows, triangular_factor
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
@@ -49,7 +49,7 @@ class Within:
         swept, gram = columns_of(design.columns, kept), design.gram[kept][:, kept]
         if kept and np.linalg.eigvalsh(gram)[0] <= scaling.ILL * panel.weights.sum():
             # Nearly collinear columns give way to orthogonal ones with the same span.
-            turn = np.linalg.inv(np.linalg.qr(swept * np.sqrt(panel.weights)[:, None], mode="r"))
+            turn = np.linalg.inv(triangular_factor(swept, panel.weights))
             swept, basis = swept @ turn, basis @ turn
             levels = {name: values @ turn for name, values in levels.items()}
             gram = swept.T @ times_rows(panel.weights, swept)

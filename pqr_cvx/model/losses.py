@@ -116,7 +116,7 @@ class Loss(ABC):
         unit = typical_size(y - centre)
 
         def cost(shift: float, k: int) -> float:
-            return row_weights @ self.pointwise((y - centre - unit * shift)[:, None])[:, k]
+            return float(row_weights @ self.pointwise((y - centre - unit * shift)[:, None])[:, k])
 
         shifts = [optimize.minimize_scalar(cost, args=(k,)).x for k in range(len(self.quantiles))]
         return centre + unit * np.array(shifts)

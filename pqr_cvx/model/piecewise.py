@@ -5,7 +5,8 @@ Such a function is a constant plus a few pieces, each of the one form that the f
     f(r - knot),    f(u) = max of d u - κ d² / 2 over lo <= d <= hi
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
@@ -30,10 +31,14 @@ class Pieces(NamedTuple):
         """Whether the loss ends by rising in each direction, at every quantile."""
         return bool((self.lo.sum(axis=1) < 0).all() and (self.hi.sum(axis=1) > 0).all())
 
+    def each(self) -> Iterator[tuple[Array, Array, Array, Array]]:
+        """One piece after another: its knot, lo, hi and κ, by quantile."""
+        return zip(self.knot.T, self.lo.T, self.hi.T, self.kappa.T, strict=True)
+
     def value(self, residuals: Array) -> Array:
         """The loss of residuals that are laid out by row and quantile."""
         total = self.constant + np.zeros(residuals.shape)
-        for knot, lo, hi, kappa in zip(*(part.T for part in self[:4]), strict=True):
+        for knot, lo, hi, kappa in self.each():
             u = residuals - knot
             d = _slope(u, lo, hi, kappa)
             total += d * (u - kappa * d / 2)
@@ -41,13 +46,13 @@ class Pieces(NamedTuple):
 
     def slope(self, residuals: Array) -> Array:
         """The loss's derivative. At a kink it is the middle of the two one-sided ones."""
-        pieces = zip(*(part.T for part in self[:4]), strict=True)
-        return sum(_slope(residuals - knot, lo, hi, kappa) for knot, lo, hi, kappa in pieces)
+        slopes = (_slope(residuals - knot, lo, hi, kappa) for knot, lo, hi, kappa in self.each())
+        return reduce(np.add, slopes)
 
     def curvature(self, residuals: Array) -> Array:
         """The loss's second derivative, which leaves the kinks out."""
         total = np.zeros(residuals.shape)
-        for knot, lo, hi, kappa in zip(*(part.T for part in self[:4]), strict=True):
+        for knot, lo, hi, kappa in self.each():
             with np.errstate(all="ignore"):
                 d = (residuals - knot) / kappa
                 total += np.where((lo <= d) & (d < hi) & (kappa > 0), 1 / kappa, 0.0)
@@ -129,7 +134,7 @@ def _curve(node: Any, residual: cp.Variable) -> Curve:
     if isinstance(node, atoms.Quotient):
         return Curve(args[0].knots, args[0].terms / args[1].terms[0, 0])
     if isinstance(node, atoms.Addition):
-        return _combined(args, lambda *terms: sum(terms))
+        return _combined(args, lambda *terms: np.sum(terms, axis=0))
     if isinstance(node, atoms.Negation):
         return _negated(args[0])
     if isinstance(node, atoms.RESHAPES):
@@ -187,6 +192,7 @@ def read(function: Callable[[cp.Expression, float], Any], taus: Sequence[float])
         while len(pieces) < max(map(len, found)):
             knot, lo, hi, kappa = pieces.pop()
             pieces += [[knot, lo / 2, hi / 2, 2 * kappa]] * 2
-    bare = Pieces(*np.moveaxis(np.array(found), 2, 0), constant=np.zeros(len(taus)))
+    knots, lows, highs, kappas = np.moveaxis(np.array(found), 2, 0)
+    bare = Pieces(knots, lows, highs, kappas, constant=np.zeros(len(taus)))
     at_zero = np.array([curve.terms[np.searchsorted(curve.knots, 0.0), 0] for curve in curves])
     return bare._replace(constant=at_zero - bare.value(np.zeros((1, len(taus))))[0])

@@ -91,7 +91,7 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Loss + penalty over blocks of unknowns, subject to constraints. The coefficients are first."""
+    """Loss + penalty over blocks of unknowns, under constraints. The coefficients are first."""
 
     loss: Loss
     blocks: Sequence[Block]

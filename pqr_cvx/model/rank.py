@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from pqr_cvx.arrays import Array, dense, typical_size
+from pqr_cvx.arrays import Array, dense, triangular_factor, typical_size
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.model.absorbing import Absorber, SweptDesign
@@ -30,7 +30,7 @@ class Relations(NamedTuple):
     @property
     def involved(self) -> Array:
         """By term: whether it takes part in any relation."""
-        return self.null.any(axis=1)
+        return np.count_nonzero(self.null, axis=1) > 0
 
 
 def _none(terms: int) -> Relations:
@@ -106,7 +106,7 @@ def _by_qr(panel: Panel, blocks: Sequence[Block], order: list[int]) -> Relations
     weights, Z, T, noise = _balanced(panel, order)
     balanced = replace(panel, weights=weights)
     absorber = Absorber([replace(block, panel=balanced) for block in blocks])
-    R = np.linalg.qr(absorber.residuals(Z) * np.sqrt(weights)[:, None], mode="r")
+    R = triangular_factor(absorber.residuals(Z), weights)
 
     Q = np.zeros(R.shape, order="F")  # orthonormal, with Q[:, k] = R @ made[:, k]
     made = np.zeros((len(order), len(R)), order="F")

@@ -185,7 +185,7 @@ class PointEstimates:
 
     @property
     def _predicts(self) -> bool:
-        """Whether the estimate holds all of its model's blocks, and they add up to quantiles of y."""
+        """Whether the estimate holds all its model's blocks, and they sum to quantiles of y."""
         held = {name for name, values in self.estimate.blocks.items() if not np.isnan(values).any()}
         return self.method.conditional and set(self.method.sharing) <= held
 
