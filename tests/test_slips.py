@@ -24,6 +24,7 @@ SLIPS = {
     "n_jobs is a number of workers": lambda: model().fit().bootstrap(3, n_jobs=0),
     "with the brackets": lambda: pq.simulate.run(pq.simulate.Design, {"L1": pq.L1()}, 2),
     "Several fits go together": lambda: pq.table(model().fit(), model().fit()),
+    "takes no solver": lambda: pq.LocationScale("y ~ x", DATA).fit(solver="highs"),
     "both name t": lambda: model(entity="t", time="t"),
     "identifies individuals": lambda: model("y ~ x | t", time="t"),
     "a column for each quantile": lambda: model().fit(

@@ -41,6 +41,13 @@ class Panel:
     multiples: Array | None = None  # and what it multiplied each row's weight by
     memo: dict[Any, Any] = field(default_factory=dict, init=False)  # facts worked out from it
 
+    def __post_init__(self) -> None:
+        for name in ("y", "weights"):  # a step that changed them in place would spoil every draw
+            if getattr(self, name).flags.writeable:
+                view = getattr(self, name).view()
+                view.flags.writeable = False
+                object.__setattr__(self, name, view)
+
     def __repr__(self) -> str:
         return f"<Panel of {self.n_entities:,} individuals and {len(self.y):,} rows>"
 

@@ -41,6 +41,7 @@ class Estimator(Method):
     effects: str = "shared"
     result: type[Result] = Result
     instrumented = False  # whether the formula may hold [d ~ z]
+    closed_form = False  # whether it calls no solver
     _remedy = ""  # a further way out for a term that the effects absorb
 
     def __init__(
@@ -127,6 +128,8 @@ class Estimator(Method):
                 f"{type(self).__name__} takes no penalty. PanelQR, QuantReg and least squares do, "
                 "and so does self.solve inside an estimator of your own."
             )
+        if self.closed_form and solver != "auto":
+            raise DataError(f"{type(self).__name__} has a closed form, so it takes no solver.")
         return self._ready(solver=solver)._fitted()
 
     def _fitted(self) -> Result:

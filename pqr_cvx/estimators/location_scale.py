@@ -55,6 +55,7 @@ class LocationScale(SeparateQuantiles):
     """
 
     name = "Quantiles via moments"
+    closed_form = True
     result = LocationScaleResult
 
     def _check_sample(self) -> None:

@@ -45,6 +45,7 @@ class UnconditionalQR(SeparateQuantiles):
 
     name = "Unconditional quantile regression"
     conditional = False
+    closed_form = True
 
     def __init__(
         self,

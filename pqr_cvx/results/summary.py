@@ -124,7 +124,8 @@ def _on_terms(fit: PointEstimates) -> list[str]:
     if resting := fit.rests_on_penalty:
         lines.append(f"Identified only by the penalty: {listing(resting, 50)}.")
     if arbitrary.any():
-        lines.append(f"Not identified: {listing(terms[arbitrary])}.")
+        where = " in one half of the panel, or both" if isinstance(fit.method, Jackknife) else ""
+        lines.append(f"Not identified{where}: {listing(terms[arbitrary])}.")
     if dropped := (*fit.sample.constant_terms, *fit.sample.dropped_terms):
         lines.append(f"Dropped as absorbed or collinear: {listing(dropped, 50)}.")
     if centred := list(fit.method.centred):

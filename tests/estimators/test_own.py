@@ -105,3 +105,14 @@ def test_slips_in_an_estimator_are_named():
 def test_a_penalty_is_refused_by_name(kind):
     with pytest.raises(pq.PenaltyError, match=f"{kind.__name__} takes no penalty"):
         kind("y ~ x", DESIGN.draw(0), "id").fit(pq.L1())
+
+
+def test_a_step_cannot_change_the_sample_in_place():
+    class Careless(pq.Estimator):
+        def estimate(self, panel):
+            y = panel.y
+            y -= panel.means(y)[panel.entity]
+            return self.solve(panel.with_outcome(y))
+
+    with pytest.raises(ValueError, match="read-only"):
+        Careless("y ~ x", DESIGN.draw(0), "id").fit()

@@ -109,3 +109,9 @@ def test_an_estimator_can_correct_its_own_parts(data):
     )
     corrected = Logged("y ~ x", data, "id", "t").fit().jackknife().params
     assert_allclose(corrected, whole**2 / np.sqrt(early * late), rtol=1e-5)
+
+
+def test_the_summary_says_why_a_term_is_lost():
+    data = pq.simulate.Design(n=10, T=6).draw(0).eval("late = t > 3")
+    fit = pq.PanelQR("y ~ x + late", data, "id", "t").fit().jackknife()
+    assert "Not identified in one half of the panel" in str(fit)
