@@ -96,7 +96,15 @@ def _compile(statement: Statement, program: Program, scaled: Scaled) -> Compiled
             algebra.unit_rows(basis)[1], len(program.loss.weights)
         )
 
-    stated = _side_by_side([conic.compile_term(*part, starts, likely) for part in parts], declared)
+    by_part = [likely] * len(parts)
+    if program.loss.pieces is None and program.panel.source.intercept:
+        # A residual has the size of y, however large the terms are that cancel in it.
+        by_part[len(statement.costs) - 1] = intercepts = np.zeros(declared)
+        intercepts[layout.slices[PARAMS]][:: len(program.panel.terms)] = unit
+    pairs = zip(parts, by_part, strict=True)
+    stated = _side_by_side(
+        [conic.compile_term(*part, starts, own) for part, own in pairs], declared
+    )
     width, rebased, sizes = len(stated[0].q), stated, known
     if statement.on_params:
         change = _change_of_basis(basis, scaled.centre, len(program.loss.weights), width)

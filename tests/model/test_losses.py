@@ -133,3 +133,12 @@ def test_a_loss_with_cones_runs_on_clarabel(panel):
 def test_a_faulty_loss_is_named(panel, function, message):
     with pytest.raises(pq.PenaltyError, match=message):
         model(panel, pq.CustomLoss(function, name="Mine"))
+
+
+@pytest.mark.parametrize("power", [1.5, 3, 4])
+def test_a_power_loss_does_not_mind_a_regressor_far_from_zero(power):
+    data = pq.simulate.Design(n=25, T=6).draw(0).eval("year = t + 1980")
+    loss = pq.CustomLoss(lambda r, tau: cp.power(cp.abs(r), power))
+    near, far = (pq.PanelQR(f"y ~ x + {t}", data, "id", loss=loss).fit() for t in ("t", "year"))
+    assert far.objective == pytest.approx(near.objective, rel=1e-6)
+    assert_allclose(far.params[1:], near.params[1:], atol=1e-3)
