@@ -100,9 +100,9 @@ def _verdicts(judge: Callable[..., Verdicts], draws: int, data: pd.DataFrame) ->
 
 
 def table(study: Study) -> pd.DataFrame:
-    draws, parts = 19 if study.quick else 99, []
+    reps, draws = study.replications(200, 4), 19 if study.quick else 99
+    parts = []
     for k, (name, (design, judge)) in enumerate(TRIALS.items()):
-        reps = study.replications(500 if judge is _location else 200, 4)  # power is noisier
         estimator = {name: partial(_verdicts, judge, draws)}
         s = study.simulate(f"hypotheses/{k}", design, estimator, reps).summary()
         columns = {
