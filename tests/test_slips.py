@@ -25,6 +25,7 @@ SLIPS = {
     "with the brackets": lambda: pq.simulate.run(pq.simulate.Design, {"L1": pq.L1()}, 2),
     "Several fits go together": lambda: pq.table(model().fit(), model().fit()),
     "takes no solver": lambda: pq.LocationScale("y ~ x", DATA).fit(solver="highs"),
+    "no block .year.": lambda: model(constraints=lambda v: [v.blocks["year"] >= 0]).fit(),
     "both name t": lambda: model(entity="t", time="t"),
     "identifies individuals": lambda: model("y ~ x | t", time="t"),
     "a column for each quantile": lambda: model().fit(
@@ -50,3 +51,8 @@ def test_the_periods_may_come_first_after_the_bar():
 
 def test_the_builtin_sum_adds_penalties():
     assert repr(sum(pq.L2(on=block) for block in ("id", "t"))) == "L2(1, on='id') + L2(1, on='t')"
+
+
+def test_a_constraint_finds_the_effects_under_the_entity_name():
+    fit = model(constraints=lambda v: [cp.abs(v.blocks["id"]) <= 0.1]).fit()
+    assert fit.effects.abs().max() == pytest.approx(0.1)

@@ -110,7 +110,8 @@ class Panel:
                 "column's name, or a Series or dict keyed by the entity labels."
             )
         if (missing := pd.isna(found)).any():
-            raise DataError(f"No per-individual value for {self.entities[missing].tolist()[0]!r}.")
+            label, column = self.entities[missing].tolist()[0], self.entities.name or "individual"
+            raise DataError(f"No value for {column} = {label!r}. Give one for each.")
         return found
 
     def column(self, name: str) -> Array:

@@ -212,7 +212,8 @@ class Program:
 
     def restrict(self, v: Variables) -> list[cp.Constraint]:
         try:
-            stated: Any = self.constraints(v) if self.constraints else []
+            by_any_name = replace(v, blocks=_ByAnyName(self, v.blocks))
+            stated: Any = self.constraints(by_any_name) if self.constraints else []
         except NotImplementedError as error:
             raise PenaltyError(f"Write constraints with >=, <= or ==. ({error})") from error
         stated = list(stated) if isinstance(stated, Iterable) else [stated]
@@ -221,6 +222,20 @@ class Program:
                 raise PenaltyError(f"Constraint {k} is not a convex cvxpy constraint.")
             _refuse_nested(constraint, f"Constraint {k}")
         return stated
+
+
+class _ByAnyName(dict[str, Any]):
+    """Variables by block, where the entity's own name stands for the effects, as in ``on=``."""
+
+    def __init__(self, program: Program, blocks: Mapping[str, Any]) -> None:
+        super().__init__(blocks)
+        self.program = program
+
+    def __missing__(self, name: str) -> Any:
+        found = kinds.named(name, list(self), self.program.panel)
+        if found is None:
+            raise PenaltyError(f"This model has no block {name!r}. Its blocks are {[*self]}.")
+        return self[found]
 
 
 def _refuse_nested(node: Any, owner: object) -> None:

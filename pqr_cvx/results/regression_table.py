@@ -16,16 +16,16 @@ from pqr_cvx.results.result import Result
 Key = tuple[str, Any]  # a column: a fit's name, and a quantile
 Panel = Mapping[str, Result]
 R2, EFFECTS_ROW = "(Pseudo-)R²", " effects"
-LAST_ROWS = [
+ON_THE_METHOD = [
+    "Instruments",
     "Weights",
     "Clusters",
     "Loss",
     "Penalty",
+    "Constraints",
     "Jackknife",
-    "Observations",
-    "Individuals",
-    R2,
 ]
+LAST_ROWS = [*ON_THE_METHOD, "Observations", "Individuals", R2]
 
 
 def build(
@@ -40,6 +40,8 @@ def build(
     shown, keys = labels.chosen(terms, fits.values()), _columns(panels)
     described = {title: _described(panel, keys, shown) for title, panel in panels.items()}
     facts = dict.fromkeys(label for rows in described.values() for label in rows)
+    if len({fit.sample.outcome for fit in fits.values()}) == 1:  # the caption names a common one
+        del facts["Outcome"]
     order = [label for label in facts if label not in LAST_ROWS]
     order += [label for label in LAST_ROWS if label in facts]
     for title, panel in panels.items():
@@ -85,7 +87,7 @@ def _columns(panels: Mapping[str, Panel]) -> list[Key]:
 
 
 def _absent(label: str) -> str:
-    return "No" if label.endswith(EFFECTS_ROW) or label == "Jackknife" else ""
+    return "No" if label.endswith(EFFECTS_ROW) or label in ("Constraints", "Jackknife") else ""
 
 
 def _spread(by_name: Mapping[str, str], keys: list[Key]) -> list[str | None]:
@@ -113,7 +115,10 @@ def _described(panel: Panel, keys: list[Key], shown: Mapping[str, str]) -> dict[
 
 
 def _facts(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
-    facts = {name + EFFECTS_ROW: how for name, how in _effects(fit, shown).items()}
+    facts = {"Outcome": fit.sample.outcome}
+    facts |= {name + EFFECTS_ROW: how for name, how in _effects(fit, shown).items()}
+    if fit.sample.instrument_terms:
+        facts["Instruments"] = ", ".join(fit.sample.instrument_terms)
     if fit.sample.weights is not None:
         facts["Weights"] = str(fit.sample.weights)
     if fit.uncertainty and fit.uncertainty.clusters:
@@ -122,6 +127,8 @@ def _facts(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
         facts["Loss"] = fit.loss.description
     if fit.penalty is not None:
         facts["Penalty"] = repr(fit.penalty)
+    if fit.method.constraints:
+        facts["Constraints"] = "Yes"
     if isinstance(fit.method, Jackknife):
         facts["Jackknife"] = "Yes"
     facts["Observations"] = f"{fit.nobs:,}"

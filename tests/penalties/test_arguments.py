@@ -20,7 +20,7 @@ def model(panel):
         (lambda: pq.L1() * -1, "zero or more"),
         (lambda: pq.L1(on="betas"), 'on="slopes" or on="effects"'),
         (lambda: pq.L1(weights=np.ones(24)), "need labels"),
-        (lambda: pq.L1(weights={100: 1.0}), "No per-individual value for 107"),
+        (lambda: pq.L1(weights={100: 1.0}), "No value for id = 107"),
         (lambda: pq.L1(weights="x"), "x varies within id"),
         (lambda: pq.L1(weights="z"), "zero or more"),
         (lambda: pq.L1(weights="region"), "finite numbers"),

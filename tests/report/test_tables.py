@@ -197,3 +197,14 @@ def test_a_table_tells_apart_fits_that_differ_only_in_method():
     assert rows["id effects"] == ["Yes", "Grouped"]
     assert "A: the slopes leave out 1 of the individuals, too short to split." in table.notes
     assert "Expectile()" in str(expectile)
+
+
+def test_a_table_names_differing_outcomes_and_any_instruments_or_constraints():
+    data = pq.simulate.Design(n=30, beta=1).draw(0).eval("z = x + t / 9")
+    instrumented = pq.InstrumentalQR("y ~ [x ~ z]", data).fit()
+    capped = pq.QuantReg("z ~ x", data, constraints=lambda v: [v.coef("x") <= 0.5]).fit()
+    rows = {row[0]: row[1:] for row in pq.table([instrumented, capped]).footer}
+    assert rows["Outcome"] == ["y", "z"]
+    assert rows["Instruments"] == ["z", ""]
+    assert rows["Constraints"] == ["No", "Yes"]
+    assert "Outcome" not in str(pq.table([capped, capped]))
