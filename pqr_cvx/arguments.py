@@ -73,14 +73,14 @@ def _rounded(tau: float) -> float:
 
 
 def quantiles(values: Any) -> Array:
-    taus = numbers("quantiles", values)
+    taus = np.array([_rounded(tau) for tau in numbers("quantiles", values)])
     if taus.min() <= 0 or taus.max() >= 1:
         raise DataError(
             f"quantiles must lie strictly between 0 and 1, such as 0.25, not {values!r}."
         )
     if len(set(taus)) < len(taus):
         raise DataError(f"quantiles repeats a value: {values!r}.")
-    return np.array([_rounded(tau) for tau in taus])
+    return taus
 
 
 def quantile_weights(weights: Any, taus: Array) -> Array:

@@ -236,15 +236,9 @@ def without_rows(program: Program, left_out: list[tuple[Block, Array]]) -> Progr
 
 
 def fit_rows(program: Program, values: Values, left_out: list[tuple[Block, Array]]) -> None:
-    """Give each row that was left out the effect that minimises its check loss."""
-    loss = program.loss
+    """Give each row that was left out the effect that minimises its loss."""
     for block, rows in reversed(left_out):
         fitted = sum(b.fitted(values[b.name])[rows] for b in program.blocks)
-        residuals = program.panel.y[rows, None] - fitted
-        order = np.argsort(residuals, axis=1)
-        reached = np.cumsum(loss.weights[order], axis=1)
-        target = loss.weights @ loss.quantiles
-        ends = [(reached < target + slack).sum(axis=1) for slack in (-1e-9, 1e-9)]
-        best = np.take_along_axis(np.sort(residuals), np.transpose(ends), axis=1).mean(axis=1)
+        best = program.loss.best_shifts(program.panel.y[rows, None] - fitted)
         slope = 1 if block.design.values is None else block.design.values[rows]
         values[block.name][block.design.codes[rows]] += best / slope

@@ -20,6 +20,17 @@ from pqr_cvx.model.absorbing import Absorber
 from pqr_cvx.model.blocks import Block
 from pqr_cvx.model.piecewise import Pieces
 
+# What a built-in loss states directly, and any other works out from its expression.
+SHORTCUTS = {
+    "pieces",
+    "pointwise",
+    "best_constant",
+    "best_shifts",
+    "estimates_quantiles",
+    "description",
+    "fit_name",
+}
+
 
 class Loss(ABC):
     """The cost ℓ_τ(r) of a residual, convex in r. Subclass it and write ``expression``.
@@ -121,6 +132,20 @@ class Loss(ABC):
         shifts = [optimize.minimize_scalar(cost, args=(k,)).x for k in range(len(self.quantiles))]
         return centre + unit * np.array(shifts)
 
+    def best_shifts(self, residuals: Array) -> Array:
+        """By row, the one number to take from all its quantiles' residuals for the least loss."""
+        each = residuals + self.best_constant(np.zeros(1), np.ones(1))  # each quantile's own best
+        low, high = each.min(axis=1), each.max(axis=1)
+        for _ in range(40):  # the cost is convex, so its slope says which half to keep
+            middle, step = (low + high) / 2, (high - low) / 100
+            left, right = (
+                self.pointwise(residuals - shift[:, None]) @ self.weights
+                for shift in (middle - step, middle + step)
+            )
+            low = np.where(left < right, low, middle - step)
+            high = np.where(left > right, high, middle + step)
+        return (low + high) / 2
+
     def least(self) -> Array:
         """The loss of a perfect fit, by quantile."""
         return self.pointwise(-self.best_constant(np.zeros(1), np.ones(1))[None])[0]
@@ -141,6 +166,12 @@ def _pieces(kind: type[Loss], taus: tuple[float, ...]) -> Pieces | None:
 
 class _Plain(Loss):
     """A loss with no settings, whose pieces are read once for all the models that share them."""
+
+    def __init_subclass__(cls) -> None:
+        """A user's subclass with a new expression loses the shortcuts that suited the old one."""
+        if _Plain not in cls.__bases__ and "expression" in vars(cls):
+            for name in SHORTCUTS - vars(cls).keys():
+                setattr(cls, name, vars(Loss)[name])
 
     @cached_property
     def pieces(self) -> Pieces | None:
@@ -166,6 +197,13 @@ class Check(_Plain):
 
     def best_constant(self, y: Array, row_weights: Array) -> Array:
         return np.quantile(y, self.quantiles, method="inverted_cdf", weights=row_weights)
+
+    def best_shifts(self, residuals: Array) -> Array:
+        """A weighted quantile of each row's residuals. Where several would do, their midpoint."""
+        reached = np.cumsum(self.weights[np.argsort(residuals, axis=1)], axis=1)
+        target = self.weights @ self.quantiles
+        ends = [(reached < target + slack).sum(axis=1) for slack in (-1e-9, 1e-9)]
+        return np.take_along_axis(np.sort(residuals), np.transpose(ends), axis=1).mean(axis=1)
 
 
 class Squared(_Plain):

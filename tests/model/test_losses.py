@@ -142,3 +142,36 @@ def test_a_power_loss_does_not_mind_a_regressor_far_from_zero(power):
     near, far = (pq.PanelQR(f"y ~ x + {t}", data, "id", loss=loss).fit() for t in ("t", "year"))
     assert far.objective == pytest.approx(near.objective, rel=1e-6)
     assert_allclose(far.params[1:], near.params[1:], atol=1e-3)
+
+
+@pytest.mark.parametrize("parent", [pq.Check, pq.Expectile, pq.Squared])
+def test_a_subclass_of_a_built_in_loss_is_its_own_expression(parent):
+    class Huber(parent):
+        def __init__(self, bend=1.0):
+            self.bend = bend
+
+        def expression(self, r, tau):
+            return cp.huber(r, self.bend)
+
+    ours, plain = (
+        pq.QuantReg("foodexp ~ income", pq.datasets.engel(), loss=loss).fit()
+        for loss in (Huber(80.0), pq.CustomLoss(lambda r, tau: cp.huber(r, 80.0)))
+    )
+    assert_allclose(ours.params, plain.params, rtol=1e-6)
+    assert_allclose(ours.pseudo_r2, plain.pseudo_r2, rtol=1e-6)
+    assert_allclose(ours.asymptotic().std_errors, plain.asymptotic().std_errors, rtol=1e-5)
+    assert "Huber()" in str(ours.summary())
+
+
+@pytest.mark.parametrize("loss", [pq.Check(), pq.Expectile(), pq.Smoothed(0.5)], ids=repr)
+def test_an_individual_seen_once_gets_the_effect_of_least_loss(loss):
+    data = pq.simulate.Design(n=20, T=6).draw(1).query("id > 0 or t == 0")
+    fit = pq.PanelQR("y ~ x", data, "id", quantiles=[0.1, 0.6, 0.7], loss=loss).fit()
+    own = fit.resids.to_numpy()[0]
+    costs = fit.loss.pointwise(own - np.linspace(-2, 2, 4001)[:, None]) @ fit.loss.weights
+    assert costs[2000] <= costs.min() + 1e-10
+
+
+def test_quantiles_that_differ_only_by_rounding_are_a_repeat():
+    with pytest.raises(pq.DataError, match="repeats a value"):
+        pq.QuantReg("foodexp ~ income", pq.datasets.engel(), quantiles=[0.3, 0.1 + 0.2])
