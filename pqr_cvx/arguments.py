@@ -67,6 +67,11 @@ def by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
     return {name: values[key] for name, key in keys.items()}
 
 
+def name_of(function: object, default: str) -> str:
+    """What to call a user's function. A lambda has no name of its own."""
+    return getattr(function, "__name__", default).replace("<lambda>", default)
+
+
 def _rounded(tau: float) -> float:
     """Rounding makes ``np.arange(0.1, 1, 0.1)[2]`` the column 0.3."""
     return float(f"{tau:.13g}")

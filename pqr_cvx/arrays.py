@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 Array: TypeAlias = np.ndarray[Any, Any]
+MAD_TO_SD = 1.4826  # a normal law's standard deviation, over its median absolute deviation
 
 
 def median(values: Array) -> float:
@@ -42,6 +43,13 @@ def typical_size(deviations: Array, weights: Array | None = None) -> float:
     return median(sizes) if len(sizes) else 1.0
 
 
+def distinct_ranks(values: Array, tolerance: float) -> Array:
+    """Number the values from 0 up. Those that no gap above the tolerance parts share a number."""
+    order, ranks = np.argsort(values), np.zeros(len(values), int)
+    ranks[order[1:]] = np.cumsum(np.diff(values[order]) > tolerance)
+    return ranks
+
+
 def ranges(starts: Array, lengths: Array) -> Array:
     """The integer ranges ``[start, start + length)``, one after another."""
     ends = np.cumsum(lengths)
@@ -74,6 +82,11 @@ def dense(matrix: Any) -> Array:
     return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
 
+def largest_by_column(matrix: Any) -> Array:
+    """The largest absolute value in each column of a dense or sparse matrix."""
+    return np.ravel(np.maximum(dense(matrix.max(axis=0)), -dense(matrix.min(axis=0))))
+
+
 @dataclass(frozen=True, eq=False)
 class Indicators:
     """A matrix with one entry in each row: ``values[j]``, or else one, in column ``codes[j]``."""
@@ -85,6 +98,11 @@ class Indicators:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.codes), self.size
+
+    @property
+    def entries(self) -> Array:
+        """Each row's one entry."""
+        return np.ones(len(self.codes)) if self.values is None else self.values
 
     def __matmul__(self, other: Array) -> Array:
         picked = other.take(self.codes, axis=0)
@@ -100,6 +118,5 @@ class Indicators:
         return np.bincount(self.codes, weighted, self.size)
 
     def tocsr(self) -> sparse.csr_array:
-        N = len(self.codes)
-        values = np.ones(N) if self.values is None else self.values
-        return sparse.csr_array((values, self.codes, np.arange(N + 1)), self.shape)
+        starts = np.arange(len(self.codes) + 1)
+        return sparse.csr_array((self.entries, self.codes, starts), self.shape)

@@ -95,6 +95,11 @@ class Panel:
         """Each row's individual, from 0 to ``n_entities - 1``."""
         return np.repeat(np.arange(self.n_entities), self.sizes)
 
+    @property
+    def place(self) -> Array:
+        """Each row's position among its individual's rows, from 0."""
+        return np.arange(len(self.y)) - self.starts[self.entity]
+
     def per_entity(self, values: Hashable | pd.Series | Mapping[Any, Any]) -> Array:
         """One value per individual, from a column's name, or a Series or dict keyed by entity."""
         if isinstance(values, pd.Series | Mapping):

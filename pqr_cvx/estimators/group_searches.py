@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pqr_cvx import parallel
-from pqr_cvx.arrays import Array, typical_size, weighted_median
+from pqr_cvx.arrays import Array, distinct_ranks, typical_size, weighted_median
 from pqr_cvx.errors import DataError
 from pqr_cvx.estimators.grouping import Grouping, Step, least
 from pqr_cvx.fitting.convex import minimise
@@ -44,10 +44,7 @@ class _Fusion:
 
     def equal(self, values: Array) -> Array:
         """Number the distinct values, from the lowest up."""
-        order, groups = np.argsort(values), np.empty(len(values), int)
-        gaps = np.diff(values[order]) * self.model.reach
-        groups[order] = np.r_[0, np.cumsum(gaps > self.model.free.tolerance)]
-        return groups
+        return distinct_ranks(values, self.model.free.tolerance / self.model.reach)
 
 
 def fusion_path(model: Grouping, neighbours: int | None, lams: Array | None) -> list[Step]:

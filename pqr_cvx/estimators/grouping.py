@@ -60,8 +60,7 @@ class Grouping:
     @cached_property
     def z(self) -> Array:
         """What each row's level is multiplied by."""
-        values = self.block.design.values
-        return np.ones(len(self.program.panel.y)) if values is None else values
+        return self.block.design.entries
 
     @cached_property
     def reach(self) -> float:

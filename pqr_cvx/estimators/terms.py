@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from pqr_cvx.arguments import listing
-from pqr_cvx.arrays import Array, dense
+from pqr_cvx.arrays import Array, largest_by_column
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample
@@ -41,7 +41,7 @@ def identified(
     zero over the quantiles. That is done on request, and always for the means of ``correlated=``.
     """
     panel = sample.panel
-    if EFFECTS in (block.name for block in program.free) and panel.sizes.max() == 1:
+    if program.has_free_effects and panel.sizes.max() == 1:
         raise DataError(f"Each {sample.entity} has one row, so the effects would fit every row.")
     program = identification.without_rows(program, identification.seen_once(program))
     each, common = identification.flat(program)
@@ -90,8 +90,8 @@ def _time_invariant(program: Program) -> Array:
     """The slopes whose columns do not vary within any individual."""
     panel = program.panel
     X, starts = panel.source.X[panel.rows], panel.starts[panel.entity]
-    change, size = abs(X - X[starts]).max(axis=0), abs(X - X[np.zeros_like(starts)]).max(axis=0)
-    fixed = np.ravel(dense(change)) <= scaling.SINGULAR * np.ravel(dense(size))
+    size = largest_by_column(X - X[np.zeros_like(starts)])
+    fixed = largest_by_column(X - X[starts]) <= scaling.SINGULAR * size
     return np.flatnonzero(fixed[1:]) + 1
 
 
@@ -133,7 +133,7 @@ def _cause(sample: Sample, program: Program, found: Relations) -> str:
         ),
         program.free,
     )
-    names = [str(sample.entity) if b.name == EFFECTS else b.name for b in culprits]
+    names = [b.title for b in culprits]
     if len(culprits) > 1:
         involved = listing(terms[found.involved], 12)
         return f"The effects of {listing(names)} explain {involved}, and so absorb"

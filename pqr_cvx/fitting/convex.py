@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import cvxpy as cp
 import numpy as np
 
-from pqr_cvx.arrays import Array, dense
+from pqr_cvx.arrays import Array, dense, largest_by_column
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.model import identification
@@ -84,6 +84,6 @@ def exact_zeros(panel: Panel, params: Array, tolerance: float) -> Array:
     if not small.any():
         return params
     terms = np.flatnonzero(small.any(axis=1))
-    largest = np.ravel(dense(abs(X[:, terms]).max(axis=0)))
+    largest = largest_by_column(X[:, terms])
     small[terms] = np.abs(params[terms]) * largest[:, None] <= tolerance
     return np.where(small, 0.0, params)

@@ -58,6 +58,11 @@ class Estimate:
             return self.params.copy()
         return np.where(self.unidentified[:, None], np.nan, self.params)
 
+    @property
+    def unreported(self) -> Array:
+        """By term: whether ``reported`` has NaN for it at any quantile."""
+        return np.count_nonzero(np.isnan(self.reported), axis=1) > 0
+
     def on(self, panel: Panel) -> "Estimate":
         """This estimate for another panel's individuals and levels, with NaN for any it lacks."""
         if not self.origins:

@@ -93,7 +93,7 @@ class Method(ABC):
         program = self.program(panel)
         _check(self.name, estimate, program)
         arbitrary = identification.unidentified(program, self.centred)
-        arbitrary |= np.isnan(estimate.reported).any(axis=1)
+        arbitrary |= estimate.unreported
         return replace(estimate, unidentified=arbitrary)
 
 

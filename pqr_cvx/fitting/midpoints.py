@@ -29,7 +29,7 @@ def _shifts(block: Block, loss: Loss, residuals: Array, quantiles: Array) -> Arr
     """
     assert loss.pieces is not None
     knot, lo, hi = (part[quantiles] for part in loss.pieces[:3])
-    z = np.ones(len(residuals)) if block.design.values is None else block.design.values
+    z = block.design.entries
     rows = np.flatnonzero(block.panel.weights * z)
     levels, z = block.design.codes[rows], z[rows, None, None]
     weights = block.panel.weights[rows, None, None] * loss.weights[quantiles, None] * np.abs(z)

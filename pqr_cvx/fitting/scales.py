@@ -3,13 +3,12 @@
 import numpy as np
 from scipy import sparse, special
 
-from pqr_cvx.arrays import Array, typical_size, weighted_median
+from pqr_cvx.arrays import MAD_TO_SD, Array, typical_size, weighted_median
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
 from pqr_cvx.model.losses import Loss
 
-MAD_TO_SD = 1.4826
 NORMAL = special.ndtri((np.arange(400) + 0.5) / 400)
 
 

@@ -43,9 +43,7 @@ def unheld_terms(program: Program) -> Array:
 
 def _placed(program: Program, block: Block, moves: Array) -> Array:
     """A block's moves, the same at every quantile, among all of the program's unknowns."""
-    slices = program.layout.slices
-    placed = np.zeros((max(at.stop for at in slices.values()), moves.shape[1]))
-    placed[slices[block.name]] = np.tile(
-        moves, (1 if block.shared else len(program.loss.weights), 1)
-    )
+    columns = 1 if block.shared else len(program.loss.weights)
+    placed = np.zeros((program.layout.size, moves.shape[1]))
+    placed[program.layout.slices[block.name]] = np.tile(moves, (columns, 1))
     return placed

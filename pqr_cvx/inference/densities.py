@@ -89,7 +89,7 @@ def beside_effects(panel: Panel, r: Array, tau: float) -> Array:
     """
     order = np.lexsort([r, panel.entity])
     ordered, first, T = r[order], panel.starts[panel.entity], panel.sizes[panel.entity]
-    rank = np.arange(len(r)) - first + 1
+    rank = panel.place + 1
     below, fraction = np.divmod(T * tau + 1e-12, 1)
     density = np.zeros(len(r))
     for m, share in ((below.astype(int), 1 - fraction), (below.astype(int) + 1, fraction)):

@@ -118,7 +118,7 @@ def _quantiles(program: Program, estimate: Estimate, request: Request) -> Uncert
     panel, taus = program.panel, program.loss.quantiles
     r, w = estimate.residuals(panel), (panel.weights / panel.weights.mean())[:, None]
     _require_regular(program, r, estimate.tolerance)
-    if EFFECTS in (block.name for block in program.free):
+    if program.has_free_effects:
         return _fixed_effects(program, estimate, r[:, 0], request)
     kind, ways = request.settled(panel, ["nid", "iid", "kernel"])
     f = np.empty(r.shape)

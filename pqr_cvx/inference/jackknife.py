@@ -39,7 +39,7 @@ class Jackknife(Method):
         split = panel if long.all() else panel.keep(long[panel.entity])
         whole = everyone if long.all() else inner(split)
 
-        place = np.arange(len(split.y)) - split.starts[split.entity]
+        place = split.place
         T = split.sizes[split.entity]
         early, late = place < (T + 1) // 2, place >= T // 2
         halves = [self.inner(split.keep(half)) for half in (early, late)]
@@ -49,7 +49,7 @@ class Jackknife(Method):
             return value - ((first + second) / 2 - value) * share / (1 - share)
 
         corrected = self.inner.jackknifed(whole, halves, extrapolate)
-        lost: Array = np.isnan(corrected.reported).sum(axis=1) > 0
+        lost = corrected.unreported
         params = np.where(lost[:, None], everyone.params, corrected.params)
         blocks = dict(everyone.blocks)
         if EFFECTS in blocks:  # they keep each individual's mean fit where it was

@@ -154,7 +154,7 @@ def _persistence(pairs: Panel, e: Array) -> Array:
     """
     if not pairs.source.timed or not (long := pairs.sizes > 2).any():
         return np.zeros(pairs.n_entities)
-    place = np.arange(len(e)) - pairs.starts[pairs.entity]
+    place = pairs.place
     middle = ((pairs.sizes - 1) // 2)[pairs.entity]
     early, late = pairs.sums(e * (place < middle)), pairs.sums(e * (place > middle))
     products = (early - early[long].mean()) * (late - late[long].mean())

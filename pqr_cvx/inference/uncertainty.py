@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pqr_cvx.arrays import Array, dense, median, typical_size
+from pqr_cvx.arrays import Array, largest_by_column, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.margins import Margins
@@ -47,8 +47,7 @@ def combined(clusters: Any, draws: Any) -> Any:
 def rounding(panel: Panel, tolerance: float) -> Array:
     """By term, as a column: the largest change in it that moves no fit past the tolerance."""
     tolerance = tolerance or 1e-10 * typical_size(panel.y - median(panel.y))
-    X = panel.source.X
-    largest = np.ravel(np.maximum(dense(X.max(axis=0)), -dense(X.min(axis=0))))
+    largest = largest_by_column(panel.source.X)
     return tolerance / np.where(largest > 0, largest, 1)[:, None]
 
 

@@ -37,6 +37,11 @@ class Block:
         return (self.size,) if self.shared else (self.size, quantiles)
 
     @property
+    def title(self) -> str:
+        """What the user calls it. The individuals' effects go by the entity's name."""
+        return str(self.panel.source.entity_labels.name) if self.name == EFFECTS else self.name
+
+    @property
     def labels(self) -> pd.Index:
         if self.factor:
             return self.factor.labels[self.factor.origin]

@@ -69,11 +69,10 @@ def _unopposed(program: Program, found: Relations) -> Relations:
     if PARAMS not in program.penalized or not len(found.dependent):
         return found
     values = {name: np.zeros(shape) for name, shape in program.layout.shapes.items()}
-    on_slopes = [part for part in program.active if program.block(part.on).name == PARAMS]
 
     def cost(direction: Array) -> float:
         far = values | {PARAMS: values[PARAMS] + 1e6 * direction[:, None]}
-        return sum(program.evaluate(part, far) for part in on_slopes)
+        return sum(program.evaluate(part, far) for part in program.on_slopes)
 
     at_rest = cost(np.zeros(len(found.null)))
     level = [np.allclose([cost(v), cost(-v)], at_rest, atol=1e-6) for v in found.null.T]
@@ -240,5 +239,5 @@ def fit_rows(program: Program, values: Values, left_out: list[tuple[Block, Array
     for block, rows in reversed(left_out):
         fitted = sum(b.fitted(values[b.name])[rows] for b in program.blocks)
         best = program.loss.best_shifts(program.panel.y[rows, None] - fitted)
-        slope = 1 if block.design.values is None else block.design.values[rows]
+        slope = block.design.entries[rows]
         values[block.name][block.design.codes[rows]] += best / slope

@@ -13,7 +13,7 @@ import pandas as pd
 from scipy import optimize
 
 from pqr_cvx import arguments
-from pqr_cvx.arrays import Array, dense, median, typical_size
+from pqr_cvx.arrays import MAD_TO_SD, Array, dense, median, typical_size
 from pqr_cvx.errors import DataError, PenaltyError, PqrError
 from pqr_cvx.model import piecewise
 from pqr_cvx.model.absorbing import Absorber
@@ -294,7 +294,7 @@ def _error_scale(blocks: Sequence[Block]) -> float:
         Z = Z[:, np.abs(Z).max(axis=0) > 1e-9]
         residuals -= Z @ np.linalg.lstsq(Z, residuals, rcond=1e-9)[0]
     unfitted = residuals[np.abs(residuals) > 1e-10 * limit]
-    return 1.4826 * typical_size(unfitted) if len(unfitted) else 1e-6 * limit
+    return MAD_TO_SD * typical_size(unfitted) if len(unfitted) else 1e-6 * limit
 
 
 class CustomLoss(Loss):
@@ -308,8 +308,7 @@ class CustomLoss(Loss):
     def __init__(self, function: Callable[[Any, float], Any], *, name: str | None = None) -> None:
         if not callable(function):
             raise PenaltyError("CustomLoss takes a function: CustomLoss(lambda r, tau: cp.abs(r)).")
-        own = getattr(function, "__name__", "<lambda>")
-        self.function, self.name = function, name or own.replace("<lambda>", "CustomLoss")
+        self.function, self.name = function, name or arguments.name_of(function, "CustomLoss")
 
     def expression(self, r: cp.Expression, tau: float) -> cp.Expression:
         return self.function(r, tau)

@@ -142,6 +142,16 @@ class Program:
         """The blocks of effects that no penalty holds."""
         return [block for block in self.effect_blocks if block.name not in self.penalized]
 
+    @property
+    def has_free_effects(self) -> bool:
+        """Whether each individual has an effect that no penalty holds."""
+        return any(block.name == EFFECTS for block in self.free)
+
+    @property
+    def on_slopes(self) -> list[Penalty]:
+        """The active terms that penalize the slopes."""
+        return [part for part in self.active if self.block(part.on).name == PARAMS]
+
     def variables(self) -> Variables:
         """New variables in the user's units, each named after its block."""
         shapes = self.layout.shapes

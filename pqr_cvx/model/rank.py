@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from pqr_cvx.arrays import Array, dense, triangular_factor, typical_size
+from pqr_cvx.arrays import Array, triangular_factor, typical_size
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.model.absorbing import Absorber, SweptDesign
@@ -42,7 +42,8 @@ def relations(panel: Panel, blocks: Sequence[Block], among: Array | None = None)
 
     A base category counts as the last term. A block's anchor is never taken to be absorbed.
     """
-    key = ("relations", *(block.name for block in blocks), among is None or among.tobytes())
+    chosen = None if among is None else among.tobytes()
+    key = ("relations", *(block.name for block in blocks), chosen)
     known = panel.memo.setdefault("design", {})
     if key not in known:
         known[key] = _find(panel, blocks, among)
@@ -132,10 +133,10 @@ def _by_qr(panel: Panel, blocks: Sequence[Block], order: list[int]) -> Relations
     return Relations(np.array(dependent, int), vectors, np.array(exact, bool))
 
 
-def _in_user_units(combination: Array, T: Array) -> Array:
+def _in_user_units(combination: Array, T: Any) -> Array:
     """T @ combination, with zero for an intercept that is only the rounding of the centring."""
     user = T @ combination
-    user[np.abs(user) <= 1e-9 * (np.abs(T) @ np.abs(combination))] = 0
+    user[np.abs(user) <= 1e-9 * (abs(T) @ np.abs(combination))] = 0
     return user
 
 
@@ -161,6 +162,5 @@ def _by_gram(panel: Panel, absorber: Absorber, order: list[int]) -> Relations:
         others = np.setdiff1d(np.flatnonzero(np.abs(null[last]) > 1e-9), k)
         null[:, others] -= np.outer(vector, null[last, others])
     null[np.abs(null) < 1e-7] = 0
-    user = dense(T @ null)
-    user[np.abs(user) <= 1e-9 * (abs(T) @ np.abs(null))] = 0
+    user = _in_user_units(null, T)
     return Relations(dependent, user / T.diagonal()[dependent], np.ones(len(dependent), bool))

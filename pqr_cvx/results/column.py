@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.report import plots
 from pqr_cvx.results.uncertain import UncertainEstimates
 
@@ -36,8 +35,7 @@ class Column:
 
     @property
     def __maketables_fixef_string__(self) -> str | None:
-        blocks = self.fit.method.sharing
-        return "+".join(str(self.fit.sample.entity) if b == EFFECTS else b for b in blocks) or None
+        return "+".join(block.title for block in self.fit._model.effect_blocks) or None
 
     @property
     def __maketables_depvar__(self) -> str:

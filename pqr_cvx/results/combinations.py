@@ -15,12 +15,6 @@ from pqr_cvx.results import restrictions
 from pqr_cvx.results.uncertain import UncertainEstimates
 
 Expressions = str | Sequence[str] | Mapping[Any, str]
-DEFAULT_INTERVAL = (0.95, "normal")
-
-
-def wants_errors(fit: UncertainEstimates, level: float, method: str) -> bool:
-    """Asking for a particular interval, of a fit that has none, leads to the usual error."""
-    return fit.uncertainty is not None or (level, method) != DEFAULT_INTERVAL
 
 
 def linear(
@@ -48,7 +42,7 @@ def linear(
         "quantile": [np.nan if row.quantile is None else labels[row.quantile] for row in rows],
         "estimate": R @ fit.estimate.reported.ravel() + constants,
     }
-    if not wants_errors(fit, level, method):
+    if not fit._wants_errors(level, method):
         return pd.DataFrame(columns)
     runs = set(pd.Series(columns["term"]).value_counts())
     if method == "uniform" and len(runs) > 1:
@@ -87,7 +81,7 @@ def nonlinear(
         "quantile": quantiles * len(names),
         "estimate": estimate,
     }
-    if not wants_errors(fit, level, method):
+    if not fit._wants_errors(level, method):
         return pd.DataFrame(columns)
 
     def where_defined(params: Array) -> Array:
@@ -122,7 +116,7 @@ class _Coefficients(pd.Series):
 def _named(function: Callable[[Any], Any], coefficients: Any) -> dict[str, float]:
     """What the user's function returns, as numbers by name."""
     result = function(coefficients)
-    name = getattr(function, "__name__", "<lambda>").replace("<lambda>", "function")
+    name = arguments.name_of(function, "function")
     if isinstance(result, Mapping | pd.Series):
         named = {str(key): value for key, value in result.items()}
     elif np.ndim(result) == 1:

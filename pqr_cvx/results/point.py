@@ -201,8 +201,7 @@ class PointEstimates:
         model = self._model
         if model.penalized <= {PARAMS}:
             return []
-        on_slopes = [part for part in model.active if model.block(part.on).name == PARAMS]
-        free = replace(model, penalty=Sum(terms=tuple(on_slopes)))
+        free = replace(model, penalty=Sum(terms=tuple(model.on_slopes)))
         resting = identification.unidentified(free, self.method.centred)
         resting &= ~np.isnan(self.estimate.reported[:, 0])
         resting[[b.anchor for b in model.effect_blocks if b.anchor is not None]] = False

@@ -7,7 +7,6 @@ import numpy as np
 
 from pqr_cvx.arguments import listing
 from pqr_cvx.inference.jackknife import Jackknife, too_short
-from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.report import plots, tables
 from pqr_cvx.report.tables import Row
 from pqr_cvx.results import biases, caveats, labels
@@ -141,7 +140,7 @@ def _effects(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
     """The effects in a model: its blocks, and any set of dummies that the table leaves out."""
     found, several = {}, len(fit.loss.weights) > 1
     for block in fit._model.effect_blocks:
-        name = str(fit.sample.entity) if block.name == EFFECTS else block.name
+        name = block.title
         found[name] = "Shared" if several and block.shared else "Yes"
         if block.name in fit._model.penalized:
             found[name] = "Shared, penalized" if several and block.shared else "Penalized"
@@ -185,7 +184,7 @@ def _remarks(fit: Result, shown: Mapping[str, str]) -> list[str]:
     terms = np.array(fit.panel.terms)
     kinds = {
         "identified only by the penalty": fit.rests_on_penalty,
-        "not identified": terms[np.isnan(fit.estimate.reported).any(axis=1)].tolist(),
+        "not identified": terms[fit.estimate.unreported].tolist(),
         "dropped as absorbed or collinear": fit.sample.dropped_terms,
         "given as differences from their mean over the quantiles, which the effects absorb": (
             terms[list(fit.method.centred)].tolist()

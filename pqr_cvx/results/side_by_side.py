@@ -12,9 +12,8 @@ from pqr_cvx.errors import DataError
 from pqr_cvx.report import intervals
 from pqr_cvx.report.intervals import Points
 from pqr_cvx.results import labels, restrictions
-from pqr_cvx.results.combinations import DEFAULT_INTERVAL, wants_errors
 from pqr_cvx.results.restrictions import Combination
-from pqr_cvx.results.uncertain import UncertainEstimates
+from pqr_cvx.results.uncertain import DEFAULT_INTERVAL, UncertainEstimates
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -110,7 +109,7 @@ def _measured(
     rows = [Combination(term, k, {position[term] * K + k: 1.0} | less, 0.0) for term in terms]
     R = restrictions.matrix(rows, fit.estimate.params.size)
     low = high = np.full(len(terms), np.nan)
-    if terms and wants_errors(fit, *interval):
+    if terms and fit._wants_errors(*interval):
         low, high = fit._spread.contrasts(R).interval(*interval, band=len(terms))
     estimate = R @ fit.estimate.reported.ravel()
     return pd.DataFrame({"estimate": estimate, "conf_low": low, "conf_high": high})

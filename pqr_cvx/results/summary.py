@@ -69,7 +69,7 @@ def _on_the_sample(fit: PointEstimates) -> dict[str, str]:
         stated["Weights"] = str(sample.weights)
     if sample.entity is not None and low == 1 < high:
         stated["Seen once"] = _counted(int((sizes == 1).sum()), "individual")
-        if EFFECTS in (block.name for block in fit._model.free):
+        if fit._model.has_free_effects:
             stated["Seen once"] += ", with no bearing on the slopes"
     return stated
 
@@ -80,7 +80,7 @@ def _on_the_model(fit: PointEstimates) -> dict[str, str]:
         described = []
         for block in fit._model.effect_blocks:
             how = ", shared" if block.shared else ", by quantile"
-            name = fit.sample.entity if block.name == EFFECTS else block.name
+            name = block.title
             described.append(f"{name} ({block.size:,}{how if several else ''})")
         stated["Effects"] = ", ".join(described)
     if fit.loss.description:
@@ -120,7 +120,7 @@ def notes(fit: PointEstimates) -> list[str]:
 
 def _on_terms(fit: PointEstimates) -> list[str]:
     terms, lines = np.array(fit.panel.terms), []
-    arbitrary = np.isnan(fit.estimate.reported).any(axis=1)
+    arbitrary = fit.estimate.unreported
     if resting := fit.rests_on_penalty:
         lines.append(f"Identified only by the penalty: {listing(resting, 50)}.")
     if arbitrary.any():

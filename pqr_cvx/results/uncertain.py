@@ -14,6 +14,8 @@ from pqr_cvx.inference.margins import Margins
 from pqr_cvx.inference.uncertainty import Uncertainty
 from pqr_cvx.results.point import PointEstimates
 
+DEFAULT_INTERVAL = (0.95, "normal")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class UncertainEstimates(PointEstimates):
@@ -81,6 +83,10 @@ class UncertainEstimates(PointEstimates):
             )
         return self.uncertainty
 
+    def _wants_errors(self, level: float, method: str) -> bool:
+        """Asking for a particular interval, of a fit that has none, leads to the usual error."""
+        return self.uncertainty is not None or (level, method) != DEFAULT_INTERVAL
+
     @property
     def _margins(self) -> Margins:
         return self._spread.coefficients
@@ -142,6 +148,6 @@ class UncertainEstimates(PointEstimates):
             "quantile": np.tile(labels, len(terms)),
             "estimate": self.estimate.reported.ravel(),
         }
-        if self.uncertainty is not None or (level, method) != (0.95, "normal"):
+        if self._wants_errors(level, method):
             columns |= self._margins.columns(level, method, len(labels))
         return pd.DataFrame(columns)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, distinct_ranks
 from pqr_cvx.errors import DataError
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.results.result import Result
@@ -155,9 +155,7 @@ def _groups(values: Array, tolerance: float) -> Array:
     """Each row's group, from 0. Rows are together if no gap above the tolerance parts them."""
     groups = np.zeros(len(values), int)
     for column in values.T:
-        order, ranks = np.argsort(column), np.zeros(len(values), int)
-        ranks[order[1:]] = np.cumsum(np.diff(column[order]) > tolerance)
-        groups = _crossed(groups, ranks)
+        groups = _crossed(groups, distinct_ranks(column, tolerance))
     return groups
 
 

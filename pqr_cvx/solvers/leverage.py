@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pqr_cvx.arrays import Array, median, typical_size
+from pqr_cvx.arrays import Array, largest_by_column, median, typical_size
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 
@@ -32,7 +32,7 @@ def robust_basis(panel: Panel) -> tuple[Any, Any]:
 
 def _outlying(X: Any, intercept: bool) -> bool:
     if sparse.issparse(X):
-        return bool((abs(X).max(axis=0).toarray() > OUTLYING * _sparse_sizes(X)).any())
+        return bool((largest_by_column(X) > OUTLYING * _sparse_sizes(X)).any())
     sample = np.sort(X[:: len(X) // SAMPLE + 1], axis=0)
     centre = sample[len(sample) // 2] if intercept else 0.0
     farthest = np.maximum(X.max(axis=0) - centre, centre - X.min(axis=0))

@@ -38,7 +38,7 @@ def in_time(panel: Panel, folds: int) -> Array:
         )
     if panel.sizes.max() == 1:  # one series, or a cross-section in each period
         return panel.period * folds // (panel.period.max() + 1)
-    place = np.arange(len(panel.y)) - panel.starts[panel.entity]
+    place = panel.place
     return (place * folds // panel.sizes[panel.entity] + panel.entity) % folds
 
 

@@ -48,7 +48,7 @@ def _known_top(program: Program) -> float | None:
     steepest = max(up.sum(), down.sum()) if block.shared else max(up.max(), down.max())
     if steepest == np.inf:
         return None
-    signs = 1 if block.design.values is None else np.sign(block.design.values)
+    signs = np.sign(block.design.entries)
     return part.bound(steepest * block.sums(program.panel.weights * signs), block.levels)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from scipy import special
 
-from pqr_cvx.arrays import Array, typical_size
+from pqr_cvx.arrays import MAD_TO_SD, Array, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting import scales
@@ -90,7 +90,7 @@ def _deviations(panel: Panel, absorbed: Array, each: Array) -> tuple[float, floa
     repeated = (panel.sizes > 1)[panel.entity]
     left = np.maximum(1 - 2 * share + noise[panel.entity], 1e-12)  # and a residual's
     errors = (residuals / np.sqrt(left))[repeated]
-    sigma_u = scales.MAD_TO_SD * typical_size(errors, panel.copies[repeated])
+    sigma_u = MAD_TO_SD * typical_size(errors, panel.copies[repeated])
     Z, root = panel.means(panel.X[:, absorbed]), np.sqrt(each)
     Z /= np.abs(Z).max(axis=0).clip(1e-300)
     a = a - Z @ np.linalg.lstsq(Z * root[:, None], a * root)[0]  # less what those terms explain

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import cvxpy as cp
 
+from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
@@ -153,18 +154,13 @@ class Custom(Penalty):
         if not callable(function):
             raise PenaltyError("Custom takes a function first: Custom(lambda a: cp.norm1(a), 0.5).")
         super().__init__(lam, on=on)
-        vars(self).update(function=function, name=name or name_of(function, "Custom"))
+        vars(self).update(function=function, name=name or arguments.name_of(function, "Custom"))
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
         return self.function(effects)
 
     def __repr__(self) -> str:
         return self.name + super().__repr__().removeprefix("Custom")
-
-
-def name_of(function: Callable[..., Any], default: str) -> str:
-    """What to call a penalty that a user's function defines."""
-    return getattr(function, "__name__", default).replace("<lambda>", default)
 
 
 def alike(one: Penalty, other: Penalty) -> bool:

@@ -13,7 +13,7 @@ from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
-from pqr_cvx.model.penalties.base import Penalty, name_of
+from pqr_cvx.model.penalties.base import Penalty
 from pqr_cvx.model.penalties.norms import L1, Weighted
 from pqr_cvx.model.penalties.stepped import Earlier, Entrywise, Stepped
 
@@ -86,7 +86,7 @@ class Reweighted(Concave):
                 "Reweighted takes a function first: Reweighted(lambda size: 1 / (1 + size), 0.5)."
             )
         super().__init__(lam, on=on, weights=weights, steps=steps)
-        vars(self).update(function=function, name=name or name_of(function, "Reweighted"))
+        vars(self).update(function=function, name=name or arguments.name_of(function, "Reweighted"))
 
     def slope(self, size: Array) -> Array:
         """The function's weights, checked."""
