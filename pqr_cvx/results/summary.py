@@ -3,6 +3,7 @@
 import numpy as np
 
 from pqr_cvx.arguments import listing
+from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.model import identification
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.report import tables
