@@ -50,6 +50,7 @@ class _Job:
 
 
 _current: ContextVar[_Job | None] = ContextVar("job", default=None)
+_presses: ContextVar[list[int] | None] = ContextVar("presses", default=None)
 
 
 def run(
@@ -140,6 +141,9 @@ def interruptible() -> Iterator[None]:
 @contextmanager
 def _watching() -> Iterator[list[int]]:
     """A list that gains an entry whenever Ctrl-C raises ``KeyboardInterrupt`` in this thread."""
+    if (outer := _presses.get()) is not None:
+        yield outer
+        return
     presses: list[int] = []
     usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
@@ -153,10 +157,12 @@ def _watching() -> Iterator[list[int]]:
             presses.append(number)
             raise
 
+    token = _presses.set(presses)
     try:
         signal.signal(signal.SIGINT, noting)
         yield presses
     finally:
+        _presses.reset(token)
         signal.signal(signal.SIGINT, usual)
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from pqr_cvx import arrays
 from pqr_cvx.arrays import Array
@@ -50,11 +50,15 @@ def standardise(X: Array, intercept: bool) -> tuple[Array, Any]:
 
 
 def well_conditioned(Z: Array) -> bool:
-    try:
-        np.linalg.cholesky(Z.T @ Z - ILL * len(Z) * np.eye(Z.shape[1]))
-    except np.linalg.LinAlgError:
-        return False
-    return True
+    return eigenvalues_exceed(Z.T @ Z, ILL * len(Z))
+
+
+def eigenvalues_exceed(symmetric: Array, least: float) -> bool:
+    """Whether they all do, which is when the matrix less that much has a Cholesky factor."""
+    shifted = symmetric.copy(order="F")
+    shifted.flat[:: len(shifted) + 1] -= least
+    _, failure = linalg.lapack.dpotrf(shifted, overwrite_a=True)
+    return not failure
 
 
 def _scaled_sparse(X: Any, intercept: bool) -> tuple[Any, Any]:

@@ -119,7 +119,7 @@ def alternate(model: Grouping, count: int, starts: int, seed: int) -> Step:
 def _assign(costs: Array, known: Array) -> Array:
     """Each known level's best group. An empty group takes whoever is worst served."""
     groups, count = least(costs) * known, costs.shape[1]
-    for empty in np.setdiff1d(np.arange(count), groups[known]):
+    for empty in np.flatnonzero(np.bincount(groups[known], minlength=count) == 0):
         spare = known & (np.bincount(groups[known], minlength=count)[groups] > 1)
         groups[np.where(spare, costs.min(axis=1), -1).argmax()] = empty
     return groups

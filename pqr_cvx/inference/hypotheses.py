@@ -87,8 +87,8 @@ def _references(
     F(q, ν - q + 1). One law takes the clusters as counted, and one the effective clusters.
     """
     q, (terms, K) = R.shape[0], uncertainty.estimate.shape
-    entries = R.tocoo()
-    term, quantile = np.divmod(entries.col, K)
+    row = np.repeat(np.arange(q), np.diff(R.indptr))
+    term, quantile = np.divmod(R.indices, K)
     if classical := uncertainty.classical:
         least, usual = classical.by_term[term].min(), classical.by_term.max()
         return [(classical.stacked - q if np.ptp(quantile) and least == usual else least, 1.0)]
@@ -96,9 +96,10 @@ def _references(
     assert support is not None
     effective, size = float(support.overall().effective[0]), q
     if uncertainty.by_term:
-        column = np.unique(entries.row * K + quantile, return_inverse=True)[1]
-        directions = sparse.coo_array((entries.data, (term, column)), (terms, column.max() + 1))
-        effective, rank = support.joint(_distinct(directions.toarray()))
+        column = np.unique(row * K + quantile, return_inverse=True)[1]
+        directions = np.zeros((terms, column.max() + 1))
+        np.add.at(directions, (term, column), R.data)
+        effective, rank = support.joint(_distinct(directions))
         size = q if uncertainty.linear else min(rank, q)
 
     nu = float(combined(support.clusters, draws)) if draws > 1 else 0.0

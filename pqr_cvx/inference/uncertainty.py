@@ -8,6 +8,7 @@ where G* is the effective number of clusters behind it. It gets no standard erro
 alone identifies it, or if it does not vary beyond the solver's rounding.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -120,8 +121,9 @@ class Uncertainty:
 
     def _count(self, R: sparse.csr_array) -> Count:
         counts = []
-        for row in range(R.shape[0]):
-            weights = R[[row]].toarray().reshape(self.estimate.shape)
+        for start, end in itertools.pairwise(R.indptr):
+            flat = np.bincount(R.indices[start:end], R.data[start:end], R.shape[1])
+            weights = flat.reshape(self.estimate.shape)
             if self.support and self.by_term and weights.any():
                 count = self.support.contrast(weights)
             else:

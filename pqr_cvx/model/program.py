@@ -298,7 +298,10 @@ def _with_sparse_products(node: Any) -> Any:
     if type(node) is cp.MulExpression:
         for k, arg in enumerate(args):
             if arg.is_constant() and arg.ndim in (1, 2) and not arg.parameters():
+                if sparse.issparse(arg.value):
+                    break
                 matrix = arg.value if arg.ndim == 2 else np.expand_dims(arg.value, k)
                 args[k] = cp.Constant(sparse.csr_array(matrix))
                 return cp.reshape(args[0] @ args[1], node.shape, order="F")
-    return node.copy(args)
+    unchanged = all(new is old for new, old in zip(args, node.args, strict=True))
+    return node if unchanged else node.copy(args)

@@ -70,12 +70,10 @@ def _plainly_independent(panel: Panel, blocks: Sequence[Block], columns: list[in
     """The quick answer for a well-conditioned design, which nearly every design is."""
     if len(columns) > len(panel.y):
         return False
-    gram, noise = SweptDesign(panel, blocks).gram[columns][:, columns], panel.source.noise
-    least = np.linalg.eigvalsh(gram)[0] / panel.weights.sum()
-    if least <= scaling.ILL:
-        return False
-    error = 0.0 if noise is None else ((noise[:, None] * panel.source.basis[:, columns]) ** 2).sum()
-    return bool(NOISE**2 * error < least)
+    gram, noise = SweptDesign(panel, blocks).gram, panel.source.noise
+    error = 0.0 if noise is None else (noise**2 @ panel.source.basis**2).take(columns).sum()
+    least = max(scaling.ILL, NOISE**2 * error) * panel.weights.sum()
+    return scaling.eigenvalues_exceed(gram.take(columns, axis=0).take(columns, axis=1), least)
 
 
 def _balanced(panel: Panel, order: list[int]) -> tuple[Array, Array, Array, Array]:

@@ -271,11 +271,12 @@ def _entries(
     """Each term's estimate with its stars, and its standard error."""
     if column is None:
         return {}
-    values = column.reindex(columns=["estimate", "std_error", "p_value"]).to_numpy(float).tolist()
-    entries = {}
-    for term, (estimate, error, p) in zip(column.index.tolist(), values, strict=True):
+    names, entries = column.columns.tolist(), {}
+    for term, values in zip(column.index.tolist(), column.to_numpy().tolist(), strict=True):
         if term in terms:
+            row = dict(zip(names, values, strict=True))
+            error, p = row.get("std_error", math.nan), row.get("p_value", math.nan)
             mark = next((mark for level, mark in STARS.items() if stars and p < level), "")
             below = "" if math.isnan(error) else f"({number(error, digits)})"
-            entries[term] = number(estimate, digits) + mark, below
+            entries[term] = number(row["estimate"], digits) + mark, below
     return entries

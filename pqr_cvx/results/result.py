@@ -100,8 +100,8 @@ class Result(TestedEstimates):
 
     def to_list(self) -> list[Column]:
         """One object per quantile, each of which ``maketables.ETable`` accepts."""
-        by_quantile = self.tidy().set_index("term").groupby("quantile", sort=False)
-        return [Column(self, quantile, frame) for quantile, frame in by_quantile]
+        tidy, labels = self.tidy().set_index("term"), self.loss.labels
+        return [Column(self, label, tidy.iloc[k :: len(labels)]) for k, label in enumerate(labels)]
 
     @property
     def __maketables_coef_table__(self) -> pd.DataFrame:

@@ -109,7 +109,7 @@ class Formula(Rule):
     def __call__(self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None) -> Columns:
         variance = Variance(panel, candidates[0].loss)
         lams = np.array([sum(p.lam for p in m.program(panel).active) for m in candidates])
-        ratios = np.array([(variance(lam) / variance(0)).mean() for lam in lams])
+        ratios = (np.array([variance(lam) for lam in lams]) / variance(0)).mean(axis=1)
         # With no variation between individuals the curve is flat, and the formula's λ should win.
         return {"criterion": ratios + 1e-5 * np.abs(lams / variance.best - 1)}
 

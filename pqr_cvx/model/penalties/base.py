@@ -72,6 +72,8 @@ class Penalty(ABC):
 
     def at_one(self) -> "Penalty":
         """The same terms, with a λ of one in place of any that is zero."""
+        if all(part.lam for part in self.parts):
+            return self
         return Sum(terms=tuple(with_lam(part, part.lam or 1.0) for part in self.parts))
 
     def __add__(self, other: "Penalty") -> "Sum":
