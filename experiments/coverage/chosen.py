@@ -101,6 +101,7 @@ def _times(penalty: pq.Penalty, least: float, ratio: float = 2) -> list[pq.Penal
 SPARSE = Design(60, 6, effects="sparse", invariant=True)
 XZ, BOTH = "y ~ x + z", {"x": 1.0, "z": 1.0}
 LOG = pq.Reweighted(lambda size: 1 / (1 + size), name="Log")
+SORTED = _times(pq.Custom(sorted_l1), 0.15, 1.7)
 BENDS = pq.Custom(lambda a: cp.norm1(cp.diff(a, 2)), on="t")
 GROUPS = {name: name[0] for name in SLOPES}
 SPARSE_GROUP = {
@@ -111,11 +112,8 @@ SPARSE_GROUP = {
 CASES = [
     Case("SCAD", SPARSE, _held(XZ, _times(pq.SCAD(), 0.7, 1.5))),
     Case("Log", SPARSE, _held(XZ, _times(LOG, 0.7, 1.5))),
-    Case(
-        "Sorted ℓ1",
-        Design(30, 6, effects="sparse", invariant=True),
-        _held(XZ, _times(pq.Custom(sorted_l1), 0.15, 1.7)),
-    ),
+    Case("Sorted ℓ1", SPARSE, _held(XZ, SORTED)),
+    Case("Sorted ℓ1, n = 30", Design(30, 6, effects="sparse", invariant=True), _held(XZ, SORTED)),
     Case("Group means", Sampler(regions, BOTH), _held(XZ, _times(GroupMeans(), 0.2))),
     Case("Laplacian", Sampler(lattice, BOTH), _held(XZ, _times(Laplacian(), 0.1))),
     Case("Trend filter", Sampler(trend, {"x": 1}), _held("y ~ x | t", _times(BENDS, 1, 3))),
@@ -136,7 +134,7 @@ CASES = [
         errors=lambda fit: fit,
     ),
 ]
-CLOSE = ("Sorted ℓ1", "Laplacian")  # near enough to 15% off to need more replications
+CLOSE = ("Sorted ℓ1, n = 30", "Laplacian")  # 200 replications cannot tell these from 15% off
 
 
 def table(study: Study) -> pd.DataFrame:

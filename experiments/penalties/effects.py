@@ -47,7 +47,7 @@ def _squared_errors(name: str, lams: np.ndarray, data: pd.DataFrame) -> dict[str
 
 
 def blocks(study: Study) -> list[str | pd.DataFrame]:
-    reps = study.replications(60, 4)
+    reps = study.replications(40, 4)
     designs = {f"{law} {T}": pq.simulate.Design(T=T, effects=law) for T in PERIODS for law in LAWS}
     grid = 2.0 ** (np.arange(-2, 3, 2) if study.quick else np.arange(-5, 6))
     estimators = {name: partial(_squared_errors, name, grid) for name in [BASELINE, *PENALTIES]}
