@@ -73,7 +73,7 @@ def blocks(study: Study) -> list[str | pd.DataFrame]:
 
 
 def _wide_blocks(study: Study) -> list[str | pd.DataFrame]:
-    design, reps = Wide(24, 30) if study.quick else Wide(80, 120), study.replications(20, 2)
+    design, reps = Wide(24, 30) if study.quick else Wide(80, 120), study.replications(12, 2)
     rules = ["bic"] if study.quick else ["cv", "bic"]
     estimators = {f"{p}, {by}": partial(_selected, p, by) for by in rules for p in PENALTIES}
     simulation = study.simulate("wide", design, estimators, reps)
@@ -94,7 +94,7 @@ def _grouped_blocks(study: Study) -> list[str | pd.DataFrame]:
         "Fusion": partial(_grouped, None),
         "Alternation": partial(_grouped, 3),
     }
-    reps = study.replications(40, 2)
+    reps = study.replications(30, 2)
     simulation = study.simulate("groups", designs, estimators, reps)
     scores = simulation.scores.assign(three=lambda s: s["groups: id[x]"] == 3)
     names = {"three": "P(3 groups)", "rand_index: id[x]": "Rand", "effects_rmse: id[x]": "RMSE"}

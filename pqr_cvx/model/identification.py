@@ -20,6 +20,7 @@ from pqr_cvx.arrays import Array, median, weighted_median
 from pqr_cvx.model import rank
 from pqr_cvx.model.absorbing import Absorber
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
+from pqr_cvx.model.penalties import L1, L2
 from pqr_cvx.model.program import Program
 from pqr_cvx.model.rank import Relations
 
@@ -68,6 +69,8 @@ def _unopposed(program: Program, found: Relations) -> Relations:
     """The relations along which the penalty on the slopes, if there is one, does not change."""
     if PARAMS not in program.penalized or not len(found.dependent):
         return found
+    if all(type(plain) in (L1, L2) for plain, _ in program.factored):  # each holds what it weighs
+        return found.where(~np.delete(found.null, _unweighted(program), axis=0).any(axis=0))
     values = {name: np.zeros(shape) for name, shape in program.layout.shapes.items()}
 
     def cost(direction: Array) -> float:
