@@ -1,6 +1,5 @@
 """Reading a formula's variables from a frame, and running its code on them."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +14,11 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data import slips
 from pqr_cvx.data.expressions import SHIFTS, Expression, alias, spelt
 from pqr_cvx.data.formula import INTERCEPT
-from pqr_cvx.data.frame import DATES, Frame, column, contents, plain
+from pqr_cvx.data.frame import Frame, column, plain
 from pqr_cvx.errors import DataError
 
 BUILTINS = {"abs", "bool", "float", "int", "len", "list", "max", "min", "range", "round", "str"}
 FUNCTIONS = TRANSFORMS | {"exp10": lambda x: np.power(10.0, x)}  # formulaic's gives x**10
-LOGIC = r"xor|invert|bitwise|for [&|^]|'r?(and|or)_'"
 
 Values = dict[str, Any]  # by variable, on every row of the frame: floats, or a Categorical
 Numbers = dict[str, Array]  # an expression's columns, by name
@@ -49,8 +47,7 @@ def gather(
     wrapped = [name for factor in code for name in factor.wrapped]
     inside = [name for name in mentioned + wrapped if name in frame.names or name not in defined]
     used = dict.fromkeys(alone + inside)
-    if INTERCEPT in used and INTERCEPT in frame.names:
-        raise DataError(f"The column {INTERCEPT!r} hides the formula's own. Rename it.")
+    slips.check_hidden(INTERCEPT, used, frame.names)
     slips.check_functions((name for factor in code for name in factor.called), defined, used)
     dated = {name for factor in code for name in factor.dated}
     as_labels = set(wrapped).difference(alone, mentioned).union(categorical)
@@ -60,11 +57,8 @@ def gather(
         if name not in lags and name not in frame.names:
             slips.check_absent(name, frame.names)
         series = lags[name] if name in lags else column(frame, name)
-        if name in dated and contents(series) in DATES:
-            raise DataError(
-                f"{name} holds dates, which a formula reads as days since 1970 and not as calendar "
-                f'years. Make the column in pandas, as in data["{name}"].dt.year, and use that.'
-            )
+        if name in dated:
+            slips.check_dated(name, series)
         values[name] = plain(series, categorical=name in as_labels)
     return values
 
@@ -114,10 +108,7 @@ class Transform:
                 result = _sorted_out(text, stateful_eval(str(code), names, {}, self.state, None))
         except Exception as error:  # the code is the user's, and may raise anything
             message = f"Cannot evaluate {text}: {type(error).__name__}: {spelt(str(error))}"
-            if re.search(LOGIC, message):
-                message += " Columns are numbers here: write x**2 for a power, and (x == 1) for a "
-                message += "condition."
-            raise DataError(message) from error
+            raise DataError(slips.with_advice(message)) from error
         if any(np.shape(each) != rows.shape for each in _arrays(result)):
             raise DataError(
                 f"{text} does not give one value for each row. Make it a column of the data."

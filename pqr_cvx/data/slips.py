@@ -3,12 +3,16 @@
 import re
 from collections.abc import Collection, Hashable, Iterable
 
+import pandas as pd
+
 from pqr_cvx.arguments import nearest
 from pqr_cvx.data.expressions import QUOTED
+from pqr_cvx.data.frame import DATES, contents
 from pqr_cvx.errors import DataError
 
 NAME = r"[\w.]+"
 CALL = re.compile(r"(?<=\w)\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\}")
+LOGIC = r"xor|invert|bitwise|for [&|^]|'r?(and|or)_'"  # how Python fails on ^, ~, & and |
 INSTRUMENTS = 'Instruments go in brackets, as in "y ~ x + [d ~ z] | firm".'
 
 
@@ -93,3 +97,27 @@ def check_absent(name: str, known: Iterable[Hashable]) -> None:
         if function != "diff":
             call = f"{function}({found[3]}, {found[2]})"
             raise DataError(f"The data has no column {name!r}. Write {call}.")
+
+
+def check_hidden(own: str, used: Collection[str], known: Collection[Hashable]) -> None:
+    """Refuse a column that the formula uses under a name that is the formula's ``own``."""
+    if own in used and own in known:
+        raise DataError(f"The column {own!r} hides the formula's own. Rename it.")
+
+
+def check_dated(name: str, values: pd.Series) -> None:
+    """Refuse dates in a variable that the formula sets against a calendar year."""
+    if contents(values) in DATES:
+        raise DataError(
+            f"{name} holds dates, which a formula reads as days since 1970 and not as calendar "
+            f'years. Make the column in pandas, as in data["{name}"].dt.year, and use that.'
+        )
+
+
+def with_advice(failure: str) -> str:
+    """The message of code that failed, with the way out if it took numbers for truth values."""
+    if not re.search(LOGIC, failure):
+        return failure
+    return (
+        f"{failure} Columns are numbers here: write x**2 for a power, and (x == 1) for a condition."
+    )

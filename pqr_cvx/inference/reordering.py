@@ -10,6 +10,7 @@ from pqr_cvx.errors import PenaltyError
 from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.inference.clusters import Clusters, individuals
 from pqr_cvx.inference.schemes import Pairs
+from pqr_cvx.model import atoms
 from pqr_cvx.model.program import Program, Variables
 
 
@@ -85,7 +86,7 @@ def _expressions(v: Variables) -> list[cp.Expression]:
     program = v.program
     nodes = [program.expression(part, v) for part in program.active]
     for constraint in program.restrict(v):
-        two_sided = isinstance(constraint, cp.constraints.Inequality | cp.constraints.Equality)
+        two_sided = isinstance(constraint, atoms.Inequality | atoms.Equality)
         nodes += [constraint.expr] if two_sided else constraint.args
     return nodes
 
