@@ -150,6 +150,3 @@ class Layout:
         return {
             name: z[at].reshape(self.shapes[name], order="F") for name, at in self.slices.items()
         }
-
-    def pack(self, values: Mapping[str, Array]) -> Array:
-        return np.concatenate([values[name].ravel(order="F") for name in self.slices])

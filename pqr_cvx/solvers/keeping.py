@@ -39,12 +39,6 @@ def kept(key: Hashable, make: Callable[[], T], entries: Callable[[T], int]) -> T
         return item
 
 
-def forget() -> None:
-    """Drop what is kept, so that a benchmark's next fit pays for its compilation."""
-    with LOCK:
-        _kept.clear()
-
-
 def fingerprint(node: Any, seen: dict[int, cp.Variable]) -> Any:
     """A key that two expressions share only if they compile to the same matrices.
 

@@ -74,7 +74,9 @@ class Case:
     def outcome(self, solver, optimum):
         """One of right, wrong and raised, or unchecked if the reference is the worse."""
         try:
-            z = self.program.layout.pack(solve(self.program, solver).values) / self.units
+            values = solve(self.program, solver).values
+            z = np.concatenate([values[name].ravel("F") for name in self.program.layout.slices])
+            z /= self.units
         except SolverError:
             return "raised"
         if (z[self.capped] > 1e-6).any():
