@@ -1,7 +1,7 @@
 """A formula's variables on the rows that a model uses."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,12 +62,12 @@ class Reading:
         codes, labels = cells([self.key(name) for name in bar.groups])
         owner = np.empty(len(labels), who.dtype)
         owner[codes] = who
-        described = (bar.name, labels, codes, np.arange(len(labels)))
         nested = bool((owner[codes] == who).all())
+        factor = Factor(bar.name, labels, codes, origin=np.arange(len(labels)), nested=nested)
         if not bar.slope:
-            return Factor(*described, nested), None
+            return factor, None
         x, encoder = self.number(bar.slope, f"The slope in {bar.name}")
-        return Factor(*described, nested, slope=encoder.terms[0], values=x[:, 0]), encoder
+        return replace(factor, slope=encoder.terms[0], values=x[:, 0]), encoder
 
 
 def read(

@@ -133,6 +133,7 @@ def build(
     size = len(reading.kept.rows)
     who = Coded(np.arange(size), pd.RangeIndex(size)) if entity is None else reading.key(entity)
 
+    everyone = who if entity is None else reading.keys[entity]  # before any row was dropped
     y, left = reading.number(parsed.outcome, "The outcome")
     right = right_side(parsed, reading, who.codes, correlated)
     (outcome,) = left.terms
@@ -174,9 +175,7 @@ def build(
         missing_rows=reading.kept.missing,
         weightless_rows=reading.kept.weightless,
         lagless_rows=reading.kept.lagless,
-        dropped_entities=0
-        if entity is None
-        else len(reading.keys[entity].labels) - len(who.labels),
+        dropped_entities=len(everyone.labels) - len(who.labels),
     )
 
 

@@ -41,9 +41,7 @@ class Source:
     frame: Frame
     positions: Array  # each row's position in the frame
     X: Any  # the design in the user's units: an array, or CSR if it is mostly dummies and wide
-    basis: (
-        Any  # T: the scaled design is X T, and coefficients are T b. CSR if X is, or is very wide
-    )
+    basis: Any  # T: the scaled design is X T, and coefficients are T b. CSR if X is sparse or wide
     terms: tuple[str, ...]
     intercept: bool
     entity: Array  # each row's individual

@@ -110,7 +110,7 @@ class Estimator(Method):
         """
         if loss is None:
             loss = self.loss
-        elif not loss.bound:
+        elif not loss.has_quantiles:
             loss = loss.like(self.loss)
         sharing = self.sharing if effects is None else _changed(panel, self.sharing, effects)
         declared = blocks.declared(panel, sharing)

@@ -39,9 +39,15 @@ class Canay(Estimator):
         drop_absorbed: bool = False,
         context: Mapping[str, Any] | None = None,
     ) -> None:
-        shared: dict[str, Any] = {"weights": weights, "drop_absorbed": drop_absorbed}
         super().__init__(
-            formula, data, entity, time, quantiles=quantiles, context=context, **shared
+            formula,
+            data,
+            entity,
+            time,
+            quantiles=quantiles,
+            weights=weights,
+            drop_absorbed=drop_absorbed,
+            context=context,
         )
 
     @property
@@ -52,8 +58,9 @@ class Canay(Estimator):
     def estimate(self, panel: Panel) -> Estimate:
         """Both steps."""
         # An individual seen once would enter the second step with an error of exactly zero.
-        repeated = replace(panel, weights=panel.weights * (panel.sizes > 1)[panel.entity])
-        repeated = panel if panel.sizes.min() > 1 else repeated
+        repeated = panel
+        if panel.sizes.min() <= 1:
+            repeated = replace(panel, weights=panel.weights * (panel.sizes > 1)[panel.entity])
         effects = within_regression(repeated).blocks[EFFECTS]
         purged = repeated.with_outcome(panel.y - effects[panel.entity])
         pooled = self.solve(purged, effects="none", start=self.start)

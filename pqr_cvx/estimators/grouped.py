@@ -88,7 +88,8 @@ class GroupedQR(Estimator):
         self.grouped = found
         self._ready()  # a term that the effects absorb is refused now
         path_options = neighbours is not None or lams is not None
-        if path_options if n_groups is not None else starts is not None:
+        alternating = n_groups is not None
+        if (alternating and path_options) or (starts is not None and not alternating):
             raise DataError("starts= goes with n_groups=, and neighbours= and lams= go without it.")
         if neighbours is None:
             size = self.program(self.sample.panel).block(found).size

@@ -108,7 +108,8 @@ class Grouping:
     def _grouped(self, groups: Array) -> Program:
         """The program with a block of groups in place of the block of levels."""
         panel, factor, every = self.program.panel, self.block.factor, np.arange(groups.max() + 1)
-        merged = Factor(GROUPS, pd.Index(every), groups[self.block.design.codes], every, False)
+        codes = groups[self.block.design.codes]
+        merged = Factor(GROUPS, labels=pd.Index(every), codes=codes, origin=every, nested=False)
         if factor:
             merged = replace(merged, slope=factor.slope, values=factor.values)
         factors = (*panel.factors, merged)

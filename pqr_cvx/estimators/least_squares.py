@@ -19,8 +19,16 @@ class _LeastSquares(PenalizedModel):
         drop_absorbed: bool = False,
         context: Mapping[str, Any] | None = None,
     ) -> None:
-        shared: dict[str, Any] = {"weights": weights, "drop_absorbed": drop_absorbed}
-        super().__init__(formula, data, entity, time, loss=Squared(), context=context, **shared)
+        super().__init__(
+            formula,
+            data,
+            entity,
+            time,
+            loss=Squared(),
+            weights=weights,
+            drop_absorbed=drop_absorbed,
+            context=context,
+        )
 
 
 class PanelLS(_LeastSquares):

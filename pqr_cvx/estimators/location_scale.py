@@ -76,7 +76,7 @@ class LocationScale(SeparateQuantiles):
         rounding = 1e-8 * (w @ np.abs(r)) / w.sum() + 1e-13 * np.abs(y).max()
         s[np.abs(s) <= rounding] = 0
         q, sparsity = _quantiles(r, s, w, self.loss.quantiles)
-        return Moments(location, scale, q, sparsity, r, s, within).combined()
+        return Moments(location, scale, q=q, sparsity=sparsity, r=r, s=s, within=within).combined()
 
     def jackknifed(
         self, whole: Estimate, halves: Sequence[Estimate], extrapolate: Callable[..., Array]

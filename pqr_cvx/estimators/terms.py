@@ -125,14 +125,11 @@ def _refuse(sample: Sample, program: Program, found: Relations, remedy: str) -> 
 def _cause(sample: Sample, program: Program, found: Relations) -> str:
     """Which effects absorb these terms, as the start of a sentence that ends with their names."""
     terms, panel = np.array(program.panel.terms), program.panel
-    culprits = next(
-        (
-            [b]
-            for b in program.free
-            if np.isin(found.dependent, rank.relations(panel, [b]).dependent).all()
-        ),
-        program.free,
-    )
+    culprits = program.free
+    for block in program.free:
+        if np.isin(found.dependent, rank.relations(panel, [block]).dependent).all():
+            culprits = [block]
+            break
     names = [b.title for b in culprits]
     if len(culprits) > 1:
         involved = listing(terms[found.involved], 12)

@@ -68,7 +68,9 @@ def minimise_in_steps(
     terms = [part.after(fit) for part, fit in zip(stepped, first.seen, strict=True)]
     while True:
         penalty = Sum(terms=(*convex, *terms))
-        estimate, count, before = solve(penalty, estimate), count + 1, list(terms)
+        estimate = solve(penalty, estimate)
+        count += 1
+        before = list(terms)
         for k, (part, fit) in enumerate(zip(stepped, first.seen, strict=True)):
             if count < part.steps:
                 values = _values(program.block(part.on), estimate)

@@ -75,11 +75,11 @@ def bootstrap(
     value = np.reshape(statistic.value, (len(statistic.value), -1))
     noise = rounding(panel, estimate.tolerance) if statistic.by_term else 1e-9 * np.abs(value)
     return Uncertainty(
-        value,
-        sets[0] if len(sets) == 1 else TwoWay(*sets),
-        Support(method.program(panel), ways),
-        noise,
-        ", ".join(filter(None, [_description(schemes, plan, failed), method.in_draws])),
+        estimate=value,
+        spread=sets[0] if len(sets) == 1 else TwoWay(*sets),
+        support=Support(method.program(panel), ways),
+        noise=noise,
+        description=", ".join(filter(None, [_description(schemes, plan, failed), method.in_draws])),
         clusters=" and ".join(clusters.label for clusters in ways),
         failed=failed,
         reps=plan.reps,

@@ -118,7 +118,8 @@ def stated(panel: Panel, cluster: Cluster, block: int | None = None) -> tuple[Cl
 
 def _names(cluster: Cluster) -> list[str]:
     names: list[Any] = list(cluster) if isinstance(cluster, list | tuple) else [cluster]
-    if not all(isinstance(name, str) for name in names) or not 0 < len({*names}) == len(names) < 3:
+    are_text = all(isinstance(name, str) for name in names)
+    if not are_text or len(names) not in (1, 2) or len(set(names)) < len(names):
         raise DataError('cluster= names one column, or two different ones: ["id", "year"].')
     return names
 

@@ -44,7 +44,8 @@ class Margins:
 
     def cov(self) -> Array:
         cov = self.spread.among(np.arange(len(self.estimate)))
-        return np.where(np.outer(*[self.reasons == ""] * 2), cov, np.nan)
+        given = self.reasons == ""
+        return np.where(np.outer(given, given), cov, np.nan)
 
     def interval(self, level: float, method: str = "normal", band: int = 1) -> tuple[Array, Array]:
         """Lower and upper limits. "uniform" covers each run of ``band`` quantities at once."""

@@ -20,9 +20,8 @@ from pqr_cvx.model.program import Program
 
 USE_BOOTSTRAP = "Use fit.bootstrap()."
 
-Influence = Callable[
-    [int, Array], Array
-]  # from a quantile's place and some terms, to rows by terms
+# From a quantile's place and some terms, to rows by terms.
+Influence = Callable[[int, Array], Array]
 
 
 @dataclass(frozen=True, eq=False)

@@ -140,7 +140,8 @@ class TwoWay(Spread):
     def among(self, at: Array) -> Array:
         """Those variances, with the correlations of V₁ plus the positive part of V₂ - V₁₂."""
         sd = np.sqrt(self.variances[at])
-        unit = np.outer(*[np.where(sd > 0, sd, 1)] * 2)
+        divisor = np.where(sd > 0, sd, 1)
+        unit = np.outer(divisor, divisor)
         first, second, cells = (np.nan_to_num(part.among(at) / unit) for part in self.parts)
         sizes, axes = np.linalg.eigh(second - cells)
         cov = first + (axes * sizes.clip(0)) @ axes.T

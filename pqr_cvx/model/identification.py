@@ -147,12 +147,10 @@ def _least_squares_blocks(program: Program, values: Values) -> None:
         each = {block.name: values[block.name].reshape(block.size, -1) for block in own}
         _add(values, _redistribution(Absorber(own), each))
     if len(program.free) > max(len(own), 1):
-        means = {
-            b.name: values[b.name][:, None]
-            if b.shared
-            else values[b.name] @ program.loss.weights[:, None]
-            for b in program.free
-        }
+        means = {}
+        for block in program.free:
+            mean = values[block.name] if block.shared else values[block.name] @ program.loss.weights
+            means[block.name] = mean[:, None]
         _add(values, _redistribution(Absorber(program.free), means))
 
 

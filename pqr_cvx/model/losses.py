@@ -47,7 +47,7 @@ class Loss(ABC):
 
     quantiles: Array = np.array([0.5])
     weights: Array = np.ones(1)
-    bound = False  # whether ``at`` has given it its quantiles
+    has_quantiles = False  # whether ``at`` has given it its own
     fit_name = "Pseudo-R²"  # of 1 - loss / the loss of a constant
     estimates_quantiles = False  # whether the theory of regression quantiles describes it
 
@@ -61,7 +61,7 @@ class Loss(ABC):
         taus = arguments.quantiles(quantiles)
         vars(bound).pop("pieces", None)
         shares = arguments.quantile_weights(weights, taus)
-        vars(bound).update(quantiles=taus, weights=shares, bound=True)
+        vars(bound).update(quantiles=taus, weights=shares, has_quantiles=True)
         return bound
 
     def like(self, other: "Loss") -> Self:

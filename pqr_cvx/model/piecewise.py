@@ -146,7 +146,7 @@ def _curve(node: Any, residual: cp.Variable) -> Curve:
     if isinstance(node, cp.minimum):
         return _negated(_maximum(*map(_negated, args)))
     if isinstance(node, atoms.Power) and float(node.p.value) in (1, 2):
-        return _combined(args * 2, _product) if node.p.value == 2 else args[0]
+        return _combined([args[0], args[0]], _product) if node.p.value == 2 else args[0]
     if isinstance(node, atoms.Huber):  # u (2 x - u), where u is x clipped to [-M, M]
         (x,), floor = args, _polynomial(-float(node.M.value))
         u = _negated(_maximum(_negated(_maximum(x, floor)), floor))

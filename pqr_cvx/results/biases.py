@@ -4,7 +4,6 @@ from pqr_cvx.arguments import listing
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.inference import shared_effects
 from pqr_cvx.inference.jackknife import Jackknife
-from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.results.point import PointEstimates
 
 PREMISE = "Shared effects assume that individuals differ in level, not in spread."
@@ -31,7 +30,7 @@ def lagged_outcome(fit: PointEstimates) -> list[str]:
     """The bias of order 1/T in a lagged outcome that is not instrumented."""
     instrumented = [fit.panel.terms[j] for j in fit.panel.source.endogenous]
     lagged = [term for term in fit.sample.lagged_outcome if term not in instrumented]
-    if not lagged or EFFECTS not in (block.name for block in fit._model.free):
+    if not lagged or not fit._model.has_free_effects:
         return []
     remedy = "Use .jackknife(), or InstrumentalQR with a lagged regressor."
     if isinstance(fit.method, Jackknife):

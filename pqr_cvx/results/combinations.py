@@ -93,7 +93,8 @@ def nonlinear(
 
     margins = fit._spread.function(where_defined)
     draws = fit._spread.spread.counts.max()
-    if (fewest := margins.spread.counts[margins.reasons == ""].min(initial=draws)) < draws:
+    fewest = margins.spread.counts[margins.reasons == ""].min(initial=draws)
+    if fewest < draws:
         warnings.warn(
             f"The function has no value in {draws - fewest:.0f} of {draws:.0f} draws. They are "
             "left out, so its standard error may be too small.",

@@ -100,7 +100,9 @@ def levels(fit: PointEstimates, names: Iterable[str]) -> Levels | None:
     """The category that these coefficients run over, if they are dummies of a single term."""
     encoder, names = fit.sample.recipe.regressors, list(names)
     origins = dict(zip(encoder.terms, encoder.origins, strict=True))
-    if len(terms := {origins.get(name) for name in names}) != 1 or not (term := terms.pop()):
+    terms = {origins.get(name) for name in names}
+    term = terms.pop() if len(terms) == 1 else None
+    if not term:
         return None
     for factor, reduced in itertools.product(term, (True, False)):
         coding = encoder.contrasts.get((factor.text, reduced))

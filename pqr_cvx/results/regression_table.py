@@ -46,7 +46,7 @@ def build(
     for title, panel in panels.items():
         for label in order:
             if label not in described[title]:
-                described[title][label] = _spread(dict.fromkeys(panel, _absent(label)), keys)
+                described[title][label] = _across(dict.fromkeys(panel, _absent(label)), keys)
     first, *others = described.values()
     common = [label for label in order if all(rows[label] == first[label] for rows in others)]
 
@@ -89,7 +89,7 @@ def _absent(label: str) -> str:
     return "No" if label.endswith(EFFECTS_ROW) or label in ("Constraints", "Jackknife") else ""
 
 
-def _spread(by_name: Mapping[str, str], keys: list[Key]) -> list[str | None]:
+def _across(by_name: Mapping[str, str], keys: list[Key]) -> list[str | None]:
     """One cell for each fit, across its quantiles."""
     return [
         None if k and keys[k - 1][0] == name else by_name.get(name, "")
@@ -102,7 +102,7 @@ def _described(panel: Panel, keys: list[Key], shown: Mapping[str, str]) -> dict[
     facts = {name: _facts(fit, shown) for name, fit in panel.items()}
     rows: dict[str, Row] = {}
     for label in dict.fromkeys(label for own in facts.values() for label in own):
-        rows[label] = _spread({k: own.get(label, _absent(label)) for k, own in facts.items()}, keys)
+        rows[label] = _across({k: own.get(label, _absent(label)) for k, own in facts.items()}, keys)
     r2 = {
         (name, tau): f"{round(value, 3) + 0.0:.3f}"
         for name, fit in panel.items()

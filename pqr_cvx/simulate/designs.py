@@ -84,7 +84,9 @@ class Design:
         arguments.choice("effects", self.effects, [None, *LAWS, "sparse", "grouped"])
         if not -1 < self.serial < 1 or self.gamma < 0:
             raise DataError("serial must lie strictly between -1 and 1, and gamma be zero or more.")
-        if self.rho if self.model == "scale" else self.gamma != Design.gamma:
+        stray_rho = self.model == "scale" and self.rho != 0
+        stray_gamma = self.model == "location" and self.gamma != Design.gamma
+        if stray_rho or stray_gamma:
             raise DataError('rho belongs to model="location", and gamma to model="scale".')
 
     def draw(self, seed: Seed = 0) -> pd.DataFrame:

@@ -20,7 +20,16 @@ ROUNDS = 8  # the depth of nested atoms to which ``natural_sizes`` follows a siz
 def from_rows(A: sparse.csr_array, rows: Rows) -> Terms:
     """Terms that are rows alone."""
     n = A.shape[1]
-    return Terms(A, rows, _empty(n, n), np.zeros(n), 0.0, _empty(0, n), np.zeros(0), cones.NONE)
+    return Terms(
+        A=A,
+        rows=rows,
+        P=_empty(n, n),
+        q=np.zeros(n),
+        offset=0.0,
+        G=_empty(0, n),
+        h=np.zeros(0),
+        cones=cones.NONE,
+    )
 
 
 def nothing(width: int) -> Terms:

@@ -44,7 +44,8 @@ def by_clarabel(terms: Terms, effort: int) -> Point:
 
     Without cones the dual is the quicker form. With them the primal is tried first.
     """
-    is_primal = effort < len(CLARABEL_EFFORTS) if len(terms.h) else effort > len(CLARABEL_EFFORTS)
+    has_cones, first_round = len(terms.h) > 0, len(CLARABEL_EFFORTS)
+    is_primal = (effort < first_round) if has_cones else (effort > first_round)
     form = forms.primal(terms) if is_primal else forms.dual(terms)
     upper, lower = np.flatnonzero(form.upper < np.inf), np.flatnonzero(form.lower > -np.inf)
     eye, bounds = sparse.eye_array(len(form.c), format="csr"), len(upper) + len(lower)
@@ -57,9 +58,9 @@ def by_clarabel(terms: Terms, effort: int) -> Point:
     chosen = CLARABEL_EFFORTS[effort % len(CLARABEL_EFFORTS)]
     settings = clarabel.DefaultSettings()
     settings.verbose, settings.max_threads = False, 1
-    settings.iterative_refinement_enable = chosen.refine or len(terms.h) > 0
+    settings.iterative_refinement_enable = chosen.refine or has_cones
     settings.max_step_fraction, settings.static_regularization_constant = chosen.step, chosen.ridge
-    tolerance = chosen.tolerance * (10 if len(terms.h) else 1)  # cones close the gap more slowly
+    tolerance = chosen.tolerance * (10 if has_cones else 1)  # cones close the gap more slowly
     settings.tol_gap_abs = settings.tol_gap_rel = tolerance
     # A slight infeasibility is worth much under a huge λ.
     settings.tol_feas = max(tolerance / np.abs(terms.q).max(initial=1.0), 1e-14)

@@ -54,9 +54,7 @@ class Terms:
     G: sparse.csr_array
     h: Array
     cones: Cones
-    memo: dict[Any, Any] = field(
-        default_factory=dict
-    )  # shared by terms with one A, G and P pattern
+    memo: dict[Any, Any] = field(default_factory=dict)  # shared by terms of one sparsity pattern
 
 
 @dataclass(frozen=True, eq=False)

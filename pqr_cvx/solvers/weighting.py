@@ -77,7 +77,17 @@ class Compiled:
             q -= lines.transposed @ cost * ratio
             offset += cost @ lines.rows.b
         rows = _weighted_rows(terms.rows, by_row, ratio)
-        return Terms(terms.A, rows, P, q, offset, G, h, terms.cones, terms.memo)
+        return Terms(
+            A=terms.A,
+            rows=rows,
+            P=P,
+            q=q,
+            offset=offset,
+            G=G,
+            h=h,
+            cones=terms.cones,
+            memo=terms.memo,
+        )
 
     def _quadratic(self, weights: list[float], ratio: float) -> tuple[Any, Array, float]:
         """The weighted sums of the parts' P, q and offset."""
