@@ -1,1 +1,1 @@
-"""Reproduced studies, one module each, written on the library's public names."""
+"""Reproduced studies, one folder each, and the benchmark."""

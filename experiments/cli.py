@@ -100,7 +100,14 @@ def _reproduce(name: str, args: argparse.Namespace) -> None:
     before = {path: path.stat().st_mtime_ns for path in folder.iterdir()}
     print(f"{name}: {STUDIES[name][0]}", flush=True)
     checkpoint = args.checkpoint / name if args.checkpoint else None
-    study = Study(folder, args.quick, args.reps, args.seed or 0, args.jobs or -1, checkpoint)
+    study = Study(
+        folder,
+        quick=args.quick,
+        reps=args.reps,
+        seed=args.seed or 0,
+        n_jobs=args.jobs or -1,
+        checkpoint=checkpoint,
+    )
     if args.sections is not None:
         study = replace(study, sections=tuple(args.sections.split(",")))
     package = "benchmark" if name == "speed" else name

@@ -8,7 +8,7 @@ import pandas as pd
 import pqr_cvx as pq
 from pqr_cvx.experiments.wages.model import FORMULA
 
-QUARTILES: dict[str, Any] = {"quantiles": [0.25, 0.5, 0.75], "quantile_weights": [0.25, 0.5, 0.25]}
+QUARTILES = pq.simulate.koenker.QUARTILES
 LASSO = pq.L1(0.5)
 
 

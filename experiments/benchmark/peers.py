@@ -79,11 +79,8 @@ def _large(quick: bool) -> Iterator[Job]:
 
     N, p = (100, 200) if quick else (1000, 2000)
     long_formula, wide = inputs.wide(N, p)
-    W, outcome, model = (
-        wide.drop(columns="y").to_numpy(),
-        wide.y.to_numpy(),
-        pq.QuantReg(long_formula, wide),
-    )
+    W, outcome = wide.drop(columns="y").to_numpy(), wide.y.to_numpy()
+    model = pq.QuantReg(long_formula, wide)
     top = np.abs(W.T @ np.sign(outcome - np.median(outcome))).max() / 2  # every slope is zero here
     lams = np.geomspace(top, top / 10, 50)
     yield Job(

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.coverage.cases import Case, Sampler, frame, scored
+from pqr_cvx.experiments.coverage.cases import Case, Sampler, scored
 from pqr_cvx.experiments.moments.designs import MomentsDesign
 from pqr_cvx.experiments.study import Study
+from pqr_cvx.simulate.designs import frame
 
 TITLE = "Moments, unconditional quantiles and instruments"
 ABOUT = (
@@ -34,7 +35,7 @@ def panel(
     error = rng.normal(size=(n, 1)) + u
     y = np.round(x + error) if rounded else x + error
     d, e = strength * z + 0.6 * error + 0.5 * noise, z2 + z / 2 - error / 2 + other
-    w = rng.lognormal(0, 0.7 * awkward, (n, T))
+    w = rng.lognormal(0, 0.7 if awkward else 0.0, (n, T))
     data = frame(y, x=x, v=v, d=d, e=e, z=z, z2=z2, z3=z3, w=w)
     return data[data.t <= data.id % T] if awkward else data
 

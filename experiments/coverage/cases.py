@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.arrays import Array
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.simulate.koenker import QUARTILES as WEIGHTED_QUARTILES
 
-QUARTILES = [0.25, 0.5, 0.75]
+QUARTILES = list(WEIGHTED_QUARTILES["quantiles"])
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,6 @@ class Sampler:
 
     def truth(self, quantile: float) -> dict[str, float]:
         return self.slopes
-
-
-def frame(y: Array, **columns: Any) -> pd.DataFrame:
-    """A panel with ``id`` and ``t``, from arrays that broadcast to y's individuals by periods."""
-    n, T = y.shape
-    arrays = {"id": np.arange(n)[:, None], "t": np.arange(T), "y": y, **columns}
-    return pd.DataFrame({name: np.broadcast_to(a, (n, T)).flatten() for name, a in arrays.items()})
 
 
 def panel_qr(

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.coverage.cases import Case, Sampler, frame, panel_qr, scored
+from pqr_cvx.experiments.coverage.cases import Case, Sampler, panel_qr, scored
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.simulate import Design
+from pqr_cvx.simulate.designs import frame
 
 TITLE = "Formulas"
 ABOUT = (
@@ -36,11 +37,9 @@ def _by(kind: str | None = None, **options: Any) -> Any:
     return partial(pq.Result.asymptotic, kind=kind, **options)
 
 
-POOLED, INDEPENDENT, KINDS = (
-    partial(_fit, pq.QuantReg),
-    _by(independent=True),
-    ("iid", "nid", "kernel"),
-)
+POOLED = partial(_fit, pq.QuantReg)
+INDEPENDENT = _by(independent=True)
+KINDS = ("iid", "nid", "kernel")
 WEIGHTED = Sampler(partial(weighted, 500, 1), {"x": 1})
 CASES = [
     *(

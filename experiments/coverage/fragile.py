@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.coverage.cases import Case, Sampler, frame, panel_qr, scored
+from pqr_cvx.experiments.coverage.cases import Case, Sampler, panel_qr, scored
 from pqr_cvx.experiments.study import Study
+from pqr_cvx.simulate.designs import frame
 
 TITLE = "Few clusters, few draws and ties"
 ABOUT = (

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.coverage.cases import seed_of
+from pqr_cvx.experiments.coverage.cases import koenker, seed_of
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.simulate import Design
-from pqr_cvx.simulate.koenker import QUARTILES
 
 TITLE = "Rules for λ"
 ABOUT = (
@@ -32,16 +31,12 @@ RULES: dict[str, dict[str, Any]] = {
 }
 
 
-def _model(data: pd.DataFrame) -> pq.PanelQR:
-    return pq.PanelQR("y ~ x", data, "id", "t", **QUARTILES)
-
-
 def _chosen(options: dict[str, Any], data: pd.DataFrame) -> pq.Choice:
-    return _model(data).select(pq.L1(), seed=seed_of(data), n_jobs=1, **options)
+    return koenker("y ~ x", data).select(pq.L1(), seed=seed_of(data), n_jobs=1, **options)
 
 
 def table(study: Study) -> pd.DataFrame:
-    estimators: dict[str, Any] = {FREE: lambda data: _model(data).fit()}
+    estimators: dict[str, Any] = {FREE: lambda data: koenker("y ~ x", data).fit()}
     estimators |= {name: partial(_chosen, options) for name, options in RULES.items()}
     simulation = study.simulate("rules", DESIGNS, estimators, study.replications(200, 3))
     draws = simulation.draws.query("term == 'x' and quantile == 0.5")

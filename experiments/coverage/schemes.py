@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.coverage.cases import Case, Sampler, frame, panel_qr, scored
+from pqr_cvx.experiments.coverage.cases import Case, Sampler, panel_qr, scored
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.simulate import Design
+from pqr_cvx.simulate.designs import frame
 
 TITLE = "Schemes"
 ABOUT = (
@@ -66,10 +67,8 @@ NONE, COMMON, LASTING = (
     for size, serial in ((0, 0), (1, 0), (1, 0.5))
 )
 WEIGHTS, TWO_WAY = {"scheme": "weights"}, {"cluster": ["id", "t"]}
-TAIL, TWO_WAY_FORMULA = (
-    panel_qr("y ~ x + m", quantiles=0.25),
-    partial(pq.Result.asymptotic, cluster=["id", "t"]),
-)
+TAIL = panel_qr("y ~ x + m", quantiles=0.25)
+TWO_WAY_FORMULA = partial(pq.Result.asymptotic, cluster=["id", "t"])
 CASES = [
     Case("Weights, fixed effects", PLAIN, panel_qr("y ~ x"), WEIGHTS),
     Case("Weights, L1(0.5)", PLAIN, panel_qr("y ~ x + z", pq.L1(0.5)), WEIGHTS),

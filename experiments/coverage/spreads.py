@@ -8,10 +8,11 @@ import pandas as pd
 
 import pqr_cvx as pq
 from pqr_cvx.experiments.coverage.applied import panel
-from pqr_cvx.experiments.coverage.cases import Sampler, frame
+from pqr_cvx.experiments.coverage.cases import Sampler
 from pqr_cvx.experiments.moments.designs import MomentsDesign
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.simulate import Design
+from pqr_cvx.simulate.designs import frame
 
 TITLE = "Shared effects"
 ABOUT = (

@@ -46,10 +46,8 @@ def _verdicts(instruments: str, effects: str, data: pd.DataFrame) -> dict[str, f
 def table(study: Study) -> pd.DataFrame:
     reps, rows = study.replications(200, 2), []
     for k, (name, (options, instruments, effects)) in enumerate(CASES.items()):
-        design, verdicts = (
-            Sampler(partial(panel, **options), {}),
-            partial(_verdicts, instruments, effects),
-        )
+        design = Sampler(partial(panel, **options), {})
+        verdicts = partial(_verdicts, instruments, effects)
         simulation = study.simulate(f"weak/{k}", design, {name: verdicts}, reps)
         means = simulation.draws.groupby("term", sort=False).estimate.mean()
         rows.append({"case": name, **means, "reps": reps, "failures": len(simulation.failures)})

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from pqr_cvx.experiments.coverage.cases import frame
+from pqr_cvx.simulate.designs import frame
 
 LAWS = {"normal": stats.norm(), "chi2": stats.chi2(5), "t5": stats.t(5)}
 BURN_IN = 30

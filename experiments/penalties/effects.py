@@ -121,11 +121,9 @@ def _figure(table: pd.DataFrame) -> Figure:
         cell = table[(table.target == target) & (table["T"] == T)].set_index(["penalty", "effects"])
         ax.axhline(1, color="0.4", linewidth=0.8)
         for k, name in enumerate(PENALTIES):
-            x, look = np.arange(len(LAWS)) + 0.13 * (k - 2.5), line(k, marked=True)
-            own, look = (
-                cell.loc[name].reindex(list(LAWS)),
-                look | {"linestyle": "", "markersize": 5},
-            )
+            x = np.arange(len(LAWS)) + 0.13 * (k - 2.5)
+            own = cell.loc[name].reindex(list(LAWS))
+            look = line(k, marked=True) | {"linestyle": "", "markersize": 5}
             ax.vlines(x, own.relative_rmse, own.fixed_relative_rmse, color=look["color"], lw=0.8)
             ax.plot(x, own.fixed_relative_rmse, markerfacecolor="white", **look)
             ax.plot(x, own.relative_rmse, label=name, **look)

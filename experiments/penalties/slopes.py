@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.coverage.cases import frame
 from pqr_cvx.experiments.study import Study, failure_note
+from pqr_cvx.simulate.designs import frame
 
 SIGNAL = np.array([2, -1.5, 1, 1, 0.7])
 PENALTIES = {"ℓ1": pq.L1, "Adaptive ℓ1": pq.AdaptiveL1, "SCAD": pq.SCAD}

@@ -32,11 +32,12 @@ def _iid(law: str, rng: np.random.Generator, size: Any) -> Array:
     return rng.standard_t(3, size) if law == "t3" else rng.chisquare(3, size)
 
 
-def _frame(**columns: Array) -> pd.DataFrame:
-    n, T = columns["y"].shape
-    keys = {"id": np.repeat(np.arange(n), T), "t": np.tile(np.arange(T), n)}
-    flat = {name: np.broadcast_to(values, (n, T)).flatten() for name, values in columns.items()}
-    return pd.DataFrame(keys | flat, copy=False)
+def frame(y: Array, **columns: Any) -> pd.DataFrame:
+    """A panel with ``id`` and ``t``, from arrays that broadcast to y's individuals by periods."""
+    n, T = y.shape
+    arrays = {"id": np.arange(n)[:, None], "t": np.arange(T), "y": y, **columns}
+    flat = {name: np.broadcast_to(values, (n, T)).flatten() for name, values in arrays.items()}
+    return pd.DataFrame(flat, copy=False)
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Design:
             x = rng.chisquare(3, (n, T))
             u *= 1 + self.gamma * x
         extra = {"z": rng.standard_normal((n, 1))} if self.invariant else {}
-        return _frame(y=alpha + self.beta * x + extra.get("z", 0) + u, x=x, effect=alpha, **extra)
+        return frame(y=alpha + self.beta * x + extra.get("z", 0) + u, x=x, effect=alpha, **extra)
 
     def truth(self, quantile: float) -> dict[str, float]:
         """The true slopes at a quantile."""
@@ -140,7 +141,7 @@ class CanayDesign:
         rng = np.random.default_rng(seed)
         x, e = rng.random((self.n, self.T)), rng.normal(2, 1, (self.n, self.T))
         alpha = 2 * (x.sum(axis=1, keepdims=True) + rng.standard_normal((self.n, 1))) - self.T
-        return _frame(y=e - 1 + e * x + alpha, x=x, effect=alpha)
+        return frame(y=e - 1 + e * x + alpha, x=x, effect=alpha)
 
     def truth(self, quantile: float) -> dict[str, float]:
         """The true slope at a quantile."""
