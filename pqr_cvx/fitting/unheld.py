@@ -18,7 +18,7 @@ def unheld_terms(program: Program) -> Array:
     A penalty on the slopes, or a constraint, is trusted to hold them.
     """
     none = np.zeros(0, int)
-    plain = all(isinstance(part, L1 | L2) for part in program.active)
+    plain = all(type(part) in (L1, L2) for part in program.active)  # a subclass may not be a norm
     if plain or PARAMS in program.penalized or program.constraints:
         return none
     panel, blocks = program.panel, program.effect_blocks

@@ -70,7 +70,8 @@ def _unopposed(program: Program, found: Relations) -> Relations:
     if PARAMS not in program.penalized or not len(found.dependent):
         return found
     if all(type(plain) in (L1, L2) for plain, _ in program.factored):  # each holds what it weighs
-        return found.where(~np.delete(found.null, _unweighted(program), axis=0).any(axis=0))
+        weighed = np.delete(found.null, _unweighted(program), axis=0)
+        return found.where(np.count_nonzero(weighed, axis=0) == 0)
     values = {name: np.zeros(shape) for name, shape in program.layout.shapes.items()}
 
     def cost(direction: Array) -> float:

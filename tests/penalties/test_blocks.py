@@ -76,3 +76,13 @@ def test_the_sparse_part_of_a_lava_penalty_is_soft_thresholded(panel):
     fit = pq.PanelQR("y ~ x", panel, "id").fit(pq.Custom(lava, 0.5))
     expected = np.sign(fit.effects) * (fit.effects.abs() - 0.5).clip(lower=0)
     assert (fit.blocks["spikes"] - expected).abs().max() < 1e-4
+
+
+def test_a_subclass_of_l1_is_not_trusted_to_hold_a_trend():
+    class Bends(pq.L1):
+        def expression(self, effects, panel):
+            return cp.norm1(cp.diff(effects, 2))
+
+    model = pq.PanelQR("y ~ x + I(1.0 * t) | t", pq.simulate.Design(n=20).draw(0), "id")
+    with pytest.raises(pq.DataError, match="the penalty does not mind"):
+        model.fit(Bends(on="t"))

@@ -57,3 +57,12 @@ def test_a_path_holds_the_fits_in_the_order_asked(panel):
     assert path.tidy().query("term == 'x'").lam.tolist() == [1, 0, 0.25]
     with pytest.raises(pq.DataError, match="by position"):
         path[0.25]
+
+
+def test_a_subclass_of_l1_does_not_inherit_where_its_path_ends():
+    class Faint(pq.L1):
+        def expression(self, effects, panel):
+            return super().expression(effects, panel) / 100
+
+    path = pq.PanelQR("y ~ x", pq.simulate.Design(n=20).draw(0), "id").path(Faint())
+    assert path[-1].zero_effects == 20

@@ -68,6 +68,8 @@ class L1(Weighted):
         return cp.norm1(self.weigh(effects, panel))
 
     def bound(self, pull: Array, panel: Panel) -> float | None:
+        if type(self) is not L1:  # a subclass may have another expression
+            return None
         v = np.ones(len(pull)) if self.weights is None else self.v(panel)
         return float((pull[v > 0] / v[v > 0]).max()) / self.lam if v.any() else None
 
