@@ -22,9 +22,10 @@ def quantiles(values: Array, weights: Array, taus: Array) -> Array:
     if weights.min() == weights.max():
         ordered, reached = np.sort(values), np.arange(1, len(values) + 1)
     else:
-        order = np.argsort(values)
-        ordered, reached = values[order], np.cumsum(weights[order])
-    low, high = (np.searchsorted(reached, taus * reached[-1] * x) for x in (1 - 1e-12, 1 + 1e-12))
+        order = values.argsort()
+        ordered, reached = values[order], weights[order].cumsum()
+    target = taus * reached[-1]
+    low, high = reached.searchsorted([target * (1 - 1e-12), target * (1 + 1e-12)])
     return (ordered[low] + ordered[high]) / 2
 
 
@@ -52,8 +53,8 @@ def distinct_ranks(values: Array, tolerance: float) -> Array:
 
 def ranges(starts: Array, lengths: Array) -> Array:
     """The integer ranges ``[start, start + length)``, one after another."""
-    ends = np.cumsum(lengths)
-    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
+    ends = lengths.cumsum()
+    return (starts - ends + lengths).repeat(lengths) + np.arange(ends[-1] if len(ends) else 0)
 
 
 def columns_of(matrix: Any, positions: list[int]) -> Any:

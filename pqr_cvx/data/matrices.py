@@ -169,7 +169,7 @@ def spread(X: Any, rows: Array, size: int) -> Any:
     """The rows of X at these positions among ``size`` rows of zeros."""
     count = len(rows)
     if isinstance(X, np.ndarray):
-        whole = np.zeros((size, X.shape[1]))
+        whole = np.zeros((size, X.shape[1]), order="F")
         whole[rows] = X
         return whole
     placed = sparse.csr_array((np.ones(count), (rows, np.arange(count))), (size, count))

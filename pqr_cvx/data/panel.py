@@ -93,7 +93,7 @@ class Panel:
     @cached_property
     def entity(self) -> Array:
         """Each row's individual, from 0 to ``n_entities - 1``."""
-        return np.repeat(np.arange(self.n_entities), self.sizes)
+        return np.arange(self.n_entities).repeat(self.sizes)
 
     @property
     def place(self) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx import arguments
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, columns_of
 from pqr_cvx.data import matrices
 from pqr_cvx.data.encoding import Encoder
 from pqr_cvx.data.evaluation import complete, gather
@@ -82,7 +82,9 @@ class Recipe:
         if self.endogenous:
             blocks.append(X[self.endogenous])
         rows = np.flatnonzero(usable)
-        design = matrices.spread(matrices.beside(blocks)[rows][:, self.kept], rows, len(frame))
+        design = columns_of(matrices.beside(blocks), self.kept.tolist())
+        if len(rows) < len(frame):
+            design = matrices.spread(design[rows], rows, len(frame))
         if self.mixing is not None:
             design = design @ self.mixing
         factors = {

@@ -73,7 +73,7 @@ class Block:
         values = self.design.values
         return self.sums(self.panel.weights * (1 if values is None else values))
 
-    @property
+    @cached_property
     def shares(self) -> Array | None:
         """What each level's part of a penalty is multiplied by, in a reweighted panel.
 

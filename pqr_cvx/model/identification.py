@@ -133,9 +133,10 @@ def _add(values: Values, changes: Mapping[str, Array]) -> None:
 
 def _zero_dependent_terms(program: Program, values: Values) -> None:
     each, common = flat(program)
-    for found, blocks in ((each, by_quantile(program)), (common, program.free)):
+    for found in (each, common):
         if not len(found.dependent):
             continue
+        blocks = by_quantile(program) if found is each else program.free
         amounts = values[PARAMS][found.dependent]
         move = found.null @ (amounts if found is each else amounts @ program.loss.weights[:, None])
         values[PARAMS] -= move

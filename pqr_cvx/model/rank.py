@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class Relations(NamedTuple):
         return np.count_nonzero(self.null, axis=1) > 0
 
 
+@cache
 def _none(terms: int) -> Relations:
     return Relations(np.zeros(0, int), np.zeros((terms, 0)), np.zeros(0, bool))
 

@@ -100,7 +100,9 @@ class Result(TestedEstimates):
 
     def to_list(self) -> list[Column]:
         """One object per quantile, each of which ``maketables.ETable`` accepts."""
-        tidy, labels = self.tidy().set_index("term"), self.loss.labels
+        columns, labels = self._tidy_columns(), self.loss.labels
+        terms = pd.Index(columns.pop("term"), name="term")
+        tidy = pd.DataFrame(columns, terms)
         return [Column(self, label, tidy.iloc[k :: len(labels)]) for k, label in enumerate(labels)]
 
     @property

@@ -142,7 +142,10 @@ class UncertainEstimates(PointEstimates):
 
     def tidy(self, level: float = 0.95, method: str = "normal") -> pd.DataFrame:
         """One row per term and quantile, with its inference if the result carries any."""
-        terms, labels = self.panel.terms, self.loss.labels
+        return pd.DataFrame(self._tidy_columns(level, method))
+
+    def _tidy_columns(self, level: float = 0.95, method: str = "normal") -> dict[str, Any]:
+        terms, labels = self.panel.terms, self.loss.labels.to_numpy()
         columns: dict[str, Any] = {
             "term": np.repeat(terms, len(labels)),
             "quantile": np.tile(labels, len(terms)),
@@ -150,4 +153,4 @@ class UncertainEstimates(PointEstimates):
         }
         if self._wants_errors(level, method):
             columns |= self._margins.columns(level, method, len(labels))
-        return pd.DataFrame(columns)
+        return columns

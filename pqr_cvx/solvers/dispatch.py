@@ -108,8 +108,8 @@ def _placed(program: Program, part: Penalty, shares: Array | None) -> Shares | N
     """Where a term's block lies in z, and a share for each of its entries."""
     if shares is None:
         return None
-    name = program.block(part.on).name
-    shape = program.layout.shapes[name]
+    block = program.block(part.on)
+    shape = program.layout.shapes[block.name]
     if shares.shape not in (shape, shape[:1]) or not 0 <= shares.min() <= shares.max() < np.inf:
         raise PenaltyError(
             f"{part!r} needs a finite weight, zero or more, for each of the {shape[0]} levels that "
@@ -117,7 +117,7 @@ def _placed(program: Program, part: Penalty, shares: Array | None) -> Shares | N
         )
     if shares.shape != shape:
         shares = np.broadcast_to(shares[:, None], shape)
-    return Shares(program.layout.slices[name], shares, program.block(part.on).shares)
+    return Shares(program.layout.slices[block.name], shares, block.shares)
 
 
 def _variables(prepared: Prepared, z: Array) -> dict[str, Array]:

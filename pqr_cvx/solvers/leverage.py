@@ -37,9 +37,9 @@ def _outlying(X: Any, intercept: bool) -> bool:
     centre = sample[len(sample) // 2] if intercept else 0.0
     farthest = np.maximum(X.max(axis=0) - centre, centre - X.min(axis=0))
     deviations = np.abs(sample - centre)
-    near = np.count_nonzero(deviations * OUTLYING < farthest, axis=0)
+    near = (deviations * OUTLYING < farthest).sum(axis=0)
     far = len(sample) - near
-    return bool((near - np.count_nonzero(deviations == 0, axis=0) > far).any())
+    return bool((near - (deviations == 0).sum(axis=0) > far).any())
 
 
 def _rebased(X: Any, intercept: bool) -> tuple[Any, Any]:

@@ -95,6 +95,12 @@ class Summands:
         return weights
 
     def reach(self, at: slice, levels: int) -> Reach:
+        key = "reach", at.start, at.stop, levels
+        if key not in self.memo:
+            self.memo[key] = self._reach(at, levels)
+        return self.memo[key]
+
+    def _reach(self, at: slice, levels: int) -> Reach:
         touched = _pattern(self.touched(at, levels) @ _by_level(at, levels))
         widest = int(np.diff(touched.indptr).max())
         if widest > NARROW:
@@ -111,17 +117,18 @@ def _sums(touched: sparse.csr_array, share: Shares) -> Array:
     if each end's weight has a variance of 4 (d + 1) / (d + 3). That is close to the variance of
     w^p / E w^p at p = 1.85 - 1.75 / (d + 3), which a link therefore takes in place of w.
     """
-    values = share.values.ravel("F")
-    if share.drawn is None or touched.nnz == touched.shape[0]:
-        return touched @ values
+    values, first = share.values.ravel("F"), touched.indptr[:-1]
+    plain = np.add.reduceat(values.take(touched.indices), first)
+    if share.drawn is None or len(touched.indices) == len(first):
+        return plain
     drawn = np.resize(share.drawn, len(values))
-    ends, first = drawn[touched.indices], touched.indptr[:-1]
+    ends = drawn[touched.indices]
     links = np.minimum.reduceat(ends, first) < np.maximum.reduceat(ends, first)
     linked = touched.indices[links.repeat(np.diff(touched.indptr))]
     d = len(linked) / max(int(np.count_nonzero(np.bincount(linked))), 1)
     p = 1.85 - 1.75 / (d + 3)
     spread = drawn ** (p - 1) / math.gamma(p + 1)
-    return np.where(links, touched @ (values * spread), touched @ values)
+    return np.where(links, touched @ (values * spread), plain)
 
 
 def _by_level(at: slice, levels: int) -> sparse.csr_array:

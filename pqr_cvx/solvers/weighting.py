@@ -105,9 +105,9 @@ def _weighted_rows(rows: Rows, weights: Array, ratio: float) -> Rows:
     """weight × f(ratio × r), as a row in r. A row of weight zero has lo = hi = κ = 0."""
     b, lo, hi, kappa = rows
     slope = weights * ratio
-    if not slope.all():
-        lo, hi, kappa = (np.where(slope > 0, part, 0.0) for part in (lo, hi, kappa))
-        slope[slope == 0] = 1
+    if not (live := slope > 0).all():
+        lo, hi, kappa = np.where(live, (lo, hi, kappa), 0.0)
+        slope = np.where(live, slope, 1.0)
     return Rows(b / ratio, lo * slope, hi * slope, kappa / (slope * ratio))
 
 
