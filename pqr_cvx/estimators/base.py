@@ -152,9 +152,8 @@ class Estimator(Method):
             self._checked[held] = terms.identified(self.sample, program, self._drop, self._remedy)
         sample, centred = self._checked[held]
         if held:
-            terms.refuse_unheld(
-                replace(self.program(sample.panel), penalty=program.penalty), centred
-            )
+            kept = program if sample is self.sample else program.on(sample.panel)
+            terms.refuse_unheld(kept, centred)
         return self.but(sample=sample, centred=centred, penalty=penalty, solver=solver, _checked={})
 
 

@@ -9,6 +9,7 @@ from scipy import sparse, special
 from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import InferenceError
+from pqr_cvx.inference.margins import Margins
 from pqr_cvx.inference.spreads import Draws
 from pqr_cvx.inference.uncertainty import Uncertainty, combined
 
@@ -40,10 +41,21 @@ def wald(name: str, uncertainty: Uncertainty, R: Any, r: Array | float = 0.0) ->
     """Test R b = r, for a dense or sparse R with a column for each flattened coefficient."""
     R = sparse.csr_array(R)
     R.eliminate_zeros()
-    q, used = R.shape[0], R[:, np.unique(R.indices)].toarray()
-    if not used.size or np.linalg.matrix_rank(used / np.abs(used).max(axis=0)) < q:
+    _require_independent(R)
+    return _tested(name, uncertainty, R, uncertainty.contrasts(R), r)
+
+
+def _require_independent(R: sparse.csr_array) -> None:
+    used = R[:, np.unique(R.indices)].toarray()
+    if not used.size or np.linalg.matrix_rank(used / np.abs(used).max(axis=0)) < len(used):
         raise InferenceError("There is nothing to test, or the restrictions repeat one another.")
-    margins = uncertainty.contrasts(R)
+
+
+def _tested(
+    name: str, uncertainty: Uncertainty, R: sparse.csr_array, margins: Margins, r: Array | float
+) -> TestResult:
+    """The test of independent restrictions, from the margins of R b."""
+    q = R.shape[0]
     if reason := next(filter(None, margins.reasons), ""):
         raise InferenceError(f"A tested quantity has no usable standard error, because {reason}.")
     spread = margins.spread
@@ -69,11 +81,14 @@ def wald(name: str, uncertainty: Uncertainty, R: Any, r: Array | float = 0.0) ->
 def wald_where_possible(name: str, uncertainty: Uncertainty, R: Any, labels: Array) -> TestResult:
     """Test R b = 0 on the rows that the data support. The name lists the labels of the others."""
     R = sparse.csr_array(R)
+    R.eliminate_zeros()
     if not R.shape[0]:
         return wald(name, uncertainty, R)
-    usable = uncertainty.contrasts(R).reasons == ""
+    margins = uncertainty.contrasts(R)
+    usable = margins.reasons == ""
     if usable.all() or not usable.any():
-        return wald(name, uncertainty, R)
+        _require_independent(R)
+        return _tested(name, uncertainty, R, margins, 0.0)
     left_out = listing(dict.fromkeys(labels[~usable]))
     return wald(f"{name}, where testable (not {left_out})", uncertainty, R[np.flatnonzero(usable)])
 

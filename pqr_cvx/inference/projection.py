@@ -46,7 +46,7 @@ class Projection:
         gram = gram / np.outer(size, size)
         U, pivots, rank, _ = linalg.lapack.dpstrf(gram, tol=1e-12)
         kept = pivots[: rank if gram.diagonal().max() > 1e-12 else 0] - 1
-        return U[: len(kept), : len(kept)], kept, size[kept, None]
+        return np.asfortranarray(U[: len(kept), : len(kept)]), kept, size[kept, None]
 
     @property
     def rank(self) -> int:
@@ -58,7 +58,8 @@ class Projection:
         right = self.panel.source.basis.T @ contrasts
         solved = np.zeros(right.shape)
         if len(kept):
-            solved[kept] = linalg.cho_solve((U, False), right[kept] / size) / size
+            scaled = right[kept] / size
+            solved[kept] = linalg.cho_solve((U, False), scaled, check_finite=False) / size
         return solved
 
     def rows(self, contrasts: Array) -> Array:

@@ -94,7 +94,7 @@ def _arbitrary(program: Program, accepted: Collection[int]) -> Array:
 def unidentified(program: Program, accepted: Collection[int] = ()) -> Array:
     """By term: whether its value is arbitrary. Rule 1 is ``accepted`` for some dependent terms."""
     null = _arbitrary(program, accepted)
-    arbitrary = np.count_nonzero(null, axis=1) > 0
+    arbitrary = (null != 0).sum(axis=1) > 0
     if program.free and null.size:
         # What the effects take up shifts their anchors too. A dummy with no rows shifts nothing.
         direction = null @ np.random.default_rng(0).uniform(1, 2, (null.shape[1], 1))
