@@ -13,10 +13,10 @@ from pqr_cvx.solvers.design import column_sums
 from pqr_cvx.solvers.problem import Answer, Guess, Problem
 from pqr_cvx.solvers.structured.parts import Part, Solver, as_guess, narrowed
 
-MANY = 100
+MANY = 100  # columns from which screening pays
 FIRST = 30  # columns that may be released at once, beyond as many as are free already
 NEAR = 0.85  # the share of its kink's strength at which a column is released, to save a round
-ZERO = 1e-7
+ZERO = 1e-7  # a guessed coefficient this small starts out held
 
 
 class Kinks(NamedTuple):

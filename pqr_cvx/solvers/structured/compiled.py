@@ -28,7 +28,8 @@ OPTIONS: dict[str, Any] = {
 INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
 helper: Any = njit(**INLINED, **OPTIONS)
 # These round as Python does.
-strict_helper: Any = njit(**INLINED, **OPTIONS | {"fastmath": False})
+STRICT: dict[str, Any] = OPTIONS | {"fastmath": False}
+strict_helper: Any = njit(**INLINED, **STRICT)
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:

@@ -12,9 +12,9 @@ from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers.problem import Answer, Guess, Problem, Rows, Terms
 from pqr_cvx.solvers.structured.parts import Solver
 
-MANY = 2000
+MANY = 2000  # inequalities from which screening pays
 PER_UNKNOWN = 20  # inequalities that are added at once, for each unknown that they hold
-BROKEN = 1e-10
+BROKEN = 1e-10  # by how much an unused inequality may miss
 
 
 def optional(terms: Terms) -> tuple[Array, int] | None:

@@ -14,7 +14,7 @@ from pqr_cvx.solvers.structured.rows import HI, KAPPA, LO, B
 from pqr_cvx.solvers.structured.stack import Stack
 
 SAMPLE = 500  # rows per group that show how dense the residuals are near zero
-STRETCH = 512
+STRETCH = 512  # observations in each stretch that stands for a long design
 DOUBT = 0.3  # how far a linking penalty's pull on an effect may change, in widths of a row's box
 
 

@@ -15,7 +15,7 @@ from pqr_cvx.solvers.structured.design import Design
 from pqr_cvx.solvers.structured.matrix import Matrix
 from pqr_cvx.solvers.structured.rows import HI, KAPPA, LO, B
 
-SHORT_RUN = 4
+SHORT_RUN = 4  # rows of one individual in a group, on average, below which runs do not pay
 
 
 class Pattern(NamedTuple):
