@@ -70,14 +70,19 @@ def costless(program: Program, moves: Array) -> Array:
 
 def _prepared(program: Program, start: Solution | None) -> Prepared:
     """The scaled data and the compiled terms, taken from the start wherever they are the same."""
-    scaled = Scaled.of(program)
-    if (
-        start is not None
-        and start.prepared.scaled is scaled
-        and _same_terms(program, start.program)
-    ):
+    if start is None or not _same_data(program, start.program):
+        scaled = Scaled.of(program)
+    elif _same_terms(program, start.program):
         return start.prepared
+    else:
+        scaled = start.prepared.scaled
     return Prepared(scaled, *compiled(program, scaled))
+
+
+def _same_data(one: Program, other: Program) -> bool:
+    """Whether two programs have one loss and one set of blocks, on reweightings of one panel."""
+    same_panel = (one.panel.base or one.panel) is (other.panel.base or other.panel)
+    return same_panel and one.loss is other.loss and one.layout.shapes == other.layout.shapes
 
 
 def _same_terms(one: Program, other: Program) -> bool:

@@ -175,3 +175,12 @@ def test_two_variables_of_one_name_are_both_kept(panel):
     assert solution.variables == pytest.approx(
         {k: solution.values[b].mean() for k, b in means.items()}
     )
+
+
+def test_a_start_lends_its_work_even_after_other_fits_on_its_panel():
+    data = pq.simulate.Design(20, 5).draw(0)
+    model = pq.PanelQR("y ~ x", data, "id", quantiles=[0.25, 0.75])
+    first = model.fit(pq.L1(0.5)).estimate.solution
+    model.sweep_weights(pq.L1(0.5), [[0.2, 0.8]])
+    drawn = first.program.on(first.program.panel.reweighted(np.full(len(data), 2.0)))
+    assert solve(drawn, start=first).prepared is first.prepared
