@@ -301,3 +301,13 @@ def test_a_factor_beyond_the_limit_is_refused(monkeypatch):
     problem = random_problem(0, n=1000, T=4, K=1, p=2, penalty="none", further=[800])
     with pytest.raises(DataError, match="too large"):
         structured.solve(problem)
+
+
+@pytest.mark.parametrize("penalty", ["lasso", "ridge", "slopes"])
+def test_quantiles_that_share_nothing_reach_the_same_optimum_apart(penalty, paths, monkeypatch):
+    drawn = (random_problem(seed, K=3, p=3, penalty=penalty, further=[]) for seed in range(50))
+    problem = next(found for found in drawn if not found.columns[1].shared)
+    together = objective(problem)
+    monkeypatch.setattr(parts, "SMALL", 0)
+    assert objective(problem) == pytest.approx(together, rel=1e-6)
+    assert len(paths) == 1 + 3

@@ -29,16 +29,17 @@ class Envelope(NamedTuple):
         kept = np.ones(len(self.order), bool)
         kept[self.place[: len(idle)][idle]] = False
         kept[self.head :] = True
-        before = np.cumsum(kept) - kept
-        first = before[self.skyline[skyline.FIRST, kept]]
-        return outline(self.order[kept], before[self.place], first, int(kept[: self.head].sum()))
+        before = kept.cumsum() - kept
+        first = before[self.skyline[skyline.FIRST][kept]]
+        head = int(np.count_nonzero(kept[: self.head]))
+        return outline(self.order[kept], before[self.place], first, head)
 
 
 def outline(order: Array, place: Array, first: Array, head: int) -> Envelope:
     """The envelope of rows that begin at these columns. The tail's rows are stored whole."""
     lengths = np.arange(1, len(order) + 1) - first
     lengths[head:] = len(order)
-    ends = np.cumsum(lengths)
+    ends = lengths.cumsum()
     return Envelope(order, place, np.array([first, ends - lengths - first]), head, int(ends[-1]))
 
 

@@ -25,11 +25,11 @@ class Design(NamedTuple):
 
     def take(self, observations: Array) -> "Design":
         """The design of some observations, which are in order. Runs left empty are dropped."""
-        starts = np.searchsorted(observations, self.starts)
-        runs = np.flatnonzero(starts[1:] > starts[:-1])
+        starts = observations.searchsorted(self.starts)
+        (runs,) = (starts[1:] > starts[:-1]).nonzero()
         return self._replace(
             X=self.X.take(observations, axis=1),
-            starts=np.append(starts[runs], len(observations)),
+            starts=np.concatenate([starts[runs], starts[-1:]]),
             effects=self.effects.take(runs, axis=1),
             codes=self.codes.take(observations, axis=1),
             values=self.values.take(observations, axis=1),

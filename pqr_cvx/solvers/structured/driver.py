@@ -53,7 +53,7 @@ def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
     entity = design.individuals(problem)
     whole = design.split(problem, entity)
     plan = elimination.choose(problem, entity, len(whole.X))
-    used = None if problem.weights.all() else np.flatnonzero(problem.weights)
+    used = None if problem.weights.all() else problem.weights.nonzero()[0]
     rows, fitted = _stacked(problem, whole, plan, used)
     pieces = problem.pieces
     if rows.losses < FEW_ROWS * (1 if guess else 2) or not np.isfinite(pieces.hi - pieces.lo).all():
@@ -111,6 +111,6 @@ def _answer(problem: Problem, rows: Stack, used: Array | None, optimum: Optimum)
         loss_dual[..., used] = d[:losses].reshape(shape)
     row_dual = d[losses:count]
     if len(row_dual) < len(lo):
-        row_dual = np.clip(0.0, lo, hi)
+        row_dual = np.minimum(np.maximum(lo, 0.0), hi)
         row_dual[stack.live(problem.terms.rows)] = d[losses:count]
     return Answer(z, loss_dual, row_dual, -d[count : count + len(problem.terms.h)])

@@ -14,7 +14,8 @@ from pqr_cvx.solvers.problem import Answer, Guess, Problem, Rows, Terms
 
 Solver = Callable[[Problem, Guess | None], Answer]
 
-SMALL = 5000  # entries in the coefficients' design, over all quantiles, that one solve does sooner
+SMALL = 900_000  # products in a joint step, below which one solve is sooner than one a quantile
+UPKEEP = 30  # what any entry of the design costs in a step, counted in those products
 
 
 class Part(NamedTuple):
@@ -72,12 +73,8 @@ def quantiles_of(problem: Problem) -> Array:
 def by_quantile(problem: Problem) -> list[Part] | None:
     """Each quantile's part, if nothing links the quantiles."""
     terms, K, (N, p) = problem.terms, len(problem.pieces.lo), problem.columns[0].matrix.shape
-    if (
-        K == 1
-        or K * N * p < SMALL
-        or len(terms.h)
-        or any(block.shared for block in problem.columns)
-    ):
+    is_small = N * K * p * max(K * p, UPKEEP) < SMALL
+    if K == 1 or is_small or len(terms.h) or any(block.shared for block in problem.columns):
         return None
     key = ("parts", K, *(block.matrix.shape[1] for block in problem.columns))
     if key not in terms.memo:

@@ -128,10 +128,11 @@ def build(problem: Problem, design: Design, y: Array, weights: Array, lifts: Arr
     if not (used := live(terms.rows)).all():
         if terms.rows.lo[~used].any():
             q = q - np.where(used, 0.0, np.clip(0.0, penalty[LO], penalty[HI])) @ terms.A
-        kept = np.append(used.nonzero()[0], np.arange(len(used), len(lifts)))
-        lengths = indptr[kept + 1] - indptr[kept]
-        entries = ranges(indptr[kept], lengths)
-        indptr, indices, data = np.append(0, np.cumsum(lengths)), indices[entries], data[entries]
+        kept, lengths = np.ones(len(lifts), bool), indptr[1:] - indptr[:-1]
+        kept[: len(used)] = used
+        entries = kept.repeat(lengths)
+        indptr = np.concatenate([indptr[:1], lengths[kept].cumsum()])
+        indices, data = indices[entries], data[entries]
         penalty, lifts = penalty.compress(used, axis=1), lifts[kept]
     rows = np.empty((4, groups * N + penalty.shape[1]))
     rows[:, groups * N :] = penalty
