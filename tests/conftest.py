@@ -1,5 +1,7 @@
 """Data, and an independent linear program, for every test."""
 
+import signal
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -47,6 +49,14 @@ def panel():
             "region": np.array(list("NNNESW"))[i % 6],
         }
     )
+
+
+@pytest.fixture
+def ctrl_c():
+    """Python's own handler, which a process that starts in the background does not have."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
 
 
 @pytest.fixture(autouse=True)

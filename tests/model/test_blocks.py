@@ -171,7 +171,8 @@ def test_the_summary_and_the_plot_show_the_blocks():
     text = str(fit.summary())
     assert "id (30, shared), firm (6, by quantile)" in text
     assert dict(fit.summary().facts)["Zeros in firm"] == "6 of 6"
-    assert fit.plot_effects(on="firm").get_xlabel() == "Effect of firm"
+    assert fit.plot_effects(on="firm").get_xlabel() == "firm"
+    assert fit.plot_effects(5, on="firm").get_xlabel() == "Effect of firm"
 
 
 def test_quantiles_with_effects_of_their_own_do_not_cross_under_the_recipe():

@@ -31,14 +31,10 @@ def wrapped(data):
 
 
 @pytest.mark.parametrize("estimator", [lambda data: press(), swallowed, renamed, wrapped])
-def test_an_interrupt_inside_an_estimator_stops_the_run(tmp_path, estimator):
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            run(Design(n=3), {"a": estimator}, reps=2, checkpoint=tmp_path)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, usual)
+def test_an_interrupt_inside_an_estimator_stops_the_run(tmp_path, estimator, ctrl_c):
+    with pytest.raises(KeyboardInterrupt):
+        run(Design(n=3), {"a": estimator}, reps=2, checkpoint=tmp_path)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert [path.name for path in tmp_path.iterdir()] == ["settings.json"]
 
 

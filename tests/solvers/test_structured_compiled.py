@@ -63,7 +63,7 @@ def test_kernels_use_nothing_from_another_file():
                 assert not (set(value.py_func.__code__.co_names) - attributes) & names
 
 
-def test_ctrl_c_stops_a_long_fit():
+def test_ctrl_c_stops_a_long_fit(ctrl_c):
     wages = pq.datasets.wagepan()
     model = pq.PanelQR("lwage ~ union + C(year)", wages, "nr", quantiles=np.arange(1, 100) / 100)
     timer = threading.Timer(0.2, _thread.interrupt_main)

@@ -148,7 +148,9 @@ class IterativeCore:
 
 
 def _heaviest(links: sparse.csr_array) -> sparse.coo_array:
-    forest = links.multiply(minimum_spanning_tree(-abs(links)).astype(bool))
+    costs = sparse.csr_array(-abs(links))
+    costs.indices, costs.indptr = sparse.safely_cast_index_arrays(costs)  # SciPy 1.16 needs int32
+    forest = links.multiply(minimum_spanning_tree(costs).astype(bool))
     rest = links - forest
     if rest.nnz > EXTRA:
         rest.data[np.argpartition(-np.abs(rest.data), EXTRA)[EXTRA:]] = 0
