@@ -15,11 +15,12 @@ from pqr_cvx.experiments.study import Study
 
 def run(study: Study) -> None:
     sections: dict[str, Iterator[Row]] = {
+        # First, since a new process inherits this one's peak memory.
+        "processes": processes.rows(study.quick),
         "quantreg": quantreg.rows(study.quick),
         "cvxpy": by_hand.rows(study.quick),
         "python": peers.rows(study.quick),
         "structure": structure.rows(study.quick),
-        "processes": processes.rows(study.quick),
         "calls": calls.rows(study.quick),
     }
     blocks: list[str | pd.DataFrame] = [

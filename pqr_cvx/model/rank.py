@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
+from scipy.sparse.linalg import LinearOperator, cg
 
 from pqr_cvx.arrays import Array, triangular_factor, typical_size
 from pqr_cvx.data import scaling
@@ -15,6 +16,7 @@ from pqr_cvx.model.absorbing import Absorber, SweptDesign
 from pqr_cvx.model.blocks import Block
 
 FAR = 100  # typical deviations, past which a row is weighted down
+MANY = 2000  # sparse columns, past which iterating is quicker than a factor
 NOISE = 5  # what is left of a column is rounding error if within this many times that error's size
 
 
@@ -61,6 +63,8 @@ def _find(panel: Panel, blocks: Sequence[Block], among: Array | None) -> Relatio
     is_dense = isinstance(panel.design, np.ndarray)
     if is_dense and among is None and _plainly_independent(panel, blocks, order):
         return _none(p)
+    if not is_dense and len(order) > MANY and _recovers_any_coefficients(panel, blocks, order):
+        return _none(p)
     order.sort(key=set(panel.source.spare).__contains__)
     found = _by_qr(panel, blocks, order) if is_dense else _by_gram(panel, Absorber(blocks), order)
     null = np.zeros((p, len(found.dependent)))
@@ -76,6 +80,21 @@ def _plainly_independent(panel: Panel, blocks: Sequence[Block], columns: list[in
     error = 0.0 if noise is None else (noise**2 @ panel.source.basis**2).take(columns).sum()
     least = max(scaling.ILL, NOISE**2 * error) * panel.weights.sum()
     return scaling.eigenvalues_exceed(gram.take(columns, axis=0).take(columns, axis=1), least)
+
+
+def _recovers_any_coefficients(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:
+    """The quick answer for thousands of sparse columns, whose dense factor would take long.
+
+    Least squares on the fit of random coefficients gives them back only if no relation holds.
+    """
+    Z, absorber = panel.design[:, columns], Absorber(blocks)
+    back, size = Z.T.tocsr(), len(columns)
+    gram = LinearOperator(
+        (size, size), lambda b: back @ (panel.weights * absorber.residuals(Z @ b)), dtype=float
+    )
+    chosen = np.random.default_rng(0).normal(size=size)
+    found, _ = cg(gram, gram @ chosen, rtol=1e-10, maxiter=500)
+    return bool(np.abs(found - chosen).max() < 1e-6)
 
 
 def _balanced(panel: Panel, order: list[int]) -> tuple[Array, Array, Array, Array]:

@@ -209,7 +209,9 @@ def test_a_penalty_identifies_only_the_directions_that_it_holds(panel):
             model.fit(penalty)
 
 
-def test_many_dummies_are_judged_as_a_few_are():
+@pytest.mark.parametrize("many", [100, 2000])
+def test_many_dummies_are_judged_as_a_few_are(monkeypatch, many):
+    monkeypatch.setattr("pqr_cvx.model.rank.MANY", many)
     rng, i = np.random.default_rng(0), np.repeat(np.arange(400), 5)
     firm = np.where(i < 390, rng.integers(150, size=2000), 150 + i % 3)  # nobody leaves three firms
     data = pd.DataFrame({"id": i, "firm": firm, "x": rng.normal(size=2000)})
@@ -219,6 +221,8 @@ def test_many_dummies_are_judged_as_a_few_are():
     dummies = pq.PanelLS("y ~ x + C(firm)", data, "id", drop_absorbed=True).fit()
     block = pq.PanelLS("y ~ x | firm", data, "id").fit()
     assert len(dummies.params) == 151
+    movers = pq.PanelLS("y ~ x + C(firm)", data[i < 390], "id").fit()
+    assert_allclose(movers.params[2:], dummies.params[2:], atol=0.05)
     assert_allclose(dummies.fitted_values, block.fitted_values, atol=1e-6)
     assert_allclose(dummies.predict(data), block.fitted_values, atol=1e-6)
 
