@@ -28,10 +28,12 @@ def _from_frames(n: int) -> Iterator[Job]:
     full, size = formula.replace("~", "~ 1 +"), f"{10 * n:,} rows"
 
     def least_squares(model: Any, bar: str = "") -> Call:
-        return lambda: model(formula + bar, data, "id", "t").fit().asymptotic("iid")
+        return lambda: model(formula + bar, data, "id", "t").fit().asymptotic("iid").std_errors
 
     median = partial(
-        Job, f"Pooled median, {size}", lambda: pq.QuantReg(formula, data).fit().asymptotic()
+        Job,
+        f"Pooled median, {size}",
+        lambda: pq.QuantReg(formula, data).fit().asymptotic().std_errors,
     )
     yield median("statsmodels.formula.api", lambda m: m.quantreg(formula, data).fit())
     yield median("pyfixest", lambda m: m.quantreg(formula, data, method="pfn"))

@@ -28,7 +28,10 @@ LARGE = {
         FIRMS.format("| firm", ' + pq.L2(on="firm")'),
     ),
     "50,000 workers, 9,000 firms, | firm": ("matched(50_000, 9000)", FIRMS.format("| firm", "")),
-    "50,000 workers, 9,000 firms, C(firm)": ("matched(50_000, 9000)", FIRMS.format("+ C(firm)", "")),
+    "50,000 workers, 9,000 firms, C(firm)": (
+        "matched(50_000, 9000)",
+        FIRMS.format("+ C(firm)", ""),
+    ),
 }
 
 
