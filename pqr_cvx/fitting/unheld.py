@@ -1,5 +1,8 @@
 """Terms that penalized effects absorb at no cost, as second differences let a trend go free."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from pqr_cvx.arrays import Array
@@ -7,7 +10,7 @@ from pqr_cvx.model import rank
 from pqr_cvx.model.absorbing import Absorber
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.identification import WIDE
-from pqr_cvx.model.penalties import L1, L2
+from pqr_cvx.model.penalties import L1, L2, Custom, Sum
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import costless
 
@@ -18,8 +21,10 @@ def unheld_terms(program: Program) -> Array:
     A penalty on the slopes, or a constraint, is trusted to hold them.
     """
     none = np.zeros(0, int)
-    plain = all(type(part) in (L1, L2) for part in program.active)  # a subclass may not be a norm
-    if plain or PARAMS in program.penalized or program.constraints:
+    if PARAMS in program.penalized or program.constraints:
+        return none
+    program = _with_zero_weights_stated(program)
+    if all(type(part) in (L1, L2) for part in program.active):  # a subclass may not be a norm
         return none
     panel, blocks = program.panel, program.effect_blocks
     resting = rank.relations(panel, blocks)
@@ -39,6 +44,17 @@ def unheld_terms(program: Program) -> Array:
     free = np.linalg.solve(triangle, costless(program, orthonormal))
     parts = np.abs(free * np.diag(triangle)[:, None])[len(levels) :]
     return resting.dependent[(parts > 1e-4).any(axis=1)]
+
+
+def _with_zero_weights_stated(program: Program) -> Program:
+    """The program with any weights of zero inside their terms' expressions, where they are seen."""
+    parts = list(program.active)
+    for k, part in enumerate(parts):
+        if isinstance(part, L1 | L2) and part.weights is not None:
+            levels = program.block(part.on).levels
+            if not part.v(levels).all():
+                parts[k] = Custom(partial(part.expression, panel=levels), part.lam, on=part.on)
+    return program if parts == program.active else replace(program, penalty=Sum(terms=tuple(parts)))
 
 
 def _placed(program: Program, block: Block, moves: Array) -> Array:

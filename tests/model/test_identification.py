@@ -316,3 +316,11 @@ def test_a_level_that_is_open_only_for_all_quantiles_together_is_centred(solver)
     fit = pq.PanelQR("y ~ x | id + t", small_panel(), quantiles=TAILS).fit(around, solver=solver)
     assert fit.blocks["t"].to_numpy().mean() == pytest.approx(0, abs=1e-9)
     assert fit.blocks["centre"] == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", [pq.L1, pq.L2])
+def test_a_groups_dummy_is_refused_if_its_effects_all_have_a_weight_of_zero(panel, kind):
+    data = panel.assign(north=panel.region == "N", others=1.0 * (panel.region != "N"))
+    with pytest.raises(pq.DataError, match="The effects absorb north"):
+        pq.PanelQR("y ~ x + north", data, "id").fit(kind(weights="others"))
+    assert pq.PanelQR("y ~ x + z", data, "id").fit(kind(weights="others")).rests_on_penalty == ["z"]
