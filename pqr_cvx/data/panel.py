@@ -1,6 +1,6 @@
 """The panel: arrays in a canonical row order, as estimators, penalties and solvers see them."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -150,6 +150,13 @@ class Panel:
         other = replace(self, y=y, base=self.base and replace(self.base, y=y))
         other.memo["design"] = self.memo.setdefault("design", {})  # the facts that ignore y
         return other
+
+    def remembered(self, key: Hashable, work: Callable[[], Any]) -> Any:
+        """A fact about the design and the weights, worked out once for all outcomes."""
+        known = self.memo.setdefault("design", {})
+        if key not in known:
+            known[key] = work()
+        return known[key]
 
     def with_design(self, X: Array, terms: Sequence[str]) -> "Panel":
         """The same panel with other regressors. Name a first column of ones "Intercept"."""

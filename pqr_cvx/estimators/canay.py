@@ -67,7 +67,7 @@ class Canay(Estimator):
 
         values = {PARAMS: pooled.params, EFFECTS: effects, **pooled.blocks}
         program = self.program(repeated)
-        values = identification.normalised(program, values, open_levels=())
+        values = identification.settled(program, values)
         once = panel.starts[:-1][panel.sizes == 1]
         identification.fit_rows(program, values, [(program.block(EFFECTS), once)])
         return replace(pooled, params=values.pop(PARAMS), blocks=values)

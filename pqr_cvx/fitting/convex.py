@@ -28,9 +28,10 @@ def minimise(
     alone = identification.seen_once(program)
     informative = with_centring(identification.without_rows(program, alone), centred)
     solution = solve(informative, solver, start.solution if start else None)
-    values = identification.normalised(
-        informative, solution.values, solution.level_free, solution.level_shared
-    )
+    values = solution.values
+    if solution.solver != "sweeping":  # whose answer is settled already
+        values = identification.settled(informative, values)
+    values = identification.centred(informative, values, solution.level_free, solution.level_shared)
     variables = _following(solution, values)
     values[PARAMS] = exact_zeros(program.panel, values[PARAMS], solution.tolerance)
     identification.fit_rows(program, values, alone)

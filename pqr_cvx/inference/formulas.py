@@ -101,7 +101,8 @@ def _smooth(program: Program, estimate: Estimate, request: Request) -> Uncertain
     slope, curvature = pieces.slope(r), pieces.curvature(r)
     linear = r.shape[1] == 1 and not np.ptp(curvature)
     kinds = ["robust"]
-    if linear:
+    if linear:  # the curvature cancels, which leaves the weights of the fit itself
+        slope, curvature = slope / curvature[0], np.ones(1)
         kinds = ["robust", "iid"] if np.ptp(w) else ["iid", "robust"]
     kind, ways = request.settled(panel, kinds)
     if kind == "iid":

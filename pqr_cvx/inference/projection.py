@@ -28,6 +28,8 @@ class Projection:
     """X̃ (X̃'DX̃)⁻¹, where X̃ is the design less its fit on the free effects under row weights D."""
 
     def __init__(self, program: Program, weights: Array | None = None) -> None:
+        if weights is not None and np.array_equal(weights, program.panel.weights):
+            weights = None  # the design that the fit swept will serve
         if weights is not None and program.free:
             program = program.on(replace(program.panel, weights=weights))
         self.panel, self.absorber = program.panel, Absorber(program.free)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from pqr_cvx.arrays import Array, Indicators, dense, times_rows
+from pqr_cvx.arrays import Array, dense, times_rows
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import SolverError
 from pqr_cvx.model.blocks import Block
@@ -34,11 +35,11 @@ class Absorber:
         means = first.sums(weighted) * self._inverse_mass[:, None]
         if not others:
             return {first.name: means}
-        right = np.vstack([block.sums(weighted) for block in others]) - self._across.T @ means
-        solved = self._conjugate_gradients(right, np.sqrt(np.einsum("ij,ij->j", weighted, columns)))
-        values = {first.name: means - self._inverse_mass[:, None] * (self._across @ solved)}
-        parts = np.split(solved, np.cumsum([block.size for block in others])[:-1])
-        return values | {block.name: part for block, part in zip(others, parts, strict=True)}
+        system = self._system
+        right = np.vstack([block.sums(weighted) for block in others]) - system.passed_on(means)
+        parts = system.split(system.solve(right, np.sqrt(_dots(weighted, columns))))
+        values = {block.name: part for block, part in zip(others, parts, strict=True)}
+        return {first.name: means - system.taken_up(parts)} | values
 
     def fitted(self, values: Mapping[str, Array]) -> Any:
         return sum(block.design @ values[block.name] for block in self.blocks)
@@ -69,46 +70,87 @@ class Absorber:
         means = first * self._inverse_mass[:, None]
         left = dense(gram - first.T @ means)
         if others:
-            right = np.vstack([dense(sums) for sums in others]) - dense(self._across.T @ means)
-            left -= right.T @ self._conjugate_gradients(right, np.sqrt(gram.diagonal()))
+            right = np.vstack([dense(sums) for sums in others]) - self._system.passed_on(means)
+            left -= right.T @ self._system.solve(right, np.sqrt(gram.diagonal()))
         return left
 
     @cached_property
     def _inverse_mass(self) -> Array:
         return _reciprocal(self.blocks[0].mass)
 
-    @cached_property
-    def _across(self) -> Any:
-        """Z₁'WZ₂."""
-        return _crossed(self.blocks[:1], self.blocks[1:])
+    @property
+    def _system(self) -> "_System":
+        key = ("system", *(block.name for block in self.blocks))
+        return self.blocks[0].panel.remembered(key, lambda: _System(self.blocks))
 
-    @cached_property
-    def _among(self) -> Any:
-        """Z₂'WZ₂."""
-        return _crossed(self.blocks[1:], self.blocks[1:])
 
-    def _conjugate_gradients(self, right: Array, sizes: Array) -> Array:
-        """Solve S θ = right for every column at once, where S = Z₂'WZ₂ with Z₁ swept out."""
-        among, back = self._among, self._across.T
-        scale = _reciprocal(among.diagonal())[:, None]
+class _System:
+    """S = Z₂'WZ₂ - Z₂'WZ₁ (Z₁'WZ₁)⁻¹ Z₁'WZ₂: the normal equations, with the first block swept out.
+
+    Each pair of blocks has a table of its own, since some are nearly full and others nearly empty.
+    """
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        first, *others = blocks
+        ends = np.cumsum([block.size for block in others]).tolist()
+        self._slices = [slice(end - b.size, end) for b, end in zip(others, ends, strict=True)]
+        self._mass = np.concatenate([block.mass for block in others])[:, None]
+        self._inverse_mass = _reciprocal(first.mass)[:, None]
+        self._across = [_crossed(first, block) for block in others]
+        self._back = [table.T for table in self._across]
+        self._among = []  # each table between two of the others, with its rows' and columns' places
+        for (one, rows), (other, columns) in combinations(
+            zip(others, self._slices, strict=True), 2
+        ):
+            table = _crossed(one, other)
+            self._among += [(rows, table, columns), (columns, table.T, rows)]
+
+    def split(self, values: Array) -> list[Array]:
+        """The other blocks' values, block by block."""
+        return [values[at] for at in self._slices]
+
+    def taken_up(self, parts: Sequence[Array]) -> Array:
+        """(Z₁'WZ₁)⁻¹ Z₁'WZ₂ θ: the first block's fit to the others at these values."""
+        first, *others = (table @ part for table, part in zip(self._across, parts, strict=True))
+        return self._inverse_mass * sum(others, start=first)
+
+    def passed_on(self, values: Any) -> Array:
+        """Z₂'WZ₁ α, for values α of the first block."""
+        return np.concatenate([dense(table @ values) for table in self._back])
+
+    def times(self, values: Array) -> Array:
+        """S θ."""
+        image = self._mass * values - self.passed_on(self.taken_up(self.split(values)))
+        for rows, table, columns in self._among:
+            image[rows] += table @ values[columns]
+        return image
+
+    def solve(self, right: Array, sizes: Array) -> Array:
+        """Conjugate gradients on S θ = right, for every column at once. Each has its own size."""
+        scale, enough = _reciprocal(self._mass), (PRECISION * sizes) ** 2
         solution, residual = np.zeros(right.shape), right.copy()
         direction = scale * residual
-        error = (residual * direction).sum(axis=0)
+        error = _dots(residual, direction)
         for _ in range(20 * len(right) + 100):
-            going = error > (PRECISION * sizes) ** 2
+            going = error > enough
             if not going.any():
                 return solution
-            swept = self._inverse_mass[:, None] * (self._across @ direction)
-            image = among @ direction - back @ swept
-            curvature = (direction * image).sum(axis=0)
+            image = self.times(direction)
+            curvature = _dots(direction, image)
             # A direction that only rounding error tells from a flat one ends its column's search.
-            going &= curvature > 1e-14 * (direction**2 * among.diagonal()[:, None]).sum(axis=0)
+            going &= curvature > 1e-14 * (self._mass[:, 0] @ direction**2)
             step = going * error * _reciprocal(curvature)
             solution += step * direction
             residual -= step * image
-            before, error = error, going * (scale * residual**2).sum(axis=0)
-            direction = scale * residual + error * _reciprocal(before) * direction
+            scaled = scale * residual
+            before, error = error, going * _dots(residual, scaled)
+            direction = scaled + error * _reciprocal(before) * direction
         raise SolverError("The blocks of effects are too weakly connected to be told apart.")
+
+
+def _dots(one: Array, other: Array) -> Array:
+    """The product of each column with its counterpart."""
+    return np.einsum("ij,ij->j", one, other)
 
 
 def _sums(block: Block, columns: Any) -> Any:
@@ -118,56 +160,48 @@ def _sums(block: Block, columns: Any) -> Any:
     return sparse.csr_array(block.design.tocsr().T @ columns)
 
 
-def _crossed(rows: Sequence[Block], columns: Sequence[Block]) -> Any:
-    """Z'WZ between two sets of blocks. It is dense if that takes little more room than the data."""
-    weights = rows[0].panel.weights
-    cells = sum(block.size for block in rows) * sum(block.size for block in columns)
-    small = cells <= 4 * len(weights)
-
-    def cross(one: Indicators, other: Indicators) -> Any:
-        entries = weights
-        for design in (one, other):
-            entries = entries if design.values is None else entries * design.values
-        shape = (one.size, other.size)
-        if not small:
-            return sparse.csr_array((entries, (one.codes, other.codes)), shape)
-        cell = np.multiply(one.codes, other.size, dtype=np.int64) + other.codes
-        return np.bincount(cell, entries, one.size * other.size).reshape(shape)
-
-    parts = [[cross(one.design, other.design) for other in columns] for one in rows]
-    if len(rows) == len(columns) == 1:
-        return parts[0][0]
-    return np.block(parts) if small else sparse.block_array(parts, format="csr")
+def _crossed(one: Block, other: Block) -> Any:
+    """Z'WZ between two blocks. It is dense if that takes little more room than the data."""
+    entries, shape = one.panel.weights, (one.size, other.size)
+    for design in (one.design, other.design):
+        entries = entries if design.values is None else entries * design.values
+    rows, columns = one.design.codes, other.design.codes
+    if one.size * other.size > max(4 * len(entries), 10_000):
+        return sparse.csr_array((entries, (rows, columns)), shape)
+    cell = np.multiply(rows, other.size, dtype=np.int64) + columns
+    return np.bincount(cell, entries, one.size * other.size).reshape(shape)
 
 
 class SweptDesign:
     """A panel's dense design with some blocks swept out. Each part is worked out at most once."""
 
     def __init__(self, panel: Panel, blocks: Sequence[Block]) -> None:
-        self._absorber, self._design, self._weights = Absorber(blocks), panel.design, panel.weights
-        self._known = panel.memo.setdefault("design", {}).setdefault(
-            ("swept", *(block.name for block in blocks)), {}
-        )
+        self._panel, self._absorber = panel, Absorber(blocks)
 
     def _kept(self, name: str, work: Callable[[], Any]) -> Any:
-        if name not in self._known:
-            self._known[name] = work()
-        return self._known[name]
-
-    @property
-    def gram(self) -> Array:
-        """X̃'WX̃."""
-        return self._kept("gram", lambda: self._absorber.gram(self._design, self._weights))
+        return self._panel.remembered((name, *(b.name for b in self._absorber.blocks)), work)
 
     @property
     def levels(self) -> dict[str, Array]:
         """The blocks' values in each column's fit."""
-        return self._kept("levels", lambda: self._absorber.fit(dense(self._design)))
+        return self._kept("levels", lambda: self._absorber.fit(dense(self._panel.design)))
 
     @property
     def columns(self) -> Array:
         """X̃."""
-        return self._kept("columns", lambda: self._absorber.less(dense(self._design), self.levels))
+        design = self._panel.design
+        return self._kept("columns", lambda: self._absorber.less(dense(design), self.levels))
+
+    @property
+    def gram(self) -> Array:
+        """X̃'WX̃."""
+        return self._kept("gram", self._gram)
+
+    def _gram(self) -> Array:
+        weights = self._panel.weights
+        if len(self._absorber.blocks) > 1:  # the iterations are the cost, so keep what they find
+            return self.columns.T @ times_rows(weights, self.columns)
+        return self._absorber.gram(self._panel.design, weights)
 
 
 def _reciprocal(values: Array) -> Array:

@@ -105,23 +105,29 @@ def unidentified(program: Program, accepted: Collection[int] = ()) -> Array:
     return arbitrary
 
 
-def normalised(
-    program: Program, values: Values, open_levels: Collection[str], one_level: Collection[str] = ()
-) -> Values:
-    """Values with the same fit that follow the three rules. Constraints suspend the first two.
-
-    The blocks in ``one_level`` vary by quantile, but have one open level for all the quantiles.
-    """
+def settled(program: Program, values: Values) -> Values:
+    """Values with the same fit that follow the first two rules, which constraints suspend."""
     values = {name: block.copy() for name, block in values.items()}
     if not program.constraints:
         _zero_dependent_terms(program, values)
         _least_squares_blocks(program, values)
+    return values
+
+
+def centred(
+    program: Program, values: Values, open_levels: Collection[str], one_level: Collection[str] = ()
+) -> Values:
+    """Values with the same fit that follow the third rule.
+
+    The blocks in ``one_level`` vary by quantile, but have one open level for all the quantiles.
+    """
+    values = values | {PARAMS: values[PARAMS].copy()}
     for block in program.effect_blocks:
         if block.name in open_levels and block.anchor is not None:
             level = centre(program, block, values[block.name])
             if block.name in one_level:
                 level = level @ program.loss.weights
-            values[block.name] -= level
+            values[block.name] = values[block.name] - level
             values[PARAMS][block.anchor] += level
     return values
 

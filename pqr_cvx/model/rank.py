@@ -48,10 +48,7 @@ def relations(panel: Panel, blocks: Sequence[Block], among: Array | None = None)
     """
     chosen = None if among is None else among.tobytes()
     key = ("relations", *(block.name for block in blocks), chosen)
-    known = panel.memo.setdefault("design", {})
-    if key not in known:
-        known[key] = _find(panel, blocks, among)
-    return known[key]
+    return panel.remembered(key, lambda: _find(panel, blocks, among))
 
 
 def _find(panel: Panel, blocks: Sequence[Block], among: Array | None) -> Relations:

@@ -6,7 +6,7 @@ import numpy as np
 
 from pqr_cvx.errors import SolverError
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers import general, looks, structured, wild
+from pqr_cvx.solvers import general, looks, structured, sweeping, wild
 from pqr_cvx.solvers.certificate import Certificate, certify
 from pqr_cvx.solvers.problem import Answer, Guess, Problem
 from pqr_cvx.solvers.scaling import Scaled
@@ -17,13 +17,15 @@ NO_OPTIMUM = "Check that the constraints can hold together, and that the penalty
 EXTREME = "Look for miscoded values, and for weights or a λ of extreme size."
 
 
-def suitable(program: Program, problem: Problem, solver: str) -> list[str]:
+def suitable(program: Program, problem: Problem, scaled: Scaled, solver: str) -> list[str]:
     """The solvers to try, in order."""
     terms, takers = problem.terms, ["structured", "clarabel", "highs"]
     if program.loss.pieces is None or terms.cones.other:
         takers = ["clarabel"]
     elif len(terms.h):
         takers = ["structured", "clarabel"]
+    if solver == "auto" and sweeping.suits(program, scaled):
+        return ["sweeping", *takers[:2]]
     if solver == "auto":
         return takers[:2] if _is_quadratic(problem) else takers
     if solver in takers:
@@ -42,14 +44,14 @@ def suitable(program: Program, problem: Problem, solver: str) -> list[str]:
 
 
 def certified(
-    problem: Problem, scaled: Scaled, solver: str, guess: Guess | None
+    program: Program, problem: Problem, scaled: Scaled, solver: str, guess: Guess | None
 ) -> tuple[Answer, Certificate]:
     """One solver's answer. It may see wild outcomes pulled in, which the certificate never does."""
     limit = wild.WILD
     while True:
         pulled = wild.pulled_in(problem, scaled, limit)
         try:
-            for answer in _answers(pulled, solver, guess):
+            for answer in _answers(program, pulled, scaled, solver, guess):
                 if certificate := certify(problem, answer):
                     return answer, certificate
                 if pulled is not problem and not wild.is_harmless(problem, pulled, answer.z, limit):
@@ -60,8 +62,13 @@ def certified(
         limit *= wild.WILD
 
 
-def _answers(problem: Problem, solver: str, guess: Guess | None) -> Iterator[Answer]:
+def _answers(
+    program: Program, problem: Problem, scaled: Scaled, solver: str, guess: Guess | None
+) -> Iterator[Answer]:
     """A solver's attempts, and then an error."""
+    if solver == "sweeping":
+        yield sweeping.solve(program, problem, scaled)
+        raise SolverError("Sweeping out the effects did not certify an optimum.")
     if solver == "structured":
         yield structured.solve(problem, guess)
         raise SolverError('The structured solver did not certify an optimum. Try solver="auto".')

@@ -28,9 +28,9 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
     problem, unit = _problem(program, prepared)
     guess = start.guess(program, prepared) if start else None
     failures = []
-    for name in attempts.suitable(program, problem, solver):
+    for name in attempts.suitable(program, problem, prepared.scaled, solver):
         try:
-            answer, certificate = attempts.certified(problem, prepared.scaled, name, guess)
+            answer, certificate = attempts.certified(program, problem, prepared.scaled, name, guess)
         except SolverError as failure:
             failures.append(failure)
             continue

@@ -50,7 +50,8 @@ class Solution:
         """By term: whether its coefficient differs between optima that have different fits."""
         answer = self.answer
         if self.solver == "highs":  # a vertex does not show the other optima
-            answer, _ = attempts.certified(self.problem, self.prepared.scaled, "clarabel", None)
+            scaled = self.prepared.scaled
+            answer, _ = attempts.certified(self.program, self.problem, scaled, "clarabel", None)
         return uniqueness.moving_terms(self.problem, answer, self.prepared.scaled.basis)
 
     @property

@@ -49,3 +49,37 @@ def test_the_lasso_soft_thresholds_individual_means(panel):
     rest = (panel.y - fit.params.iloc[0, 0]).groupby(panel.id)
     shrunk = np.sign(rest.mean()) * (rest.mean().abs() - 4 / (2 * rest.size())).clip(lower=0)
     assert_allclose(fit.effects, shrunk, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "bar"),
+    [
+        (pq.PanelLS, ""),
+        (pq.PanelLS, "| t + firm"),
+        (pq.PanelLS, "| firm + firm[x]"),
+        (pq.PanelLS, "| region:t + region[v]"),
+        (pq.PooledLS, "| firm + t"),
+    ],
+)
+def test_sweeping_gives_the_structured_solvers_values_for_every_block(panel, kind, bar):
+    rng, region = np.random.default_rng(0), pd.factorize(panel.id)[0] % 2
+    data = panel.assign(region=region, firm=3 * region + rng.integers(3, size=len(panel)))
+    model = kind(f"y ~ x + v {bar}", data, "id", weights="w")  # no firm spans the two regions
+    swept, solved = model.fit(), model.fit(solver="structured")
+    assert swept.solver == "sweeping"
+    assert swept.objective == pytest.approx(solved.objective)
+    assert_allclose(swept.params, solved.params, atol=1e-7)
+    for name, values in solved.blocks.items():
+        assert_allclose(swept.blocks[name], values, atol=1e-7)
+
+
+def test_a_sweep_that_stops_short_is_not_accepted(wages, monkeypatch):
+    def fit():
+        unbalanced = wages[wages.hours > 2000]
+        return pq.PanelLS("lwage ~ union | year + educ:exper", unbalanced, "nr").fit()
+
+    exact = fit()
+    monkeypatch.setattr("pqr_cvx.model.absorbing.PRECISION", 1e-2)
+    second_try = fit()
+    assert (exact.solver, second_try.solver) == ("sweeping", "structured")
+    assert second_try.objective == pytest.approx(exact.objective)

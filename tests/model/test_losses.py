@@ -39,9 +39,9 @@ def test_the_contract_finds_every_loss():
 @pytest.mark.parametrize("penalty", [None, pq.L1(0.4), pq.L2(0.7)], ids=repr)
 def test_the_structured_solver_and_clarabel_reach_the_declared_optimum(panel, loss, penalty):
     declared = model(panel, loss).problem(penalty).solve("CLARABEL")
-    for solver in ("auto", "clarabel"):
+    for solver in ("auto", "structured", "clarabel"):
         fit = model(panel, loss).fit(penalty, solver=solver)
-        assert fit.solver == solver.replace("auto", "structured")
+        assert fit.solver in (("sweeping", "structured") if solver == "auto" else (solver,))
         assert fit.objective == pytest.approx(declared, rel=1e-6)
 
 
