@@ -18,12 +18,18 @@ class Coded(NamedTuple):
     labels: pd.Index
 
     def at(self, rows: Array) -> "Coded":
-        """These rows, none of them missing, with only the labels that they use."""
-        codes = self.codes[rows]
-        used = np.bincount(codes, minlength=len(self.labels)) > 0
-        if used.all():
-            return Coded(codes, self.labels)
-        return Coded((np.cumsum(used) - 1)[codes], self.labels[used])
+        """These rows, none of them missing or repeated, with only the labels that they use."""
+        if len(rows) == len(self.codes):
+            return Coded(self.codes.take(rows), self.labels)
+        codes, used = _renumbered(self.codes.take(rows))
+        return Coded(codes, self.labels[used])
+
+
+def _renumbered(numbers: Array) -> tuple[Array, Array]:
+    """Each small whole number's position among those that occur, and those that occur."""
+    occurs = np.bincount(numbers) > 0
+    used = occurs.nonzero()[0]
+    return numbers if len(used) == len(occurs) else (occurs.cumsum() - 1).take(numbers), used
 
 
 def cleaned(values: pd.Series) -> pd.Series:
@@ -71,7 +77,7 @@ def coded(values: pd.Series, ordered: bool = False) -> Coded:
     """
     dtype = values.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "iuf":
-        codes, numbers = pd.factorize(values.to_numpy(), sort=True)
+        codes, numbers = _factorized(values.to_numpy())
         return Coded(codes, pd.Index(numbers, name=values.name, copy=False))
     values = cleaned(values)
     declared = ordered and getattr(dtype, "ordered", False)
@@ -89,13 +95,23 @@ def coded(values: pd.Series, ordered: bool = False) -> Coded:
     return Coded(np.append(ranks, -1)[codes], labels)
 
 
+def _factorized(numbers: Array) -> tuple[Array, Array]:
+    """``pd.factorize``, sorted. Integers that lie close together are counted, and not hashed."""
+    if numbers.dtype.kind == "i" and len(numbers):
+        least = numbers.min()
+        if int(numbers.max()) - int(least) < 2 * len(numbers):
+            codes, used = _renumbered(np.subtract(numbers, least, dtype=np.intp))
+            return codes, (used + least).astype(numbers.dtype)
+    return pd.factorize(numbers, sort=True)
+
+
 def cells(parts: Sequence[Coded]) -> Coded:
     """The combinations that occur of several complete columns' labels, sorted."""
     if len(parts) == 1:
         return parts[0]
     codes = parts[0].codes
     for part in parts[1:]:  # numbering the cells afresh each time prevents overflow
-        codes = pd.factorize(codes * len(part.labels) + part.codes, sort=True)[0]
+        codes = _factorized(codes * len(part.labels) + part.codes)[0]
     example = np.empty(codes.max() + 1, int)
     example[codes] = np.arange(len(codes))
     levels: Any = [part.labels for part in parts]

@@ -166,8 +166,10 @@ def beside(blocks: Sequence[Any]) -> Any:
 
 
 def spread(X: Any, rows: Array, size: int) -> Any:
-    """The rows of X at these positions among ``size`` rows of zeros."""
+    """The rows of X at these increasing positions among ``size`` rows of zeros."""
     count = len(rows)
+    if count == size:
+        return X
     if isinstance(X, np.ndarray):
         whole = np.zeros((size, X.shape[1]), order="F")
         whole[rows] = X
@@ -180,7 +182,7 @@ def means(X: Any, groups: Array, weights: Array) -> Any:
     """Each group's weighted mean of the rows of X, stored like X."""
     totals = np.bincount(groups, weights)
     shares = Indicators(groups, len(totals), weights / totals[groups])
-    return shares.tocsr().T.tocsr() @ X
+    return shares.sums(X) if isinstance(X, np.ndarray) else shares.tocsr().T.tocsr() @ X
 
 
 def sums_of_squares(X: Any) -> Array:

@@ -60,14 +60,22 @@ def of_variables(values: Values, rows: Array) -> dict[str, float]:
         return {}
     some = _spaced(rows, max(30, min(LOOKED_AT, 500_000 // len(names))))
     sizes = np.abs([values[name][some] for name in names])
-    whole = ((sizes == np.floor(sizes)) & (sizes < 2**24)).all(axis=1)
-    if whole.all():
+    if _whole(sizes).all():
         return {}
     sizes[~((sizes > 1e-37) & (sizes < 1e38))] = 0  # beyond single precision's range, or missing
+    leading = 10 ** np.floor(np.log10(np.where(sizes > 0, sizes, 1)))  # the first digit's unit
+    long = ~(_whole(sizes) | _has_digits(sizes / leading, SHORT).all(axis=1))
+    if not long.any():
+        return {}
     with np.errstate(all="ignore"):
-        errors = _relative(sizes[~whole])
-    pairs = zip(itertools.compress(names, ~whole), errors, strict=True)
+        errors = _relative(sizes[long], leading[long])
+    pairs = zip(itertools.compress(names, long), errors, strict=True)
     return {name: float(error) for name, error in pairs if error > 0}
+
+
+def _whole(sizes: Array) -> Array:
+    """By row: whether these are integers that single precision holds exactly."""
+    return ((sizes == np.floor(sizes)) & (sizes < 2**24)).all(axis=1)
 
 
 def _needs_double(value: float) -> bool:
@@ -78,11 +86,10 @@ def _needs_double(value: float) -> bool:
     return abs(float(f"{value:.{LONG}g}") - value) > PARSED * abs(value)
 
 
-def _relative(sizes: Array) -> Array:
+def _relative(sizes: Array, leading: Array) -> Array:
     """The relative error of each row of absolute values, or zero if they are not single."""
     single = sizes.astype(np.float32)
     distance = np.abs(sizes - single) - PARSED * sizes
-    leading = 10 ** np.floor(np.log10(np.where(sizes > 0, sizes, 1)))  # the first digit's unit
     counts = np.arange(SHORT, LONG + 1)[:, None, None]
     digits = SHORT + (~_has_digits(sizes / leading, counts)).sum(axis=0)
     most = digits.max(axis=1, keepdims=True)
@@ -90,14 +97,14 @@ def _relative(sizes: Array) -> Array:
     held = (distance <= 0).all(axis=1, keepdims=True)
     printed = (distance <= (digits <= LONG) * leading * 10.0 ** (1 - digits) / 2).all(axis=1)
     few_bits = (np.frexp(sizes)[0] * 2**18 % 1 == 0).all(axis=1)  # as 1980.125 has
-    rounded = printed & ~few_bits & (most[:, 0] > SHORT)
+    rounded = printed & ~few_bits
 
     last_digit = np.where(held, 0, leading * 10.0 ** (1 - most))
     variance = (np.spacing(single).astype(float) ** 2 + last_digit**2) * (sizes > 0) / 12
     return rounded * np.sqrt(variance.sum(axis=1) / (sizes**2).sum(axis=1))
 
 
-def _has_digits(mantissas: Array, count: Array) -> Array:
+def _has_digits(mantissas: Array, count: Array | int) -> Array:
     """Whether numbers from 1 to 10 end within ``count`` digits."""
     shifted = mantissas * 10.0 ** (count - 1)
     return np.abs(shifted - np.round(shifted)) <= np.minimum(PARSED * shifted, 0.1)

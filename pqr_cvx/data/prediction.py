@@ -75,7 +75,8 @@ class Recipe:
         for encoder, variables in zip(encoders, values, strict=True):
             matrix, known = encoder.encode(variables, np.flatnonzero(usable), unseen != "nan")
             X[encoder] = matrices.spread(matrix, known, len(frame))
-            usable &= np.bincount(known, minlength=len(frame)) > 0
+            usable[:] = False
+            usable[known] = True
         blocks = [X[self.regressors]]
         if self.averaged:
             blocks.append(self._means(blocks[0], usable, who, keys[self.entity]))
@@ -111,11 +112,13 @@ class Recipe:
 
 def _among(parts: list[Coded], known: pd.Index, unseen: str) -> Array:
     """Each row's position among the sample's individuals or levels, or -1."""
-    for part, seen in zip(parts, known.levels if len(parts) > 1 else [known], strict=True):  # type: ignore[attr-defined]
-        _refuse_respelt(part.labels, seen)
     codes, labels = cells(parts)
     found = known.get_indexer(labels)
-    if unseen == "raise" and (found < 0).any():
+    if found.min() >= 0:
+        return found[codes]
+    for part, seen in zip(parts, known.levels if len(parts) > 1 else [known], strict=True):  # type: ignore[attr-defined]
+        _refuse_respelt(part.labels, seen)
+    if unseen == "raise":
         name = ":".join(str(part.labels.name) for part in parts)
         raise DataError(
             f"{name} = {labels[found < 0].tolist()[0]!r} was not in the fitted sample, so its "
@@ -126,8 +129,6 @@ def _among(parts: list[Coded], known: pd.Index, unseen: str) -> Array:
 
 def _refuse_respelt(labels: pd.Index, known: pd.Index) -> None:
     new = labels[known.get_indexer(labels) < 0]
-    if not len(new):
-        return
     respelt = new[new.map(str).str.strip().isin(known.map(str).str.strip())]
     if len(respelt):
         raise DataError(

@@ -1,6 +1,6 @@
 """Weighted least squares on blocks of effects, without ever forming their dummies."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -30,14 +30,17 @@ class Absorber:
         """Each block's values, by level and column of a matrix."""
         if not self.blocks:
             return {}
+        weighted = times_rows(self.blocks[0].panel.weights, columns)
+        return self.solve([block.sums(weighted) for block in self.blocks], _dots(weighted, columns))
+
+    def solve(self, sums: Sequence[Array], squares: Array) -> dict[str, Array]:
+        """``fit`` for a matrix X, from each block's Z'WX and the diagonal of X'WX."""
         first, *others = self.blocks
-        weighted = times_rows(first.panel.weights, columns)
-        means = first.sums(weighted) * self._inverse_mass[:, None]
+        means = sums[0] * self._inverse_mass[:, None]
         if not others:
             return {first.name: means}
         system = self._system
-        right = np.vstack([block.sums(weighted) for block in others]) - system.passed_on(means)
-        parts = system.split(system.solve(right, np.sqrt(_dots(weighted, columns))))
+        parts = system.split(system.solve(np.vstack(sums[1:]) - system.passed_on(means), squares))
         values = {block.name: part for block, part in zip(others, parts, strict=True)}
         return {first.name: means - system.taken_up(parts)} | values
 
@@ -71,7 +74,7 @@ class Absorber:
         left = dense(gram - first.T @ means)
         if others:
             right = np.vstack([dense(sums) for sums in others]) - self._system.passed_on(means)
-            left -= right.T @ self._system.solve(right, np.sqrt(gram.diagonal()))
+            left -= right.T @ self._system.solve(right, gram.diagonal())
         return left
 
     @cached_property
@@ -125,9 +128,9 @@ class _System:
             image[rows] += table @ values[columns]
         return image
 
-    def solve(self, right: Array, sizes: Array) -> Array:
-        """Conjugate gradients on S θ = right, for every column at once. Each has its own size."""
-        scale, enough = _reciprocal(self._mass), (PRECISION * sizes) ** 2
+    def solve(self, right: Array, squares: Array) -> Array:
+        """Conjugate gradients on S θ = right, for columns with these sums of squares."""
+        scale, enough = _reciprocal(self._mass), PRECISION**2 * squares
         solution, residual = np.zeros(right.shape), right.copy()
         direction = scale * residual
         error = _dots(residual, direction)
@@ -173,35 +176,32 @@ def _crossed(one: Block, other: Block) -> Any:
 
 
 class SweptDesign:
-    """A panel's dense design with some blocks swept out. Each part is worked out at most once."""
+    """A panel's dense design with some blocks swept out. Each part is worked out at most once.
+
+    ``levels`` has the blocks' values in each column's fit, and ``gram`` is X̃'WX̃.
+    """
 
     def __init__(self, panel: Panel, blocks: Sequence[Block]) -> None:
         self._panel, self._absorber = panel, Absorber(blocks)
+        self._names = tuple(block.name for block in blocks)
+        self.levels, self.gram = panel.remembered(("levels", self._names), self._fit)
 
-    def _kept(self, name: str, work: Callable[[], Any]) -> Any:
-        return self._panel.remembered((name, *(b.name for b in self._absorber.blocks)), work)
-
-    @property
-    def levels(self) -> dict[str, Array]:
-        """The blocks' values in each column's fit."""
-        return self._kept("levels", lambda: self._absorber.fit(dense(self._panel.design)))
+    def _fit(self) -> tuple[dict[str, Array], Array]:
+        X, blocks = dense(self._panel.design), self._absorber.blocks
+        weighted = times_rows(self._panel.weights, X)
+        gram, sums = X.T @ weighted, [block.sums(weighted) for block in blocks]
+        levels = self._absorber.solve(sums, gram.diagonal()) if blocks else {}
+        for block_sums, values in zip(sums, levels.values(), strict=True):
+            gram -= block_sums.T @ values
+        return levels, gram
 
     @property
     def columns(self) -> Array:
         """X̃."""
-        design = self._panel.design
-        return self._kept("columns", lambda: self._absorber.less(dense(design), self.levels))
-
-    @property
-    def gram(self) -> Array:
-        """X̃'WX̃."""
-        return self._kept("gram", self._gram)
-
-    def _gram(self) -> Array:
-        weights = self._panel.weights
-        if len(self._absorber.blocks) > 1:  # the iterations are the cost, so keep what they find
-            return self.columns.T @ times_rows(weights, self.columns)
-        return self._absorber.gram(self._panel.design, weights)
+        return self._panel.remembered(
+            ("swept", self._names),
+            lambda: self._absorber.less(dense(self._panel.design), self.levels),
+        )
 
 
 def _reciprocal(values: Array) -> Array:

@@ -164,7 +164,7 @@ class PointEstimates:
         """
         rows = self.sample.new_rows(data, unseen, EFFECTS in self.estimate.blocks)
         predicted = prediction.predict(rows, self.estimate, self._model, self.method.centred)
-        return pd.DataFrame(predicted, rows.index, self.loss.labels)
+        return pd.DataFrame(predicted, rows.index, self.loss.labels, copy=False)
 
     @property
     def pseudo_r2(self) -> pd.Series:
