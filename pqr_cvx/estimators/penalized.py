@@ -21,6 +21,7 @@ from pqr_cvx.results.result import Result
 from pqr_cvx.results.sequences import Choice, Path
 from pqr_cvx.tuning.candidates import Candidates
 from pqr_cvx.tuning.chains import fit_all
+from pqr_cvx.tuning.criteria import Curves
 from pqr_cvx.tuning.grid import checked_lams, default_grid
 from pqr_cvx.tuning.selection import Selection, grid_for, rule_for
 
@@ -119,6 +120,7 @@ class PenalizedModel(Estimator):
         seed: int = 0,
         solver: str = "auto",
         n_jobs: int | None = None,
+        progress: bool = True,
     ) -> Choice:
         """Choose the multiple of a penalty, or choose among a dict or list of penalties.
 
@@ -141,12 +143,13 @@ class PenalizedModel(Estimator):
             grid = grid_for(rule, ready, panel) if lams is None else checked_lams(lams)
             listed = Candidates.along(penalty, grid, complete=lams is None)
         assert listed is not None
-        return _chosen(ready, by, Selection(ready, listed, rule), n_jobs)
+        selection = Selection(ready, listed, rule)
+        return _chosen(ready, by, selection, selection.scores(panel, n_jobs, progress))
 
 
-def _chosen(model: PenalizedModel, by: str, selection: Selection, n_jobs: int | None) -> Choice:
-    candidates, columns = selection.candidates, selection.scores(model.sample.panel, n_jobs)
-    best = candidates.least(columns["criterion"])
+def _chosen(model: PenalizedModel, by: str, selection: Selection, curves: Curves) -> Choice:
+    candidates = selection.candidates
+    best = candidates.least(curves["criterion"])
     note = f"The penalty was chosen by {selection.rule}."
     if edge := candidates.edge(best):
         warning = (
@@ -156,4 +159,4 @@ def _chosen(model: PenalizedModel, by: str, selection: Selection, n_jobs: int | 
         note = f"{note} {warning}"
     held = "with λ held fixed (choice.bootstrap() repeats the choice)"
     fit = model.but(penalty=candidates.penalties[best], chosen=note, in_draws=held)._fitted()
-    return Choice(by, selection, best, fit, candidates.labelled(columns))
+    return Choice(by, selection, best, fit, candidates.labelled(curves))

@@ -22,7 +22,8 @@ class TestResult:
 
     >>> model = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5, 0.75])
     >>> model.fit().asymptotic().test_equal_slopes()
-    Equal slopes across quantiles: F(2, 703) = 15.557, p = 2.45e-07
+    Null hypothesis: Equal slopes across quantiles
+    F(2, 703) = 15.557, p = 2.45e-07: rejected at 5%
     """
 
     __test__ = False  # not a test case, whatever pytest makes of the name
@@ -34,7 +35,8 @@ class TestResult:
 
     def __repr__(self) -> str:
         f = f"F({self.df[0]}, {round(self.df[1], 1):.10g}) = {self.statistic:.3f}"
-        return f"{self.hypothesis}: {f}, p = {self.pvalue:.3g}"
+        verdict = "rejected" if self.pvalue < 0.05 else "not rejected"
+        return f"Null hypothesis: {self.hypothesis}\n{f}, p = {self.pvalue:.3g}: {verdict} at 5%"
 
 
 def wald(name: str, uncertainty: Uncertainty, R: Any, r: Array | float = 0.0) -> TestResult:

@@ -8,8 +8,7 @@ from scipy import special
 
 from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
-from pqr_cvx.errors import InferenceError
-from pqr_cvx.inference.spreads import Draws, Spread
+from pqr_cvx.inference.spreads import Spread
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,18 +28,9 @@ class Margins:
     def ratios(self) -> Array:
         return self.estimate / self.std_errors
 
-    @property
+    @cached_property
     def pvalues(self) -> Array:
         return 2 * special.stdtr(self.df, -np.abs(self.ratios))
-
-    @property
-    def draws(self) -> Array:
-        if not isinstance(self.spread, Draws):
-            raise InferenceError(
-                "This needs bootstrap draws, and one set of them: call fit.bootstrap() first, with "
-                "at most one column in cluster=."
-            )
-        return self.spread.values
 
     def cov(self) -> Array:
         cov = self.spread.among(np.arange(len(self.estimate)))
@@ -75,7 +65,7 @@ class Margins:
 
     def _percentiles(self, tails: Array) -> tuple[Array, Array]:
         """The draws' quantiles, stretched about their median as the t law is beyond the normal."""
-        draws, limits = self.draws, np.full((2, len(tails)), np.nan)
+        draws, limits = self.spread.draws, np.full((2, len(tails)), np.nan)
         for j in np.flatnonzero(self.reasons == ""):
             known = draws[np.isfinite(draws[:, j]), j]
             # The k-th of B draws marks the quantile k / (B + 1), and none lies further out.

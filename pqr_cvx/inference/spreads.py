@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array
+from pqr_cvx.errors import InferenceError
 from pqr_cvx.inference.projection import chunks
 
 Function = Callable[[Array], Array]
@@ -35,6 +36,14 @@ class Spread(ABC):
     def through(self, function: Function, jacobian: sparse.csr_array) -> "Spread":
         """The spread of a function of b: for a formula, by the delta method."""
         return self.linear(jacobian)
+
+    @property
+    def draws(self) -> Array:
+        """Draws by estimates, if that is how it is held."""
+        raise InferenceError(
+            "This needs bootstrap draws, and one set of them: call fit.bootstrap() first, with "
+            "at most one column in cluster=."
+        )
 
     @property
     def counts(self) -> Array:
@@ -86,6 +95,10 @@ class Sandwich(Spread):
 @dataclass(frozen=True, eq=False)
 class Draws(Spread):
     values: Array  # draws by estimates, with NaN where a draw cannot identify one
+
+    @property
+    def draws(self) -> Array:
+        return self.values
 
     @cached_property
     def counts(self) -> Array:

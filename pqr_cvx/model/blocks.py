@@ -42,6 +42,11 @@ class Block:
         return str(self.panel.source.entity_labels.name) if self.name == EFFECTS else self.name
 
     @property
+    def caption(self) -> str:
+        """What one of its effects is called on an axis."""
+        return f"Effect of {self.name}" if self.factor else "Individual effect"
+
+    @property
     def labels(self) -> pd.Index:
         if self.factor:
             return self.factor.labels[self.factor.origin]

@@ -9,10 +9,9 @@ from typing import Any, Self
 
 import cvxpy as cp
 import numpy as np
-import pandas as pd
 from scipy import optimize
 
-from pqr_cvx import arguments
+from pqr_cvx import arguments, arrays
 from pqr_cvx.arrays import MAD_TO_SD, Array, dense, median, typical_size
 from pqr_cvx.errors import DataError, PenaltyError, PqrError
 from pqr_cvx.model import piecewise
@@ -20,6 +19,7 @@ from pqr_cvx.model.absorbing import Absorber
 from pqr_cvx.model.blocks import Block
 from pqr_cvx.model.piecewise import Pieces
 
+MEAN = "mean"  # the one estimand that has no τ
 # What a built-in loss states directly, and any other works out from its expression.
 SHORTCUTS = {
     "pieces",
@@ -27,6 +27,7 @@ SHORTCUTS = {
     "best_constant",
     "best_shifts",
     "estimates_quantiles",
+    "estimand",
     "description",
     "fit_name",
 }
@@ -48,6 +49,7 @@ class Loss(ABC):
     quantiles: Array = np.array([0.5])
     weights: Array = np.ones(1)
     has_quantiles = False  # whether ``at`` has given it its own
+    estimand = "M-quantile"  # what titles, tables and plots call its minimiser at a τ
     fit_name = "Pseudo-R²"  # of 1 - loss / the loss of a constant
     estimates_quantiles = False  # whether the theory of regression quantiles describes it
 
@@ -73,9 +75,19 @@ class Loss(ABC):
         return self
 
     @property
-    def labels(self) -> pd.Index:
-        """The names of a fit's columns."""
-        return pd.Index(self.quantiles, name="quantile")
+    def labels(self) -> tuple[Any, ...]:
+        """The keys of a fit's columns."""
+        return (MEAN,) if self.estimand == MEAN else tuple(self.quantiles.tolist())
+
+    @property
+    def headings(self) -> list[str]:
+        """What tables and legends call those columns."""
+        return [MEAN] if self.estimand == MEAN else [f"τ = {tau:g}" for tau in self.labels]
+
+    def worded(self, phrase: str) -> str:
+        """One of the library's phrases about quantiles, in terms of this loss's estimand."""
+        capitalised = self.estimand[0].upper() + self.estimand[1:]
+        return phrase.replace("quantile", self.estimand).replace("Quantile", capitalised)
 
     def checked(self, r: cp.Expression, tau: float) -> cp.Expression:
         """``expression``, or an error that names this loss."""
@@ -186,6 +198,7 @@ class Check(_Plain):
     Check()
     """
 
+    estimand = "quantile"
     estimates_quantiles = True
     description = ""
 
@@ -196,7 +209,7 @@ class Check(_Plain):
         return residuals * (self.quantiles - (residuals < 0))
 
     def best_constant(self, y: Array, row_weights: Array) -> Array:
-        return np.quantile(y, self.quantiles, method="inverted_cdf", weights=row_weights)
+        return arrays.quantiles(y, row_weights, self.quantiles)
 
     def best_shifts(self, residuals: Array) -> Array:
         """A weighted quantile of each row's residuals. Where several would do, their midpoint."""
@@ -213,6 +226,7 @@ class Squared(_Plain):
     Squared()
     """
 
+    estimand = MEAN
     fit_name = "R²"
     description = ""
 
@@ -228,10 +242,6 @@ class Squared(_Plain):
     def like(self, other: Loss) -> Self:
         return self
 
-    @property
-    def labels(self) -> pd.Index:
-        return pd.Index(["mean"], name="quantile")
-
     def pointwise(self, residuals: Array) -> Array:
         return residuals**2
 
@@ -246,6 +256,8 @@ class Expectile(_Plain):
     >>> model.fit().params.round(4)[0.5].tolist()  # least squares
     [147.4754, 0.4852]
     """
+
+    estimand = "expectile"
 
     def expression(self, r: cp.Expression, tau: float) -> cp.Expression:
         return tau * cp.square(cp.pos(r)) + (1 - tau) * cp.square(cp.neg(r))
@@ -264,6 +276,7 @@ class Smoothed(Loss):
     """
 
     bandwidth: float | None = None
+    estimand = "quantile"
 
     def __post_init__(self) -> None:
         arguments.bandwidth(self.bandwidth)

@@ -15,13 +15,14 @@ if TYPE_CHECKING:
 
 MOST_ROW_LABELS = 60
 ROOM_FOR_LABELS = 70  # characters along a horizontal axis
+CHARACTERS_PER_INCH = 15  # in a legend
 
 
 class Points(NamedTuple):
     """One fit at one quantile."""
 
     fit: str
-    quantile: Any
+    quantile: str  # its heading
     frame: pd.DataFrame  # position (a term or a level), estimate, conf_low and conf_high
     base: list[Any]  # the level that is zero by construction, if there is one
 
@@ -108,7 +109,7 @@ def _dodged(series: Sequence[Points]) -> Iterator[tuple[Points, float, dict[str,
     for k, points in enumerate(series):
         fit, quantile = fits.index(points.fit), quantiles.index(points.quantile)
         names = [points.fit] if len(fits) > 1 else []
-        names += [plots.column_name(points.quantile)] if len(quantiles) > 1 else []
+        names += [points.quantile] if len(quantiles) > 1 else []
         look = {
             "color": plots.style(fit if len(fits) > 1 else quantile)["color"],
             "marker": plots.marker(quantile if len(quantiles) > 1 else fit),
@@ -120,10 +121,17 @@ def _dodged(series: Sequence[Points]) -> Iterator[tuple[Points, float, dict[str,
 
 
 def _legend(ax: "Axes", series: Sequence[Points], always: bool = False) -> None:
-    """Above the axes, where it hides no interval."""
-    if len(series) > 1 or always:
-        names = ax.get_legend_handles_labels()[1]
-        columns = int(np.clip(ROOM_FOR_LABELS // (max(map(len, names)) + 4), 1, 5))
-        spacing: dict[str, Any] = {"columnspacing": 1.0, "handletextpad": 0.4, "handlelength": 1.2}
-        place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1)}
-        ax.legend(ncols=columns, frameon=False, fontsize="small", **spacing, **place)
+    """In a strip cleared at the top of the axes, where it hides no interval and no title."""
+    if len(series) == 1 and not always:
+        return
+    names = ax.get_legend_handles_labels()[1]
+    inches = ax.bbox.width / ax.figure.dpi
+    columns = int(np.clip(CHARACTERS_PER_INCH * inches // (max(map(len, names)) + 4), 1, 5))
+    spacing: dict[str, Any] = {"columnspacing": 1.0, "handletextpad": 0.4, "handlelength": 1.2}
+    box: dict[str, Any] = {"edgecolor": "none", "framealpha": 1, "borderaxespad": 0.2}
+    legend = ax.legend(loc="upper center", ncols=columns, fontsize="small", **spacing, **box)
+    share = min(1.2 * legend.get_window_extent().height / ax.bbox.height, 0.6)
+    bottom, top = ax.get_ylim()
+    top = bottom + (top - bottom) / (1 - share)
+    ax.update_datalim([(0, top)], updatex=False)  # so that the strip outlasts any further drawing
+    ax.set_ylim(bottom, top, auto=None)

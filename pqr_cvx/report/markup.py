@@ -29,12 +29,14 @@ LATEX |= {chr(ord("₀") + k): f"$_{k}$" for k in range(10)}
 LATEX_SIGNS = str.maketrans(LATEX)
 NUMBER = re.compile(r"(\(?)(-?)(\d+\.\d+|\d+)(?:e([-+]\d+))?(\)?)(\**)")
 BREAKS = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
-INLINE_MARKDOWN = re.compile(r"([\\`*_\[\]|$~])")
+DASHES = re.compile("-(?=-)")
+MARKDOWN_SIGNS = str.maketrans({sign: "\\" + sign for sign in "\\`*_[]|$~"})
+BLOCK_START = re.compile(r"\d+(?=[.)](?: |$))|(?=[-+#=:])")
 
 
 def line(cell: str) -> str:
     """Without the line breaks and tabs that would tear a table."""
-    return BREAKS.sub(" ", cell)
+    return cell if cell.isprintable() else BREAKS.sub(" ", cell)
 
 
 def latex(cell: str) -> str:
@@ -47,16 +49,18 @@ def latex(cell: str) -> str:
             stars = rf"\rlap{{$^{{{stars}}}$}}"
         power = rf"$\times 10^{{{int(exponent)}}}$" if exponent else ""
         return before + minus + digits + power + after + stars
-    return re.sub("-(?=-)", "-{}", line(cell).translate(LATEX_SIGNS))  # or TeX would set a dash
+    return DASHES.sub("-{}", line(cell).translate(LATEX_SIGNS))  # or TeX would set a dash
 
 
 def markdown(cell: str) -> str:
-    return INLINE_MARKDOWN.sub(r"\\\1", html.escape(line(cell), quote=False))
+    return html.escape(line(cell), quote=False).translate(MARKDOWN_SIGNS)
 
 
 def markdown_paragraph(text: str) -> str:
     """Text whose first signs start no heading, list, rule or block of code."""
-    return re.sub(r"^(\d+(?=[.)](?: |$))|(?=[-+#=:]))", r"\1\\", markdown(text).strip())
+    escaped = markdown(text).strip()
+    start = BLOCK_START.match(escaped)
+    return f"{start[0]}\\{escaped[start.end() :]}" if start else escaped
 
 
 def spreadsheet(cell: str) -> str:

@@ -1,10 +1,12 @@
 """Plots from plain frames. Each draws on the axes given, or on new ones, and returns them."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+
+from pqr_cvx.arrays import Array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,7 +40,8 @@ def axes(ax: "Axes | None", xlabel: str, ylabel: str, size: tuple[float, float] 
 
         ax = plt.subplots(figsize=size, layout="constrained")[1]
         ax.spines[["top", "right"]].set_visible(False)
-    ax.set(xlabel=text(xlabel), ylabel=text(ylabel))
+    ax.set_xlabel(text(xlabel))
+    ax.set_ylabel(text(ylabel))
     return ax
 
 
@@ -60,35 +63,44 @@ def lambda_axis(ax: "Axes", lams: Any) -> None:
             ax.set_xlim(0, positive[-1] * 1.1)
 
 
-def process(frames: Mapping[str, pd.DataFrame], term: str, ax: "Axes | None") -> "Axes":
-    """Coefficients against τ, from tidy frames. A least-squares fit is a horizontal line."""
-    ax = axes(ax, "Quantile τ", f"Coefficient on {term}")
-    ticks = sorted({tau for frame in frames.values() for tau in frame["quantile"]} - {"mean"})
-    for k, (name, frame) in enumerate(frames.items()):
-        banded = "conf_low" in frame
-        if frame["quantile"].iloc[0] == "mean":
-            row = frame.iloc[0]
-            dashes = style(k)["linestyle"]
-            ax.axhline(row.estimate, color="0.25", linestyle=dashes, lw=1, label=text(name))
-            if banded and not np.isnan(row.conf_low):
-                ax.axhspan(row.conf_low, row.conf_high, color="0.5", alpha=0.12, lw=0)
+class Process(NamedTuple):
+    """One coefficient of one fit, by τ. A limit of its band is NaN where there is none."""
+
+    estimand: str  # such as "quantile"
+    taus: Array | None  # None for a mean
+    estimate: Array
+    low: Array
+    high: Array
+
+
+def process(fits: Mapping[str, Process], term: str, ax: "Axes | None") -> "Axes":
+    """Coefficients against τ. A mean is a horizontal line."""
+    indexed = [(fit.estimand, fit.taus) for fit in fits.values() if fit.taus is not None]
+    estimands = " or ".join(dict.fromkeys(estimand for estimand, _ in indexed)) or "quantile"
+    ax = axes(ax, f"{estimands[0].upper()}{estimands[1:]} τ", f"Coefficient on {term}")
+    for k, (name, fit) in enumerate(fits.items()):
+        look = style(k)
+        if fit.taus is None:
+            dashes = look["linestyle"]
+            ax.axhline(fit.estimate[0], color="0.25", linestyle=dashes, lw=1, label=text(name))
+            if not np.isnan(fit.low[0]):
+                ax.axhspan(fit.low[0], fit.high[0], color="0.5", alpha=0.12, lw=0)
             continue
-        frame = frame.sort_values("quantile")
-        taus, look = frame["quantile"].to_numpy(float), style(k)
+        taus, estimate, low, high = np.array(fit[1:])[:, fit.taus.argsort()]
         if len(taus) == 1:  # side by side, or one fit's interval would hide another's
-            taus = taus + 0.015 * (k - (len(frames) - 1) / 2)
-        ax.plot(taus, frame.estimate, marker=marker(k), markersize=4, label=text(name), **look)
-        if banded and len(taus) > 1:
-            ax.fill_between(
-                taus, frame.conf_low, frame.conf_high, color=look["color"], alpha=0.15, lw=0
-            )
-        if banded and (alone := _alone(frame.conf_low.notna().to_numpy())).any():
-            ax.vlines(taus[alone], frame.conf_low[alone], frame.conf_high[alone], look["color"])
+            taus = taus + 0.015 * (k - (len(fits) - 1) / 2)
+        ax.plot(taus, estimate, marker=marker(k), markersize=4, label=text(name), **look)
+        known = ~np.isnan(low)
+        if known.sum() > 1:
+            ax.fill_between(taus, low, high, color=look["color"], alpha=0.15, lw=0)
+        if (alone := _alone(known)).any():
+            ax.vlines(taus[alone], low[alone], high[alone], look["color"])
+    ticks = sorted({tau for _, own in indexed for tau in own})
     if 0 < len(ticks) <= 9:
         ax.set_xticks(ticks, [f"{tau:g}" for tau in ticks])
     if len(ticks) == 1:
         ax.set_xlim(0, 1)
-    if len(frames) > 1:
+    if len(fits) > 1:
         legend(ax)
     return ax
 
@@ -102,22 +114,21 @@ def _alone(known: Any) -> Any:
 def by_quantile(values: pd.DataFrame, x: Any, xlabel: str, term: str, ax: "Axes | None") -> "Axes":
     """One line per column of values, against x: a vector, or one column for each line."""
     ax = axes(ax, xlabel, f"Coefficient on {term}")
-    for k, (tau, own) in enumerate(zip(values, np.broadcast_to(x.T, values.T.shape), strict=True)):
+    places = np.broadcast_to(x.T, values.shape[::-1])
+    for k, (name, own, line) in enumerate(zip(values, places, values.to_numpy().T, strict=True)):
         order = np.argsort(own)
-        ax.plot(own[order], values[tau].to_numpy()[order], label=column_name(tau), **style(k))
+        ax.plot(own[order], line[order], label=name, **style(k))
     legend(ax)
     return ax
 
 
-def column_name(quantile: Any) -> str:
-    return "mean" if quantile == "mean" else f"τ = {quantile:g}"
-
-
-def effect_paths(lams: Any, effects: Any, ax: "Axes | None", groups: Any = None) -> "Axes":
+def effect_paths(
+    lams: Any, effects: Any, label: str, ax: "Axes | None", groups: Any = None
+) -> "Axes":
     """One line per row of effects (individuals by λ), coloured by group if there are any."""
     from matplotlib.collections import LineCollection
 
-    ax, order = axes(ax, "λ", "Individual effect"), np.argsort(lams)
+    ax, order = axes(ax, "λ", label), np.argsort(lams)
     ranks = np.linspace(0, len(effects) - 1, min(len(effects), MOST_LINES)).astype(int)
     shown = np.argsort(effects[:, order[0]])[ranks]
     lines = np.stack(np.broadcast_arrays(lams[order], effects[shown][:, order]), axis=-1)
@@ -158,10 +169,11 @@ def by_level(effects: pd.DataFrame, name: str, ax: "Axes | None") -> "Axes":
     ax, levels = axes(ax, name, f"Effect of {name}"), effects.index
     ordered = levels.dtype.kind in "iufM"
     at = levels if ordered else np.arange(len(levels))
-    for k, tau in enumerate(effects):
+    for k, heading in enumerate(effects):
         look = style(k) if ordered else style(k) | {"linestyle": "none"}
-        label = column_name(tau) if effects.shape[1] > 1 else None
-        ax.plot(at, effects[tau].to_numpy(), marker=marker(k), markersize=4, label=label, **look)
+        ax.plot(
+            at, effects[heading].to_numpy(), marker=marker(k), markersize=4, label=heading, **look
+        )
     if not ordered or len(levels) <= MOST_TICKS:
         every = -(-len(levels) // MOST_LEVELS)
         parts = levels[::every].to_frame().astype(str).to_numpy()
@@ -172,13 +184,15 @@ def by_level(effects: pd.DataFrame, name: str, ax: "Axes | None") -> "Axes":
     return ax
 
 
-def histogram(effects: pd.DataFrame, bins: Any, ax: "Axes | None") -> "Axes":
-    ax = axes(ax, "Individual effect", "Individuals")
+def histogram(
+    effects: pd.DataFrame, bins: Any, titles: tuple[str, str], ax: "Axes | None"
+) -> "Axes":
+    ax = axes(ax, *titles)
     if effects.shape[1] == 1:
         ax.hist(effects.iloc[:, 0], bins=bins, color=COLOURS[0], edgecolor="white", lw=0.4)
         return ax
     edges = np.histogram_bin_edges(effects, bins).tolist()
-    for k, tau in enumerate(effects):
-        ax.hist(effects[tau], bins=edges, histtype="step", label=column_name(tau), **style(k))
+    for k, heading in enumerate(effects):
+        ax.hist(effects[heading], bins=edges, histtype="step", label=heading, **style(k))
     legend(ax)
     return ax

@@ -3,9 +3,7 @@
 import csv
 import html
 import io
-import itertools
 import math
-import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,22 +14,32 @@ import pandas as pd
 from pqr_cvx import arguments
 from pqr_cvx.report import markup
 
-STARS = {0.01: "***", 0.05: "**", 0.1: "*"}
+STAR_LEVELS = (0.1, 0.05, 0.01)
 STAR_NOTE = "* p < 0.1, ** p < 0.05, *** p < 0.01."
-NOTE_WIDTH = 88  # characters of a LaTeX note that fit on a line of an ordinary page
+SMALL_PRINT = r"\footnotesize\raggedright"
+LEAST_NOTE_EMS = 13.0  # a LaTeX note in a narrower box would be a column of single words
 
 Row = Sequence[str | None]  # None extends the cell to its left
+Cell = tuple[str, int, int]  # its text, its first column, and how many it spans
 
 
-class Cell(NamedTuple):
-    text: str
-    start: int
-    width: int
+class Entry(NamedTuple):
+    """One coefficient. Without inference, the last two are NaN."""
+
+    estimate: float
+    std_error: float
+    p_value: float
 
 
 def _cells(row: Row) -> list[Cell]:
-    texts = {k: text for k, text in enumerate(row) if text is not None}
-    return [Cell(texts[k], k, end - k) for k, end in itertools.pairwise([*texts, len(row)])]
+    cells: list[Cell] = []
+    for k, text in enumerate(row):
+        if text is None:
+            left, start, width = cells[-1]
+            cells[-1] = left, start, width + 1
+        else:
+            cells.append((text, k, 1))
+    return cells
 
 
 def _merged(row: Row) -> Row:
@@ -48,7 +56,7 @@ def _unmerged(row: Row) -> list[str]:
     """For formats without merged cells. A value is repeated under each column that it covers."""
     if _is_heading(row):
         return [text or "" for text in row]
-    return [cell.text for cell in _cells(row) for _ in range(cell.width)]
+    return [text for text, _, width in _cells(row) for _ in range(width)]
 
 
 def number(value: float, digits: int = 4) -> str:
@@ -135,7 +143,7 @@ class Table:
         lines += [f"{label:<{pad}}  {value}" for label, value in self.facts]
         for rows in sections:
             lines.append(rule)
-            lines += [" ".join(_aligned(cell, widths) for cell in row).rstrip() for row in rows]
+            lines += [_aligned(row, widths) for row in rows]
         return "\n".join([*lines, rule, *self.notes])
 
     def to_html(self) -> str:
@@ -176,16 +184,20 @@ class Table:
         starred = any(text and text.endswith("*") for row in self.body for text in row[1:])
         column = r"c@{\hspace{1.5em}}" if starred else "c"
 
+        box = rf"\multicolumn{{{width}}}{{@{{}}p{{{self._ems(starred):.1f}em}}@{{}}}}"
+
         def small_print(lines: Sequence[str]) -> list[str]:
-            length = min(12 * width + 30, NOTE_WIDTH)
-            parts = [markup.latex(part) for line in lines for part in textwrap.wrap(line, length)]
-            return [rf"\multicolumn{{{width}}}{{l}}{{\footnotesize {p}}} \\[-0.4ex]" for p in parts]
+            paragraphs = (markup.latex(line) for line in lines if line)
+            return [
+                rf"{box}{{\parbox[t]{{\linewidth}}{{{SMALL_PRINT} {p}\strut}}}} \\"
+                for p in paragraphs
+            ]
 
         lines = [rf"\begin{{tabular}}{{l{column * (width - 1)}}}", *small_print(self._preamble)]
         lines.append(r"\toprule")
         *upper, lowest = self._head
         for row in upper:
-            spans = [(c.start + 1, c.start + c.width) for c in _cells(row) if c.text]
+            spans = [(start + 1, start + size) for text, start, size in _cells(row) if text]
             rules = " ".join(rf"\cmidrule(lr){{{first}-{last}}}" for first, last in spans)
             lines += [_latex_row(row, column), rules]
         lines.append(_latex_row(lowest, column))
@@ -194,6 +206,16 @@ class Table:
         remarks = " ".join(note for note in self.notes if note != STAR_NOTE)
         notes = small_print([remarks, STAR_NOTE] if STAR_NOTE in self.notes else [remarks])
         return "\n".join([*lines, r"\bottomrule", *notes, r"\end{tabular}", ""])
+
+    def _ems(self, starred: bool) -> float:
+        """A little under the LaTeX table's width, so that notes as wide cannot stretch it."""
+        rows = [*self._head, *self.body, *self.footer]
+        cells = [
+            (text.rstrip("*"), start, size) for row in rows for text, start, size in _cells(row)
+        ]
+        labels, *values = _widths(cells)
+        gaps = 1.0 + (2.0 if starred else 1.0) * len(values)
+        return max(0.43 * (labels + sum(values)) + gaps, LEAST_NOTE_EMS)
 
     def __repr__(self) -> str:
         return self.to_text()
@@ -208,32 +230,42 @@ def _text_cells(row: Row) -> list[Cell]:
     cells = []
     for text, start, width in _cells(row):
         room = 3 - (len(text) - len(text.rstrip("*)"))) if start else 0
-        cells.append(Cell(markup.line(text) + " " * room, start, width))
+        cells.append((markup.line(text) + " " * room, start, width))
     return cells
 
 
 def _widths(cells: list[Cell]) -> list[int]:
     """The least widths of columns that hold these cells. Merged ones widen theirs evenly."""
-    widths = [0] * max(cell.start + cell.width for cell in cells)
-    for text, start, width in sorted(cells, key=lambda cell: cell.width):
-        lacking = len(text) - (sum(widths[start : start + width]) + width - 1)
-        if lacking > 0:
-            for k in range(start, start + width):
-                widths[k] += math.ceil(lacking / width)
+    widths = [0] * max(start + width for _, start, width in cells)
+    for text, start, width in cells:
+        if width == 1 and len(text) > widths[start]:
+            widths[start] = len(text)
+    for text, start, width in sorted((c for c in cells if c[2] > 1), key=lambda cell: cell[2]):
+        lacking = len(text) - _room(widths, start, width)
+        for k in range(start, start + width):
+            widths[k] += max(math.ceil(lacking / width), 0)
     return widths
 
 
-def _aligned(cell: Cell, widths: list[int]) -> str:
-    room = sum(widths[cell.start : cell.start + cell.width]) + cell.width - 1
-    if cell.start == 0:
-        return cell.text.ljust(room)
-    return cell.text.rjust(room) if cell.width == 1 else cell.text.center(room)
+def _room(widths: list[int], start: int, width: int) -> int:
+    """The characters that some columns take, with the spaces between them."""
+    return sum(widths[start : start + width]) + width - 1
+
+
+def _aligned(row: list[Cell], widths: list[int]) -> str:
+    (label, _, width), *values = row
+    parts = [label.ljust(_room(widths, 0, width))]
+    for text, start, width in values:
+        parts.append(
+            text.rjust(widths[start]) if width == 1 else text.center(_room(widths, start, width))
+        )
+    return " ".join(parts).rstrip()
 
 
 def _html_row(row: Row, tag: str) -> str:
     tag, cells = "th" if _is_heading(row) else tag, []
     for text, start, width in _cells(row):
-        style = f"text-align:{'center' if start else 'left'}"
+        style = "text-align:center" if start else "text-align:left"
         cells.append(f'<{tag} colspan="{width}" style="{style}">{html.escape(text)}</{tag}>')
     return f"<tr>{''.join(cells)}</tr>\n"
 
@@ -252,31 +284,24 @@ def _latex_row(row: Row, column: str) -> str:
 
 
 def coefficient_rows(
-    columns: Sequence[pd.DataFrame | None], terms: Mapping[str, str], digits: int, stars: bool
+    columns: Sequence[Mapping[str, Entry]], terms: Mapping[str, str], digits: int, stars: bool
 ) -> list[list[str]]:
-    """Estimates over their standard errors, from one tidy frame (indexed by term) per column."""
+    """Estimates over their standard errors. Each column holds its entries by term."""
     arguments.count("digits", digits, 0)
-    cells, rows = [_entries(column, terms, digits, stars) for column in columns], []
+    rows = []
     for term, label in terms.items():
-        estimates, errors = zip(*(column.get(term, ("", "")) for column in cells), strict=True)
+        cells = (_printed(column.get(term), digits, stars) for column in columns)
+        estimates, errors = zip(*cells, strict=True)
         rows.append([label, *estimates])
         if any(errors):
             rows.append(["", *errors])
     return rows
 
 
-def _entries(
-    column: pd.DataFrame | None, terms: Mapping[str, str], digits: int, stars: bool
-) -> dict[str, tuple[str, str]]:
-    """Each term's estimate with its stars, and its standard error."""
-    if column is None:
-        return {}
-    names, entries = column.columns.tolist(), {}
-    for term, values in zip(column.index.tolist(), column.to_numpy().tolist(), strict=True):
-        if term in terms:
-            row = dict(zip(names, values, strict=True))
-            error, p = row.get("std_error", math.nan), row.get("p_value", math.nan)
-            mark = next((mark for level, mark in STARS.items() if stars and p < level), "")
-            below = "" if math.isnan(error) else f"({number(error, digits)})"
-            entries[term] = number(row["estimate"], digits) + mark, below
-    return entries
+def _printed(entry: Entry | None, digits: int, stars: bool) -> tuple[str, str]:
+    """An estimate with its stars, and its standard error."""
+    if entry is None:
+        return "", ""
+    passed = [level for level in STAR_LEVELS if stars and entry.p_value < level]
+    below = "" if math.isnan(entry.std_error) else f"({number(entry.std_error, digits)})"
+    return number(entry.estimate, digits) + "*" * len(passed), below

@@ -28,7 +28,9 @@ def on_terms(fit: UncertainEstimates, shown: Mapping[str, str] | None = None) ->
     lines = []
     for reason in dict.fromkeys(reasons[~given & (reasons != UNIDENTIFIED)]):
         names = [
-            label if where.all() else f"{label} (τ = {', '.join(map(str, fit.loss.labels[where]))})"
+            label
+            if where.all()
+            else f"{label} (τ = {', '.join(map(str, fit.loss.quantiles[where]))})"
             for label, where in zip(labels, reasons == reason, strict=True)
             if where.any()
         ]

@@ -1,6 +1,7 @@
 """Linear and nonlinear functions of a fit's coefficients, with their standard errors."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,7 +28,7 @@ def linear(
         named = [("", text) for text in (expressions if several else [expressions])]
     if not named:
         raise DataError('Give at least one linear combination, such as "x + 2*z".')
-    labels, rows = fit.loss.labels.tolist(), []
+    labels, rows = fit.loss.labels, []
     for name, text in named:
         found = restrictions.combinations(text, fit.panel.terms, labels)
         if name:
@@ -44,7 +45,7 @@ def linear(
     }
     if not fit._wants_errors(level, method):
         return pd.DataFrame(columns)
-    runs = set(pd.Series(columns["term"]).value_counts())
+    runs = set(Counter(columns["term"]).values())
     if method == "uniform" and len(runs) > 1:
         raise DataError('method="uniform" needs every combination at the same quantiles.')
     margins = fit._spread.contrasts(R)
@@ -59,7 +60,7 @@ def nonlinear(
 ) -> pd.DataFrame:
     if not callable(function):
         raise DataError('nlcom takes a function, such as lambda b: -b["x"] / (2 * b["I(x ** 2)"]).')
-    terms, labels = pd.Index(fit.panel.terms, name="term"), fit.loss.labels
+    terms, labels = fit._terms, fit._quantiles
 
     def results(params: Array) -> list[dict[str, float]]:
         if across:

@@ -75,8 +75,8 @@ def plot(
     """
     named = _named(fits)
     bands = side_by_side.intervals_for(named, (level, method))
-    frames = {name: fit._term_frame(term, *bands[name]) for name, fit in named.items()}
-    return plots.process(frames, term, ax)
+    processes = {name: fit._process(term, *bands[name]) for name, fit in named.items()}
+    return plots.process(processes, term, ax)
 
 
 def plot_coefficients(

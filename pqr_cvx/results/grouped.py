@@ -7,7 +7,6 @@ import pandas as pd
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
-from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.report import plots
 from pqr_cvx.results.result import Result
 
@@ -78,6 +77,7 @@ class GroupedResult(Result):
     def plot_path(self, ax: "Axes | None" = None) -> "Axes":
         """The effects merging as λ grows, coloured by their final group."""
         found = self._found
-        ax = plots.effect_paths(self.curve.index.to_numpy(), found.fused, ax, found.groups)
+        lams, caption = self.curve.index.to_numpy(), self._block(found.on)[0].caption
+        ax = plots.effect_paths(lams, found.fused, caption, ax, found.groups)
         plots.mark(ax, self.lam, "upper right")  # free, since the paths have merged there
-        return ax if found.on == EFFECTS else plots.axes(ax, "λ", f"Effect of {found.on}")
+        return ax

@@ -20,6 +20,7 @@ from pqr_cvx.model.penalties import Penalty, Sum
 from pqr_cvx.model.program import SLOPES, Program
 from pqr_cvx.report import plots
 from pqr_cvx.results import prediction
+from pqr_cvx.results.indexes import index
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,10 +48,17 @@ class PointEstimates:
     def _model(self) -> Program:
         return self.method.program(self.panel)
 
-    def _by_term(self, values: Any) -> pd.DataFrame:
-        terms = pd.Index(self.panel.terms, name="term")
-        values = np.reshape(values, (len(terms), -1))
-        return pd.DataFrame(values, terms, self.loss.labels, copy=True)
+    @property
+    def _terms(self) -> pd.Index:
+        return index(self.panel.terms, "term")
+
+    @property
+    def _quantiles(self) -> pd.Index:
+        return index(self.loss.labels, "quantile")
+
+    def _by_term(self, values: Array) -> pd.DataFrame:
+        values = values.reshape(self.estimate.params.shape)
+        return pd.DataFrame(values, self._terms, self._quantiles, copy=True)
 
     @property
     def params(self) -> pd.DataFrame:
@@ -59,8 +67,8 @@ class PointEstimates:
 
     def _labelled(self, block: Block, values: Array) -> Any:
         if values.ndim == 2:
-            return pd.DataFrame(values, block.labels, self.loss.labels, copy=True)
-        name = "effect" if block.name == EFFECTS else block.name
+            return pd.DataFrame(values, block.labels, self._quantiles, copy=True)
+        name = block.name if block.factor else "effect"
         return pd.Series(values, block.labels, name=name, copy=True)
 
     def _block(self, name: str) -> tuple[Block, Array]:
@@ -147,13 +155,13 @@ class PointEstimates:
     def fitted_values(self) -> pd.DataFrame:
         """x'β plus the effects on the user's rows, by quantile. Dropped rows hold NaN."""
         prediction.require_blocks(self.estimate, self._model)
-        return self.sample.to_rows(self.estimate.fitted(self.panel), self.loss.labels)
+        return self.sample.to_rows(self.estimate.fitted(self.panel), self._quantiles)
 
     @property
     def resids(self) -> pd.DataFrame:
         """y less the fitted values, on the user's rows."""
         prediction.require_blocks(self.estimate, self._model)
-        return self.sample.to_rows(self.estimate.residuals(self.panel), self.loss.labels)
+        return self.sample.to_rows(self.estimate.residuals(self.panel), self._quantiles)
 
     def predict(self, data: Any, unseen: str = "raise") -> pd.DataFrame:
         """The fitted quantiles for new rows. A row with a missing value gets NaN.
@@ -164,7 +172,7 @@ class PointEstimates:
         """
         rows = self.sample.new_rows(data, unseen, EFFECTS in self.estimate.blocks)
         predicted = prediction.predict(rows, self.estimate, self._model, self.method.centred)
-        return pd.DataFrame(predicted, rows.index, self.loss.labels, copy=False)
+        return pd.DataFrame(predicted, rows.index, self._quantiles, copy=False)
 
     @property
     def pseudo_r2(self) -> pd.Series:
@@ -172,18 +180,20 @@ class PointEstimates:
 
         It is NaN where the estimate does not give a fit for each row.
         """
+        return pd.Series(self._pseudo_r2, self._quantiles, copy=True)
+
+    @cached_property
+    def _pseudo_r2(self) -> Array:
         panel, loss = self.panel, self.loss
         if not self._predicts:
-            return pd.Series(np.nan, loss.labels)
+            return np.full(len(loss.labels), np.nan)
         null = loss.best_constant(panel.y, panel.weights)
         left = panel.weights @ loss.pointwise(self.estimate.residuals(panel))
         total = panel.weights @ loss.pointwise(panel.y[:, None] - null)
         floor = panel.weights.sum() * loss.least()
-        return pd.Series(
-            1 - (left - floor) / np.where(total > floor, total - floor, np.nan), loss.labels
-        )
+        return 1 - (left - floor) / np.where(total > floor, total - floor, np.nan)
 
-    @property
+    @cached_property
     def _predicts(self) -> bool:
         """Whether the estimate holds all its model's blocks, and they sum to quantiles of y."""
         held = {name for name, values in self.estimate.blocks.items() if not np.isnan(values).any()}
@@ -217,13 +227,14 @@ class PointEstimates:
         if isinstance(bins, str) and bins in self.blocks:
             raise DataError(f"Name the block with on=, as in plot_effects(on={bins!r}).")
         block, values = self._block(on)
-        effects = pd.DataFrame(self._labelled(block, values))
+        headings = ["shared"] if block.shared else self.loss.headings
+        effects = pd.DataFrame(values, block.labels, headings)
         few = block.factor and not block.factor.nested and block.size <= plots.MOST_LEVELS
         periods = self.panel.source.period_labels
         if bins is None and (few or (periods is not None and block.name == periods.name)):
             return plots.by_level(effects, block.name, ax)
-        ax = plots.histogram(effects, 40 if bins is None else bins, ax)
-        return ax if block.name == EFFECTS else plots.axes(ax, f"Effect of {block.name}", "Levels")
+        counted = "Levels" if block.factor else "Individuals"
+        return plots.histogram(effects, 40 if bins is None else bins, (block.caption, counted), ax)
 
 
 def _variable(name: str, values: Array, blocks: list[Any]) -> Any:

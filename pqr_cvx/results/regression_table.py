@@ -7,13 +7,13 @@ import numpy as np
 
 from pqr_cvx.arguments import listing
 from pqr_cvx.inference.jackknife import Jackknife, too_short
-from pqr_cvx.report import plots, tables
+from pqr_cvx.report import tables
 from pqr_cvx.report.tables import Row
 from pqr_cvx.results import biases, caveats, labels
 from pqr_cvx.results.result import Result
 
 Key = tuple[str, Any]  # a column: a fit's name, and a quantile
-Panel = Mapping[str, Result]
+FitsByName = Mapping[str, Result]  # those of one panel of the table
 R2, EFFECTS_ROW = "(Pseudo-)R²", " effects"
 ON_THE_METHOD = [
     "Instruments",
@@ -28,7 +28,7 @@ LAST_ROWS = [*ON_THE_METHOD, "Observations", "Individuals", R2]
 
 
 def build(
-    panels: Mapping[str, Panel], terms: labels.Terms, digits: int, stars: bool
+    panels: Mapping[str, FitsByName], terms: labels.Terms, digits: int, stars: bool
 ) -> tables.Table:
     """The panels one above another. A single one without a title is an ordinary table."""
     fits = {
@@ -54,17 +54,20 @@ def build(
     for title, panel in panels.items():
         if title:
             body.append([title, *[None for _ in keys]])
-        frames = {(name, c.quantile): c.frame for name, fit in panel.items() for c in fit.to_list()}
+        entries = {
+            (name, c.quantile): c.entries for name, fit in panel.items() for c in fit.to_list()
+        }
         own = {term for fit in panel.values() for term in fit.panel.terms}
         rows = {term: label for term, label in shown.items() if term in own}
-        body += tables.coefficient_rows([frames.get(key) for key in keys], rows, digits, stars)
+        body += tables.coefficient_rows([entries.get(key, {}) for key in keys], rows, digits, stars)
         facts_here = [label for label in order if label not in common]
         body += [
             [label, *described[title][label]]
             for label in facts_here
             if any(described[title][label])
         ]
-    header = [["", *(name for name, _ in keys)], ["", *(plots.column_name(q) for _, q in keys)]]
+    headings = {c.quantile: c.name for fit in fits.values() for c in fit.to_list()}
+    header = [["", *(name for name, _ in keys)], ["", *(headings[tau] for _, tau in keys)]]
     return tables.Table(
         header=[row for row in header if any(row)],
         body=body,
@@ -73,15 +76,15 @@ def build(
     )
 
 
-def _columns(panels: Mapping[str, Panel]) -> list[Key]:
-    """Each name's quantiles, over all the panels. Different sets are merged in order."""
+def _columns(panels: Mapping[str, FitsByName]) -> list[Key]:
+    """Each name's quantiles, over all the panels. Different sets are merged, numbers first."""
     by_name: dict[str, list[Any]] = {}
     for panel in panels.values():
         for name, fit in panel.items():
-            own = fit.loss.labels.tolist()
+            own = list(fit.loss.labels)
             if by_name.setdefault(name, own) != own:
                 merged = {*by_name[name], *own}
-                by_name[name] = sorted(merged, key=lambda tau: 2 if tau == "mean" else tau)
+                by_name[name] = sorted(merged, key=lambda tau: (isinstance(tau, str), tau))
     return [(name, tau) for name, taus in by_name.items() for tau in taus]
 
 
@@ -97,7 +100,7 @@ def _across(by_name: Mapping[str, str], keys: list[Key]) -> list[str | None]:
     ]
 
 
-def _described(panel: Panel, keys: list[Key], shown: Mapping[str, str]) -> dict[str, Row]:
+def _described(panel: FitsByName, keys: list[Key], shown: Mapping[str, str]) -> dict[str, Row]:
     """The rows below the coefficients, by label."""
     facts = {name: _facts(fit, shown) for name, fit in panel.items()}
     rows: dict[str, Row] = {}
@@ -106,7 +109,8 @@ def _described(panel: Panel, keys: list[Key], shown: Mapping[str, str]) -> dict[
     r2 = {
         (name, tau): f"{round(value, 3) + 0.0:.3f}"
         for name, fit in panel.items()
-        for tau, value in fit.pseudo_r2.dropna().items()
+        for tau, value in zip(fit.loss.labels, fit._pseudo_r2.tolist(), strict=True)
+        if not np.isnan(value)
     }
     if r2:
         rows[R2] = [r2.get(key, "") for key in keys]
@@ -175,8 +179,9 @@ def _notes(fits: Mapping[str, Result], shown: Mapping[str, str], stars: bool) ->
             notes.append(f"{listing(names)}: {remark[0].lower()}{remark[1:]}")
     if any_errors:
         notes.insert(0, "Standard errors in parentheses.")
-    if any("Shared" in how for fit in fits.values() for how in _effects(fit, shown).values()):
-        notes.append("Shared effects are the same at every quantile.")
+    sharing = [fit for fit in fits.values() if "Shared" in "".join(_effects(fit, shown).values())]
+    if sharing:
+        notes.append(sharing[0].loss.worded("Shared effects are the same at every quantile."))
     return [*notes, tables.STAR_NOTE] if stars and any_errors else notes
 
 
@@ -186,9 +191,8 @@ def _remarks(fit: Result, shown: Mapping[str, str]) -> list[str]:
         "identified only by the penalty": fit.rests_on_penalty,
         "not identified": terms[fit.estimate.unreported].tolist(),
         "dropped as absorbed or collinear": fit.sample.dropped_terms,
-        "given as differences from their mean over the quantiles, which the effects absorb": (
-            terms[list(fit.method.centred)].tolist()
-        ),
+        f"given as differences from their mean over the {fit.loss.estimand}s, which the effects "
+        "absorb": (terms[list(fit.method.centred)].tolist()),
     }
     remarks = []
     for kind, names in kinds.items():

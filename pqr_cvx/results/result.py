@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from pqr_cvx import arguments
+from pqr_cvx.model.losses import MEAN
 from pqr_cvx.report import plots, tables
 from pqr_cvx.results import caveats, combinations, side_by_side, summary
 from pqr_cvx.results.column import Column, stacked
@@ -76,15 +78,21 @@ class Result(TestedEstimates):
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
-    def _term_frame(self, term: str, level: float, method: str) -> pd.DataFrame:
-        terms, tidy = self.sample.panel.terms, self.tidy(level, method)
-        return tidy[tidy.term == terms[arguments.position(term, terms)]]
+    def _process(self, term: str, level: float, method: str) -> plots.Process:
+        """One term's estimates across the quantiles, with their band if there is one."""
+        j, estimates = arguments.position(term, self.panel.terms), self.estimate.reported
+        band = np.full((2, estimates.size), np.nan)
+        if self._wants_errors(level, method):
+            band[:] = self._margins.interval(level, method, len(self.loss.labels))
+        low, high = band.reshape(2, *estimates.shape)[:, j]
+        taus = None if self.loss.estimand == MEAN else self.loss.quantiles
+        return plots.Process(self.loss.estimand, taus, estimates[j], low, high)
 
     def plot(
         self, term: str, *, level: float = 0.95, method: str = "normal", ax: "Axes | None" = None
     ) -> "Axes":
         """One coefficient across the quantiles, with its band. ``pq.plot`` overlays fits."""
-        return plots.process({self.method.name: self._term_frame(term, level, method)}, term, ax)
+        return plots.process({self.method.name: self._process(term, level, method)}, term, ax)
 
     def plot_coefficients(
         self,
@@ -100,10 +108,7 @@ class Result(TestedEstimates):
 
     def to_list(self) -> list[Column]:
         """One object per quantile, each of which ``maketables.ETable`` accepts."""
-        columns, labels = self._tidy_columns(), self.loss.labels
-        terms = pd.Index(columns.pop("term"), name="term")
-        tidy = pd.DataFrame(columns, terms)
-        return [Column(self, label, tidy.iloc[k :: len(labels)]) for k, label in enumerate(labels)]
+        return [Column(self, k) for k in range(len(self.loss.labels))]
 
     @property
     def __maketables_coef_table__(self) -> pd.DataFrame:

@@ -46,12 +46,18 @@ class _Fits:
         """One term's coefficients: a row for each fit, and a column for each quantile."""
         j = arguments.position(term, self[0].sample.panel.terms)
         values = [fit.estimate.reported[j] for fit in self]
-        return pd.DataFrame(values, self._index, self[0].loss.labels)
+        return pd.DataFrame(values, self._index, self[0]._quantiles)
 
     def tidy(self) -> pd.DataFrame:
         """One row per fit, term and quantile."""
-        frames = pd.concat([fit.tidy() for fit in self], keys=self._index)
-        return frames.reset_index(level=0).reset_index(drop=True)
+        each = [fit._tidy_columns() for fit in self]
+        columns = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+        sizes = [len(own["term"]) for own in each]
+        return pd.DataFrame({self._index.name: self._index.repeat(sizes)} | columns)
+
+    def _lines(self, term: str) -> pd.DataFrame:
+        """``coef``, with columns named for a legend."""
+        return self.coef(term).set_axis(self[0].loss.headings, axis=1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,7 +77,7 @@ class Path(_Fits):
 
     def plot(self, term: str, ax: "Axes | None" = None) -> "Axes":
         """One coefficient against λ, with a line for each quantile."""
-        ax = plots.by_quantile(self.coef(term), self.lams, "λ", term, ax)
+        ax = plots.by_quantile(self._lines(term), self.lams, "λ", term, ax)
         plots.lambda_axis(ax, self.lams)
         return ax
 
@@ -89,11 +95,10 @@ class Path(_Fits):
             if len(names := first.panel.terms[skipped:]) <= len(plots.COLOURS):
                 return plots.named_paths(self.lams, np.array(values), names, ax)
         else:
-            name = first._block(on)[0].name
-            label = "Individual effect" if name == EFFECTS else f"Effect of {name}"
-            values = [fit.estimate.blocks[name] for fit in self]
-        ax = plots.effect_paths(self.lams, np.column_stack([v.ravel() for v in values]), ax)
-        return plots.axes(ax, "λ", label)
+            block = first._block(on)[0]
+            label, values = block.caption, [fit.estimate.blocks[block.name] for fit in self]
+        paths = np.column_stack([v.ravel() for v in values])
+        return plots.effect_paths(self.lams, paths, label, ax)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,15 +114,15 @@ class Sweep(_Fits):
     def weights(self) -> pd.DataFrame:
         """The quantile weights of each fit, rescaled to sum to one."""
         weights = [fit.loss.weights for fit in self]
-        return pd.DataFrame(weights, self._index, self[0].loss.labels)
+        return pd.DataFrame(weights, self._index, self[0]._quantiles)
 
     def plot(self, term: str, against: Any = "own", ax: "Axes | None" = None) -> "Axes":
         """Each quantile's coefficient against its own weight, or against one quantile's."""
         weights = self.weights
         arguments.choice("against", against, ["own", *weights.columns.tolist()])
         x = weights.to_numpy() if against == "own" else weights[against].to_numpy()
-        label = "Own weight" if against == "own" else f"Weight on {plots.column_name(against)}"
-        return plots.by_quantile(self.coef(term), x, label, term, ax)
+        label = "Own weight" if against == "own" else f"Weight on τ = {against:g}"
+        return plots.by_quantile(self._lines(term), x, label, term, ax)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

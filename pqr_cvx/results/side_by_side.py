@@ -9,6 +9,7 @@ import pandas as pd
 from pqr_cvx import arguments
 from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.errors import DataError
+from pqr_cvx.model.losses import MEAN
 from pqr_cvx.report import intervals
 from pqr_cvx.report.intervals import Points
 from pqr_cvx.results import labels, restrictions
@@ -49,17 +50,17 @@ def plot(
     if len(by_level) < len(fits) or named_one_by_one:
         by_level = {}
 
-    series, taus = [], _quantiles(fits, quantiles)
+    series, positions = [], _quantiles(fits, quantiles)
     for name, asked in intervals_for(fits, interval).items():
         fit, levels = fits[name], by_level.get(name)
         base = None if levels is None or levels.base is None else levels.names[levels.base]
         drawn = [term for term in own[name] if term != base]
         where = dict(zip(levels.names, levels.levels, strict=True)) if levels else {}
-        for tau in taus[name]:
-            frame = _measured(fit, drawn, base, tau, asked)
+        for k in positions[name]:
+            frame = _measured(fit, drawn, base, k, asked)
             frame["position"] = [where.get(term, term) for term in drawn]
             at_zero = [] if base is None else [where[base]]
-            series.append(Points(name, tau, frame, at_zero))
+            series.append(Points(name, fit.loss.headings[k], frame, at_zero))
     if len(shown) == 1 < len(fits) and all(name.removeprefix("-").isdecimal() for name in fits):
         return _along_fits(series, next(iter(shown.values())), ax)
     if not by_level:
@@ -76,7 +77,7 @@ def plot(
 
 def _along_fits(series: list[Points], label: str, ax: "Axes | None") -> "Axes":
     """One coefficient of fits that are named by whole numbers, such as horizons."""
-    by_quantile: dict[Any, list[pd.DataFrame]] = {}
+    by_quantile: dict[str, list[pd.DataFrame]] = {}
     for points in series:
         placed = points.frame.assign(position=int(points.fit))
         by_quantile.setdefault(points.quantile, []).append(placed)
@@ -85,24 +86,28 @@ def _along_fits(series: list[Points], label: str, ax: "Axes | None") -> "Axes":
     return intervals.by_level(joined, order, ("", f"Coefficient on {label}"), ax)
 
 
-def _quantiles(fits: Mapping[str, UncertainEstimates], asked: Any) -> dict[str, list[Any]]:
-    """The quantiles to draw for each fit. Least squares always keeps its mean."""
-    own = {name: sorted(fit.loss.labels.tolist()) for name, fit in fits.items()}
-    if asked is None:
-        return own
-    wanted = arguments.quantiles(asked).tolist()
-    known = list(dict.fromkeys(tau for taus in own.values() for tau in taus))
+def _quantiles(fits: Mapping[str, UncertainEstimates], asked: Any) -> dict[str, list[int]]:
+    """The positions of the quantiles to draw, for each fit. A mean is always drawn."""
+    known = list(dict.fromkeys(tau for fit in fits.values() for tau in fit.loss.labels))
+    wanted = known if asked is None else arguments.quantiles(asked).tolist()
     for tau in wanted:
         arguments.choice("quantiles", tau, known)
-    return {name: [tau for tau in taus if tau in ("mean", *wanted)] for name, taus in own.items()}
+    return {
+        name: [
+            k
+            for k in fit.loss.quantiles.argsort().tolist()
+            if fit.loss.estimand == MEAN or fit.loss.labels[k] in wanted
+        ]
+        for name, fit in fits.items()
+    }
 
 
 def _measured(
-    fit: UncertainEstimates, terms: list[str], base: str | None, tau: Any, interval: Interval
+    fit: UncertainEstimates, terms: list[str], base: str | None, k: int, interval: Interval
 ) -> pd.DataFrame:
-    """These coefficients at one quantile, less that of the base if it has one."""
+    """These coefficients at the k-th quantile, less that of the base if it has one."""
     position = {term: j for j, term in enumerate(fit.panel.terms)}
-    K, k = len(fit.loss.labels), fit.loss.labels.tolist().index(tau)
+    K = len(fit.loss.labels)
     # A centred base belongs to the whole term, and the others are measured from it already.
     own = base in position and position[base] not in fit.method.centred
     less = {position[str(base)] * K + k: -1.0} if own else {}

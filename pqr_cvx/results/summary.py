@@ -24,13 +24,13 @@ def table(
         shown = (fit.estimate.reported != 0).any(axis=1)
         hidden = [f"The {fit.zero_slopes:,} slopes that are zero are not shown."]
     terms = {term: term for term, show in zip(fit.panel.terms, shown, strict=True) if show}
-    r2 = [tables.number(round(value, digits) + 0.0, digits) for value in fit.pseudo_r2]
+    r2 = [tables.number(round(value, digits) + 0.0, digits) for value in fit._pseudo_r2.tolist()]
     return tables.Table(
         header=[["", *(column.name for column in columns)]],
-        body=tables.coefficient_rows([c.frame for c in columns], terms, digits, stars=True),
+        body=tables.coefficient_rows([c.entries for c in columns], terms, digits, stars=True),
         footer=[[fit.loss.fit_name, *r2]] if fit._predicts else [],
         notes=[*hidden, *notes(fit), *on_errors],
-        title=fit.method.name,
+        title=fit.loss.worded(fit.method.name),
         facts=list(facts(fit).items()),
     )
 
@@ -43,9 +43,10 @@ def facts(fit: PointEstimates) -> dict[str, str]:
     stated = _on_the_sample(fit) | _on_the_model(fit) | _on_zeros(fit)
     if len(fit.loss.weights) > 1:
         if fit.method.one_step or fit.penalty is not None or np.ptp(fit.loss.weights):
-            stated["Quantile weights"] = ", ".join(f"{w:.3g}" for w in fit.loss.weights)
+            weights = ", ".join(f"{w:.3g}" for w in fit.loss.weights)
+            stated[fit.loss.worded("Quantile weights")] = weights
         if fit._predicts:
-            stated["Crossing quantiles"] = f"{fit.crossing_share:.2%} of rows"
+            stated[fit.loss.worded("Crossing quantiles")] = f"{fit.crossing_share:.2%} of rows"
     if fit.estimate.solution:
         objective = "" if np.isnan(fit.objective) else f", objective {fit.objective:.8g}"
         stated["Solver"] = fit.solver + objective
@@ -80,9 +81,8 @@ def _on_the_model(fit: PointEstimates) -> dict[str, str]:
     if fit.panel.factors:
         described = []
         for block in fit._model.effect_blocks:
-            how = ", shared" if block.shared else ", by quantile"
-            name = block.title
-            described.append(f"{name} ({block.size:,}{how if several else ''})")
+            how = ", shared" if block.shared else fit.loss.worded(", by quantile")
+            described.append(f"{block.title} ({block.size:,}{how if several else ''})")
         stated["Effects"] = ", ".join(described)
     if fit.loss.description:
         stated["Loss"] = fit.loss.description
@@ -132,7 +132,7 @@ def _on_terms(fit: PointEstimates) -> list[str]:
     if centred := list(fit.method.centred):
         lines.append(
             "The effects absorb the common level of these terms, so their coefficients are "
-            f"differences from their mean over the quantiles: {listing(terms[centred])}."
+            f"differences from their mean over the {fit.loss.estimand}s: {listing(terms[centred])}."
         )
     if fit.estimate.solution:
         several = fit.estimate.solution.not_unique() & ~arbitrary

@@ -48,7 +48,7 @@ class TestedEstimates(UncertainEstimates):
         ``"union = 0"`` is tested at all quantiles jointly, and ``"union[0.25] = union[0.75]"``
         names them. ``"C(year) = 0"`` is tested for all of that term's dummies jointly.
         """
-        labels = self.loss.labels.tolist()
+        labels = self.loss.labels
         R, r = restrictions.parse(hypothesis, self.panel.terms, labels, self._tested_quantiles())
         return wald(hypothesis, self._spread, R, r)
 
@@ -67,7 +67,7 @@ class TestedEstimates(UncertainEstimates):
         K = len(self.loss.weights)
         if K < 2:
             raise InferenceError("Comparing slopes across quantiles needs two or more quantiles.")
-        name = "Equal slopes across quantiles"
+        name = self.loss.worded("Equal slopes across quantiles")
         steps = np.diff(np.eye(K)[self._tested_quantiles()], axis=0)
         return self._test_zero(name, self._spread, self._slopes(terms), steps, terms is not None)
 
@@ -79,6 +79,7 @@ class TestedEstimates(UncertainEstimates):
         seed: int = 0,
         n_jobs: int | None = None,
         cluster: Cluster = None,
+        progress: bool = True,
     ) -> TestResult:
         """A Hausman-type test that the penalty leaves the slopes where fixed effects put them.
 
@@ -87,7 +88,7 @@ class TestedEstimates(UncertainEstimates):
         """
         if self._model.penalized <= {PARAMS}:
             raise InferenceError("This fit does not shrink effects, so it has no such bias.")
-        plan, panel = Plan(reps, seed, n_jobs, cluster=cluster), self.panel
+        plan, panel = Plan(reps, seed, n_jobs, cluster=cluster, progress=progress), self.panel
         free = self.method.but(penalty=None, solver="auto")
         benchmark = free(panel)
         difference, at = self.estimate.reported - benchmark.reported, self._slopes(terms)

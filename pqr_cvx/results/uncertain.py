@@ -12,6 +12,7 @@ from pqr_cvx.inference.bootstrap import Plan, bootstrap
 from pqr_cvx.inference.clusters import Cluster
 from pqr_cvx.inference.margins import Margins
 from pqr_cvx.inference.uncertainty import Uncertainty
+from pqr_cvx.results.indexes import index, pairs
 from pqr_cvx.results.point import PointEstimates
 
 DEFAULT_INTERVAL = (0.95, "normal")
@@ -93,8 +94,7 @@ class UncertainEstimates(PointEstimates):
 
     @property
     def _pairs(self) -> pd.MultiIndex:
-        levels = [self.panel.terms, self.loss.labels]
-        return pd.MultiIndex.from_product(levels, names=["term", "quantile"])
+        return pairs(self._terms, self._quantiles)
 
     @property
     def std_errors(self) -> pd.DataFrame:
@@ -114,13 +114,13 @@ class UncertainEstimates(PointEstimates):
     @property
     def withheld(self) -> pd.Series:
         """The reason, by term and quantile, for each standard error that is not given."""
-        reasons = pd.Series(self._margins.reasons, self._pairs, name="reason")
-        return reasons[reasons != ""]
+        reasons = self._margins.reasons
+        return pd.Series(reasons, self._pairs, name="reason")[reasons != ""]
 
     @property
     def draws(self) -> pd.DataFrame:
         """The bootstrap's coefficients: one row per draw, and a column per term and quantile."""
-        return pd.DataFrame(self._margins.draws, columns=self._pairs, copy=True)
+        return pd.DataFrame(self._spread.spread.draws, columns=self._pairs, copy=True)
 
     @property
     def failed_draws(self) -> int:
@@ -138,17 +138,17 @@ class UncertainEstimates(PointEstimates):
         quantiles at once.
         """
         low, high = self._margins.interval(level, method, len(self.loss.weights))
-        return pd.DataFrame({"lower": low, "upper": high}, self._pairs)
+        return pd.DataFrame(np.array([low, high]).T, self._pairs, index(("lower", "upper")))
 
     def tidy(self, level: float = 0.95, method: str = "normal") -> pd.DataFrame:
         """One row per term and quantile, with its inference if the result carries any."""
         return pd.DataFrame(self._tidy_columns(level, method))
 
     def _tidy_columns(self, level: float = 0.95, method: str = "normal") -> dict[str, Any]:
-        terms, labels = self.panel.terms, self.loss.labels.to_numpy()
+        terms, labels = self._terms, self.loss.labels
         columns: dict[str, Any] = {
-            "term": np.repeat(terms, len(labels)),
-            "quantile": np.tile(labels, len(terms)),
+            "term": terms.array.repeat(len(labels)),
+            "quantile": np.array(labels * len(terms)),
             "estimate": self.estimate.reported.ravel(),
         }
         if self._wants_errors(level, method):

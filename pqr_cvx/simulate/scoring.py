@@ -8,7 +8,6 @@ import pandas as pd
 
 from pqr_cvx.arrays import Array, distinct_ranks
 from pqr_cvx.errors import DataError
-from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.results.result import Result
 from pqr_cvx.results.sequences import Choice
 from pqr_cvx.simulate.designs import Generator
@@ -93,19 +92,18 @@ def _number(name: Any, value: Any) -> float:
 
 
 def _coefficients(fit: Result, design: Generator) -> list[Row]:
-    estimates, labels = fit.estimate.reported.ravel(), fit.loss.labels
+    estimates, taus = fit.estimate.reported.ravel(), fit.loss.quantiles.tolist()
     values = np.full((len(estimates), 4), np.nan)
     values[:, 0] = estimates
     if fit.uncertainty is not None:
         margins = fit.uncertainty.coefficients
         values[:, 1:] = np.column_stack([margins.std_errors, *margins.interval(0.95)])
     values[~np.isfinite(values)] = np.nan
-    by_term = values.reshape(-1, len(labels), 4)
+    by_term = values.reshape(-1, len(taus), 4)
     # A centred term's coefficients are differences across quantiles, which is not what truth gives.
     position = {term: j for j, term in enumerate(fit.panel.terms) if j not in fit.method.centred}
     rows = []
-    for k, label in enumerate(labels):
-        tau = 0.5 if label == "mean" else float(label)
+    for k, tau in enumerate(taus):
         for term, truth in design.truth(tau).items():
             if term in position:
                 rows.append(Row(term, tau, float(truth), *by_term[position[term], k].tolist()))
@@ -118,7 +116,7 @@ def _blocks(fit: Result, columns: list[str]) -> dict[str, float]:
     if not fit.estimate.blocks:
         return scores
     for block, values in fit.estimate.laid_out(fit.panel)[1:]:
-        suffix = "" if block.name == EFFECTS else f": {block.name}"
+        suffix = f": {block.name}" if block.factor else ""
         if f"effect{suffix}" not in columns:
             continue
         try:

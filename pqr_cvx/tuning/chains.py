@@ -20,11 +20,14 @@ def chain(
         yield start
 
 
-def fit_all(methods: Sequence[Method], panel: Panel, n_jobs: int | None) -> list[Estimate]:
+def fit_all(
+    methods: Sequence[Method], panel: Panel, n_jobs: int | None, progress: bool = True
+) -> list[Estimate]:
     """``chain``, cut into runs for the workers. The runs' first fits make a chain of their own."""
     heads = chain(methods[::RUN], panel)
     runs = [(head, methods[k * RUN + 1 : (k + 1) * RUN]) for k, head in enumerate(heads)]
-    done = parallel.run(partial(_run, panel), runs, n_jobs, "fits" if len(runs) > 1 else None)
+    label = "fits" if progress and len(runs) > 1 else None
+    done = parallel.run(partial(_run, panel), runs, n_jobs, label)
     return [estimate for run in done for estimate in run]
 
 

@@ -13,8 +13,8 @@ from pqr_cvx.fitting.method import Method
 from pqr_cvx.model.program import Program
 from pqr_cvx.tuning.chains import fit_all
 
-Columns = dict[str, Array]
-WILD = 100  # typical errors. Uncapped, one miscoded outcome would swamp a criterion
+Curves = dict[str, Array]  # by name, a value for each candidate
+RESIDUAL_CAP = 100  # typical errors. Uncapped, one miscoded outcome would swamp a criterion
 
 
 def room(program: Program) -> int:
@@ -29,8 +29,10 @@ class Rule(ABC):
     repeatable = True  # whether a bootstrap can afford it in every draw
 
     @abstractmethod
-    def __call__(self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None) -> Columns:
-        """Columns with a value for each candidate. The least "criterion" wins."""
+    def __call__(
+        self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None, progress: bool
+    ) -> Curves:
+        """What it measures of each candidate. The least "criterion" wins."""
 
     @abstractmethod
     def __str__(self) -> str:
@@ -56,7 +58,9 @@ class BIC(Rule):
     def __str__(self) -> str:
         return "BIC"
 
-    def __call__(self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None) -> Columns:
+    def __call__(
+        self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None, progress: bool
+    ) -> Curves:
         first, N = candidates[0], panel.copies.sum()
         pilot = (first if self.wide else first.but(penalty=None))(panel)
         errors = pilot.residuals(panel)
@@ -65,9 +69,11 @@ class BIC(Rule):
         size = typical_size(errors[unfitted], panel.copies[unfitted.nonzero()[0]])
         jittered = self._jittered(panel, size)
         loss, df = np.empty(len(candidates)), np.empty(len(candidates))
-        for k, fit in enumerate(fit_all(candidates, jittered, n_jobs)):
+        for k, fit in enumerate(fit_all(candidates, jittered, n_jobs, progress)):
             residuals = fit.residuals(jittered)
-            loss[k] = first.loss.value(residuals.clip(-WILD * size, WILD * size), panel.weights)
+            loss[k] = first.loss.value(
+                residuals.clip(-RESIDUAL_CAP * size, RESIDUAL_CAP * size), panel.weights
+            )
             exact = np.abs(residuals) < min(10 * fit.tolerance, 2e-5 * size)
             df[k] = panel.copies @ exact.sum(axis=1)
         price, most = np.log(N) / (2 * N), N

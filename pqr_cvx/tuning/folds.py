@@ -13,7 +13,7 @@ from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.tuning.chains import chain
-from pqr_cvx.tuning.criteria import WILD, Columns, Rule
+from pqr_cvx.tuning.criteria import RESIDUAL_CAP, Curves, Rule
 
 SPLITS = ("random", "time")
 
@@ -61,7 +61,9 @@ class CrossValidation(Rule):
         units = "blocks of time" if self.split == "time" else "folds"
         return f"cross-validation in {len(np.unique(self.fold))} {units}"
 
-    def __call__(self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None) -> Columns:
+    def __call__(
+        self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None, progress: bool
+    ) -> Curves:
         fold = self.fold[panel.rows]
         tested = [_testable(candidates, panel, fold == k) for k in np.unique(fold)]
         tested = [held for held in tested if panel.weights[held].any()]
@@ -71,7 +73,8 @@ class CrossValidation(Rule):
                 "more than once."
             )
         task = partial(_held_out_loss, candidates, panel)
-        total = np.sum(list(parallel.run(task, tested, n_jobs, "cross-validation")), axis=0)
+        label = "cross-validation" if progress else None
+        total = np.sum(list(parallel.run(task, tested, n_jobs, label)), axis=0)
         return {"criterion": total / sum(panel.weights[held].sum() for held in tested)}
 
 
@@ -91,5 +94,5 @@ def _held_out_loss(candidates: Sequence[Method], panel: Panel, held: Array) -> l
     estimates = chain(candidates, panel.keep(~held))
     errors = [estimate.residuals(panel)[held] for estimate in estimates]
     copies = np.repeat(panel.copies[held], len(loss.weights))
-    limit = WILD * max(typical_size(e.ravel(), copies) for e in errors)
+    limit = RESIDUAL_CAP * max(typical_size(e.ravel(), copies) for e in errors)
     return [loss.value(e.clip(-limit, limit), weights) for e in errors]

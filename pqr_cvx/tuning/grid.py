@@ -11,7 +11,7 @@ from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.program import Program
-from pqr_cvx.tuning.criteria import WILD, room
+from pqr_cvx.tuning.criteria import RESIDUAL_CAP, room
 
 POINTS = 25
 
@@ -73,7 +73,7 @@ class _Trials:
         """With wild ones pulled in. A wide model's free fit is exact, and is never run."""
         if not lam and self.wide:
             return np.zeros((len(self.program.panel.y), 1))
-        limit = WILD * self.scale
+        limit = RESIDUAL_CAP * self.scale
         return self.estimate(lam).residuals(self.program.panel).clip(-limit, limit)
 
     def distance(self, low: float, high: float) -> float:

@@ -23,7 +23,7 @@ from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import L1
 from pqr_cvx.model.program import Program
 from pqr_cvx.tuning.chains import chain
-from pqr_cvx.tuning.criteria import Columns, Rule
+from pqr_cvx.tuning.criteria import Curves, Rule
 
 LABEL = "Relative variance of the slopes"
 
@@ -106,7 +106,9 @@ class Formula(Rule):
     def __str__(self) -> str:
         return "Lamarche's formula"
 
-    def __call__(self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None) -> Columns:
+    def __call__(
+        self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None, progress: bool
+    ) -> Curves:
         variance = Variance(panel, candidates[0].loss)
         lams = np.array([sum(p.lam for p in m.program(panel).active) for m in candidates])
         ratios = (np.array([variance(lam) for lam in lams]) / variance(0)).mean(axis=1)
@@ -127,9 +129,12 @@ class BootstrapVariance(Rule):
     def __str__(self) -> str:
         return f"Lamarche's rule in {self.reps:,} bootstrap draws"
 
-    def __call__(self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None) -> Columns:
+    def __call__(
+        self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None, progress: bool
+    ) -> Curves:
         scheme = scheme_for(self.whole, panel, individuals(panel))
-        draws = resample(partial(_stacked, candidates), scheme, Plan(self.reps, self.seed, n_jobs))
+        plan = Plan(self.reps, self.seed, n_jobs, progress=progress)
+        draws = resample(partial(_stacked, candidates), scheme, plan)
         by_term = draws.variances.reshape(len(panel.terms), -1)
         variances = by_term[int(panel.source.intercept) :].reshape(-1, len(candidates))
         variances = variances[(variances > 0).all(axis=1)]

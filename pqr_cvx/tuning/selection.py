@@ -11,7 +11,7 @@ from pqr_cvx.fitting.method import Method
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.tuning import lamarche
 from pqr_cvx.tuning.candidates import Candidates
-from pqr_cvx.tuning.criteria import BIC, Columns, Rule, room
+from pqr_cvx.tuning.criteria import BIC, Curves, Rule, room
 from pqr_cvx.tuning.folds import SPLITS, CrossValidation
 from pqr_cvx.tuning.grid import default_grid
 
@@ -29,11 +29,12 @@ class Selection(Method):
         self.penalty, self.constraints = candidates.whole, method.constraints
         self.centred, self.solver = method.centred, method.solver
 
-    def scores(self, panel: Panel, n_jobs: int | None = 1) -> Columns:
-        """The rule's columns, in the order of the candidates' keys."""
+    def scores(self, panel: Panel, n_jobs: int | None = 1, progress: bool = False) -> Curves:
+        """The rule's curves, in the order of the candidates' keys."""
         order, penalties = self.candidates.order, self.candidates.penalties
-        columns = self.rule([self.method.but(penalty=penalties[k]) for k in order], panel, n_jobs)
-        return {name: values[order.argsort()] for name, values in columns.items()}
+        methods = [self.method.but(penalty=penalties[k]) for k in order]
+        curves = self.rule(methods, panel, n_jobs, progress)
+        return {name: values[order.argsort()] for name, values in curves.items()}
 
     def estimate(self, panel: Panel) -> Estimate:
         """The fit under the candidate that these data choose."""

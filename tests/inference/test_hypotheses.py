@@ -126,3 +126,10 @@ def test_shrinkage_bias_is_found_when_effects_correlate_with_x(rho, rejects):
     test = pq.PanelQR("y ~ x + z", data, "id").fit(pq.L1(1)).test_shrinkage_bias(reps=60)
     assert test.df[0] == 1  # fixed effects cannot speak about z
     assert test.pvalue < 0.001 if rejects else test.pvalue > 0.05
+
+
+def test_a_test_prints_its_hypothesis_as_the_null_and_gives_the_verdict(panel):
+    fit = pq.PooledLS("y ~ x", panel).fit().asymptotic()
+    assert repr(fit.wald_test("x = 9")).startswith("Null hypothesis: x = 9\n")
+    assert repr(fit.wald_test("x = 9")).endswith(": rejected at 5%")
+    assert repr(fit.wald_test(f"x = {fit.params.iloc[1, 0]}")).endswith(": not rejected at 5%")

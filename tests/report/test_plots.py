@@ -1,5 +1,6 @@
 """Plots draw the results' numbers on the axes given, and change nothing else."""
 
+import cvxpy as cp
 import matplotlib as mpl
 import matplotlib.pyplot as plt
 import numpy as np
@@ -97,3 +98,31 @@ def test_a_path_of_few_slopes_names_them():
     ax = path.plot_effects()
     assert [label.get_text() for label in ax.get_legend().get_texts()] == ["x", "z"]
     assert_allclose(ax.lines[1].get_ydata(), path.coef("z")[0.5])
+
+
+@pytest.mark.parametrize(
+    ("loss", "word"),
+    [
+        (pq.Expectile(), "expectile"),
+        (pq.CustomLoss(lambda r, tau: cp.huber(r, tau)), "M-quantile"),
+    ],
+)
+def test_a_fit_is_named_after_what_its_loss_estimates(panel, loss, word):
+    fit = pq.PanelQR("y ~ x", panel, "id", quantiles=[0.2, 0.8], loss=loss).fit().bootstrap(9)
+    printed = f"{fit}{pq.table(fit)}{fit.test_equal_slopes()}".lower()
+    assert printed.startswith(f"panel {word.lower()} regression")
+    assert "quantile" not in printed.replace(word.lower(), "")
+    assert fit.plot("x").get_xlabel().lower() == f"{word.lower()} τ"
+    assert fit.tidy()["quantile"].tolist() == [0.2, 0.8] * 2
+
+
+def test_the_legend_of_many_coefficients_hides_no_interval_and_no_title(panel):
+    fit = pq.QuantReg("y ~ x + C(t)", panel, quantiles=[0.25, 0.5, 0.75]).fit().asymptotic("iid")
+    for terms in ("C(t)", None):
+        ax = pq.plot_coefficients({"One fit": fit, "Another": fit}, terms)
+        ax.set_title("A title")
+        ax.figure.draw_without_rendering()
+        legend = ax.get_legend().get_window_extent()
+        ends = np.concatenate([np.concatenate(c.get_segments()) for c in ax.collections])
+        assert ax.transData.transform(ends)[:, 1].max() < legend.y0
+        assert legend.y1 < ax.title.get_window_extent().y0

@@ -80,6 +80,15 @@ def test_a_model_must_be_fitted_first(engel):
         pq.table([pq.QuantReg("foodexp ~ income", engel)])
 
 
+def test_long_notes_take_no_more_width_in_latex_than_short_ones():
+    rows = [["A label of some length", "1.0000", "2.0000"]]
+    short, long = (
+        pq.Table([["", "a", "b"]], rows, notes=["Note. " * count]).to_latex() for count in (1, 99)
+    )
+    assert long.replace("Note. " * 99, "Note. ") == short
+    assert "p{17.6em}" in short
+
+
 def test_latex_spells_out_what_pdflatex_cannot_read():
     latex = pq.Table([["", "Δσ₁ ≥ 2"]], [["a", "-1.50e-08**"], ["", "(2.00e+10)"]]).to_latex()
     assert r"$\Delta$$\sigma$$_1$ $\geq$ 2" in latex

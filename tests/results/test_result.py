@@ -135,3 +135,9 @@ def test_a_chain_of_equalities_tests_every_link(panel, hypothesis):
 def test_a_faulty_request_for_inference_is_explained(fit, call, message):
     with pytest.raises(pq.PqrError, match=message):
         call(fit.bootstrap(5))
+
+
+def test_renaming_one_frames_axes_leaves_the_next_alone(fit):
+    params = fit.params
+    params.index.name = params.columns.name = "mine"
+    assert (fit.params.index.name, fit.params.columns.name) == ("term", "quantile")

@@ -12,6 +12,7 @@ from pandas.testing import assert_frame_equal
 
 import pqr_cvx as pq
 from pqr_cvx.simulate import Design, load, run
+from pqr_cvx.simulate.scoring import Row
 
 HERE = Path(__file__).parent
 MADE = runpy.run_path(str(HERE / "make_checkpoint_0_1.py"))
@@ -57,7 +58,9 @@ def test_a_finished_study_comes_back_exactly_as_stored(stored):
         loaded = load(stored)
     for study in (rerun, loaded):
         for part in ("draws", "failures"):
-            theirs = pd.read_csv(stored / f"{part}.csv", float_precision="round_trip")
+            # Python's own float() is the one reader that recovers every digit.
+            exact = dict.fromkeys(Row._fields[1:], lambda text: float(text or "nan"))
+            theirs = pd.read_csv(stored / f"{part}.csv", converters=exact)
             assert_frame_equal(getattr(study, part), theirs, check_exact=True)
         assert study.settings["versions"]["pqr_cvx"] == "0.1.0"
         assert study.table("coverage", quantile=0.25).Bootstrap.between(0.5, 1).all()

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from tqdm import tqdm
 
 import pqr_cvx as pq
+from pqr_cvx import parallel
 
 pytestmark = pytest.mark.filterwarnings("ignore:The choice is at the edge")
 LAMS = [0.13, 0.6, 1.1, 9]
@@ -127,3 +129,20 @@ def test_lamarche_has_a_formula_for_a_weighted_fit():
 def test_the_bic_refuses_another_loss(panel):
     with pytest.raises(pq.DataError, match=r'For Expectile\(\), use by="cv"'):
         pq.PanelQR("y ~ x", panel, "id", loss=pq.Expectile()).select(pq.L1(), "bic")
+
+
+@pytest.mark.filterwarnings("ignore:The choice is at the edge")
+@pytest.mark.parametrize("progress", [True, False])
+def test_long_choices_and_tests_show_a_bar_only_if_asked(panel, monkeypatch, progress):
+    shown = []
+
+    def bar(*, disable=False, **options):
+        shown.append(not disable)
+        return tqdm(disable=True)
+
+    monkeypatch.setattr(parallel, "tqdm", bar)
+    model, lams = pq.PanelQR("y ~ x", panel, "id"), np.linspace(0.1, 1, 8)
+    for options in ({"by": "cv"}, {"by": "bic"}, {"by": "lamarche", "reps": 5}):
+        model.select(pq.L1(), lams=lams, progress=progress, **options)
+    model.fit(pq.L1(0.5)).test_shrinkage_bias(reps=9, progress=progress)
+    assert shown == [progress] * 4
