@@ -50,18 +50,23 @@ class Clusters:
 
     @cached_property
     def _members(self) -> Any:
-        return Indicators(self.codes, self.count).tocsr().T
+        return Indicators(pd.factorize(self.codes)[0], self.count).tocsr().T
 
     @cached_property
     def _runs(self) -> Array:
         """The first row of each run of rows in one cluster."""
-        return np.r_[0, np.flatnonzero(self.codes[1:] != self.codes[:-1]) + 1]
+        return np.append(0, np.flatnonzero(self.codes[1:] != self.codes[:-1]) + 1)
 
     def sums(self, rows: Array) -> Array:
-        """Each cluster's sum of the rows of a dense or sparse matrix."""
-        if isinstance(rows, np.ndarray) and rows.flags.f_contiguous:
-            by_run = np.add.reduceat(rows.T, self._runs, axis=-1, dtype=float).T
-            return Indicators(self.codes[self._runs], self.count).sums(by_run)
+        """Each cluster's sum of a dense or sparse matrix's rows, in the order of first rows."""
+        if self.count == len(self.codes):
+            return rows
+        if (
+            isinstance(rows, np.ndarray)
+            and rows.flags.f_contiguous
+            and len(self._runs) == self.count
+        ):
+            return np.add.reduceat(rows.T, self._runs, axis=-1, dtype=float).T
         return self._members @ rows
 
     def contain(self, levels: Array) -> bool:
@@ -152,8 +157,15 @@ def only_over_time(panel: Panel) -> Array:
     """By term: whether it is the same for everyone in a period, and is not one period's dummy."""
     if panel.source.period is None or panel.n_entities < 2:
         return np.zeros(len(panel.terms), bool)
-    _, first, period = np.unique(panel.period, return_index=True, return_inverse=True)
-    X = panel.source.X[panel.rows]
-    common = np.ravel((X[first[period]] != X).sum(axis=0)) == 0
-    common[0] &= not panel.source.intercept
-    return common & (np.ravel((X[first] != 0).sum(axis=0)) > 1) & (len(first) < len(period))
+    period, X = panel.period, panel.source.X
+    example = np.zeros(period.max() + 1, int)  # a row of each period
+    example[period] = panel.rows
+    present = example[np.bincount(period) > 0]
+    timed = np.ravel((X[present] != 0).sum(axis=0)) > 1
+    timed[0] &= not panel.source.intercept
+    for at in (slice(200), slice(None)):  # the first few rows rule out most terms
+        if timed.any():
+            left = X[:, timed]
+            differs = left[example[period[at]]] != left[panel.rows[at]]
+            timed[timed] = np.ravel(differs.sum(axis=0)) == 0
+    return timed & (len(present) < len(period))

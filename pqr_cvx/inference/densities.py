@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 from scipy import special
 
 from pqr_cvx.arrays import Array
+from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.data.sample import build
 from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.model import blocks
@@ -40,21 +39,23 @@ def bandwidth(tau: float, rows: int) -> float:
 
 def kernel(r: Array, tau: float, factor: float = 1.0) -> Array:
     """Powell's (1991) Gaussian kernel weights, at a multiple of quantreg's width."""
-    h, (low, high) = bandwidth(tau, len(r)), np.quantile(r, [0.25, 0.75])
-    width = np.ptp(special.ndtri([tau - h, tau + h])) * min(r.std(ddof=1), (high - low) / 1.34)
-    width *= factor
+    N, h = len(r), bandwidth(tau, len(r))
+    low, high = np.interp([0.25 * (N - 1), 0.75 * (N - 1)], np.arange(N), np.sort(r))
+    scale = min(r.std(ddof=1), (high - low) / 1.34)
+    width = factor * scale * (special.ndtri(tau + h) - special.ndtri(tau - h))
     return normal_density(r / width) / width if width > 0 else np.full(len(r), np.nan)
 
 
-def common(r: Array, tau: float, p: int, zero: float) -> float:
+def common(panel: Panel, r: Array, tau: float, p: int, zero: float) -> float:
     """One over the slope of the residuals' quantile function near zero, by median regression."""
     N, exact = len(r), max(p, int((np.abs(r) < zero).sum()))
     ranks = np.arange(exact, exact + max(p + 1, int(np.ceil(N * hall_sheather(tau, N)))) + 1)
     if ranks[-1] >= N:
         return np.nan
     near = np.sort(r[np.argsort(np.abs(r))[ranks]])
-    points = pd.DataFrame({"r": near, "share": ranks / (N - p)})
-    line = build("r ~ share", points, effects=False).panel
+    X = np.column_stack([np.ones(len(near)), ranks / (N - p)])
+    line = panel.keep(np.arange(N) < len(near)).with_design(X, [INTERCEPT, "share"])
+    line = replace(line, y=near, weights=X[:, 0])
     slope = minimise(Program(Check().at(0.5), [blocks.coefficients(line)])).params[1, 0]
     return 1 / slope if slope > zero else np.nan
 
@@ -87,12 +88,15 @@ def beside_effects(panel: Panel, r: Array, tau: float) -> Array:
     is a row crossing the τ-quantile of its individual's other rows, so the kernel is on that gap.
     Where Tτ is not whole, the two neighbouring order statistics share the quantile.
     """
-    order = np.lexsort([r, panel.entity])
+    ranks = np.empty(len(r), int)
+    ranks[r.argsort()] = np.arange(len(r))
+    order = np.argsort(panel.entity * len(r) + ranks)  # by individual, then by residual
     ordered, first, T = r[order], panel.starts[panel.entity], panel.sizes[panel.entity]
     rank = panel.place + 1
-    below, fraction = np.divmod(T * tau + 1e-12, 1)
+    below = (T * tau + 1e-12).astype(int)
+    fraction = T * tau - below
     density = np.zeros(len(r))
-    for m, share in ((below.astype(int), 1 - fraction), (below.astype(int) + 1, fraction)):
+    for m, share in ((below, 1 - fraction), (below + 1, fraction)):
         at = np.flatnonzero((m >= 1) & (m < T) & (share > 1e-9))
         if len(at) > 1:
             others = ordered[first[at] + m[at] - (rank[at] > m[at])]  # the m-th of the other rows

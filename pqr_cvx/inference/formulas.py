@@ -125,7 +125,7 @@ def _quantiles(program: Program, estimate: Estimate, request: Request) -> Uncert
     f = np.empty(r.shape)
     for k, tau in enumerate(taus):
         if kind == "iid":
-            f[:, k] = densities.common(r[:, k], tau, unknowns(program), estimate.tolerance)
+            f[:, k] = densities.common(panel, r[:, k], tau, unknowns(program), estimate.tolerance)
         elif kind == "nid":
             f[:, k] = densities.local(program, estimate, tau)
         elif kind == "kernel":

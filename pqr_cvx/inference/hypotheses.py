@@ -1,7 +1,6 @@
 """Wald tests of linear restrictions."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import sparse, special
@@ -11,9 +10,9 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.inference.margins import Margins
 from pqr_cvx.inference.spreads import Draws
-from pqr_cvx.inference.uncertainty import Uncertainty, combined
+from pqr_cvx.inference.uncertainty import Uncertainty, combined, entry_rows
 
-WILD_DF = 4  # up to here a squared t ratio has no variance, so no average with others tames it
+HEAVY_DF = 4  # up to here a squared t ratio has no variance, so no average with others tames it
 
 
 @dataclass(frozen=True)
@@ -39,16 +38,18 @@ class TestResult:
         return f"Null hypothesis: {self.hypothesis}\n{f}, p = {self.pvalue:.3g}: {verdict} at 5%"
 
 
-def wald(name: str, uncertainty: Uncertainty, R: Any, r: Array | float = 0.0) -> TestResult:
-    """Test R b = r, for a dense or sparse R with a column for each flattened coefficient."""
-    R = sparse.csr_array(R)
-    R.eliminate_zeros()
+def wald(
+    name: str, uncertainty: Uncertainty, R: sparse.csr_array, r: Array | float = 0.0
+) -> TestResult:
+    """Test R b = r. R has a column for each flattened coefficient, and stores no zeros."""
     _require_independent(R)
     return _tested(name, uncertainty, R, uncertainty.contrasts(R), r)
 
 
 def _require_independent(R: sparse.csr_array) -> None:
-    used = R[:, np.unique(R.indices)].toarray()
+    is_used = np.bincount(R.indices) > 0
+    used = np.zeros((R.shape[0], is_used.sum()))
+    used[entry_rows(R), is_used.cumsum()[R.indices] - 1] = R.data
     if not used.size or np.linalg.matrix_rank(used / np.abs(used).max(axis=0)) < len(used):
         raise InferenceError("There is nothing to test, or the restrictions repeat one another.")
 
@@ -61,17 +62,12 @@ def _tested(
     if reason := next(filter(None, margins.reasons), ""):
         raise InferenceError(f"A tested quantity has no usable standard error, because {reason}.")
     spread = margins.spread
-    if isinstance(spread, Draws):
+    if isinstance(spread, Draws) and spread.counts.min() < len(spread.values):
         spread = Draws(spread.values[np.isfinite(spread.values).all(axis=1)])
     references = _references(uncertainty, R, spread.counts.min()) if q > 1 else [(np.inf, 1.0)]
-    most = margins.df.min() if q == 1 or margins.df.min() <= WILD_DF else np.inf
+    most = margins.df.min() if q == 1 or margins.df.min() <= HEAVY_DF else np.inf
 
-    cov = spread.among(np.arange(q))
-    sd = np.sqrt(cov.diagonal())
-    if not (sd > 0).all() or np.linalg.cond(cov / np.outer(sd, sd)) > 1e12:
-        raise InferenceError("The restrictions' covariance is singular. Test fewer terms.")
-    t = (margins.estimate - r) / sd
-    squared = t @ np.linalg.solve(cov / np.outer(sd, sd), t)
+    squared = _squared_distance(margins.estimate - r, spread.among(np.arange(q)))
     df, shrink = max(
         ((float(min(df, most)), shrink) for df, shrink in references),
         key=lambda reference: special.fdtri(q, reference[0], 0.95) / reference[1],
@@ -80,10 +76,20 @@ def _tested(
     return TestResult(name, F, (q, df), float(special.fdtrc(q, df, F)))
 
 
-def wald_where_possible(name: str, uncertainty: Uncertainty, R: Any, labels: Array) -> TestResult:
+def _squared_distance(gap: Array, cov: Array) -> float:
+    """gap' cov⁻¹ gap, by way of the correlations, which do not depend on the units."""
+    sd = np.sqrt(cov.diagonal())
+    if (sd > 0).all():
+        sizes, axes = np.linalg.eigh(cov / sd / sd[:, None])
+        if sizes[0] > 1e-12 * sizes[-1]:
+            return float(((gap / sd) @ axes) ** 2 @ (1 / sizes))
+    raise InferenceError("The restrictions' covariance is singular. Test fewer terms.")
+
+
+def wald_where_possible(
+    name: str, uncertainty: Uncertainty, R: sparse.csr_array, labels: Array
+) -> TestResult:
     """Test R b = 0 on the rows that the data support. The name lists the labels of the others."""
-    R = sparse.csr_array(R)
-    R.eliminate_zeros()
     if not R.shape[0]:
         return wald(name, uncertainty, R)
     margins = uncertainty.contrasts(R)
@@ -104,20 +110,17 @@ def _references(
     F(q, ν - q + 1). One law takes the clusters as counted, and one the effective clusters.
     """
     q, (terms, K) = R.shape[0], uncertainty.estimate.shape
-    row = np.repeat(np.arange(q), np.diff(R.indptr))
-    term, quantile = np.divmod(R.indices, K)
     if classical := uncertainty.classical:
+        term, quantile = np.divmod(R.indices, K)
         least, usual = classical.by_term[term].min(), classical.by_term.max()
         return [(classical.stacked - q if np.ptp(quantile) and least == usual else least, 1.0)]
     support = uncertainty.support
     assert support is not None
-    effective, size = float(support.overall().effective[0]), q
     if uncertainty.by_term:
-        column = np.unique(row * K + quantile, return_inverse=True)[1]
-        directions = np.zeros((terms, column.max() + 1))
-        np.add.at(directions, (term, column), R.data)
-        effective, rank = support.joint(_distinct(directions))
+        effective, rank = support.joint(_directions(R, terms, K))
         size = q if uncertainty.linear else min(rank, q)
+    else:
+        effective, size = float(support.overall().effective[0]), q
 
     nu = float(combined(support.clusters, draws)) if draws > 1 else 0.0
     if nu < q or effective < size + 1 - 1e-6:
@@ -130,7 +133,16 @@ def _references(
     return [(nu - q + 1, 1 - (q - 1) / nu), (df, shrink)]
 
 
-def _distinct(directions: Array) -> Array:
-    """The columns, without multiples of one another."""
-    first = directions[(directions != 0).argmax(axis=0), np.arange(directions.shape[1])]
-    return np.unique(directions / first, axis=1)
+def _directions(R: sparse.csr_array, terms: int, K: int) -> Array:
+    """As columns: each restriction's weights on the terms at each quantile, without multiples."""
+    parts: dict[tuple[int, int], list[tuple[int, float]]] = {}
+    for row, j, weight in zip(entry_rows(R).tolist(), R.indices.tolist(), R.data, strict=True):
+        parts.setdefault((row, j % K), []).append((j // K, weight))
+    distinct = {
+        tuple((j, weight / min(part)[1]) for j, weight in sorted(part)) for part in parts.values()
+    }
+    directions = np.zeros((terms, len(distinct)))
+    for column, part in enumerate(sorted(distinct)):
+        for j, weight in part:
+            directions[j, column] = weight
+    return directions

@@ -5,15 +5,13 @@ import numpy as np
 from pqr_cvx import arrays
 from pqr_cvx.arrays import Array
 
-QUARTILES = np.array([0.25, 0.75])
-
 
 def rule_of_thumb(values: Array, weights: Array, factor: float) -> float:
     """factor × min(sd, IQR / 1.349) × N^(-1/5), with the sd alone if the quartiles are tied."""
     deviations = values - np.average(values, weights=weights)
     N = len(values)
     sd = np.sqrt(np.average(deviations**2, weights=weights) * N / max(N - 1, 1))
-    iqr = np.ptp(arrays.quantiles(values, weights, QUARTILES))
+    iqr = np.ptp(arrays.quantiles(values, weights, np.array([0.25, 0.75])))
     spread = min(sd, iqr / 1.349) if iqr > 0 else sd
     return float(factor * spread * N**-0.2)
 

@@ -44,10 +44,12 @@ class Margins:
         if method == "percentile":
             return self._percentiles(tails)
         if method == "uniform":
+            normal = np.random.default_rng(0).standard_normal((band, 20_000))
             for run in np.arange(len(tails)).reshape(-1, band):
                 at = run[self.reasons[run] == ""]
                 if len(at) > 1:
-                    tails[at] = np.minimum(tails[at], _joint_tail(self.spread.among(at), level))
+                    joint = _joint_tail(self.spread.among(at), level, normal[: len(at)])
+                    tails[at] = np.minimum(tails[at], joint)
         width = -special.stdtrit(self.df, tails) * self.std_errors
         return self.estimate - width, self.estimate + width
 
@@ -65,21 +67,25 @@ class Margins:
 
     def _percentiles(self, tails: Array) -> tuple[Array, Array]:
         """The draws' quantiles, stretched about their median as the t law is beyond the normal."""
-        draws, limits = self.spread.draws, np.full((2, len(tails)), np.nan)
-        for j in np.flatnonzero(self.reasons == ""):
-            known = draws[np.isfinite(draws[:, j]), j]
-            # The k-th of B draws marks the quantile k / (B + 1), and none lies further out.
-            tail = max(tails[j], 1 / (len(known) + 1))
-            middle, *ends = np.quantile(known, [0.5, tail, 1 - tail], method="weibull")
-            stretch = special.stdtrit(self.df[j], tails[j]) / special.ndtri(tail)
-            limits[:, j] = middle + stretch * (np.array(ends) - middle)
+        given, limits = np.flatnonzero(self.reasons == ""), np.full((2, len(tails)), np.nan)
+        ordered, B = np.sort(self.spread.draws[:, given], axis=0), self.spread.counts[given]
+        # The k-th of B draws marks the quantile k / (B + 1), and none lies further out.
+        tail = np.maximum(tails[given], 1 / (B + 1))
+        place = np.array([np.full(len(B), 0.5), tail, 1 - tail]) * (B + 1) - 1
+        below = place.astype(int).clip(0, B - 2)
+        low, high = (np.take_along_axis(ordered, at, axis=0) for at in (below, below + 1))
+        middle, *ends = low + (place - below) * (high - low)
+        stretch = special.stdtrit(self.df[given], tails[given]) / special.ndtri(tail)
+        limits[:, given] = middle + stretch * (np.array(ends) - middle)
         return limits[0], limits[1]
 
 
-def _joint_tail(cov: Array, level: float) -> float:
-    """The tail to leave beyond each of some jointly normal estimates, to cover them all at once."""
+def _joint_tail(cov: Array, level: float, normal: Array) -> float:
+    """The tail to leave beyond each of some jointly normal estimates, to cover them all at once.
+
+    It is simulated from ``normal``, which holds a row of standard normal numbers for each.
+    """
     sd = np.sqrt(cov.diagonal())
     sizes, axes = np.linalg.eigh(np.nan_to_num(cov / np.outer(sd, sd)))
-    normal = np.random.default_rng(0).standard_normal((len(sd), 20_000))
     largest = np.abs((axes * np.sqrt(sizes.clip(0))) @ normal).max(axis=0)
     return float(special.ndtr(-np.quantile(largest, level)))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg
+from scipy.linalg import lapack
 
 from pqr_cvx.arrays import Array, dense, times_rows
 from pqr_cvx.data.matrices import sums_of_squares
@@ -16,7 +16,8 @@ AT_ONCE = 4_000_000  # the most entries of a rows-by-terms matrix that are held 
 
 def chunks(terms: int, rows: int) -> list[Array]:
     """The terms, in groups small enough to hold a column of rows for each."""
-    return np.array_split(np.arange(terms), min(terms, -(-terms * rows // AT_ONCE)))
+    size = max(AT_ONCE // rows, 1)
+    return [np.arange(start, min(start + size, terms)) for start in range(0, terms, size)]
 
 
 def picking(terms: Array, count: int) -> Array:
@@ -46,7 +47,7 @@ class Projection:
         size[size == 0] = 1
         gram = swept.gram if swept else self.absorber.gram(Z, self.weights)
         gram = gram / np.outer(size, size)
-        U, pivots, rank, _ = linalg.lapack.dpstrf(gram, tol=1e-12)
+        U, pivots, rank, _ = lapack.dpstrf(gram, tol=1e-12)
         kept = pivots[: rank if gram.diagonal().max() > 1e-12 else 0] - 1
         return np.asfortranarray(U[: len(kept), : len(kept)]), kept, size[kept, None]
 
@@ -60,8 +61,7 @@ class Projection:
         right = self.panel.source.basis.T @ contrasts
         solved = np.zeros(right.shape)
         if len(kept):
-            scaled = right[kept] / size
-            solved[kept] = linalg.cho_solve((U, False), scaled, check_finite=False) / size
+            solved[kept] = lapack.dpotrs(U, right[kept] / size)[0] / size
         return solved
 
     def rows(self, contrasts: Array) -> Array:
@@ -75,7 +75,8 @@ class Projection:
             swept = (solved @ self._swept.columns.T).T
         else:
             swept = self.absorber.residuals((solved @ self.panel.design.T).T)
-        swept[:, level != 0] += level[level != 0] / self.weights.sum()
+        for k in level.nonzero()[0]:
+            swept[:, k] += level[k] / self.weights.sum()
         return swept
 
     def alone(self, terms: Array) -> Array:

@@ -34,8 +34,10 @@ class Scores:
 
     def __call__(self, k: int, terms: Array) -> Array:
         bread = self.breads[k]
-        rows = bread.rows(picking(terms, len(bread.panel.terms))) * self.scores[:, [k]]
-        rows[:, np.isin(terms, self.uncovered)] = np.nan
+        rows = bread.rows(picking(terms, len(bread.panel.terms)))
+        rows *= self.scores[:, k, None]
+        for term in self.uncovered:
+            rows[:, terms == term] = np.nan
         return rows
 
 

@@ -35,7 +35,7 @@ LEVEL = 0.01  # of the check in a summary, over all the terms together
 MATERIAL = 0.02  # the least ``variation`` that it reports
 
 
-class Moments(NamedTuple):
+class SpreadMoments(NamedTuple):
     """Each individual's part in the moments. Those with fewer than three rows are left out."""
 
     terms: Array  # the names of those whose means are looked at
@@ -70,10 +70,10 @@ class Moments(NamedTuple):
         return hotelling(claim, np.column_stack([self.on_means, persistence]))
 
 
-def moments(panel: Panel, estimate: Estimate, skipped: Collection[str] = ()) -> Moments:
+def moments(panel: Panel, estimate: Estimate, skipped: Collection[str] = ()) -> SpreadMoments:
     """The moments of a fit, without those for the means of the ``skipped`` terms."""
     names, X = _regressors(panel, estimate)
-    r = replace(estimate, params=np.nan_to_num(estimate.params)).residuals(panel).mean(axis=1)
+    r = _mean_residuals(panel, estimate)
     pairs, earlier, later = _neighbours(panel, r)
     size = _capped(np.abs(r[later] - r[earlier]), pairs.weights, estimate.tolerance)
 
@@ -83,18 +83,33 @@ def moments(panel: Panel, estimate: Estimate, skipped: Collection[str] = ()) -> 
     ends += [f.at(later) for f in varying]
     swept = Absorber([blocks.further(pairs, factor) for factor in ends]).residuals
 
-    w, controls = pairs.weights, swept(X[earlier] + X[later])
-    targets = swept(np.column_stack([size, panel.means(X)[panel.entity[later]]]))
-    index = X @ _regression(targets[:, :1], controls, w)[:, 0]
+    w, controls = pairs.weights, swept(_rows(X, earlier) + _rows(X, later))
+    size_left, means = swept(size), swept(_rows(panel.means(X), panel.entity[later]))
+    index = X @ _regression(size_left, controls, w)
     controls = np.hstack([controls, swept(_curvature(index, earlier, later))])
-    left = targets - controls @ _regression(targets, controls, w)
+    targets = np.hstack([size_left[:, None], means])
+    left = targets - (_regression(targets, controls, w).T @ controls.T).T
     e, m = w * left[:, 0], left[:, 1:]
 
     spreads = np.sqrt(w @ m**2 / w.sum())
-    kept = (spreads > 1e-5) & ~np.isin(names, list(skipped))
-    on_means = pairs.sums(e[:, None] * m[:, kept])
+    kept = (spreads > 1e-5) & [name not in skipped for name in names]
+    on_means = pairs.sums(e[:, None] * m)[:, kept]
     variation = on_means.sum(axis=0) / spreads[kept] / (w @ size)
-    return Moments(names[kept], on_means, _persistence(pairs, e), variation)
+    return SpreadMoments(names[kept], on_means, _persistence(pairs, e), variation)
+
+
+def _mean_residuals(panel: Panel, estimate: Estimate) -> Array:
+    """Their mean over the quantiles. A coefficient that is NaN counts as zero."""
+    r = panel.y.copy()
+    for block, values in estimate.laid_out(panel):
+        mean = np.nan_to_num(values).reshape(block.size, -1).mean(axis=1, keepdims=True)
+        r -= block.fitted(mean)[:, 0]
+    return r
+
+
+def _rows(X: Array, at: Array) -> Array:
+    """``X[at]``, stored by column, which is several times quicker for a tall matrix."""
+    return X.T.take(at, axis=1).T
 
 
 def _regressors(panel: Panel, estimate: Estimate) -> tuple[Array, Array]:
@@ -104,7 +119,7 @@ def _regressors(panel: Panel, estimate: Estimate) -> tuple[Array, Array]:
     used[0] = True
     if used.sum() > MOST_TERMS:
         raise InferenceError(f"Spreads are compared in models of up to {MOST_TERMS} terms.")
-    X = dense(panel.source.X[:, used][panel.rows])
+    X = _rows(dense(panel.source.X[:, used]), panel.rows)
     return np.array(panel.terms)[used], scaling.standardise(X, intercept=True)[0]
 
 
@@ -144,7 +159,8 @@ def _curvature(index: Array, earlier: Array, later: Array) -> Array:
     centred = index - arrays.median(index)
     bounded = np.tanh(centred / (3 * arrays.typical_size(centred)))
     a, b = bounded[earlier], bounded[later]
-    return np.column_stack([a + b, a**2 + b**2, a * b, a**3 + b**3, a * b * (a + b)])
+    total, product = a + b, a * b
+    return np.array([total, total**2, product, total**2 * total, total * product]).T
 
 
 def _persistence(pairs: Panel, e: Array) -> Array:

@@ -29,9 +29,9 @@ class Spread(ABC):
 
     def linear(self, R: sparse.csr_array) -> "Spread":
         """The spread of R b."""
-        at = np.unique(R.indices)
-        cov, used = self.among(at), R[:, at]
-        return Matrix(used @ (used @ cov).T)
+        at, columns = np.unique(R.indices, return_inverse=True)
+        used = sparse.csr_array((R.data, columns, R.indptr), (R.shape[0], len(at)))
+        return Matrix(used @ (used @ self.among(at)).T)
 
     def through(self, function: Function, jacobian: sparse.csr_array) -> "Spread":
         """The spread of a function of b: for a formula, by the delta method."""
@@ -64,7 +64,7 @@ class Matrix(Spread):
         return self.cov.diagonal().clip(0)
 
     def among(self, at: Array) -> Array:
-        return self.cov[np.ix_(at, at)]
+        return self.cov[at[:, None], at]
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +107,7 @@ class Draws(Spread):
     @cached_property
     def _deviations(self) -> Array:
         known = np.isfinite(self.values)
-        means = np.where(known, self.values, 0).sum(axis=0) / self.counts.clip(1)
+        means = np.where(known, self.values, 0).sum(axis=0) / np.maximum(self.counts, 1)
         return np.where(known, self.values - means, 0)
 
     @cached_property
@@ -129,7 +129,7 @@ class Draws(Spread):
     def stuck(self, noise: Array) -> Array:
         """Whether over half of the draws are one value, which no normal law describes."""
         ordered = np.sort(self.values, axis=0)
-        middle = ordered[self.counts.clip(1, len(ordered)) // 2, np.arange(ordered.shape[1])]
+        middle = ordered[self.counts // 2, np.arange(ordered.shape[1])]
         return 2 * (np.abs(self.values - middle) <= noise).sum(axis=0) > self.counts
 
 

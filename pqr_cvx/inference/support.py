@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pqr_cvx.arrays import Array, times_rows
+from pqr_cvx.data.matrices import sums_of_squares
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.projection import Projection, chunks, picking
 from pqr_cvx.model import rank
@@ -21,7 +22,7 @@ from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.model.program import Program
 
 # One treated cluster holds at least this share of Σ γ, however few the others are.
-LONE = 2 / 3 - 1e-9
+LONE_SHARE = 2 / 3 - 1e-9
 
 
 class Count(NamedTuple):
@@ -62,15 +63,7 @@ class Support:
         return self._count(self.program.panel.weights[:, None])
 
     def contrast(self, weights: Array) -> Count:
-        """For one combination of coefficients, with ``weights`` by term and quantile.
-
-        It cannot be better founded than a term in it that one cluster identifies.
-        """
-        terms = np.flatnonzero(weights.any(axis=1))
-        lone = terms[self.terms.lone[terms] != ""]
-        if len(terms) == 1 or len(lone):
-            at = (lone if len(lone) else terms)[:1]
-            return Count(self.terms.effective[at], self.terms.lone[at])
+        """For one combination of coefficients, with ``weights`` by term and quantile."""
         return self._count(self._rows(weights[:, weights.any(axis=0)]), together=True)
 
     def joint(self, directions: Array) -> tuple[float, int]:
@@ -81,18 +74,19 @@ class Support:
         Pustejovsky's (2015) way of matching its total variance.
         """
         rows, least, q = self._rows(directions), np.inf, 1
-        rows /= np.maximum(np.linalg.norm(rows, axis=0), 1e-300)
+        rows /= np.maximum(np.sqrt(sums_of_squares(rows)), 1e-300)
         for clusters in (c.independent for c in self.clusterings):
             sums = self._common(clusters, rows)
             sizes, axes = np.linalg.eigh(rows.T @ rows + sums.T @ sums)
             kept = sizes > 1e-10 * sizes[-1]
             whiten, q = axes[:, kept] / np.sqrt(sizes[kept]), int(kept.sum())
-            A, S = rows @ whiten, sums @ whiten
+            A, S = (whiten.T @ rows.T).T, sums @ whiten
             squares, traces = 0.0, np.zeros(clusters.count)
             for s in range(q):
-                column = clusters.sums(A * A[:, [s]]) + S * S[:, [s]]  # of every Γ_g
-                squares += (column**2).sum()
-                traces += column[:, s]
+                # Column s of every Γ_g, from the diagonal down. The part above mirrors it.
+                column = clusters.sums(A[:, s:] * A[:, s, None]) + S[:, s:] * S[:, s, None]
+                squares += 2 * (column**2).sum() - column[:, 0] @ column[:, 0]
+                traces += column[:, 0]
             least = min(least, q * (q + 1) / float(squares + traces @ traces))
         return least, q
 
@@ -104,16 +98,23 @@ class Support:
             gamma = gamma.sum(axis=1, keepdims=True) if together else gamma
             shares = gamma / np.maximum(gamma.sum(axis=0), 1e-300)
             effective = np.minimum(effective, 1 / np.maximum((shares**2).sum(axis=0), 1e-300))
-            lone[shares.max(axis=0) >= LONE] = clusters.unit
+            lone[shares.max(axis=0) >= LONE_SHARE] = clusters.unit
         return Count(effective, lone)
 
     def _common(self, clusters: Clusters, rows: Array) -> Array:
         """Σ a_j, which multiplies the part of the errors that a cluster's rows share."""
-        panel = self.program.panel
-        own = EFFECTS in self.program.layout.shapes and clusters.count == panel.n_entities
-        if own and clusters.contain(panel.entity):
+        if clusters in self._with_own_effects:
             return np.zeros((clusters.count, rows.shape[1]))
         return clusters.sums(rows)
+
+    @cached_property
+    def _with_own_effects(self) -> list[Clusters]:
+        """The clusterings that are the individuals, if those have effects."""
+        panel = self.program.panel
+        if EFFECTS not in self.program.layout.shapes:
+            return []
+        ways = (clusters.independent for clusters in self.clusterings)
+        return [c for c in ways if c.count == panel.n_entities and c.contain(panel.entity)]
 
     def _rows(self, contrasts: Array) -> Array:
         """The a_j of each column of weights on terms."""

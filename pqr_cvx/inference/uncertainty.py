@@ -42,7 +42,7 @@ def combined(clusters: Any, draws: Any) -> Any:
     """The degrees of freedom of a variance from so many draws of so many clusters."""
     with np.errstate(divide="ignore"):
         df = 1 / (1 / (np.asarray(clusters, float) - 1) + 1 / (np.asarray(draws, float) - 1))
-    return np.round(df, 6)
+    return df.round(6)
 
 
 def rounding(panel: Panel, tolerance: float) -> Array:
@@ -75,19 +75,16 @@ class Uncertainty:
     @cached_property
     def coefficients(self) -> Margins:
         """Every coefficient, flattened."""
-        p, K = self.estimate.shape
-        effective, lone = self.support.terms if self.support and self.by_term else self._overall(p)
+        K, (effective, lone) = self.estimate.shape[1], self._each_term
         if self.classical:
             effective = self.classical.by_term + 1
         each = Count(effective.repeat(K), lone.repeat(K))
         return self._margins(self.estimate.ravel(), self.spread, each, self._noise)
 
-    def contrasts(self, R: Any) -> Margins:
-        """R b, for a dense or sparse matrix with a column for each flattened coefficient."""
-        R = sparse.csr_array(R)
-        R.eliminate_zeros()
+    def contrasts(self, R: sparse.csr_array) -> Margins:
+        """R b. R has a column for each flattened coefficient, and stores no zeros."""
         value = R @ self.estimate.ravel()
-        return self._margins(value, self.spread.linear(R), self._count(R), abs(R) @ self._noise)
+        return self._margins(value, self.spread.linear(R), self._count(R), self._noise_in(R))
 
     def function(self, function: Callable[[Array], Any]) -> Margins:
         """Any smooth function from coefficients, terms by quantiles, to one number or several.
@@ -103,16 +100,26 @@ class Uncertainty:
         steps = np.fmax(1e-4 * np.sqrt(self.spread.variances), self._noise)
         J = _jacobian(flat, b, steps)
         spread = self.spread.through(flat, J)
-        return self._margins(flat(b), spread, self._count(J), abs(J) @ self._noise)
+        return self._margins(flat(b), spread, self._count(J), self._noise_in(J))
 
     @property
     def ways(self) -> tuple[Clusters, ...]:
         """The one or two clusterings of the rows, or none."""
         return self.support.clusterings if self.support else ()
 
-    @property
+    @cached_property
     def _noise(self) -> Array:
-        return np.broadcast_to(self.noise, self.estimate.shape).ravel()
+        return (self.noise + np.zeros(self.estimate.shape)).ravel()
+
+    def _noise_in(self, R: sparse.csr_array) -> Array:
+        """|R| times the coefficients' rounding errors."""
+        return np.bincount(entry_rows(R), np.abs(R.data) * self._noise[R.indices], R.shape[0])
+
+    @property
+    def _each_term(self) -> Count:
+        if self.support and self.by_term:
+            return self.support.terms
+        return self._overall(len(self.estimate))
 
     def _overall(self, size: int) -> Count:
         if self.support is None:
@@ -120,19 +127,24 @@ class Uncertainty:
         return Count(*(part.repeat(size) for part in self.support.overall()))
 
     def _count(self, R: sparse.csr_array) -> Count:
-        counts = []
-        for start, end in itertools.pairwise(R.indptr):
-            flat = np.bincount(R.indices[start:end], R.data[start:end], R.shape[1])
-            weights = flat.reshape(self.estimate.shape)
-            if self.support and self.by_term and weights.any():
-                count = self.support.contrast(weights)
+        """A combination cannot be better founded than a term in it that one cluster identifies."""
+        p, K = self.estimate.shape
+        effective, lone = np.empty(R.shape[0]), np.empty(R.shape[0], object)
+        each = self._each_term
+        for i, (start, end) in enumerate(itertools.pairwise(R.indptr.tolist())):
+            terms = sorted({j // K for j in R.indices[start:end].tolist()})
+            weak = [j for j in terms if each.lone[j]]
+            if weak or len(terms) == 1:
+                count, at = each, (weak or terms)[0]
+            elif self.support and self.by_term and terms:
+                weights = np.bincount(R.indices[start:end], R.data[start:end], p * K)
+                count, at = self.support.contrast(weights.reshape(p, K)), 0
             else:
-                count = self._overall(1)
+                count, at = self._overall(1), 0
+            effective[i], lone[i] = count.effective[at], count.lone[at]
             if self.classical:
-                df = self.classical.by_term[weights.any(axis=1)].min(initial=np.inf, keepdims=True)
-                count = count._replace(effective=df + 1)
-            counts.append(count)
-        return Count(*map(np.concatenate, zip(*counts, strict=True)))
+                effective[i] = self.classical.by_term[terms].min(initial=np.inf) + 1
+        return Count(effective, lone)
 
     def _margins(self, value: Array, spread: Spread, count: Count, noise: Array) -> Margins:
         reasons = np.full(len(value), "", object)  # of several, the last is the one to give
@@ -144,6 +156,11 @@ class Uncertainty:
         reasons[~np.isfinite(value)] = UNIDENTIFIED
         df = combined(count.effective, spread.counts)
         return Margins(value, spread, np.where(reasons == "", df, np.nan), reasons)
+
+
+def entry_rows(R: sparse.csr_array) -> Array:
+    """The row of each stored entry."""
+    return np.arange(R.shape[0]).repeat(R.indptr[1:] - R.indptr[:-1])
 
 
 def _jacobian(function: Callable[[Array], Array], b: Array, steps: Array) -> sparse.csr_array:

@@ -9,7 +9,7 @@ from pqr_cvx.results.point import PointEstimates
 PREMISE = "Shared effects assume that individuals differ in level, not in spread."
 
 
-def spread(fit: PointEstimates, only_if_found: bool = False) -> list[str]:
+def unequal_spreads(fit: PointEstimates, only_if_found: bool = False) -> list[str]:
     """Whether individuals' spreads follow a regressor, where the quantiles share the effects."""
     if not (fit.method.shares_effects and fit._predicts):
         return []

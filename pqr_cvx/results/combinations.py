@@ -35,8 +35,7 @@ def linear(
             alike = len({row.label for row in found}) == 1
             found = [row._replace(label=name if alike else f"{name}: {row.label}") for row in found]
         rows += found
-    R = restrictions.matrix(rows, fit.estimate.params.size)
-    R.eliminate_zeros()
+    R = restrictions.matrix((row.weights for row in rows), fit.estimate.params.size)
     constants = np.array([row.constant for row in rows])
     columns: dict[str, Any] = {
         "term": [row.label for row in rows],

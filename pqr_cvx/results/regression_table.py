@@ -200,7 +200,7 @@ def _remarks(fit: Result, shown: Mapping[str, str]) -> list[str]:
             remarks.append(f"{kind}: {listing(listed)}.")
     if isinstance(fit.method, Jackknife) and (short := too_short(fit.panel)):
         remarks.append(f"the slopes leave out {short:,} of the individuals, too short to split.")
-    remarks += [*biases.lagged_outcome(fit), *biases.spread(fit, only_if_found=True)]
+    remarks += [*biases.lagged_outcome(fit), *biases.unequal_spreads(fit, only_if_found=True)]
     if fit.uncertainty:
         remarks += [*caveats.on_terms(fit, shown), *caveats.on_model(fit, shown)]
     return remarks

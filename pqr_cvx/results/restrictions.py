@@ -2,7 +2,8 @@
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class Combination(NamedTuple):
 
 def parse(
     hypothesis: str, terms: Sequence[str], quantiles: Sequence[Any], bare: Sequence[int] = ()
-) -> tuple[Any, Array]:
+) -> tuple[sparse.csr_array, Array]:
     """R and r in R b = r, from equations such as ``union[0.25] = union[0.75], married = 0``.
 
     ``bare`` has the positions of the quantiles that a bare name stands for, if not all.
@@ -50,7 +51,8 @@ def parse(
         links = [f"({left}) - ({right})" for left, right in pairwise(sides)]
         equations += [row for link in links or sides for row in reader.combinations(link)]
     distinct = {(frozenset(row.weights.items()), row.constant): row for row in equations}.values()
-    return matrix(distinct, len(terms) * len(quantiles)), -np.array([r.constant for r in distinct])
+    R = matrix((row.weights for row in distinct), len(terms) * len(quantiles))
+    return R, -np.array([row.constant for row in distinct])
 
 
 def combinations(text: str, terms: Sequence[str], quantiles: Sequence[Any]) -> list[Combination]:
@@ -63,11 +65,17 @@ def combinations(text: str, terms: Sequence[str], quantiles: Sequence[Any]) -> l
     return [row for part in reader.text.split(",") for row in reader.combinations(part)]
 
 
-def matrix(rows: Iterable[Combination], width: int) -> sparse.csr_array:
-    weights = [row.weights for row in rows]
-    at = [i for i, row in enumerate(weights) for _ in row], [j for row in weights for j in row]
-    values = [value for row in weights for value in row.values()]
-    return sparse.csr_array((values, at), shape=(len(weights), width), dtype=float)
+def matrix(rows: Iterable[Mapping[int, float]], width: int) -> sparse.csr_array:
+    """From each row's weights by column. No zero is stored, since zero times NaN is NaN."""
+    weights, columns, ends = [], [], [0]
+    for row in rows:
+        for column, weight in row.items():
+            if weight:
+                weights.append(weight)
+                columns.append(column)
+        ends.append(len(columns))
+    parts = np.array(weights, float), np.array(columns, np.int32), np.array(ends, np.int32)
+    return sparse.csr_array(parts, (len(ends) - 1, width))
 
 
 class _Reader:
@@ -188,6 +196,7 @@ def _squeezed(text: str) -> str:
     return re.sub(r"[\s`]", "", text).replace('"', "'")
 
 
+@lru_cache
 def _spellings(name: str) -> str:
     """A pattern for a name with any backticks, either kind of quote, and free spaces in calls."""
     if re.fullmatch(r"[\d.]+", name):  # without its backticks, this name is a number

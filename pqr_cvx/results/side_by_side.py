@@ -13,7 +13,6 @@ from pqr_cvx.model.losses import MEAN
 from pqr_cvx.report import intervals
 from pqr_cvx.report.intervals import Points
 from pqr_cvx.results import labels, restrictions
-from pqr_cvx.results.restrictions import Combination
 from pqr_cvx.results.uncertain import DEFAULT_INTERVAL, UncertainEstimates
 
 if TYPE_CHECKING:
@@ -111,7 +110,7 @@ def _measured(
     # A centred base belongs to the whole term, and the others are measured from it already.
     own = base in position and position[base] not in fit.method.centred
     less = {position[str(base)] * K + k: -1.0} if own else {}
-    rows = [Combination(term, k, {position[term] * K + k: 1.0} | less, 0.0) for term in terms]
+    rows = [{position[term] * K + k: 1.0} | less for term in terms]
     R = restrictions.matrix(rows, fit.estimate.params.size)
     low = high = np.full(len(terms), np.nan)
     if terms and fit._wants_errors(*interval):

@@ -114,7 +114,7 @@ def notes(fit: PointEstimates) -> list[str]:
         *_on_terms(fit),
         *_on_quantiles(fit),
         *biases.lagged_outcome(fit),
-        *biases.spread(fit),
+        *biases.unequal_spreads(fit),
         *own,
     ]
 
@@ -135,9 +135,7 @@ def _on_terms(fit: PointEstimates) -> list[str]:
             f"differences from their mean over the {fit.loss.estimand}s: {listing(terms[centred])}."
         )
     if fit.estimate.solution:
-        several = fit.estimate.solution.not_unique() & ~arbitrary
-        # Beside effects, the intercept's level is a convention in any case.
-        several[0] &= not fit._model.effect_blocks
+        several = fit.estimate.solution.not_unique & ~arbitrary
         if several.any():
             lines.append(
                 f"Not unique, as other values fit equally well: {listing(terms[several])}."

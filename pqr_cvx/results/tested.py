@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
-from scipy import sparse
 
 from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
@@ -53,22 +53,30 @@ class TestedEstimates(UncertainEstimates):
         return wald(hypothesis, self._spread, R, r)
 
     def _test_zero(
-        self, name: str, uncertainty: Uncertainty, at: list[int], across: Array, asked: bool
+        self,
+        name: str,
+        uncertainty: Uncertainty,
+        at: list[int],
+        across: list[dict[int, float]],
+        asked: bool,
     ) -> TestResult:
-        """Test these terms' contrasts ``across`` quantiles: all if asked for, else any it can."""
-        terms = np.array(self.panel.terms)
-        R = sparse.kron(sparse.eye_array(len(terms), format="csr")[at], across, format="csr")
+        """Test that each of these terms' contrasts is zero: all if asked for, else any it can.
+
+        A contrast ``across`` the quantiles holds weights by their positions.
+        """
+        terms, K = np.array(self.panel.terms), len(self.loss.labels)
+        rows = ({j * K + k: w for k, w in contrast.items()} for j in at for contrast in across)
+        R = restrictions.matrix(rows, len(terms) * K)
         if asked:
             return wald(name, uncertainty, R)
         return wald_where_possible(name, uncertainty, R, terms[at].repeat(len(across)))
 
     def test_equal_slopes(self, terms: str | Sequence[str] | None = None) -> TestResult:
         """Test that these slopes are the same at every quantile: by default, all that can be."""
-        K = len(self.loss.weights)
-        if K < 2:
+        if len(self.loss.labels) < 2:
             raise InferenceError("Comparing slopes across quantiles needs two or more quantiles.")
         name = self.loss.worded("Equal slopes across quantiles")
-        steps = np.diff(np.eye(K)[self._tested_quantiles()], axis=0)
+        steps = [{one: -1.0, other: 1.0} for one, other in pairwise(self._tested_quantiles())]
         return self._test_zero(name, self._spread, self._slopes(terms), steps, terms is not None)
 
     def test_shrinkage_bias(
@@ -101,7 +109,8 @@ class TestedEstimates(UncertainEstimates):
         drawn = bootstrap(self.method, panel, self.estimate, plan, statistic)
         # Fixed effects use only the variation within individuals, so theirs is the poorer support.
         drawn = replace(drawn, support=Support(free.program(panel), drawn.ways))
-        at, each = [j for j in at if j not in absorbed], np.eye(difference.shape[1])
+        at = [j for j in at if j not in absorbed]
+        each = [{k: 1.0} for k in range(difference.shape[1])]
         return self._test_zero("No shrinkage bias", drawn, at, each, terms is not None)
 
     def test_shared_effects(self, terms: str | Sequence[str] | None = None) -> TestResult:

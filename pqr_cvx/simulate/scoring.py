@@ -123,10 +123,12 @@ def _blocks(fit: Result, columns: list[str]) -> dict[str, float]:
             by_row = fit.panel.column(f"effect{suffix}").astype(float)
         except ValueError:  # the estimator left that column out, or it holds no numbers
             continue
-        levels, first, level = np.unique(block.design.codes, return_index=True, return_inverse=True)
-        truth, estimates = by_row[first], values.reshape(block.size, -1)[levels]
-        if (truth[level] == by_row).all() and np.isfinite(estimates).all():
-            found = _effect_scores(truth, estimates, fit.estimate.tolerance)
+        codes, truth = block.design.codes, np.empty(block.size)
+        truth[codes] = by_row
+        seen = np.bincount(codes, minlength=block.size) > 0
+        estimates = values.reshape(block.size, -1)[seen]
+        if (truth[codes] == by_row).all() and np.isfinite(estimates).all():
+            found = _effect_scores(truth[seen], estimates, fit.estimate.tolerance)
             scores |= {name + suffix: float(score) for name, score in found.items()}
     return scores
 
@@ -141,7 +143,7 @@ def _effect_scores(truth: Array, estimates: Array, tolerance: float) -> dict[str
         scores["zeros_found"] = called_zero[is_zero].mean()
     if is_zero.any() and not is_zero.all():
         scores["nonzeros_found"] = 1 - called_zero[~is_zero].mean()
-    true_groups = _groups(truth[:, None], 0.0)
+    true_groups = distinct_ranks(truth, 0.0)
     if true_groups.max() + 1 < len(truth):
         groups = _groups(estimates, tolerance)
         scores["groups"] = groups.max() + 1

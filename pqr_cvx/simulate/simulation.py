@@ -5,13 +5,16 @@ import platform
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import version
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pqr_cvx import arguments
+from pqr_cvx.arrays import Array
 from pqr_cvx.errors import CheckpointError, PqrWarning
 from pqr_cvx.simulate.checkpoint import Batch, Checkpoint
 from pqr_cvx.simulate.scoring import Row
@@ -20,6 +23,7 @@ PAIR = ["design", "estimator"]
 KEYS = [*PAIR, "term", "quantile"]
 FIT = ["design", "rep", "estimator"]
 PACKAGES = ("pqr_cvx", "numpy", "scipy", "pandas", "numba", "cvxpy", "clarabel", "highspy")
+_version = cache(version)  # which reads the disk
 
 
 def versions() -> dict[str, str]:
@@ -28,7 +32,7 @@ def versions() -> dict[str, str]:
     >>> "cvxpy" in pq.simulate.versions()
     True
     """
-    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+    return {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,51 +60,57 @@ class Simulation:
         mean of each of the ``scores`` follows, on all of its estimator's rows.
         """
         # An estimator that always failed has no draws, and must still be seen.
-        names = [list(self.settings["designs"]), self.settings["estimators"]]
-        table = pd.MultiIndex.from_product(names, names=PAIR).to_frame(index=False)
-        failed = self.failures.groupby(PAIR).size().rename("failures")
-        for part in (self._by_term(), failed, *self._by_fit()):
-            table = table.merge(part.reset_index(), how="left", on=PAIR)
-        counts = ["reps", "intervals", "failures"]
-        return table.fillna(dict.fromkeys(counts, 0)).astype(dict.fromkeys(counts, int))
+        pairs = list(product(self.settings["designs"], self.settings["estimators"]))
+        table = pd.DataFrame(pairs, columns=PAIR).merge(self._by_term(), how="left", on=PAIR)
+        for count in ("intervals", "reps"):
+            table[count] = np.nan_to_num(table[count].to_numpy()).astype(int)
+        at = _positions(table, pairs)
+        by_fit = {name: values[at] for name, values in self._by_fit(pairs).items()}
+        return pd.concat([table, pd.DataFrame(by_fit)], axis=1)
 
     def _by_term(self) -> pd.DataFrame:
         d = self.draws
-        error, has_interval = d.estimate - d.truth, d.conf_low.notna() & d.conf_high.notna()
-        covered = (d.conf_low <= d.truth) & (d.truth <= d.conf_high)
-        rejected = (d.conf_low > 0) | (d.conf_high < 0)
-        by = d.assign(
-            error=error,
-            squared=error**2,
-            covered=covered.astype(float).where(has_interval),
-            rejected=rejected.astype(float).where(has_interval),
-            zero=(d.estimate == 0).astype(float).where(error.notna()),
-        ).groupby(KEYS, sort=False, dropna=False)
-        rmse = np.sqrt(by.squared.mean())
-        columns = {
-            "truth": by.truth.first(),
-            "mean": by.estimate.mean(),
-            "mean_se": by.estimate.sem(),
-            "bias": by.error.mean(),
-            "bias_se": by.error.sem(),
+        truth, estimate, std_error, low, high = (d[name].to_numpy() for name in Row._fields[2:])
+        error, has_interval = estimate - truth, ~np.isnan(low) & ~np.isnan(high)
+        values = {
+            "estimate": estimate,
+            "error": error,
+            "squared": error**2,
+            "covered": np.where(has_interval, (low <= truth) & (truth <= high), np.nan),
+            "rejected": np.where(has_interval, (low > 0) | (high < 0), np.nan),
+            "zero": np.where(np.isnan(error), np.nan, estimate == 0),
+            "std_error": std_error,
+        }
+        groups = d.groupby(KEYS, sort=False, dropna=False).ngroup().to_numpy()
+        first = np.unique(groups, return_index=True)[1]
+        of = {name: _averaged(column, groups, len(first)) for name, column in values.items()}
+        rmse = np.sqrt(of["squared"].mean)
+        columns = {name: d[name].array.take(first) for name in [*KEYS, "truth"]} | {
+            "mean": of["estimate"].mean,
+            "mean_se": of["estimate"].se,
+            "bias": of["error"].mean,
+            "bias_se": of["error"].se,
             "rmse": rmse,
-            "rmse_se": by.squared.sem() / (2 * rmse),
-            "coverage": by.covered.mean(),
-            "coverage_se": by.covered.sem(),
-            "rejection": by.rejected.mean(),
-            "rejection_se": by.rejected.sem(),
-            "zero": by.zero.mean(),
-            "sd": by.estimate.std(),
-            "mean_std_error": by.std_error.mean(),
-            "intervals": by.covered.count(),
-            "reps": by.estimate.count(),
+            "rmse_se": of["squared"].se / np.where(rmse > 0, 2 * rmse, np.nan),
+            "coverage": of["covered"].mean,
+            "coverage_se": of["covered"].se,
+            "rejection": of["rejected"].mean,
+            "rejection_se": of["rejected"].se,
+            "zero": of["zero"].mean,
+            "sd": of["estimate"].sd,
+            "mean_std_error": of["std_error"].mean,
+            "intervals": of["covered"].n,
+            "reps": of["estimate"].n,
         }
         return pd.DataFrame(columns)
 
-    def _by_fit(self) -> list[pd.Series]:
-        by, columns = self.scores.groupby(PAIR), []
+    def _by_fit(self, pairs: list[tuple[str, str]]) -> dict[str, Array]:
+        """The failures and the mean scores of each design and estimator."""
+        failed, scored = _positions(self.failures, pairs), _positions(self.scores, pairs)
+        columns = {"failures": np.bincount(failed, minlength=len(pairs))}
         for name in self.scores.columns.drop(FIT):
-            columns += [by[name].mean(), by[name].sem().rename(f"{name}_se")]
+            score = _averaged(self.scores[name].to_numpy(float), scored, len(pairs))
+            columns |= {name: score.mean, f"{name}_se": score.se}
         return columns
 
     def table(
@@ -134,6 +144,32 @@ class Simulation:
         return s[shown].dropna(axis=1, how="all").round(4).to_string(index=False)
 
 
+class _Average(NamedTuple):
+    """Of the values that are not NaN, by group."""
+
+    n: Array
+    mean: Array
+    sd: Array
+    se: Array  # of the mean
+
+
+def _averaged(values: Array, groups: Array, size: int) -> _Average:
+    groups, values = groups[~np.isnan(values)], values[~np.isnan(values)]
+    n = np.bincount(groups, minlength=size)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        mean = np.bincount(groups, values, size) / n
+        squares = np.bincount(groups, (values - mean[groups]) ** 2, size)
+        sd = np.sqrt(squares / np.maximum(n - 1, 0))
+        return _Average(n, mean, sd, sd / np.sqrt(n))
+
+
+def _positions(frame: pd.DataFrame, pairs: list[tuple[str, str]]) -> Array:
+    """Which of these pairs of a design and an estimator each row belongs to."""
+    position = {pair: k for k, pair in enumerate(pairs)}
+    own = zip(frame["design"].tolist(), frame["estimator"].tolist(), strict=True)
+    return np.array([position[pair] for pair in own], int)
+
+
 def assembled(batches: Iterable[Batch], settings: dict[str, Any]) -> Simulation:
     """The study that the first ``settings["reps"]`` replications in these batches make."""
     designs, draws, failures, scores = list(settings["designs"]), [], [], []
@@ -145,15 +181,24 @@ def assembled(batches: Iterable[Batch], settings: dict[str, Any]) -> Simulation:
                 if outcome.error:
                     failures.append((*fit, outcome.error))
                 if outcome.scores:
-                    scores.append(dict(zip(FIT, fit, strict=True)) | outcome.scores)
-    kinds = {"design": str, "rep": int, "estimator": str}
-    numbers = dict.fromkeys(Row._fields[1:], float)
+                    scores.append((fit, outcome.scores))
+    named = dict.fromkeys(name for _, own in scores for name in own)
+    scored = [(*fit, *(own.get(name, np.nan) for name in named)) for fit, own in scores]
     return Simulation(
-        pd.DataFrame(draws, columns=[*FIT, *Row._fields]).astype(kinds | {"term": str} | numbers),
-        pd.DataFrame(failures, columns=[*FIT, "error"]).astype(kinds | {"error": str}),
+        _frame(draws, {"term": str} | dict.fromkeys(Row._fields[1:], float)),
+        _frame(failures, {"error": str}),
         settings,
-        pd.DataFrame(scores, columns=None if scores else FIT).astype(kinds),
+        _frame(scored, dict.fromkeys(named, float)),
     )
+
+
+def _frame(rows: list[Any], kinds: dict[str, Any]) -> pd.DataFrame:
+    """Rows that start with a fit's keys, in columns of these kinds even if there are no rows."""
+    kinds = dict(zip(FIT, (str, int, str), strict=True)) | kinds
+    columns = {}
+    for k, (name, kind) in enumerate(kinds.items()):
+        columns[name] = pd.Series([row[k] for row in rows], dtype=kind).array
+    return pd.DataFrame(columns)
 
 
 def load(folder: str | os.PathLike[str]) -> Simulation:

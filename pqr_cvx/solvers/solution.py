@@ -46,13 +46,19 @@ class Solution:
     problem: Problem = field(repr=False)
     answer: Answer = field(repr=False)
 
+    @cached_property
     def not_unique(self) -> Array:
-        """By term: whether its coefficient differs between optima that have different fits."""
+        """By term: whether its coefficient differs between optima that have different fits.
+
+        Beside effects the intercept does not count, since its level is a convention in any case.
+        """
+        asked = np.ones(len(self.program.panel.terms), bool)
+        asked[0] = not self.program.effect_blocks
         answer = self.answer
         if self.solver == "highs":  # a vertex does not show the other optima
             scaled = self.prepared.scaled
             answer, _ = attempts.certified(self.program, self.problem, scaled, "clarabel", None)
-        return uniqueness.moving_terms(self.problem, answer, self.prepared.scaled.basis)
+        return uniqueness.moving_terms(self.problem, answer, self.prepared.scaled.basis, asked)
 
     @property
     def scores(self) -> Array:

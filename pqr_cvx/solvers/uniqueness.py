@@ -6,12 +6,12 @@ directions that leave these pinned rows alone, and a random such direction moves
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import qdldl
-from scipy import linalg, sparse
+from scipy import sparse
+from scipy.linalg import lapack
 
 from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.solvers import algebra, cones, design
@@ -23,13 +23,16 @@ ROUNDS = 12
 SMALL = 20_000  # entries in a matrix that is quicker to handle as a dense one
 
 
-def moving_terms(problem: Problem, answer: Answer, basis: Any) -> Array:
-    """By term: whether it moves among the optima, and not merely while the fit stands still."""
-    rng, pinned = np.random.default_rng(0), _pinned(problem, answer)
+def moving_terms(problem: Problem, answer: Answer, basis: Any, asked: Array) -> Array:
+    """By term: whether it is ``asked`` about, and moves among the optima along with the fit."""
+    held, none = _held(problem, answer), np.zeros_like(asked)
+    if (held | (problem.weights == 0)).all():  # as under least squares: every optimum has one fit
+        return none
+    rng, pinned = np.random.default_rng(0), _pinned(problem, answer, held)
     directions = _null_directions(pinned, rng)
-    moves = _by_term(problem, directions, basis)[:, :, :1]
+    moves = _by_term(problem, directions, basis)[:, :, :1] * asked[:, None, None]
     if np.abs(moves).max() <= MOVES:
-        return np.zeros(len(moves), bool)
+        return none
     # Pin some rows whose fit moves, until none does. All at once would make a far denser system.
     for _ in range(ROUNDS):
         more = _some_moving_rows(problem, directions[:, 0], rng)
@@ -51,13 +54,17 @@ def _by_term(problem: Problem, directions: Array, basis: Any) -> Array:
     return ((basis @ scaled) / (abs(basis) @ np.ones((p, 1)))).reshape(p, K, -1)
 
 
-def _pinned(problem: Problem, answer: Answer) -> sparse.csr_array:
-    """The rows that every optimum holds at one value."""
-    terms, c = problem.terms, problem.weights
+def _held(problem: Problem, answer: Answer) -> Array:
+    """By quantile and row of the data: whether every optimum gives it the same residual."""
+    c = problem.weights
     knot, lo, hi, kappa = (part[:, :, None] for part in problem.pieces[:4])
     r, d = design.residuals(problem, answer.z)[:, None], answer.loss_dual / np.where(c > 0, c, 1)
-    inside = _is_inside(r - knot - kappa * d, d, lo, hi).any(axis=1)
-    matrices = [design.rows(problem, inside & (c > 0))]
+    return _is_inside(r - knot - kappa * d, d, lo, hi).any(axis=1) & (c > 0)
+
+
+def _pinned(problem: Problem, answer: Answer, held: Array) -> sparse.csr_array:
+    """The rows, of the loss and of the other terms, that every optimum holds at one value."""
+    terms, matrices = problem.terms, [design.rows(problem, held)]
     (b, lo, hi, kappa), d = terms.rows, answer.row_dual
     if len(b):
         matrices.append(terms.A[_is_inside(b - terms.A @ answer.z - kappa * d, d, lo, hi)])
@@ -65,7 +72,7 @@ def _pinned(problem: Problem, answer: Answer) -> sparse.csr_array:
         matrices.append(terms.P)
     if len(terms.h):
         matrices.append(_pinned_by_cones(problem, answer))
-    return sparse.vstack(matrices, "csr")
+    return sparse.vstack(matrices, "csr") if len(matrices) > 1 else matrices[0]
 
 
 def _is_inside(excess: Array, d: Array, lo: Array, hi: Array) -> Array:
@@ -88,29 +95,37 @@ def _pinned_by_cones(problem: Problem, answer: Answer) -> sparse.csr_array:
 
 def _null_directions(M: sparse.csr_array, rng: np.random.Generator) -> Array:
     """Two random z with M z = 0, found by inverse iteration."""
-    directions, free = np.zeros((M.shape[1], 2)), np.ones(M.shape[1], bool)
-    M.eliminate_zeros()
-    free[M.indices[M.indptr[:-1][np.diff(M.indptr) == 1]]] = False  # such as a lasso's zeros
-    if not free.any():
+    directions, lengths = rng.normal(size=(M.shape[1], 2)), np.diff(M.indptr)
+    fixed = np.zeros(M.shape[1], bool)
+    alone = M.indptr[:-1][lengths == 1]  # entries with a row to themselves, as a lasso's zeros have
+    fixed[M.indices[alone][M.data[alone] != 0]] = True
+    directions[fixed] = 0
+    # The rest of the work is on the columns that some row ties to others.
+    kept = ~fixed[M.indices] & (M.data != 0)
+    tied = np.bincount(M.indices[kept], minlength=M.shape[1]) > 0
+    if not tied.any():
         return directions
-    M = algebra.unit_rows(M if free.all() else M[:, free])[0]
-    solve, ridge = _factored(M)
-    for direction in directions.T:
-        found = rng.normal(size=len(ridge))
-        for _ in range(4):
-            found = solve(ridge * found)
-        direction[free] = found
+    columns, ends = (tied.cumsum() - 1)[M.indices[kept]], np.append(0, kept.cumsum())[M.indptr]
+    rest = sparse.csr_array((M.data[kept], columns, ends), (M.shape[0], tied.sum()))
+    solve, ridge = _factored(algebra.unit_rows(rest)[0])
+    found = directions[tied]
+    for _ in range(4):
+        found = solve(ridge[:, None] * found)
+    directions[tied] = found
     return directions
 
 
 def _factored(M: sparse.csr_array) -> tuple[Callable[[Array], Array], Array]:
-    """A solver for M'M plus a slight ridge, and that ridge."""
-    ridge = RIDGE * np.maximum(np.bincount(M.indices, M.data**2, M.shape[1]), 1)
-    if M.shape[0] * M.shape[1] < max(5 * M.nnz, SMALL):
+    """A solver for M'M plus a slight ridge, and that ridge. No column of M may be empty."""
+    ridge = RIDGE * np.maximum(np.bincount(M.indices, M.data**2), 1)
+    if max(M.shape) * M.shape[1] < max(5 * M.nnz, SMALL):
         rows = M.toarray()
-        return partial(linalg.lu_solve, linalg.lu_factor(rows.T @ rows + np.diag(ridge))), ridge
-    upper = sparse.triu(M.T @ M + sparse.diags_array(ridge), format="csc")
-    return qdldl.Solver(upper, upper=True).solve, ridge
+        lu, pivots, _ = lapack.dgetrf(rows.T @ rows + np.diag(ridge))
+        return lambda right: lapack.dgetrs(lu, pivots, right)[0], ridge
+    gram = (M.T @ M).tocoo()
+    gram.data[gram.row == gram.col] += ridge
+    factor = qdldl.Solver(sparse.triu(gram, format="csc"), upper=True)
+    return lambda right: np.column_stack([factor.solve(column) for column in right.T]), ridge
 
 
 def _some_moving_rows(problem: Problem, direction: Array, rng: np.random.Generator) -> Array:

@@ -76,9 +76,19 @@ class Variance:
         """The λ of least variance. Without weights it is 2τ(1-τ) g / f."""
         return float(2 * self.g / self.f * np.trace(self.noise) / np.trace(self.slope))
 
-    def __call__(self, lam: float) -> Array:
+    def __call__(self, lams: Array) -> Array:
+        """By λ and slope."""
+        lam = lams[:, None, None]
         bread = np.linalg.inv(self.f * self.slope + 2 * lam * self.g * self.between)
-        return np.diag(bread @ (self.noise + lam**2 * self.between) @ bread)
+        return np.diagonal(bread @ (self.noise + lam**2 * self.between) @ bread, axis1=1, axis2=2)
+
+
+def variance_of(panel: Panel, loss: Loss) -> Variance:
+    """The one that the default grid and the rule share."""
+    key = ("lamarche", *loss.labels)
+    if key not in panel.memo:
+        panel.memo[key] = Variance(panel, loss)
+    return panel.memo[key]
 
 
 def _deviations(panel: Panel, absorbed: Array, each: Array) -> tuple[float, float]:
@@ -109,9 +119,11 @@ class Formula(Rule):
     def __call__(
         self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None, progress: bool
     ) -> Curves:
-        variance = Variance(panel, candidates[0].loss)
-        lams = np.array([sum(p.lam for p in m.program(panel).active) for m in candidates])
-        ratios = (np.array([variance(lam) for lam in lams]) / variance(0)).mean(axis=1)
+        variance = variance_of(panel, candidates[0].loss)
+        lams = np.array(
+            [sum(p.lam for p in m.penalty.parts) if m.penalty else 0 for m in candidates]
+        )
+        ratios = (variance(lams) / variance(np.zeros(1))).mean(axis=1)
         # With no variation between individuals the curve is flat, and the formula's λ should win.
         return {"criterion": ratios + 1e-5 * np.abs(lams / variance.best - 1)}
 

@@ -50,7 +50,7 @@ def grid_for(rule: Rule, method: Method, panel: Panel) -> Array:
     """The default multiples of the method's penalty. A formula's lie around its own optimum."""
     if not isinstance(rule, lamarche.Formula):
         return default_grid(method, panel)
-    best = lamarche.Variance(panel, method.loss).best / method.program(panel).active[0].lam
+    best = lamarche.variance_of(panel, method.loss).best / method.program(panel).active[0].lam
     return np.r_[0, np.geomspace(1 / 8, 8, 25) * best]
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from joblib import parallel_config
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import csr_array
 
 import pqr_cvx as pq
 from pqr_cvx.inference.bootstrap import Plan, Statistic, bootstrap
@@ -112,7 +113,9 @@ def test_any_statistic_can_be_bootstrapped_and_tested(panel):
     mean = Statistic(lambda p: p.y.mean(keepdims=True), np.array([panel.y.mean()]), by_term=False)
     drawn = bootstrap(fit.method, fit.panel, fit.estimate, Plan(30), mean)
     expected = fit.bootstrap(30).wald_test("Intercept = 1")
-    assert wald("mean", drawn, [[1.0]], 1.0).pvalue == pytest.approx(expected.pvalue, rel=1e-5)
+    assert wald("mean", drawn, csr_array([[1.0]]), 1.0).pvalue == pytest.approx(
+        expected.pvalue, rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("options", [{"reps": 1}, {"reps": 9.5}, {"seed": -1}, {"seed": None}])

@@ -17,7 +17,7 @@ def test_the_median_of_an_even_number_is_not_unique(solver, treated, expected):
     y = [0, 1, 3, *treated]
     data = pd.DataFrame({"y": y, "d": np.arange(len(y)) > 2, "id": range(len(y))})
     solution = solve(program_of("y ~ d", data, [0.5], effects=False), solver)
-    assert solution.not_unique().tolist() == [False, expected]
+    assert solution.not_unique.tolist() == [False, expected]
 
 
 def test_slopes_are_flagged_just_where_a_slight_tilt_moves_them():
@@ -28,7 +28,7 @@ def test_slopes_are_flagged_just_where_a_slight_tilt_moves_them():
         data["d"], data["g"] = rng.random(40) < 0.3, data.id % 3
         penalty = [None, pq.L1(0.5), pq.L2(0.3), pq.GroupLasso(0.3, groups="g")][seed % 4]
         program = program_of("y ~ x + d", data, [0.25, 0.5], penalty)
-        flagged += solve(program).not_unique()[1:].tolist()
+        flagged += solve(program).not_unique[1:].tolist()
         ends = []
         for tilt in (1e-5, -1e-5):
             lean = pq.Custom(lambda b, tilt=tilt: tilt * cp.sum(b @ [1, 1.7]), on="slopes")
@@ -41,4 +41,4 @@ def test_slopes_are_flagged_just_where_a_slight_tilt_moves_them():
 
 def test_a_level_that_moves_no_fitted_value_is_not_flagged(panel):
     solution = solve(program_of("y ~ x + z", panel, [0.3, 0.8]))
-    assert not solution.not_unique().any()
+    assert not solution.not_unique.any()
