@@ -51,6 +51,19 @@ def distinct_ranks(values: Array, tolerance: float) -> Array:
     return ranks
 
 
+def renumbered(numbers: Array) -> tuple[Array, Array]:
+    """Each small whole number's position among those that occur, and those that occur."""
+    occurs = np.bincount(numbers) > 0
+    used = occurs.nonzero()[0]
+    return numbers if len(used) == len(occurs) else (occurs.cumsum() - 1).take(numbers), used
+
+
+def order_within(groups: Array, values: Array) -> Array:
+    """The order by group and then by value, several times quicker than by ``np.lexsort``."""
+    order, count = values.argsort(), len(values)
+    return order.take(np.sort(groups.take(order) * count + np.arange(count)) % count)
+
+
 def ranges(starts: Array, lengths: Array) -> Array:
     """The integer ranges ``[start, start + length)``, one after another."""
     ends = lengths.cumsum()

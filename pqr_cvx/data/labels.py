@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, renumbered
 from pqr_cvx.errors import DataError
 
 INVISIBLE = " \t\r\n\0\u200b\ufeff"
@@ -21,15 +21,8 @@ class Coded(NamedTuple):
         """These rows, none of them missing or repeated, with only the labels that they use."""
         if len(rows) == len(self.codes):
             return Coded(self.codes.take(rows), self.labels)
-        codes, used = _renumbered(self.codes.take(rows))
+        codes, used = renumbered(self.codes.take(rows))
         return Coded(codes, self.labels[used])
-
-
-def _renumbered(numbers: Array) -> tuple[Array, Array]:
-    """Each small whole number's position among those that occur, and those that occur."""
-    occurs = np.bincount(numbers) > 0
-    used = occurs.nonzero()[0]
-    return numbers if len(used) == len(occurs) else (occurs.cumsum() - 1).take(numbers), used
 
 
 def cleaned(values: pd.Series) -> pd.Series:
@@ -100,7 +93,7 @@ def _factorized(numbers: Array) -> tuple[Array, Array]:
     if numbers.dtype.kind == "i" and len(numbers):
         least = numbers.min()
         if int(numbers.max()) - int(least) < 2 * len(numbers):
-            codes, used = _renumbered(np.subtract(numbers, least, dtype=np.intp))
+            codes, used = renumbered(np.subtract(numbers, least, dtype=np.intp))
             return codes, (used + least).astype(numbers.dtype)
     return pd.factorize(numbers, sort=True)
 

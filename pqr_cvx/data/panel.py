@@ -206,6 +206,13 @@ class Panel:
         regrouped = self._with(np.argsort(factor.codes, kind="stable"), sizes, factor.origin)
         return replace(regrouped, source=source)
 
+    def merged(self, groups: Array) -> "Panel":
+        """The same rows, with each group of individuals as one. It goes by its first member."""
+        order, members = groups.argsort(kind="stable"), np.bincount(groups)
+        first, sizes = members.cumsum() - members, self.sizes[order]
+        at = ranges(self.starts[order], sizes)
+        return self._with(at, np.add.reduceat(sizes, first), self.origin[order[first]])
+
     def _with(self, at: Array, sizes: Array, origin: Array) -> "Panel":
         by_column = isinstance(self.design, np.ndarray)
         return Panel(

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx.arguments import listing
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, order_within
 from pqr_cvx.data.evaluation import complete
 from pqr_cvx.data.labels import Coded
 from pqr_cvx.errors import DataError
@@ -74,9 +74,7 @@ def _sorted(columns: Iterable[Any], rows: Array) -> Array:
     for column in columns:
         among = rows[tied]
         values = getattr(column, "codes", column).take(among)
-        order = np.argsort(values)
-        if runs is not None:
-            order = order[np.sort(runs[order] * len(order) + np.arange(len(order))) % len(order)]
+        order = values.argsort() if runs is None else order_within(runs, values)
         rows[tied] = among.take(order)
         values = values.take(order)
         same = values[1:] == values[:-1]

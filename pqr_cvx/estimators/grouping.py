@@ -4,18 +4,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
-from pqr_cvx.arrays import Array, typical_size
-from pqr_cvx.data.source import Factor
+from pqr_cvx.arrays import Array, renumbered, typical_size
 from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.midpoints import midpoints
-from pqr_cvx.model import blocks, identification
-from pqr_cvx.model.blocks import EFFECTS, Block
+from pqr_cvx.model import identification
+from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
 from pqr_cvx.model.program import Program
-
-GROUPS = "the groups"  # the block that takes the grouped one's place in a refit
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,8 +92,8 @@ class Grouping:
         A level that the data say nothing of joins the largest group.
         """
         known = self.copies > 0
-        _, numbers, sizes = np.unique(groups[known], return_inverse=True, return_counts=True)
-        groups = np.full(len(groups), sizes.argmax())
+        numbers, _ = renumbered(groups[known])
+        groups = np.full(len(groups), np.bincount(numbers).argmax())
         groups[known] = numbers
         if (key := groups.tobytes()) not in self.refits:
             start = next(reversed(self.refits.values())).refit if self.refits else self.free
@@ -106,30 +102,20 @@ class Grouping:
         return self.refits[key]
 
     def _grouped(self, groups: Array) -> Program:
-        """The program with a block of groups in place of the block of levels."""
-        panel, factor, every = self.program.panel, self.block.factor, np.arange(groups.max() + 1)
-        codes = groups[self.block.design.codes]
-        merged = Factor(GROUPS, labels=pd.Index(every), codes=codes, origin=every, nested=False)
-        if factor:
-            merged = replace(merged, slope=factor.slope, values=factor.values)
-        factors = (*panel.factors, merged)
+        """The program in which the block's levels are the groups."""
+        panel, factor = self.program.panel, self.block.factor
+        if factor is None:
+            return self.program.on(panel.merged(groups))
+        merged = replace(factor, codes=groups[factor.codes], origin=np.arange(groups.max() + 1))
+        factors = tuple(merged if other is factor else other for other in panel.factors)
         base = panel.base and replace(panel.base, factors=factors)
-        sharing = {b.name: b.shared for b in self.program.effect_blocks if b.name != self.on}
-        declared = blocks.declared(
-            replace(panel, factors=factors, base=base), sharing | {GROUPS: True}
-        )
-        return Program(self.program.loss, declared)
+        return self.program.on(replace(panel, factors=factors, base=base))
 
     def _by_level(self, fit: Estimate, groups: Array) -> Step:
-        values, params = fit.blocks[GROUPS], fit.params.copy()
-        if self.block.anchor is not None:
-            level = identification.centre(self.program, self.block, values[groups])
-            values = values - level
-            params[self.block.anchor] += level
-        found = {**fit.blocks, self.on: values[groups]}
-        by_block = {block.name: found[block.name] for block in self.program.effect_blocks}
-        ranks = np.argsort(np.argsort(values, kind="stable"))
-        return Step(ranks[groups], replace(fit, params=params, blocks=by_block))
+        values = {PARAMS: fit.params, **fit.blocks, self.on: fit.blocks[self.on][groups]}
+        values = identification.centred(self.program, values, open_levels=[self.on])
+        ranks = fit.blocks[self.on].argsort(kind="stable").argsort()
+        return Step(ranks[groups], replace(fit, params=values.pop(PARAMS), blocks=values))
 
     def costs(self, program: Program, fit: Estimate, centres: Array) -> Array:
         """Each level's loss at each of these values, with the rest of the fit held."""
@@ -142,7 +128,7 @@ class Grouping:
                 shifts = midpoints(effects, loss, np.zeros(fit.effects.shape), residuals)
                 residuals = residuals - effects.fitted(shifts)
             by_row = panel.weights * (loss.pointwise(residuals) @ loss.weights)
-            columns.append(np.bincount(block.design.codes, by_row, block.size))
+            columns.append(block.totals(by_row))
         return np.column_stack(columns)
 
     def centres(self, step: Step) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, order_within
 from pqr_cvx.model.blocks import Block
 from pqr_cvx.model.losses import Loss
 
@@ -40,7 +40,7 @@ def _shifts(block: Block, loss: Loss, residuals: Array, quantiles: Array) -> Arr
     jumps = weights * (hi - lo)
     totals, descent = by_level(jumps), by_level(weights * np.where(z > 0, hi, -lo))
     kinks = ((residuals[rows][:, quantiles, None] - knot) / z).ravel()
-    order = np.lexsort([kinks, np.repeat(levels, knot.size)])
+    order = order_within(np.repeat(levels, knot.size), kinks)
     # Scaled to sum to one, the jumps of the m-th level that has any run from m to m + 1.
     reached = np.cumsum((jumps / totals[levels, None, None]).ravel()[order])
     used = totals > 0

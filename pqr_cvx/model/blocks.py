@@ -72,6 +72,12 @@ class Block:
         """The design's transpose, times values by row."""
         return self.panel.sums(rows) if self.name == EFFECTS else self.design.sums(rows)
 
+    def totals(self, rows: Array) -> Array:
+        """Each level's sum of a vector by row, which the x of g[x] does not multiply."""
+        if self.design.values is None:
+            return self.sums(rows)
+        return np.bincount(self.design.codes, rows, self.size)
+
     @cached_property
     def mass(self) -> Array:
         """Each level's weighted sum of squares in the design. Zero if no row uses it."""

@@ -174,7 +174,7 @@ def centre(program: Program, block: Block, values: Array) -> Array:
         return _median(values, block)
     rows = block.mass
     if block.design.values is not None:
-        rows = np.bincount(block.design.codes, program.panel.weights, block.size) * (rows > 0)
+        rows = block.totals(program.panel.weights) * (rows > 0)
     return rows @ values / rows.sum() if rows.any() else np.zeros(values.shape[1:])
 
 

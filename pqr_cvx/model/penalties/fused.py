@@ -33,8 +33,9 @@ class Graph(NamedTuple):
         (i, j, v), n = self, effects.shape[0]
         if not len(v):
             return 0 * cp.sum(effects)
-        entries = (np.c_[v, -v].ravel(), np.c_[i, j].ravel(), 2 * np.arange(len(v) + 1))
-        return cp.norm1(sparse.csr_array(entries, shape=(len(v), n)) @ effects) / n
+        entries, ends = np.column_stack([v, -v]) / n, np.column_stack([i, j])
+        stored = entries.ravel(), ends.ravel(), 2 * np.arange(len(v) + 1)
+        return cp.norm1(sparse.csr_array(stored, shape=(len(v), n)) @ effects)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
