@@ -60,8 +60,10 @@ def renumbered(numbers: Array) -> tuple[Array, Array]:
 
 def order_within(groups: Array, values: Array) -> Array:
     """The order by group and then by value, several times quicker than by ``np.lexsort``."""
-    order, count = values.argsort(), len(values)
-    return order.take(np.sort(groups.take(order) * count + np.arange(count)) % count)
+    order, bits = values.argsort(), len(values).bit_length()
+    packed = groups.take(order).astype(np.int64, copy=False) << bits | np.arange(len(order))
+    packed.sort()
+    return order.take(packed & (2**bits - 1))
 
 
 def ranges(starts: Array, lengths: Array) -> Array:

@@ -188,7 +188,7 @@ def means(X: Any, groups: Array, weights: Array) -> Any:
 def sums_of_squares(X: Any) -> Array:
     if sparse.issparse(X):
         return np.bincount(X.indices, X.data**2, X.shape[1])
-    return np.einsum("ij,ij->j", X, X)
+    return np.vecdot(X, X, axis=0)
 
 
 def undefined(X: Any) -> Array:

@@ -63,14 +63,13 @@ def arranged(rows: Array, who: Coded | None, when: Coded | None, contents: Itera
             raise repeated(who, when, rows[order[same.argmax()]], way_out)
         return rows[order]
     first = who or when
-    return _sorted([first.codes, *contents] if first else contents, rows)
+    return _sorted(rows, first.codes.take(rows) if first else None, contents)
 
 
-def _sorted(columns: Iterable[Any], rows: Array) -> Array:
-    """The rows in lexical order. Each column is read only where those before it tie."""
+def _sorted(rows: Array, runs: Array | None, columns: Iterable[Any]) -> Array:
+    """The rows by their runs, and then in lexical order. A column is read only where rows tie."""
     rows = rows.copy()
-    tied: Any = slice(None)  # the places that are still in doubt
-    runs = None  # the run of equal rows that each of those places is in
+    tied: Any = slice(None)  # the places that are still in doubt. ``runs`` is by such place
     for column in columns:
         among = rows[tied]
         values = getattr(column, "codes", column).take(among)
@@ -79,12 +78,13 @@ def _sorted(columns: Iterable[Any], rows: Array) -> Array:
         values = values.take(order)
         same = values[1:] == values[:-1]
         if runs is not None:
+            runs = runs.take(order)
             same &= runs[1:] == runs[:-1]
         if not same.any():
             break
         as_before = np.append(False, same)
         in_doubt = np.flatnonzero(as_before | np.append(same, False))
-        tied = in_doubt if runs is None else tied[in_doubt]
+        tied = in_doubt if isinstance(tied, slice) else tied[in_doubt]
         runs = np.cumsum(~as_before[in_doubt])
     return rows
 

@@ -102,17 +102,24 @@ class Grouping:
         return self.refits[key]
 
     def _grouped(self, groups: Array) -> Program:
-        """The program in which the block's levels are the groups."""
+        """The program in which the block's levels are the groups.
+
+        That block comes last, so that groups which no other block connects are put close together.
+        """
         panel, factor = self.program.panel, self.block.factor
         if factor is None:
-            return self.program.on(panel.merged(groups))
-        merged = replace(factor, codes=groups[factor.codes], origin=np.arange(groups.max() + 1))
-        factors = tuple(merged if other is factor else other for other in panel.factors)
-        base = panel.base and replace(panel.base, factors=factors)
-        return self.program.on(replace(panel, factors=factors, base=base))
+            panel = panel.merged(groups)
+        else:
+            merged = replace(factor, codes=groups[factor.codes], origin=np.arange(groups.max() + 1))
+            factors = tuple(merged if other is factor else other for other in panel.factors)
+            base = panel.base and replace(panel.base, factors=factors)
+            panel = replace(panel, factors=factors, base=base)
+        declared = self.program.on(panel).blocks
+        return Program(self.program.loss, sorted(declared, key=lambda b: b.name == self.on))
 
     def _by_level(self, fit: Estimate, groups: Array) -> Step:
-        values = {PARAMS: fit.params, **fit.blocks, self.on: fit.blocks[self.on][groups]}
+        found = {PARAMS: fit.params, **fit.blocks, self.on: fit.blocks[self.on][groups]}
+        values = {block.name: found[block.name] for block in self.program.blocks}
         values = identification.centred(self.program, values, open_levels=[self.on])
         ranks = fit.blocks[self.on].argsort(kind="stable").argsort()
         return Step(ranks[groups], replace(fit, params=values.pop(PARAMS), blocks=values))

@@ -31,7 +31,8 @@ class Absorber:
         if not self.blocks:
             return {}
         weighted = times_rows(self.blocks[0].panel.weights, columns)
-        return self.solve([block.sums(weighted) for block in self.blocks], _dots(weighted, columns))
+        sums = [block.sums(weighted) for block in self.blocks]
+        return self.solve(sums, np.vecdot(weighted, columns, axis=0))
 
     def solve(self, sums: Sequence[Array], squares: Array) -> dict[str, Array]:
         """``fit`` for a matrix X, from each block's Z'WX and the diagonal of X'WX."""
@@ -133,27 +134,22 @@ class _System:
         scale, enough = _reciprocal(self._mass), PRECISION**2 * squares
         solution, residual = np.zeros(right.shape), right.copy()
         direction = scale * residual
-        error = _dots(residual, direction)
+        error = np.vecdot(residual, direction, axis=0)
         for _ in range(20 * len(right) + 100):
             going = error > enough
             if not going.any():
                 return solution
             image = self.times(direction)
-            curvature = _dots(direction, image)
+            curvature = np.vecdot(direction, image, axis=0)
             # A direction that only rounding error tells from a flat one ends its column's search.
             going &= curvature > 1e-14 * (self._mass[:, 0] @ direction**2)
             step = going * error * _reciprocal(curvature)
             solution += step * direction
             residual -= step * image
             scaled = scale * residual
-            before, error = error, going * _dots(residual, scaled)
+            before, error = error, going * np.vecdot(residual, scaled, axis=0)
             direction = scaled + error * _reciprocal(before) * direction
         raise SolverError("The blocks of effects are too weakly connected to be told apart.")
-
-
-def _dots(one: Array, other: Array) -> Array:
-    """The product of each column with its counterpart."""
-    return np.einsum("ij,ij->j", one, other)
 
 
 def _sums(block: Block, columns: Any) -> Any:
