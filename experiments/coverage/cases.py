@@ -11,9 +11,9 @@ import pandas as pd
 
 import pqr_cvx as pq
 from pqr_cvx.experiments.study import Study
-from pqr_cvx.simulate.koenker import QUARTILES as WEIGHTED_QUARTILES
+from pqr_cvx.simulate.koenker import QUARTILES
 
-QUARTILES = list(WEIGHTED_QUARTILES["quantiles"])
+QUARTILE_TAUS = list(QUARTILES["quantiles"])
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def panel_qr(
 
 def koenker(formula: str, data: pd.DataFrame) -> pq.PanelQR:
     """The quartiles, with Koenker's weights."""
-    return pq.PanelQR(formula, data, "id", "t", **WEIGHTED_QUARTILES)
+    return pq.PanelQR(formula, data, "id", "t", **QUARTILES)
 
 
 def seed_of(data: pd.DataFrame) -> int:

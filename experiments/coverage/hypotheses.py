@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.coverage.cases import QUARTILES, Sampler, koenker, panel_qr, seed_of
+from pqr_cvx.experiments.coverage.cases import QUARTILE_TAUS, Sampler, koenker, panel_qr, seed_of
 from pqr_cvx.experiments.coverage.fragile import plain, treated
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.simulate import Design
@@ -72,8 +72,8 @@ def _deciles(data: pd.DataFrame, options: Options) -> Verdicts:
 
 
 def _few_treated(data: pd.DataFrame, options: Options) -> Verdicts:
-    fit = panel_qr("y ~ x + D", quantiles=QUARTILES)(data).bootstrap(progress=False, **options)
-    formula = pq.QuantReg("y ~ x + D", data, "id", quantiles=QUARTILES).fit().asymptotic()
+    fit = panel_qr("y ~ x + D", quantiles=QUARTILE_TAUS)(data).bootstrap(progress=False, **options)
+    formula = pq.QuantReg("y ~ x + D", data, "id", quantiles=QUARTILE_TAUS).fit().asymptotic()
     return {
         "Wald, D at three quantiles": _rejects(fit.wald_test, "D = 0"),
         "Wald, D and x at the median": _rejects(fit.wald_test, "D[0.5] = 0, x[0.5] = 1"),

@@ -3,7 +3,7 @@
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.coverage.cases import QUARTILES, Case, koenker, scored
+from pqr_cvx.experiments.coverage.cases import QUARTILE_TAUS, Case, koenker, scored
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.simulate import Design
 
@@ -14,7 +14,7 @@ FITS = {
     "Fixed effects": lambda d: koenker("y ~ x", d).fit(),
     "Jackknifed": lambda d: koenker("y ~ x", d).fit().jackknife(),
     "L1(0.5)": lambda d: koenker("y ~ x + z", d).fit(pq.L1(0.5)),
-    "Canay": lambda d: pq.Canay("y ~ x", d, "id", "t", quantiles=QUARTILES).fit(),
+    "Canay": lambda d: pq.Canay("y ~ x", d, "id", "t", quantiles=QUARTILE_TAUS).fit(),
 }
 CASES = [
     Case(

@@ -8,11 +8,11 @@ import pandas as pd
 import pqr_cvx as pq
 from pqr_cvx.experiments.figures import canvas, line
 from pqr_cvx.experiments.study import Study
-from pqr_cvx.experiments.wages.model import PREMIUM, QUARTILES, WITHIN_FORMULA
+from pqr_cvx.experiments.wages.model import PREMIUM, QUARTILE_TAUS, WITHIN_FORMULA
 
 
 def run(study: Study) -> None:
-    quantiles = QUARTILES if study.quick else (np.arange(1, 10) / 10).tolist()
+    quantiles = QUARTILE_TAUS if study.quick else (np.arange(1, 10) / 10).tolist()
     reps = study.replications(199, 20)
     fits = _fit_all(study, quantiles, reps)
     frame = pd.concat(

@@ -11,7 +11,7 @@ from pqr_cvx.experiments import figures
 from pqr_cvx.experiments.moments.designs import DynamicDesign, MomentsDesign
 from pqr_cvx.experiments.study import Study, failure_note, published
 
-QUANTILE, QUARTILES, PERIODS = 0.25, [0.25, 0.5, 0.75], (5, 10, 20)
+QUANTILE, QUARTILE_TAUS, PERIODS = 0.25, [0.25, 0.5, 0.75], (5, 10, 20)
 DIFFERENCES = {"level only": 0.0, "level and spread": 1.0}  # κ
 JACKKNIFED = ", jackknifed"
 
@@ -24,7 +24,7 @@ def _fit(model: Any, formula: str, data: pd.DataFrame, **options: Any) -> pq.Res
 
 
 def _penalized(data: pd.DataFrame) -> pq.Result:
-    return pq.PanelQR("y ~ x", data, "id", "t", quantiles=QUARTILES).fit(pq.L1(0.5))
+    return pq.PanelQR("y ~ x", data, "id", "t", quantiles=QUARTILE_TAUS).fit(pq.L1(0.5))
 
 
 def _jackknifed(fit: Fit, data: pd.DataFrame) -> pq.Result:
@@ -39,7 +39,7 @@ def _with_jackknife(fits: dict[str, Fit]) -> dict[str, Fit]:
 
 
 MOMENTS: dict[str, Fit] = {"Moments": partial(_fit, pq.LocationScale, "y ~ x", quantiles=QUANTILE)}
-SHARED = partial(_fit, pq.PanelQR, "y ~ x", quantiles=QUARTILES)
+SHARED = partial(_fit, pq.PanelQR, "y ~ x", quantiles=QUARTILE_TAUS)
 RIVALS: dict[str, Fit] = {
     "Shared effects": SHARED,
     "Shared, with means": partial(SHARED, correlated=True),

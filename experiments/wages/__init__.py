@@ -11,7 +11,7 @@ from pqr_cvx.experiments.wages.model import (
     FORMULA,
     LABELS,
     PENALTY,
-    QUARTILES,
+    QUARTILE_TAUS,
     TIME_INVARIANT,
     TIME_VARYING,
     quartile_model,
@@ -144,5 +144,5 @@ def _choices(study: Study, model: pq.PanelQR) -> pd.DataFrame:
         choice = model.select(pq.L1(), rule, lams=lams, seed=study.seed, n_jobs=study.n_jobs)
         union = choice.fit.params.loc["union"]
         rows.append([rule, choice.lam, 2 * choice.lam, choice.fit.zero_effects, *union])
-    union_columns = [f"Union, τ = {tau}" for tau in QUARTILES]
+    union_columns = [f"Union, τ = {tau}" for tau in QUARTILE_TAUS]
     return pd.DataFrame(rows, columns=["Rule", "λ", "Paper's λ", "Zero effects", *union_columns])

@@ -8,7 +8,7 @@ from scipy.stats import gaussian_kde
 import pqr_cvx as pq
 from pqr_cvx.experiments.figures import COLOURS, both_scales, canvas, line
 from pqr_cvx.experiments.study import Study, published
-from pqr_cvx.experiments.wages.model import PENALTY, PREMIUM, QUARTILES
+from pqr_cvx.experiments.wages.model import PENALTY, PREMIUM, QUARTILE_TAUS
 
 COLUMNS = ["q25", "q50", "q75"]
 REFERENCE = [f"reference_{column}" for column in COLUMNS]
@@ -26,7 +26,7 @@ def _with_reference(union: pd.DataFrame, key: str, grid: np.ndarray, name: str) 
 
 
 def _quartile_lines(ax: Axes, x: pd.Series, frame: pd.DataFrame) -> None:
-    for k, (column, tau) in enumerate(zip(COLUMNS, QUARTILES, strict=True)):
+    for k, (column, tau) in enumerate(zip(COLUMNS, QUARTILE_TAUS, strict=True)):
         ax.plot(x, frame[column], label=f"τ = {tau}", **line(k))
     ax.set(ylabel=PREMIUM, xlim=(x.min(), x.max()))
 
@@ -55,11 +55,11 @@ def premium_by_weight(study: Study, model: pq.PanelQR) -> pd.DataFrame:
     union = model.sweep_weights(PENALTY, weights, n_jobs=study.n_jobs).coef("union")
 
     figure, axes = canvas(1, 3, (8.4, 3.2), sharey=True)
-    for k, (ax, tau) in enumerate(zip(axes, QUARTILES, strict=True)):
+    for k, (ax, tau) in enumerate(zip(axes, QUARTILE_TAUS, strict=True)):
         ax.plot(weights[:, k], union[tau], color=COLOURS[k])
         ax.set(title=f"τ = {tau}", xlabel=f"Weight on τ = {tau}")
     axes[0].set_ylabel(PREMIUM)
-    own = {"quantile": np.repeat(QUARTILES, len(middle)), "weight": weights.T.ravel()}
+    own = {"quantile": np.repeat(QUARTILE_TAUS, len(middle)), "weight": weights.T.ravel()}
     study.save_figure("figure2", figure, pd.DataFrame(own | {"union": union.to_numpy().T.ravel()}))
 
     frame = _with_reference(union, "w_median", middle, "figure3")

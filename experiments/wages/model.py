@@ -32,7 +32,7 @@ TIME_VARYING = [term for term in LABELS if term not in ("Intercept", *TIME_INVAR
 FORMULA = "lwage ~ " + " + ".join([*list(LABELS)[1:], *CONTROLS])
 WITHIN_FORMULA = "lwage ~ " + " + ".join([*TIME_VARYING, *CONTROLS])
 
-QUARTILES = list(koenker.QUARTILES["quantiles"])
+QUARTILE_TAUS = list(koenker.QUARTILES["quantiles"])
 PENALTY = pq.L1(0.5)  # the paper's "λ = 1" is on rqpd's scale, twice that of its own equation
 PREMIUM = "Union premium (log hourly wage)"
 

@@ -12,7 +12,7 @@ from pqr_cvx.experiments.wages.model import (
     FORMULA,
     LABELS,
     PENALTY,
-    QUARTILES,
+    QUARTILE_TAUS,
     WITHIN_FORMULA,
     quartile_model,
 )
@@ -51,7 +51,7 @@ def table1(study: Study, data: pd.DataFrame, fit: pq.Result, reps: int) -> pd.Da
     latex = pq.Table(
         header=[
             ["", *["Reproduced"] * 3, *["Published"] * 3],
-            ["", *[f"τ = {tau}" for tau in QUARTILES] * 2],
+            ["", *[f"τ = {tau}" for tau in QUARTILE_TAUS] * 2],
         ],
         body=body,
         notes=[

@@ -16,8 +16,8 @@ from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference import clusters as clustering
 from pqr_cvx.inference.clusters import Cluster
+from pqr_cvx.inference.covariances import Draws, TwoWay
 from pqr_cvx.inference.schemes import Counts, Pairs, Scheme, Weights
-from pqr_cvx.inference.spreads import Draws, TwoWay
 from pqr_cvx.inference.suitability import scheme_for
 from pqr_cvx.inference.support import Support
 from pqr_cvx.inference.uncertainty import Uncertainty, rounding
@@ -76,7 +76,7 @@ def bootstrap(
     noise = rounding(panel, estimate.tolerance) if statistic.by_term else 1e-9 * np.abs(value)
     return Uncertainty(
         estimate=value,
-        spread=sets[0] if len(sets) == 1 else TwoWay(*sets),
+        covariance=sets[0] if len(sets) == 1 else TwoWay(*sets),
         support=Support(method.program(panel), ways),
         noise=noise,
         description=", ".join(filter(None, [_description(schemes, plan, failed), method.in_draws])),

@@ -8,8 +8,8 @@ from scipy import sparse, special
 from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import InferenceError
+from pqr_cvx.inference.covariances import Draws
 from pqr_cvx.inference.margins import Margins
-from pqr_cvx.inference.spreads import Draws
 from pqr_cvx.inference.uncertainty import Uncertainty, combined, entry_rows
 
 HEAVY_DF = 4  # up to here a squared t ratio has no variance, so no average with others tames it
@@ -61,13 +61,13 @@ def _tested(
     q = R.shape[0]
     if reason := next(filter(None, margins.reasons), ""):
         raise InferenceError(f"A tested quantity has no usable standard error, because {reason}.")
-    spread = margins.spread
-    if isinstance(spread, Draws) and spread.counts.min() < len(spread.values):
-        spread = Draws(spread.values[np.isfinite(spread.values).all(axis=1)])
-    references = _references(uncertainty, R, spread.counts.min()) if q > 1 else [(np.inf, 1.0)]
+    covariance = margins.covariance
+    if isinstance(covariance, Draws) and covariance.counts.min() < len(covariance.values):
+        covariance = Draws(covariance.values[np.isfinite(covariance.values).all(axis=1)])
+    references = _references(uncertainty, R, covariance.counts.min()) if q > 1 else [(np.inf, 1.0)]
     most = margins.df.min() if q == 1 or margins.df.min() <= HEAVY_DF else np.inf
 
-    squared = _squared_distance(margins.estimate - r, spread.among(np.arange(q)))
+    squared = _squared_distance(margins.estimate - r, covariance.among(np.arange(q)))
     df, shrink = max(
         ((float(min(df, most)), shrink) for df, shrink in references),
         key=lambda reference: special.fdtri(q, reference[0], 0.95) / reference[1],

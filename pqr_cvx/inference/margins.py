@@ -8,7 +8,7 @@ from scipy import special
 
 from pqr_cvx import arguments
 from pqr_cvx.arrays import Array
-from pqr_cvx.inference.spreads import Spread
+from pqr_cvx.inference.covariances import Covariance
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,13 +16,13 @@ class Margins:
     """Some quantities. One with a reason has no standard error, p-value or interval."""
 
     estimate: Array
-    spread: Spread
+    covariance: Covariance
     df: Array  # of each one's t distribution, or NaN
     reasons: Array  # a clause that follows "because", or ""
 
     @cached_property
     def std_errors(self) -> Array:
-        return np.where(self.reasons == "", np.sqrt(self.spread.variances), np.nan)
+        return np.where(self.reasons == "", np.sqrt(self.covariance.variances), np.nan)
 
     @property
     def ratios(self) -> Array:
@@ -33,7 +33,7 @@ class Margins:
         return 2 * special.stdtr(self.df, -np.abs(self.ratios))
 
     def cov(self) -> Array:
-        cov = self.spread.among(np.arange(len(self.estimate)))
+        cov = self.covariance.among(np.arange(len(self.estimate)))
         given = self.reasons == ""
         return np.where(np.outer(given, given), cov, np.nan)
 
@@ -48,7 +48,7 @@ class Margins:
             for run in np.arange(len(tails)).reshape(-1, band):
                 at = run[self.reasons[run] == ""]
                 if len(at) > 1:
-                    joint = _joint_tail(self.spread.among(at), level, normal[: len(at)])
+                    joint = _joint_tail(self.covariance.among(at), level, normal[: len(at)])
                     tails[at] = np.minimum(tails[at], joint)
         width = -special.stdtrit(self.df, tails) * self.std_errors
         return self.estimate - width, self.estimate + width
@@ -68,7 +68,7 @@ class Margins:
     def _percentiles(self, tails: Array) -> tuple[Array, Array]:
         """The draws' quantiles, stretched about their median as the t law is beyond the normal."""
         given, limits = np.flatnonzero(self.reasons == ""), np.full((2, len(tails)), np.nan)
-        ordered, B = np.sort(self.spread.draws[:, given], axis=0), self.spread.counts[given]
+        ordered, B = np.sort(self.covariance.draws[:, given], axis=0), self.covariance.counts[given]
         # The k-th of B draws marks the quantile k / (B + 1), and none lies further out.
         tail = np.maximum(tails[given], 1 / (B + 1))
         place = np.array([np.full(len(B), 0.5), tail, 1 - tail]) * (B + 1) - 1

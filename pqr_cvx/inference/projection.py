@@ -74,7 +74,9 @@ class Projection:
         if self._swept:
             swept = (solved @ self._swept.columns.T).T
         else:
-            swept = self.absorber.residuals((solved @ self.panel.design.T).T)
+            swept = (solved @ self.panel.design.T).T
+            if self.absorber.blocks:
+                swept -= self.absorber.fitted(self.absorber.fit(swept))
         for k in level.nonzero()[0]:
             swept[:, k] += level[k] / self.weights.sum()
         return swept

@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, times_rows
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference import clusters as clustering
 from pqr_cvx.inference import densities
 from pqr_cvx.inference.clusters import Clusters
+from pqr_cvx.inference.covariances import Covariance, Sandwich, TwoWay
 from pqr_cvx.inference.projection import Projection, picking
-from pqr_cvx.inference.spreads import Sandwich, Spread, TwoWay
 from pqr_cvx.inference.support import Support
 from pqr_cvx.inference.uncertainty import Classical, Uncertainty, rounding
 from pqr_cvx.model.program import Program
@@ -68,20 +68,20 @@ def clustered(
     """J from each cluster's summed influence."""
     panel, (p, K) = program.panel, estimate.params.shape
 
-    def by(clusters: Clusters) -> Spread:
+    def by(clusters: Clusters) -> Covariance:
         sums = partial(_sums, influence, clusters)
         return Sandwich(sums, np.full((K, K), factor), p, len(panel.y))
 
-    spread = by(ways[0])
+    covariance = by(ways[0])
     if len(ways) == 2:
-        spread = TwoWay(spread, by(ways[1]), by(ways[0].crossed(ways[1])))
+        covariance = TwoWay(covariance, by(ways[1]), by(ways[0].crossed(ways[1])))
     label, named = "", kind
     if kind == "cluster":
         label = " and ".join(clusters.label for clusters in ways)
         named = " and ".join(f"{c.count:,} clusters of {c.name}" for c in ways)
     noise, support = rounding(panel, estimate.tolerance), Support(program, ways)
     return Uncertainty(
-        estimate.reported, spread, support, noise, f"asymptotic, {named}", clusters=label
+        estimate.reported, covariance, support, noise, f"asymptotic, {named}", clusters=label
     )
 
 
@@ -94,17 +94,19 @@ def modelled(
 ) -> Uncertainty:
     """J from a model of independent rows, whose scores have the covariance ``across`` quantiles."""
     panel, (p, K) = program.panel, estimate.params.shape
-    spread = Sandwich(scores, across, p, len(panel.y))
+    covariance = Sandwich(scores, across, p, len(panel.y))
     if not program.free and isinstance(panel.design, np.ndarray):
-        root = np.asarray(np.linalg.qr(panel.design * scores.scores[:, :1], mode="r"))
-        spread = Sandwich(partial(_condensed, root, scores.breads), across, p, p)
+        weighted = times_rows(scores.scores[:, 0], panel.design)
+        sizes, axes = np.linalg.eigh(weighted.T @ weighted)
+        root = (axes * np.sqrt(np.maximum(sizes, 0))).T
+        covariance = Sandwich(partial(_condensed, root, scores.breads), across, p, p)
     support = None if kind == "iid" else Support(program, (clustering.rows(panel),))
     df = np.full(p, float(residual_df(program)))
     if kind == "nid":
         df = np.minimum(df, densities.local_df(panel, program.loss.quantiles))
     noise, classical = rounding(panel, estimate.tolerance), Classical(df, len(panel.y) * K)
     return Uncertainty(
-        estimate.reported, spread, support, noise, f"asymptotic, {kind}", classical=classical
+        estimate.reported, covariance, support, noise, f"asymptotic, {kind}", classical=classical
     )
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from scipy import special
 
 from pqr_cvx import arrays
-from pqr_cvx.arrays import Array, dense
+from pqr_cvx.arrays import Array, dense, times_rows
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
@@ -31,7 +31,7 @@ from pqr_cvx.model.absorbing import Absorber
 
 MOST_TERMS = 300
 CAP = np.array([0.9])  # sizes are capped at this quantile, so that no outlier decides
-LEVEL = 0.01  # of the check in a summary, over all the terms together
+SIGNIFICANCE = 0.01  # of the check in a summary, over all the terms together
 MATERIAL = 0.02  # the least ``variation`` that it reports
 
 
@@ -45,7 +45,7 @@ class SpreadMoments(NamedTuple):
 
     def suspects(self) -> list[str]:
         """The terms whose means the spread follows, both clearly and by enough to matter."""
-        critical = -special.ndtri(LEVEL / 2 / max(len(self.terms), 1))
+        critical = -special.ndtri(SIGNIFICANCE / 2 / max(len(self.terms), 1))
         clear = np.abs(self.on_means.sum(axis=0)) > critical * np.linalg.norm(self.on_means, axis=0)
         return self.terms[clear & (np.abs(self.variation) > MATERIAL)].tolist()
 
@@ -150,7 +150,7 @@ def _capped(size: Array, weights: Array, zero: float) -> Array:
 
 
 def _regression(targets: Array, controls: Array, weights: Array) -> Array:
-    weighted = controls.T * weights
+    weighted = times_rows(weights, controls).T
     return np.linalg.lstsq(weighted @ controls, weighted @ targets, rcond=1e-12)[0]
 
 

@@ -25,7 +25,7 @@ from pqr_cvx.model.program import Program
 LONE_SHARE = 2 / 3 - 1e-9
 
 
-class Count(NamedTuple):
+class ClusterCount(NamedTuple):
     """For each quantity: G*, and the kind of cluster of which one alone identifies it, or ""."""
 
     effective: Array
@@ -44,7 +44,7 @@ class Support:
         return min(clusters.independent.count for clusters in self.clusterings)
 
     @cached_property
-    def terms(self) -> Count:
+    def terms(self) -> ClusterCount:
         panel = self.program.panel
         p = len(panel.terms)
         parts = [self._count(self._rows(picking(at, p))) for at in chunks(p, len(panel.y))]
@@ -56,13 +56,13 @@ class Support:
             for clusters in (c.independent for c in self.clusterings):
                 homes = np.ravel((clusters.sums(used) != 0).sum(axis=0))
                 lone[partly[homes == 1]] = clusters.unit
-        return Count(effective, lone)
+        return ClusterCount(effective, lone)
 
-    def overall(self) -> Count:
+    def overall(self) -> ClusterCount:
         """For a statistic to which every row contributes alike."""
         return self._count(self.program.panel.weights[:, None])
 
-    def contrast(self, weights: Array) -> Count:
+    def contrast(self, weights: Array) -> ClusterCount:
         """For one combination of coefficients, with ``weights`` by term and quantile."""
         return self._count(self._rows(weights[:, weights.any(axis=0)]), together=True)
 
@@ -90,21 +90,22 @@ class Support:
             least = min(least, q * (q + 1) / float(squares + traces @ traces))
         return least, q
 
-    def _count(self, rows: Array, together: bool = False) -> Count:
+    def _count(self, rows: Array, together: bool = False) -> ClusterCount:
         width = 1 if together else rows.shape[1]
         effective, lone = np.full(width, np.inf), np.full(width, "", object)
         for clusters in (c.independent for c in self.clusterings):
-            gamma = clusters.sums(rows**2) + self._common(clusters, rows) ** 2
+            gamma = clusters.sums(rows**2)
+            gamma += self._common(clusters, rows) ** 2
             gamma = gamma.sum(axis=1, keepdims=True) if together else gamma
-            shares = gamma / np.maximum(gamma.sum(axis=0), 1e-300)
-            effective = np.minimum(effective, 1 / np.maximum((shares**2).sum(axis=0), 1e-300))
-            lone[shares.max(axis=0) >= LONE_SHARE] = clusters.unit
-        return Count(effective, lone)
+            gamma /= np.maximum(gamma.sum(axis=0), 1e-300)  # each cluster's share
+            effective = np.minimum(effective, 1 / np.maximum(sums_of_squares(gamma), 1e-300))
+            lone[gamma.max(axis=0) >= LONE_SHARE] = clusters.unit
+        return ClusterCount(effective, lone)
 
     def _common(self, clusters: Clusters, rows: Array) -> Array:
         """Σ a_j, which multiplies the part of the errors that a cluster's rows share."""
         if clusters in self._with_own_effects:
-            return np.zeros((clusters.count, rows.shape[1]))
+            return np.zeros_like(rows, shape=(clusters.count, rows.shape[1]))
         return clusters.sums(rows)
 
     @cached_property

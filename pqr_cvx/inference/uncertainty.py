@@ -20,9 +20,9 @@ from scipy import sparse
 from pqr_cvx.arrays import Array, largest_by_column, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.inference.clusters import Clusters
+from pqr_cvx.inference.covariances import Covariance
 from pqr_cvx.inference.margins import Margins
-from pqr_cvx.inference.spreads import Spread
-from pqr_cvx.inference.support import Count, Support
+from pqr_cvx.inference.support import ClusterCount, Support
 
 UNIDENTIFIED = "the data do not identify it"
 NO_FORMULA = "no formula covers it, though the bootstrap does"
@@ -60,7 +60,7 @@ class Uncertainty:
     """
 
     estimate: Array  # terms by quantiles
-    spread: Spread
+    covariance: Covariance
     support: Support | None  # None where the errors are taken to have one law
     noise: Array  # the rounding error in the estimate, by term as a column
     description: str
@@ -78,13 +78,13 @@ class Uncertainty:
         K, (effective, lone) = self.estimate.shape[1], self._each_term
         if self.classical:
             effective = self.classical.by_term + 1
-        each = Count(effective.repeat(K), lone.repeat(K))
-        return self._margins(self.estimate.ravel(), self.spread, each, self._noise)
+        each = ClusterCount(effective.repeat(K), lone.repeat(K))
+        return self._margins(self.estimate.ravel(), self.covariance, each, self._noise)
 
     def contrasts(self, R: sparse.csr_array) -> Margins:
         """R b. R has a column for each flattened coefficient, and stores no zeros."""
         value = R @ self.estimate.ravel()
-        return self._margins(value, self.spread.linear(R), self._count(R), self._noise_in(R))
+        return self._margins(value, self.covariance.linear(R), self._count(R), self._noise_in(R))
 
     def function(self, function: Callable[[Array], Any]) -> Margins:
         """Any smooth function from coefficients, terms by quantiles, to one number or several.
@@ -97,10 +97,10 @@ class Uncertainty:
                 return np.array(function(b.reshape(self.estimate.shape).copy()), float).ravel()
 
         b = self.estimate.ravel()
-        steps = np.fmax(1e-4 * np.sqrt(self.spread.variances), self._noise)
+        steps = np.fmax(1e-4 * np.sqrt(self.covariance.variances), self._noise)
         J = _jacobian(flat, b, steps)
-        spread = self.spread.through(flat, J)
-        return self._margins(flat(b), spread, self._count(J), self._noise_in(J))
+        covariance = self.covariance.through(flat, J)
+        return self._margins(flat(b), covariance, self._count(J), self._noise_in(J))
 
     @property
     def ways(self) -> tuple[Clusters, ...]:
@@ -116,17 +116,17 @@ class Uncertainty:
         return np.bincount(entry_rows(R), np.abs(R.data) * self._noise[R.indices], R.shape[0])
 
     @property
-    def _each_term(self) -> Count:
+    def _each_term(self) -> ClusterCount:
         if self.support and self.by_term:
             return self.support.terms
         return self._overall(len(self.estimate))
 
-    def _overall(self, size: int) -> Count:
+    def _overall(self, size: int) -> ClusterCount:
         if self.support is None:
-            return Count(np.full(size, np.inf), np.full(size, "", object))
-        return Count(*(part.repeat(size) for part in self.support.overall()))
+            return ClusterCount(np.full(size, np.inf), np.full(size, "", object))
+        return ClusterCount(*(part.repeat(size) for part in self.support.overall()))
 
-    def _count(self, R: sparse.csr_array) -> Count:
+    def _count(self, R: sparse.csr_array) -> ClusterCount:
         """A combination cannot be better founded than a term in it that one cluster identifies."""
         p, K = self.estimate.shape
         effective, lone = np.empty(R.shape[0]), np.empty(R.shape[0], object)
@@ -144,18 +144,20 @@ class Uncertainty:
             effective[i], lone[i] = count.effective[at], count.lone[at]
             if self.classical:
                 effective[i] = self.classical.by_term[terms].min(initial=np.inf) + 1
-        return Count(effective, lone)
+        return ClusterCount(effective, lone)
 
-    def _margins(self, value: Array, spread: Spread, count: Count, noise: Array) -> Margins:
+    def _margins(
+        self, value: Array, covariance: Covariance, count: ClusterCount, noise: Array
+    ) -> Margins:
         reasons = np.full(len(value), "", object)  # of several, the last is the one to give
-        reasons[np.isnan(spread.variances)] = NO_FORMULA
-        reasons[spread.stuck(noise)] = STUCK
-        reasons[spread.counts < 2] = FEW_DRAWS
+        reasons[np.isnan(covariance.variances)] = NO_FORMULA
+        reasons[covariance.stuck(noise)] = STUCK
+        reasons[covariance.counts < 2] = FEW_DRAWS
         lone = count.lone != ""
         reasons[lone] = [LONE.format(name) for name in count.lone[lone]]
         reasons[~np.isfinite(value)] = UNIDENTIFIED
-        df = combined(count.effective, spread.counts)
-        return Margins(value, spread, np.where(reasons == "", df, np.nan), reasons)
+        df = combined(count.effective, covariance.counts)
+        return Margins(value, covariance, np.where(reasons == "", df, np.nan), reasons)
 
 
 def entry_rows(R: sparse.csr_array) -> Array:

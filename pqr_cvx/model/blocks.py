@@ -70,7 +70,8 @@ class Block:
 
     def sums(self, rows: Array) -> Array:
         """The design's transpose, times values by row."""
-        return self.panel.sums(rows) if self.name == EFFECTS else self.design.sums(rows)
+        in_runs = self.name == EFFECTS and rows.flags.f_contiguous
+        return self.panel.sums(rows) if in_runs else self.design.sums(rows)
 
     def totals(self, rows: Array) -> Array:
         """Each level's sum of a vector by row, which the x of g[x] does not multiply."""
@@ -104,7 +105,9 @@ class Block:
         if self.name == PARAMS:
             whole = len(panel.rows) * 2 > len(panel.source.positions)
             X = panel.source.X
-            return (X @ values)[panel.rows] if whole else X[panel.rows] @ values
+            if whole:  # stored by column, on which sums with a vector are several times quicker
+                return (values.T @ X.T).take(panel.rows, axis=-1).T
+            return X[panel.rows] @ values
         return self.design @ values.reshape(self.size, -1)
 
 

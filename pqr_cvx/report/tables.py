@@ -4,31 +4,22 @@ import csv
 import html
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pqr_cvx import arguments
 from pqr_cvx.report import markup
+from pqr_cvx.report.numbers import STAR_NOTE, number
 
-STAR_LEVELS = (0.1, 0.05, 0.01)
-STAR_NOTE = "* p < 0.1, ** p < 0.05, *** p < 0.01."
 SMALL_PRINT = r"\footnotesize\raggedright"
 LEAST_NOTE_EMS = 13.0  # a LaTeX note in a narrower box would be a column of single words
 
 Row = Sequence[str | None]  # None extends the cell to its left
 Cell = tuple[str, int, int]  # its text, its first column, and how many it spans
-
-
-class Entry(NamedTuple):
-    """One coefficient. Without inference, the last two are NaN."""
-
-    estimate: float
-    std_error: float
-    p_value: float
 
 
 def _cells(row: Row) -> list[Cell]:
@@ -57,15 +48,6 @@ def _unmerged(row: Row) -> list[str]:
     if _is_heading(row):
         return [text or "" for text in row]
     return [text for text, _, width in _cells(row) for _ in range(width)]
-
-
-def number(value: float, digits: int = 4) -> str:
-    """Fixed decimals, or scientific notation where those would hide the value."""
-    if math.isnan(value):
-        return "NaN"
-    if value == 0 or 10.0**-digits <= abs(value) < 1e9:
-        return f"{value + 0.0:.{digits}f}"
-    return f"{value:.2e}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -281,27 +263,3 @@ def _latex_row(row: Row, column: str) -> str:
         else:
             cells.append(rf"\multicolumn{{{width}}}{{{column}}}{{{escaped}}}")
     return " & ".join(cells) + r" \\"
-
-
-def coefficient_rows(
-    columns: Sequence[Mapping[str, Entry]], terms: Mapping[str, str], digits: int, stars: bool
-) -> list[list[str]]:
-    """Estimates over their standard errors. Each column holds its entries by term."""
-    arguments.count("digits", digits, 0)
-    rows = []
-    for term, label in terms.items():
-        cells = (_printed(column.get(term), digits, stars) for column in columns)
-        estimates, errors = zip(*cells, strict=True)
-        rows.append([label, *estimates])
-        if any(errors):
-            rows.append(["", *errors])
-    return rows
-
-
-def _printed(entry: Entry | None, digits: int, stars: bool) -> tuple[str, str]:
-    """An estimate with its stars, and its standard error."""
-    if entry is None:
-        return "", ""
-    passed = [level for level in STAR_LEVELS if stars and entry.p_value < level]
-    below = "" if math.isnan(entry.std_error) else f"({number(entry.std_error, digits)})"
-    return number(entry.estimate, digits) + "*" * len(passed), below

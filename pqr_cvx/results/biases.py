@@ -2,7 +2,6 @@
 
 from pqr_cvx.arguments import listing
 from pqr_cvx.errors import InferenceError
-from pqr_cvx.inference import shared_effects
 from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.results.point import PointEstimates
 
@@ -14,7 +13,7 @@ def unequal_spreads(fit: PointEstimates, only_if_found: bool = False) -> list[st
     if not (fit.method.shares_effects and fit._predicts):
         return []
     try:
-        moments = shared_effects.moments(fit.panel, fit.estimate, fit.sample.lagged_outcome)
+        moments = fit._spread_moments
     except InferenceError as reason:
         return [] if only_if_found else [f"{PREMISE} That was not checked. {reason}"]
     if suspects := moments.suspects():

@@ -37,8 +37,8 @@ def on_terms(fit: UncertainEstimates, shown: Mapping[str, str] | None = None) ->
         each = reason if len(names) == 1 else re.sub(r"\bit\b", "each", reason, count=1)
         lines.append(f"No standard error or p-value for {listing(names)}, because {each}.")
 
-    reps, complete = fit.uncertainty.reps, margins.spread.counts.max()
-    counts = np.where(given, margins.spread.counts.reshape(shape)[at], np.inf).min(axis=1)
+    reps, complete = fit.uncertainty.reps, margins.covariance.counts.max()
+    counts = np.where(given, margins.covariance.counts.reshape(shape)[at], np.inf).min(axis=1)
     if (lost := counts < complete).any():
         names = [
             f"{t} ({n:.0f} of {reps})" for t, n in zip(labels[lost], counts[lost], strict=True)
@@ -58,7 +58,7 @@ def on_terms(fit: UncertainEstimates, shown: Mapping[str, str] | None = None) ->
 def on_model(fit: UncertainEstimates, shown: Mapping[str, str] | None = None) -> list[str]:
     """Sentences on what the errors of these terms, by default all, leave out."""
     panel, lines = fit.panel, []
-    ways = fit._spread.ways
+    ways = fit._inference.ways
     timed = np.array(panel.terms)[clusters.only_over_time(panel)]
     if shown is not None:
         timed = timed[[term in shown for term in timed]]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.losses import MEAN
-from pqr_cvx.report.tables import Entry
+from pqr_cvx.report.numbers import Entry
 from pqr_cvx.results.indexes import index
 from pqr_cvx.results.uncertain import UncertainEstimates
 

@@ -47,7 +47,7 @@ def linear(
     runs = set(Counter(columns["term"]).values())
     if method == "uniform" and len(runs) > 1:
         raise DataError('method="uniform" needs every combination at the same quantiles.')
-    margins = fit._spread.contrasts(R)
+    margins = fit._inference.contrasts(R)
     low, high = margins.interval(level, method, band=runs.pop())
     # The draws lack the constants, so their limits are moved afterwards.
     columns |= replace(margins, estimate=columns["estimate"]).columns(level)
@@ -91,9 +91,9 @@ def nonlinear(
             return np.full(len(estimate), np.nan)
         return np.where(np.isfinite(found), found, np.nan)
 
-    margins = fit._spread.function(where_defined)
-    draws = fit._spread.spread.counts.max()
-    fewest = margins.spread.counts[margins.reasons == ""].min(initial=draws)
+    margins = fit._inference.function(where_defined)
+    draws = fit._inference.covariance.counts.max()
+    fewest = margins.covariance.counts[margins.reasons == ""].min(initial=draws)
     if fewest < draws:
         warnings.warn(
             f"The function has no value in {draws - fewest:.0f} of {draws:.0f} draws. They are "

@@ -7,7 +7,7 @@ from pqr_cvx import arguments
 from pqr_cvx.errors import DataError
 from pqr_cvx.report import plots, tables
 from pqr_cvx.results import regression_table, side_by_side
-from pqr_cvx.results.labels import Terms
+from pqr_cvx.results.labels import TermsShown
 from pqr_cvx.results.result import Result
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def _named(fits: Any) -> dict[str, Result]:
 
 def table(
     fits: Fits | Mapping[Any, Fits],
-    terms: Terms = None,
+    terms: TermsShown = None,
     *,
     digits: int = 4,
     stars: bool = True,
@@ -81,7 +81,7 @@ def plot(
 
 def plot_coefficients(
     fits: Fits,
-    terms: Terms = None,
+    terms: TermsShown = None,
     *,
     quantiles: Any = None,
     level: float = 0.95,

@@ -12,10 +12,10 @@ from pqr_cvx.data.contrasts import Contrasts
 from pqr_cvx.errors import DataError
 from pqr_cvx.results.point import PointEstimates
 
-Terms = str | Sequence[str] | Mapping[str, str] | None
+TermsShown = str | Sequence[str] | Mapping[str, str] | None
 
 
-def chosen(asked: Terms, fits: Iterable[PointEstimates]) -> dict[str, str]:
+def chosen(asked: TermsShown, fits: Iterable[PointEstimates]) -> dict[str, str]:
     """Each coefficient to show, and its label. The dummies of a relabelled term add their level."""
     fits = list(fits)
     known = dict.fromkeys(term for fit in fits for term in fit.panel.terms)

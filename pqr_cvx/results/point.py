@@ -13,6 +13,7 @@ from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
+from pqr_cvx.inference import shared_effects
 from pqr_cvx.model import identification
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, named
 from pqr_cvx.model.losses import Loss
@@ -189,7 +190,7 @@ class PointEstimates:
             return np.full(len(loss.labels), np.nan)
         null = loss.best_constant(panel.y, panel.weights)
         left = panel.weights @ loss.pointwise(self.estimate.residuals(panel))
-        total = panel.weights @ loss.pointwise(panel.y[:, None] - null)
+        total = panel.weights @ loss.pointwise((panel.y - null[:, None]).T)
         floor = panel.weights.sum() * loss.least()
         return 1 - (left - floor) / np.where(total > floor, total - floor, np.nan)
 
@@ -202,8 +203,13 @@ class PointEstimates:
     @property
     def crossing_share(self) -> float:
         """The share of rows in which a higher quantile's fit lies below a lower one's."""
-        fitted = self.estimate.fitted(self.panel)[:, self.loss.quantiles.argsort()]
-        return float((np.diff(fitted) < -self.estimate.tolerance).any(axis=1).mean())
+        fitted = self.estimate.fitted(self.panel).T[self.loss.quantiles.argsort()]
+        return float((fitted[1:] < fitted[:-1] - self.estimate.tolerance).any(axis=0).mean())
+
+    @cached_property
+    def _spread_moments(self) -> shared_effects.SpreadMoments:
+        """Every summary and table of a fit with shared effects looks at them."""
+        return shared_effects.moments(self.panel, self.estimate, self.sample.lagged_outcome)
 
     @property
     def rests_on_penalty(self) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pqr_cvx.arguments import listing
 from pqr_cvx.inference.jackknife import Jackknife, too_short
-from pqr_cvx.report import tables
+from pqr_cvx.report import numbers, tables
 from pqr_cvx.report.tables import Row
 from pqr_cvx.results import biases, caveats, labels
 from pqr_cvx.results.result import Result
@@ -28,7 +28,7 @@ LAST_ROWS = [*ON_THE_METHOD, "Observations", "Individuals", R2]
 
 
 def build(
-    panels: Mapping[str, FitsByName], terms: labels.Terms, digits: int, stars: bool
+    panels: Mapping[str, FitsByName], terms: labels.TermsShown, digits: int, stars: bool
 ) -> tables.Table:
     """The panels one above another. A single one without a title is an ordinary table."""
     fits = {
@@ -59,7 +59,9 @@ def build(
         }
         own = {term for fit in panel.values() for term in fit.panel.terms}
         rows = {term: label for term, label in shown.items() if term in own}
-        body += tables.coefficient_rows([entries.get(key, {}) for key in keys], rows, digits, stars)
+        body += numbers.coefficient_rows(
+            [entries.get(key, {}) for key in keys], rows, digits, stars
+        )
         facts_here = [label for label in order if label not in common]
         body += [
             [label, *described[title][label]]
@@ -182,7 +184,7 @@ def _notes(fits: Mapping[str, Result], shown: Mapping[str, str], stars: bool) ->
     sharing = [fit for fit in fits.values() if "Shared" in "".join(_effects(fit, shown).values())]
     if sharing:
         notes.append(sharing[0].loss.worded("Shared effects are the same at every quantile."))
-    return [*notes, tables.STAR_NOTE] if stars and any_errors else notes
+    return [*notes, numbers.STAR_NOTE] if stars and any_errors else notes
 
 
 def _remarks(fit: Result, shown: Mapping[str, str]) -> list[str]:

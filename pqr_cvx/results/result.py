@@ -9,10 +9,10 @@ import pandas as pd
 
 from pqr_cvx import arguments
 from pqr_cvx.model.losses import MEAN
-from pqr_cvx.report import plots, tables
+from pqr_cvx.report import numbers, plots, tables
 from pqr_cvx.results import caveats, combinations, side_by_side, summary
 from pqr_cvx.results.column import Column, stacked
-from pqr_cvx.results.labels import Terms
+from pqr_cvx.results.labels import TermsShown
 from pqr_cvx.results.tested import TestedEstimates
 
 if TYPE_CHECKING:
@@ -69,7 +69,12 @@ class Result(TestedEstimates):
         on_errors = ["For standard errors, call .bootstrap() on this result."]
         if self.uncertainty:
             stated = f"Standard errors in parentheses: {self.uncertainty.description}."
-            on_errors = [stated, *caveats.on_terms(self), *caveats.on_model(self), tables.STAR_NOTE]
+            on_errors = [
+                stated,
+                *caveats.on_terms(self),
+                *caveats.on_model(self),
+                numbers.STAR_NOTE,
+            ]
         return summary.table(self, self.to_list(), on_errors, digits)
 
     def __repr__(self) -> str:
@@ -96,7 +101,7 @@ class Result(TestedEstimates):
 
     def plot_coefficients(
         self,
-        terms: Terms = None,
+        terms: TermsShown = None,
         *,
         quantiles: Any = None,
         level: float = 0.95,

@@ -32,7 +32,7 @@ def intervals_for(fits: Mapping[str, UncertainEstimates], asked: Interval) -> di
 
 def plot(
     fits: Mapping[str, UncertainEstimates],
-    terms: labels.Terms,
+    terms: labels.TermsShown,
     quantiles: Any,
     interval: Interval,
     ax: "Axes | None",
@@ -114,6 +114,6 @@ def _measured(
     R = restrictions.matrix(rows, fit.estimate.params.size)
     low = high = np.full(len(terms), np.nan)
     if terms and fit._wants_errors(*interval):
-        low, high = fit._spread.contrasts(R).interval(*interval, band=len(terms))
+        low, high = fit._inference.contrasts(R).interval(*interval, band=len(terms))
     estimate = R @ fit.estimate.reported.ravel()
     return pd.DataFrame({"estimate": estimate, "conf_low": low, "conf_high": high})

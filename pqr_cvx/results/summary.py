@@ -6,7 +6,7 @@ from pqr_cvx.arguments import listing
 from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.model import identification
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
-from pqr_cvx.report import tables
+from pqr_cvx.report import numbers, tables
 from pqr_cvx.results import biases
 from pqr_cvx.results.column import Column
 from pqr_cvx.results.point import PointEstimates
@@ -24,10 +24,10 @@ def table(
         shown = (fit.estimate.reported != 0).any(axis=1)
         hidden = [f"The {fit.zero_slopes:,} slopes that are zero are not shown."]
     terms = {term: term for term, show in zip(fit.panel.terms, shown, strict=True) if show}
-    r2 = [tables.number(round(value, digits) + 0.0, digits) for value in fit._pseudo_r2.tolist()]
+    r2 = [numbers.number(round(value, digits) + 0.0, digits) for value in fit._pseudo_r2.tolist()]
     return tables.Table(
         header=[["", *(column.name for column in columns)]],
-        body=tables.coefficient_rows([c.entries for c in columns], terms, digits, stars=True),
+        body=numbers.coefficient_rows([c.entries for c in columns], terms, digits, stars=True),
         footer=[[fit.loss.fit_name, *r2]] if fit._predicts else [],
         notes=[*hidden, *notes(fit), *on_errors],
         title=fit.loss.worded(fit.method.name),

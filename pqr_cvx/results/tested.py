@@ -50,7 +50,7 @@ class TestedEstimates(UncertainEstimates):
         """
         labels = self.loss.labels
         R, r = restrictions.parse(hypothesis, self.panel.terms, labels, self._tested_quantiles())
-        return wald(hypothesis, self._spread, R, r)
+        return wald(hypothesis, self._inference, R, r)
 
     def _test_zero(
         self,
@@ -77,7 +77,7 @@ class TestedEstimates(UncertainEstimates):
             raise InferenceError("Comparing slopes across quantiles needs two or more quantiles.")
         name = self.loss.worded("Equal slopes across quantiles")
         steps = [{one: -1.0, other: 1.0} for one, other in pairwise(self._tested_quantiles())]
-        return self._test_zero(name, self._spread, self._slopes(terms), steps, terms is not None)
+        return self._test_zero(name, self._inference, self._slopes(terms), steps, terms is not None)
 
     def test_shrinkage_bias(
         self,

@@ -76,7 +76,7 @@ class UncertainEstimates(PointEstimates):
         return replace(self, method=method, estimate=method(self.panel), uncertainty=None)
 
     @property
-    def _spread(self) -> Uncertainty:
+    def _inference(self) -> Uncertainty:
         if self.uncertainty is None:
             raise InferenceError(
                 "This result has no standard errors yet. Use fit = fit.bootstrap() or "
@@ -90,7 +90,7 @@ class UncertainEstimates(PointEstimates):
 
     @property
     def _margins(self) -> Margins:
-        return self._spread.coefficients
+        return self._inference.coefficients
 
     @property
     def _pairs(self) -> pd.MultiIndex:
@@ -120,12 +120,12 @@ class UncertainEstimates(PointEstimates):
     @property
     def draws(self) -> pd.DataFrame:
         """The bootstrap's coefficients: one row per draw, and a column per term and quantile."""
-        return pd.DataFrame(self._spread.spread.draws, columns=self._pairs, copy=True)
+        return pd.DataFrame(self._inference.covariance.draws, columns=self._pairs, copy=True)
 
     @property
     def failed_draws(self) -> int:
         """How many bootstrap draws no solver could certify. They are left out, not redrawn."""
-        return self._spread.failed
+        return self._inference.failed
 
     def cov_params(self) -> pd.DataFrame:
         """The joint covariance over terms and quantiles."""

@@ -20,7 +20,7 @@ LAWS = {
 }
 
 
-class Generator(Protocol):
+class DataGenerator(Protocol):
     def draw(self, seed: Seed = 0) -> pd.DataFrame: ...
 
     def truth(self, quantile: float) -> dict[str, float]: ...

@@ -17,7 +17,7 @@ from pqr_cvx.errors import DataError, PqrWarning
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.simulate import koenker, resume
 from pqr_cvx.simulate.checkpoint import Batch, Checkpoint
-from pqr_cvx.simulate.designs import Generator
+from pqr_cvx.simulate.designs import DataGenerator
 from pqr_cvx.simulate.fingerprint import fingerprint
 from pqr_cvx.simulate.resume import Work
 from pqr_cvx.simulate.scoring import Outcome, Outcomes, scored
@@ -29,7 +29,7 @@ BATCH = 20  # replications; part of the checkpoint format
 
 
 def run(
-    designs: Generator | Mapping[str, Generator],
+    designs: DataGenerator | Mapping[str, DataGenerator],
     estimators: Mapping[str, Function | Penalty],
     reps: int = 400,
     *,
@@ -77,7 +77,7 @@ def run(
     return simulation
 
 
-def _designs(designs: Any) -> dict[str, Generator]:
+def _designs(designs: Any) -> dict[str, DataGenerator]:
     named = arguments.by_name(designs) if isinstance(designs, Mapping) else {"design": designs}
     if not named or not all(hasattr(d, "draw") and hasattr(d, "truth") for d in named.values()):
         raise DataError("designs must be a Design, or a dict of them by name.")
@@ -104,7 +104,7 @@ def _estimators(estimators: Any) -> dict[str, Function]:
 class _Study:
     """All that a worker needs."""
 
-    designs: list[Generator]
+    designs: list[DataGenerator]
     estimators: dict[str, Function]
     seed: int
 
@@ -129,7 +129,7 @@ class _Study:
         ]
 
 
-def _attempt(estimator: Function, data: pd.DataFrame, design: Generator) -> Outcome:
+def _attempt(estimator: Function, data: pd.DataFrame, design: DataGenerator) -> Outcome:
     try:
         with parallel.interruptible(), warnings.catch_warnings():
             # A study scores how often that happens, in place of a warning for each replication.

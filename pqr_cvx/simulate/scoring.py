@@ -10,7 +10,7 @@ from pqr_cvx.arrays import Array, distinct_ranks
 from pqr_cvx.errors import DataError
 from pqr_cvx.results.result import Result
 from pqr_cvx.results.sequences import Choice
-from pqr_cvx.simulate.designs import Generator
+from pqr_cvx.simulate.designs import DataGenerator
 
 NAN = float("nan")
 
@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
 Outcomes = dict[tuple[int, str], Outcome]  # by replication and estimator
 
 
-def scored(returned: Any, design: Generator, columns: list[str]) -> Outcome:
+def scored(returned: Any, design: DataGenerator, columns: list[str]) -> Outcome:
     """Score a fit, a choice, a dict of measures, or a pair. ``columns`` are the sample's."""
     fit, measures = _parts(returned)
     rows, scores, effects = [], {}, {}
@@ -91,7 +91,7 @@ def _number(name: Any, value: Any) -> float:
         ) from None
 
 
-def _coefficients(fit: Result, design: Generator) -> list[Row]:
+def _coefficients(fit: Result, design: DataGenerator) -> list[Row]:
     estimates, taus = fit.estimate.reported.ravel(), fit.loss.quantiles.tolist()
     values = np.full((len(estimates), 4), np.nan)
     values[:, 0] = estimates

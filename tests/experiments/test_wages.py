@@ -8,7 +8,7 @@ from pqr_cvx.experiments.study import Study, published
 from pqr_cvx.experiments.wages import figures as wage_figures
 from pqr_cvx.experiments.wages import model as wage_model
 
-QUARTILES = ["q25", "q50", "q75"]
+COLUMNS = ["q25", "q50", "q75"]
 ROUNDING = 5e-5
 
 
@@ -18,7 +18,7 @@ def folder(reproduce):
 
 
 def gaps(figure):
-    return np.abs(figure[QUARTILES].to_numpy() - figure.filter(like="reference").to_numpy())
+    return np.abs(figure[COLUMNS].to_numpy() - figure.filter(like="reference").to_numpy())
 
 
 def assert_is_table1(table):
@@ -73,7 +73,7 @@ def test_figure1_matches_at_all_fifty_points(wages, tmp_path):
     figure = wage_figures.premium_by_lambda(Study(tmp_path, n_jobs=1), model)
     assert len(figure) == 50
     assert (gaps(figure) < 2e-4).all()
-    assert figure[QUARTILES].iloc[-1].round(4).tolist() == [0.1481, 0.1422, 0.1631]
+    assert figure[COLUMNS].iloc[-1].round(4).tolist() == [0.1481, 0.1422, 0.1631]
 
 
 def test_figure2_puts_each_quartile_against_its_own_weight(folder):

@@ -63,10 +63,13 @@ def test_a_contrast_has_the_clusters_of_the_same_coefficient_in_another_coding()
 
 def test_a_function_of_the_coefficients_has_its_own_errors():
     fit = pq.PooledLS("y ~ x + D", treated(4), "id").fit()
-    for spread in (fit.asymptotic().uncertainty, fit.bootstrap(20, scheme="weights").uncertainty):
+    for uncertainty in (
+        fit.asymptotic().uncertainty,
+        fit.bootstrap(20, scheme="weights").uncertainty,
+    ):
         linear, function = (
-            spread.contrasts(csr_array([[0, 1, 2]])),
-            spread.function(lambda b: b[1] + 2 * b[2]),
+            uncertainty.contrasts(csr_array([[0, 1, 2]])),
+            uncertainty.function(lambda b: b[1] + 2 * b[2]),
         )
         assert_allclose([function.std_errors, function.df], [linear.std_errors, linear.df], 1e-5)
         assert linear.df < 5

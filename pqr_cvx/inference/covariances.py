@@ -15,7 +15,7 @@ from pqr_cvx.inference.projection import chunks
 Function = Callable[[Array], Array]
 
 
-class Spread(ABC):
+class Covariance(ABC):
     """The sampling covariance of a vector of estimates."""
 
     @property
@@ -27,14 +27,14 @@ class Spread(ABC):
     def among(self, at: Array) -> Array:
         """Its rows and columns at these positions."""
 
-    def linear(self, R: sparse.csr_array) -> "Spread":
-        """The spread of R b."""
+    def linear(self, R: sparse.csr_array) -> "Covariance":
+        """The covariance of R b."""
         at, columns = np.unique(R.indices, return_inverse=True)
         used = sparse.csr_array((R.data, columns, R.indptr), (R.shape[0], len(at)))
-        return Matrix(used @ (used @ self.among(at)).T)
+        return Explicit(used @ (used @ self.among(at)).T)
 
-    def through(self, function: Function, jacobian: sparse.csr_array) -> "Spread":
-        """The spread of a function of b: for a formula, by the delta method."""
+    def through(self, function: Function, jacobian: sparse.csr_array) -> "Covariance":
+        """The covariance of a function of b: for a formula, by the delta method."""
         return self.linear(jacobian)
 
     @property
@@ -56,7 +56,7 @@ class Spread(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Matrix(Spread):
+class Explicit(Covariance):
     cov: Array
 
     @property
@@ -68,7 +68,7 @@ class Matrix(Spread):
 
 
 @dataclass(frozen=True, eq=False)
-class Sandwich(Spread):
+class Sandwich(Covariance):
     """Cov(b_jk, b_il) = s_kl A_k[:, j]' A_l[:, i], for terms i and j at quantiles k and l."""
 
     columns: Callable[[int, Array], Array]  # from k and some terms, to those columns of A_k
@@ -93,7 +93,7 @@ class Sandwich(Spread):
 
 
 @dataclass(frozen=True, eq=False)
-class Draws(Spread):
+class Draws(Covariance):
     values: Array  # draws by estimates, with NaN where a draw cannot identify one
 
     @property
@@ -134,15 +134,15 @@ class Draws(Spread):
 
 
 @dataclass(frozen=True, eq=False)
-class TwoWay(Spread):
+class TwoWay(Covariance):
     """V₁ + V₂ - V₁₂ (Cameron, Gelbach and Miller 2011), held above each of V₁ and V₂."""
 
-    first: Spread
-    second: Spread
-    cells: Spread
+    first: Covariance
+    second: Covariance
+    cells: Covariance
 
     @property
-    def parts(self) -> tuple[Spread, Spread, Spread]:
+    def parts(self) -> tuple[Covariance, Covariance, Covariance]:
         return self.first, self.second, self.cells
 
     @cached_property
