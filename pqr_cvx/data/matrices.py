@@ -188,7 +188,7 @@ def means(X: Any, groups: Array, weights: Array) -> Any:
 def sums_of_squares(X: Any) -> Array:
     if sparse.issparse(X):
         return np.bincount(X.indices, X.data**2, X.shape[1])
-    return np.vecdot(X, X, axis=0)
+    return np.vecdot(X.T, X.T)
 
 
 def undefined(X: Any) -> Array:

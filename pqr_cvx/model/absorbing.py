@@ -32,7 +32,7 @@ class Absorber:
             return {}
         weighted = times_rows(self.blocks[0].panel.weights, columns)
         sums = [block.sums(weighted) for block in self.blocks]
-        return self.solve(sums, np.vecdot(weighted, columns, axis=0))
+        return self.solve(sums, np.vecdot(weighted.T, columns.T))
 
     def solve(self, sums: Sequence[Array], squares: Array) -> dict[str, Array]:
         """``fit`` for a matrix X, from each block's Z'WX and the diagonal of X'WX."""
@@ -134,20 +134,20 @@ class _System:
         scale, enough = _reciprocal(self._mass), PRECISION**2 * squares
         solution, residual = np.zeros(right.shape), right.copy()
         direction = scale * residual
-        error = np.vecdot(residual, direction, axis=0)
+        error = np.vecdot(residual.T, direction.T)
         for _ in range(20 * len(right) + 100):
             going = error > enough
             if not going.any():
                 return solution
             image = self.times(direction)
-            curvature = np.vecdot(direction, image, axis=0)
+            curvature = np.vecdot(direction.T, image.T)
             # A direction that only rounding error tells from a flat one ends its column's search.
             going &= curvature > 1e-14 * (self._mass[:, 0] @ direction**2)
             step = going * error * _reciprocal(curvature)
             solution += step * direction
             residual -= step * image
             scaled = scale * residual
-            before, error = error, going * np.vecdot(residual, scaled, axis=0)
+            before, error = error, going * np.vecdot(residual.T, scaled.T)
             direction = scaled + error * _reciprocal(before) * direction
         raise SolverError("The blocks of effects are too weakly connected to be told apart.")
 
