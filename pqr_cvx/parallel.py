@@ -13,10 +13,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
-from joblib import Parallel, delayed, effective_n_jobs
-from joblib.parallel import get_active_backend
 from threadpoolctl import ThreadpoolController
-from tqdm import tqdm
 
 from pqr_cvx.errors import DataError
 
@@ -64,17 +61,20 @@ def run(
 
     Threads suit the structured solver, which releases the interpreter, and start at once.
     """
+    import joblib  # these two are slow to load, and a single fit needs neither
+    from tqdm import tqdm
+
     if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
         raise DataError(f"n_jobs is a number of workers, or -1 for every core, not {n_jobs!r}.")
-    backend, configured = get_active_backend()
+    backend, configured = joblib.parallel.get_active_backend()
     if n_jobs is None:  # joblib forgets a configured n_jobs when threads are preferred
         n_jobs = configured
     job = _Job(outer=_current.get())
     calls = [partial(_perform, job, task, item) for item in items]
     with _blas().limit(limits=1):
-        if backend.supports_return_generator or effective_n_jobs(n_jobs) == 1:
-            pool = Parallel(n_jobs=n_jobs, prefer=prefer, return_as="generator")
-            done = pool(delayed(call)() for call in calls)
+        if backend.supports_return_generator or joblib.effective_n_jobs(n_jobs) == 1:
+            pool = joblib.Parallel(n_jobs=n_jobs, prefer=prefer, return_as="generator")
+            done = pool(joblib.delayed(call)() for call in calls)
         else:
             done = _in_rounds(calls, n_jobs)
         try:
@@ -93,6 +93,8 @@ def run(
 
 def _in_rounds(calls: list[Any], n_jobs: int | None) -> Generator[Any, None, None]:
     """For backends such as "multiprocessing", which neither stream results nor pickle lambdas."""
+    from joblib import Parallel, delayed, effective_n_jobs
+
     with Parallel(n_jobs=n_jobs) as pool:
         for some in batches(len(calls), ROUND * effective_n_jobs(n_jobs)):
             sent = (delayed(_call_pickled)(cloudpickle.dumps(calls[k])) for k in some)

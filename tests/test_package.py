@@ -41,7 +41,7 @@ def test_imports_run_one_way():
 def test_a_fit_loads_no_plotting_or_optional_package():
     code = (
         "import sys, pqr_cvx as pq; pq.QuantReg('foodexp ~ income', pq.datasets.engel()).fit();"
-        "print(*{'matplotlib', 'polars', 'distributed', 'maketables'} & set(sys.modules))"
+        "print(*{'matplotlib', 'polars', 'distributed', 'maketables', 'joblib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
 

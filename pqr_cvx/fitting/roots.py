@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from scipy import optimize
+import scipy  # which loads optimize on first use
 
 from pqr_cvx.arrays import Array
 
@@ -32,7 +32,7 @@ def root(function: Callable[[Array], Array], start: Array, reach: Array, precisi
         return 0.0 if abs(value) < precision[0] else value
 
     ends = _bracket(first_equation, start[0], reach[0])
-    return completed(optimize.brentq(first_equation, *ends, xtol=precision[0], maxiter=500))
+    return completed(scipy.optimize.brentq(first_equation, *ends, xtol=precision[0], maxiter=500))
 
 
 def _bracket(function: Callable[[float], float], start: float, reach: float) -> tuple[float, float]:

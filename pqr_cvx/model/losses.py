@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import cvxpy as cp
 import numpy as np
-from scipy import optimize
+import scipy  # which loads optimize on first use
 
 from pqr_cvx import arguments, arrays
 from pqr_cvx.arrays import MAD_TO_SD, Array, dense, median, typical_size
@@ -141,7 +141,8 @@ class Loss(ABC):
         def cost(shift: float, k: int) -> float:
             return float(row_weights @ self.pointwise((y - centre - unit * shift)[:, None])[:, k])
 
-        shifts = [optimize.minimize_scalar(cost, args=(k,)).x for k in range(len(self.quantiles))]
+        search = scipy.optimize.minimize_scalar
+        shifts = [search(cost, args=(k,)).x for k in range(len(self.quantiles))]
         return centre + unit * np.array(shifts)
 
     def best_shifts(self, residuals: Array) -> Array:

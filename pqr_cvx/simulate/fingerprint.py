@@ -12,7 +12,6 @@ from functools import cached_property
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import joblib
 import numpy as np
 import pandas as pd
 
@@ -56,6 +55,8 @@ def _parts(item: Any) -> Iterable[Any]:
         case staticmethod() | classmethod():
             return [item.__func__]
         case np.ndarray() | pd.DataFrame() | pd.Series() | pd.Index() if _holds_data(item):
+            import joblib  # it is slow to load
+
             return [joblib.hash(item)]
         case set() | frozenset():
             return sorted(item, key=repr)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import clarabel
-import highspy
 import numpy as np
 from scipy import sparse
 
@@ -99,6 +98,8 @@ def by_highs(terms: Terms, effort: int) -> Point:
 
     Later efforts use the simplex method. For a quadratic program they take turns at the two forms.
     """
+    import highspy  # it is slow to load, and seldom needed
+
     is_quadratic = bool(terms.P.nnz or terms.rows.kappa.any())
     form = forms.primal(terms) if is_quadratic and effort % 2 else forms.dual(terms)
     highs, model = highspy.Highs(), highspy.HighsModel()
