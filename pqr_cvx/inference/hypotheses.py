@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse, special
+from scipy.linalg import lapack
 
 from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array
@@ -50,8 +51,13 @@ def _require_independent(R: sparse.csr_array) -> None:
     is_used = np.bincount(R.indices) > 0
     used = np.zeros((R.shape[0], is_used.sum()))
     used[entry_rows(R), is_used.cumsum()[R.indices] - 1] = R.data
-    if not used.size or np.linalg.matrix_rank(used / np.abs(used).max(axis=0)) < len(used):
-        raise InferenceError("There is nothing to test, or the restrictions repeat one another.")
+    if used.size:
+        used /= np.abs(used).max(axis=0)
+        used /= np.maximum(np.abs(used).max(axis=1, keepdims=True), 1e-300)
+        *_, rank, _ = lapack.dpstrf(used @ used.T)
+        if rank == len(used):
+            return
+    raise InferenceError("There is nothing to test, or the restrictions repeat one another.")
 
 
 def _tested(
@@ -80,9 +86,11 @@ def _squared_distance(gap: Array, cov: Array) -> float:
     """gap' cov⁻¹ gap, by way of the correlations, which do not depend on the units."""
     sd = np.sqrt(cov.diagonal())
     if (sd > 0).all():
-        sizes, axes = np.linalg.eigh(cov / sd / sd[:, None])
-        if sizes[0] > 1e-12 * sizes[-1]:
-            return float(((gap / sd) @ axes) ** 2 @ (1 / sizes))
+        correlations = cov / sd / sd[:, None]
+        root, failed = lapack.dpotrf(correlations)
+        inverse_condition, _ = lapack.dpocon(root, np.abs(correlations).sum(axis=0).max())
+        if not failed and inverse_condition > 1e-12:
+            return float(gap / sd @ lapack.dpotrs(root, gap / sd)[0])
     raise InferenceError("The restrictions' covariance is singular. Test fewer terms.")
 
 

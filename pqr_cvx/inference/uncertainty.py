@@ -86,10 +86,11 @@ class Uncertainty:
         value = R @ self.estimate.ravel()
         return self._margins(value, self.covariance.linear(R), self._count(R), self._noise_in(R))
 
-    def function(self, function: Callable[[Array], Any]) -> Margins:
+    def function(self, function: Callable[[Array], Any], by_quantile: bool = False) -> Margins:
         """Any smooth function from coefficients, terms by quantiles, to one number or several.
 
-        It is applied to every draw, or after a formula goes through the delta method.
+        It is applied to every draw, or after a formula goes through the delta method. If it
+        works ``by_quantile``, each of its results has the quantiles side by side.
         """
 
         def flat(b: Array) -> Array:
@@ -98,7 +99,7 @@ class Uncertainty:
 
         b = self.estimate.ravel()
         steps = np.fmax(1e-4 * np.sqrt(self.covariance.variances), self._noise)
-        J = _jacobian(flat, b, steps)
+        J = _jacobian(flat, b, steps, self.estimate.shape[1] if by_quantile else 1)
         covariance = self.covariance.through(flat, J)
         return self._margins(flat(b), covariance, self._count(J), self._noise_in(J))
 
@@ -165,11 +166,20 @@ def entry_rows(R: sparse.csr_array) -> Array:
     return np.arange(R.shape[0]).repeat(R.indptr[1:] - R.indptr[:-1])
 
 
-def _jacobian(function: Callable[[Array], Array], b: Array, steps: Array) -> sparse.csr_array:
-    """By central differences. A coefficient that is NaN, or that is not used, gets zeros."""
-    columns = []
-    for j, step in enumerate(steps):
-        move = step * (np.arange(len(b)) == j)
-        slope = (function(b + move) - function(b - move)) / (2 * step)
-        columns.append(np.where(np.isfinite(slope), slope, 0))
-    return sparse.csr_array(np.column_stack(columns))
+def _jacobian(
+    function: Callable[[Array], Array], b: Array, steps: Array, K: int
+) -> sparse.csr_array:
+    """By central differences. A coefficient that is NaN, or that is not used, gets zeros.
+
+    Of each K coefficients in a row, the k-th bears only on the k-th of each K results. So K can
+    move at once.
+    """
+    changes = []
+    for run in range(len(b) // K):
+        move = steps * (np.arange(len(b)) // K == run)
+        changes.append(function(b + move) - function(b - move))
+    change = np.column_stack(changes)
+    results, runs = np.nonzero(np.isfinite(change) & (change != 0))
+    moved = runs * K + results % K
+    slopes = change[results, runs] / (2 * steps[moved])
+    return sparse.csr_array((slopes, (results, moved)), (len(change), len(b)))

@@ -91,7 +91,7 @@ def nonlinear(
             return np.full(len(estimate), np.nan)
         return np.where(np.isfinite(found), found, np.nan)
 
-    margins = fit._inference.function(where_defined)
+    margins = fit._inference.function(where_defined, by_quantile=not across)
     draws = fit._inference.covariance.counts.max()
     fewest = margins.covariance.counts[margins.reasons == ""].min(initial=draws)
     if fewest < draws:

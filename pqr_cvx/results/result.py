@@ -10,7 +10,7 @@ import pandas as pd
 from pqr_cvx import arguments
 from pqr_cvx.model.losses import MEAN
 from pqr_cvx.report import numbers, plots, tables
-from pqr_cvx.results import caveats, combinations, side_by_side, summary
+from pqr_cvx.results import caveats, combinations, restrictions, side_by_side, summary
 from pqr_cvx.results.column import Column, stacked
 from pqr_cvx.results.labels import TermsShown
 from pqr_cvx.results.tested import TestedEstimates
@@ -86,10 +86,11 @@ class Result(TestedEstimates):
     def _process(self, term: str, level: float, method: str) -> plots.Process:
         """One term's estimates across the quantiles, with their band if there is one."""
         j, estimates = arguments.position(term, self.panel.terms), self.estimate.reported
-        band = np.full((2, estimates.size), np.nan)
+        K = len(self.loss.labels)
+        low = high = np.full(K, np.nan)
         if self._wants_errors(level, method):
-            band[:] = self._margins.interval(level, method, len(self.loss.labels))
-        low, high = band.reshape(2, *estimates.shape)[:, j]
+            R = restrictions.matrix(({j * K + k: 1.0} for k in range(K)), estimates.size)
+            low, high = self._inference.contrasts(R).interval(level, method, band=K)
         taus = None if self.loss.estimand == MEAN else self.loss.quantiles
         return plots.Process(self.loss.estimand, taus, estimates[j], low, high)
 
