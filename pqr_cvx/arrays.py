@@ -72,6 +72,18 @@ def ranges(starts: Array, lengths: Array) -> Array:
     return (starts - ends + lengths).repeat(lengths) + np.arange(ends[-1] if len(ends) else 0)
 
 
+def lies_within(inner: Array, outer: Array) -> bool:
+    """Whether each of the inner levels lies within one outer level. Both are given by row."""
+    home = np.empty(inner.max() + 1, outer.dtype)
+    home[inner] = outer
+    return bool((home[inner] == outer).all())
+
+
+def rows_of(matrix: Any, rows: Array) -> Any:
+    """These rows of a matrix. A dense one stays column-major."""
+    return matrix.T.take(rows, axis=1).T if isinstance(matrix, np.ndarray) else matrix[rows]
+
+
 def columns_of(matrix: Any, positions: list[int]) -> Any:
     """These columns of a matrix, without a copy if they are its last ones."""
     first = matrix.shape[1] - len(positions)

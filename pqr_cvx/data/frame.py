@@ -1,6 +1,6 @@
 """Columns as users hold them become plain NumPy-backed ones."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import narwhals as nw
@@ -14,6 +14,7 @@ from pqr_cvx.data.labels import cleaned
 from pqr_cvx.errors import DataError
 
 DATES = ("datetime", "datetime64", "date", "period")
+DAY = pd.Timedelta(days=1)
 DECORATION = r"[\s,.%$€£'’()−]|^-|-$"  # what a spreadsheet puts in and around a number's digits
 COPY_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
 
@@ -101,42 +102,61 @@ def plain(values: pd.Series, categorical: bool = False) -> Any:
     if isinstance(dtype, pd.CategoricalDtype):
         return cleaned(values).array
     if categorical and dtype.kind == "M":
-        dated = pd.Categorical(values.astype(object))
+        dated = _categories(values)
         return dated.rename_categories(lambda date: str(date).removesuffix(" 00:00:00"))
     if categorical and isinstance(dtype, np.dtype) and dtype.kind in "iu":
         return pd.Categorical(values)
     if categorical:
         whole = dtype.kind in "fO" and _is_whole(values)
-        return pd.Categorical((values.astype("Int64") if whole else cleaned(values)).astype(object))
+        return _categories(values.astype("Int64") if whole else cleaned(values))
     if dtype.kind in "iufb":
         return values.to_numpy(float) if isinstance(dtype, np.dtype) else _floats(values)
     if dtype.kind == "c":
         raise DataError(f"{values.name} holds complex numbers.")
     kind = contents(values)
     if kind in DATES:
-        dates = values.dt.to_timestamp() if kind == "period" else values
-        since = pd.to_datetime(dates.astype(object), utc=True) - pd.Timestamp(0, tz="UTC")
-        return _floats(since / pd.Timedelta(days=1))
+        return _by_level(values, _days)
     if kind in ("timedelta", "timedelta64"):
-        return _floats(pd.to_timedelta(values.astype(object)) / pd.Timedelta(days=1))
+        return _by_level(values, lambda spans: _floats(pd.to_timedelta(spans) / DAY))
     if kind in ("mixed", "unknown-array"):
         cleaned(values)  # refuses lists
-    codes, levels = pd.factorize(values.astype(object))
-    is_text = np.array([isinstance(level, str) for level in levels], bool)
-    if not is_text.any():
+    codes, levels = pd.factorize(values)
+    levels = levels.astype(object)
+    if not any(isinstance(level, str) for level in levels):
         return _floats(values)
+    _refuse_numbers_as_text(values.name, levels, np.bincount(codes[codes >= 0]))
+    return _categories(cleaned(values))
+
+
+def _by_level(values: pd.Series, convert: Callable[[pd.Series], Any]) -> Any:
+    """``convert(values)`` as Python objects, at the cost of converting only the distinct ones."""
+    codes, levels = pd.factorize(values)
+    return pd.api.extensions.take(convert(pd.Series(levels).astype(object)), codes, allow_fill=True)
+
+
+def _categories(values: pd.Series) -> pd.Categorical:
+    return _by_level(values, pd.Categorical)
+
+
+def _days(dates: pd.Series) -> Array:
+    """Days since 1970. A period counts from its start."""
+    if contents(dates) == "period":
+        dates = pd.Series(pd.PeriodIndex(dates).to_timestamp())
+    return _floats((pd.to_datetime(dates, utc=True) - pd.Timestamp(0, tz="UTC")) / DAY)
+
+
+def _refuse_numbers_as_text(name: Hashable, levels: pd.Index, rows: Array) -> None:
+    """Refuse text that is mostly numbers. Each of its distinct values has so many ``rows``."""
     bare = pd.Series(levels.astype(str), dtype=object).str.replace(DECORATION, "", regex=True)
     numeric = pd.to_numeric(bare, errors="coerce").notna().to_numpy()
     blank = bare.str.lower().isin(["", "na", "n/a", "#n/a", "nan", "null"]).to_numpy()
-    rows = np.bincount(codes[codes >= 0], minlength=len(levels))
     if rows[numeric].sum() > rows[~numeric & ~blank].sum():
+        is_text = np.array([isinstance(level, str) for level in levels])
         odd = is_text & pd.to_numeric(pd.Series(levels), errors="coerce").isna().to_numpy()
         raise DataError(
-            f"{values.name} holds numbers as text, such as "
-            f"{levels[odd if odd.any() else is_text][0]!r}. Convert it with pandas.to_numeric, "
-            f"or write C({values.name}) if its values are categories."
+            f"{name} holds numbers as text, such as {levels[odd if odd.any() else is_text][0]!r}. "
+            f"Convert it with pandas.to_numeric, or write C({name}) if its values are categories."
         )
-    return pd.Categorical(cleaned(values).astype(object))
 
 
 def contents(values: pd.Series) -> str:

@@ -46,11 +46,12 @@ class Timeline:
         who = self.who.labels.get_indexer(asking.who.labels)[asking.who.codes[asking.order]]
         period = distinct.get_indexer(asking.ticks - back)[asking.when.codes[asking.order]]
         wanted = np.where((who >= 0) & (period >= 0), who * len(distinct) + period, -1)
-        first, end = (np.searchsorted(self.keys, wanted, side) for side in ("left", "right"))
-        if (several := end - first > 1).any():
+        keys = np.append(self.keys, [-2, -2])  # so that a search may run off the end
+        first = self.keys.searchsorted(wanted)
+        if (several := keys[first + 1] == wanted).any():
             raise self.repeated(first[several][0])
-        found = np.full(len(asking.when.codes), -1)
-        found[asking.order[end > first]] = self.order[first[end > first]]
+        found, there = np.full(len(asking.when.codes), -1), keys[first] == wanted
+        found[asking.order[there]] = self.order[first[there]]
         return found
 
     def repeated(self, at: int) -> DataError:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pqr_cvx.arrays import Array, Indicators, dense, ranges
+from pqr_cvx.arrays import Array, Indicators, dense, ranges, rows_of
 from pqr_cvx.data import frame as columns
 from pqr_cvx.data import scaling
 from pqr_cvx.data.formula import INTERCEPT
@@ -69,7 +69,7 @@ class Panel:
     @property
     def X(self) -> Array:
         """The design in the user's units."""
-        return dense(self.source.X[self.rows])
+        return dense(rows_of(self.source.X, self.rows))
 
     @property
     def period(self) -> Array:
@@ -214,11 +214,10 @@ class Panel:
         return self._with(at, np.add.reduceat(sizes, first), self.origin[order[first]])
 
     def _with(self, at: Array, sizes: Array, origin: Array) -> "Panel":
-        by_column = isinstance(self.design, np.ndarray)
         return Panel(
             source=self.source,
             y=self.y[at],
-            design=self.design.T.take(at, axis=1).T if by_column else self.design[at],
+            design=rows_of(self.design, at),
             weights=self.weights[at],
             sizes=sizes,
             rows=self.rows[at],

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx.arguments import listing
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, lies_within
 from pqr_cvx.data import noise, rows
 from pqr_cvx.data.encoding import Encoder
 from pqr_cvx.data.evaluation import Values, gather
@@ -60,9 +60,7 @@ class Reading:
     def factor(self, bar: Bar, who: Array) -> tuple[Factor, Encoder | None]:
         """A term after the bar, and the encoder of its slope."""
         codes, labels = cells([self.key(name) for name in bar.groups])
-        owner = np.empty(len(labels), who.dtype)
-        owner[codes] = who
-        nested = bool((owner[codes] == who).all())
+        nested = lies_within(codes, who)
         factor = Factor(bar.name, labels, codes, origin=np.arange(len(labels)), nested=nested)
         if not bar.slope:
             return factor, None

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pqr_cvx.arrays import Array, renumbered, typical_size
+from pqr_cvx.arrays import Array, lies_within, renumbered, typical_size
 from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.midpoints import midpoints
@@ -76,7 +76,7 @@ class Grouping:
     def _effects_follow(self) -> bool:
         """Whether each individual lies in one level, so that its effect goes with that value."""
         panel, codes = self.program.panel, self.block.design.codes
-        return self.on != EFFECTS and bool((codes == codes[panel.starts[panel.entity]]).all())
+        return self.on != EFFECTS and lies_within(panel.entity, codes)
 
     @cached_property
     def free(self) -> Estimate:

@@ -49,10 +49,9 @@ def identified(
         return sample, ()
     if not drop:
         _refuse(sample, program, each, remedy)
-        stated = ~np.isin(common.dependent, sample.averaged)
-        _refuse(sample, program, common.where(stated), remedy)
+        _refuse(sample, program, common.besides(sample.averaged), remedy)
         return sample, tuple(common.dependent.tolist())
-    _refuse(sample, program, each.where(np.isin(each.dependent, sample.averaged)), remedy)
+    _refuse(sample, program, each.of(sample.averaged), remedy)
     dropped, centred = set(each.dependent.tolist()), set(common.dependent.tolist())
     if EFFECTS in program.penalized:
         fixed = set(_time_invariant(program).tolist()) - {*sample.averaged, *dropped}
@@ -78,10 +77,10 @@ def _bases(panel: Panel, common: Relations) -> dict[str, list[str]]:
 
     Left as they are, those dummies would each carry that sum's differences across quantiles.
     """
-    bases = {}
-    for j, relation in zip(common.dependent, common.null.T, strict=True):
+    bases, spare = {}, common.of(panel.source.spare)
+    for j, relation in zip(spare.dependent, spare.null.T, strict=True):
         others = np.setdiff1d(np.flatnonzero(relation), j)
-        if j in panel.source.spare and len(others) and np.allclose(relation[others], 1):
+        if len(others) and np.allclose(relation[others], 1):
             bases[panel.terms[j]] = [panel.terms[k] for k in others]
     return bases
 
@@ -104,7 +103,7 @@ def _refuse(sample: Sample, program: Program, found: Relations, remedy: str) -> 
             f"The design has {len(terms):,} columns and only {len(panel.y):,} complete rows. "
             'Penalize the slopes, as with L1(1, on="slopes").'
         )
-    collinear = found.where(np.isin(found.dependent, rank.relations(panel, []).dependent))
+    collinear = found.of(rank.relations(panel, []).dependent)
     if len(collinear.dependent):
         raise DataError(
             f"{listing(terms[collinear.dependent])}: constant, or collinear with other columns "

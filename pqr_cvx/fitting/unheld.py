@@ -27,10 +27,7 @@ def unheld_terms(program: Program) -> Array:
     if all(type(part) in (L1, L2) for part in program.active):  # a subclass may not be a norm
         return none
     panel, blocks = program.panel, program.effect_blocks
-    resting = rank.relations(panel, blocks)
-    resting = resting.where(
-        ~np.isin(resting.dependent, rank.relations(panel, program.free).dependent)
-    )
+    resting = rank.relations(panel, blocks).besides(rank.relations(panel, program.free).dependent)
     if not 0 < len(resting.dependent) <= WIDE:
         return none
 

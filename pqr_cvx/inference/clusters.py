@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx import arguments
-from pqr_cvx.arrays import Array, Indicators, ranges
+from pqr_cvx.arrays import Array, Indicators, lies_within, ranges
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError
 
@@ -71,9 +71,7 @@ class Clusters:
 
     def contain(self, levels: Array) -> bool:
         """Whether each of these levels, given by row, lies within one cluster."""
-        home = np.empty(levels.max() + 1, self.codes.dtype)
-        home[levels] = self.codes
-        return self.block == 1 and bool((home[levels] == self.codes).all())
+        return self.block == 1 and lies_within(levels, self.codes)
 
     def crossed(self, other: "Clusters") -> "Clusters":
         """The cells that two clusterings share."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pqr_cvx.arrays import Array, dense, times_rows
+from pqr_cvx.arrays import Array, dense, lies_within, times_rows
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import SolverError
 from pqr_cvx.model.blocks import Block
@@ -108,6 +108,11 @@ class _System:
         ):
             table = _crossed(one, other)
             self._among += [(rows, table, columns), (columns, table.T, rows)]
+        # The preconditioner decides which of equal fits is found, unless S is itself diagonal.
+        self._diagonal = self._mass
+        if len(others) == 1 and lies_within(first.design.codes, others[0].design.codes):
+            exact = self.times(np.ones(self._mass.shape))
+            self._diagonal = np.where(exact > 1e-9 * self._mass, exact, self._mass)
 
     def split(self, values: Array) -> list[Array]:
         """The other blocks' values, block by block."""
@@ -131,7 +136,7 @@ class _System:
 
     def solve(self, right: Array, squares: Array) -> Array:
         """Conjugate gradients on S θ = right, for columns with these sums of squares."""
-        scale, enough = _reciprocal(self._mass), PRECISION**2 * squares
+        scale, enough = _reciprocal(self._diagonal), PRECISION**2 * squares
         solution, residual = np.zeros(right.shape), right.copy()
         direction = scale * residual
         error = np.vecdot(residual.T, direction.T)

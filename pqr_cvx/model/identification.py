@@ -50,9 +50,9 @@ def flat(program: Program) -> Flat:
         return Flat(whole, whole)
     own = by_quantile(program)
     if len(own) == len(program.free):
-        return Flat(whole, whole.where(np.zeros(0, int)))
+        return Flat(whole, whole.of([]))
     each = _unopposed(program, rank.relations(panel, own, among))
-    return Flat(each, whole.where(~np.isin(whole.dependent, each.dependent)))
+    return Flat(each, whole.besides(each.dependent))
 
 
 def _unweighted(program: Program) -> Array:
@@ -88,7 +88,7 @@ def _arbitrary(program: Program, accepted: Collection[int]) -> Array:
     each, common = flat(program)
     if not len(common.dependent):
         return each.null
-    return np.hstack([each.null, common.null[:, ~np.isin(common.dependent, list(accepted))]])
+    return np.hstack([each.null, common.besides(accepted).null])
 
 
 def unidentified(program: Program, accepted: Collection[int] = ()) -> Array:

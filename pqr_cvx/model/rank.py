@@ -1,6 +1,6 @@
 """The columns of a design that the others, and some blocks of effects, explain exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 from scipy import linalg
 from scipy.sparse.linalg import LinearOperator, cg
 
-from pqr_cvx.arrays import Array, triangular_factor, typical_size
+from pqr_cvx.arrays import Array, columns_of, median, triangular_factor, typical_size
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.model.absorbing import Absorber, SweptDesign
@@ -29,6 +29,15 @@ class Relations(NamedTuple):
 
     def where(self, chosen: Array) -> "Relations":
         return Relations(self.dependent[chosen], self.null[:, chosen], self.exact[chosen])
+
+    def of(self, terms: Iterable[int]) -> "Relations":
+        """Those that are solved for one of these terms."""
+        wanted = set(terms)
+        return self.where(np.array([j in wanted for j in self.dependent], bool))
+
+    def besides(self, terms: Iterable[int]) -> "Relations":
+        """Those that are solved for any other term."""
+        return self.of(set(self.dependent).difference(terms))
 
     @property
     def involved(self) -> Array:
@@ -100,22 +109,26 @@ def _balanced(panel: Panel, order: list[int]) -> tuple[Array, Array, Array, Arra
     Dependence does not turn on the rows' weights, so the user's are set aside. One miscoded row
     would make its columns look alike, so rows far from the rest are weighted down.
     """
-    X, used = panel.X[:, order], panel.weights > 0
-    middle = np.median(X[used], axis=0) if panel.source.intercept else np.zeros(len(order))
-    spread = [typical_size(column[used]) for column in (X - middle).T]
-    weights = used / np.maximum(np.abs((X - middle) / spread).max(axis=1) / FAR, 1) ** 2
+    X, used = columns_of(panel.X, order), panel.weights > 0
+    rows: Any = slice(None) if used.all() else used
+    middle, has_intercept = np.zeros(len(order)), panel.source.intercept and order[0] == 0
+    if panel.source.intercept:
+        middle[has_intercept:] = [median(column[rows]) for column in X.T[has_intercept:]]
+    Z, farthest = X - middle, np.full(len(X), float(FAR))
+    for column in Z.T:
+        np.maximum(farthest, np.abs(column) / typical_size(column[rows]), out=farthest)
+    weights = used / farthest**2
     weights /= weights.sum()
-    if panel.source.intercept and order[0] == 0:
-        middle[0] = 0
-    Z = X - middle
     size = np.sqrt(weights @ Z**2)
     size[size <= 1e-14 * np.abs(middle)] = np.inf  # a constant column leaves only rounding error
     T = np.diag(np.where(np.isfinite(size), 1 / size, 1.0))
-    if panel.source.intercept and order[0] == 0:
+    if has_intercept:
         T[0] -= middle * T.diagonal()
     noise = np.zeros(len(order)) if panel.source.noise is None else panel.source.noise[order]
-    shrunk = np.sqrt(weights @ X**2 / np.maximum((X**2).mean(axis=0), 1e-300))
-    return weights, Z / size, T, noise * shrunk
+    if noise.any():
+        noise = noise * np.sqrt(weights @ X**2 / np.maximum((X**2).mean(axis=0), 1e-300))
+    Z /= size
+    return weights, Z, T, noise
 
 
 def _by_qr(panel: Panel, blocks: Sequence[Block], order: list[int]) -> Relations:
