@@ -49,6 +49,7 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.filterwarnings("error:The choice is at the edge")
 @pytest.mark.parametrize("page", [page for page in PAGES if script(page)])
 def test_examples_run_with_their_own_imports(page):
     assert run(page)["pq"] is pq

@@ -22,8 +22,7 @@ class TestResult:
 
     >>> model = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5, 0.75])
     >>> model.fit().asymptotic().test_equal_slopes()
-    Null hypothesis: Equal slopes across quantiles
-    F(2, 703) = 15.557, p = 2.45e-07: rejected at 5%
+    The null "Equal slopes across quantiles" is rejected at 5%: F(2, 703) = 15.557, p = 2.45e-07
     """
 
     __test__ = False  # not a test case, whatever pytest makes of the name
@@ -36,7 +35,7 @@ class TestResult:
     def __repr__(self) -> str:
         f = f"F({self.df[0]}, {round(self.df[1], 1):.10g}) = {self.statistic:.3f}"
         verdict = "rejected" if self.pvalue < 0.05 else "not rejected"
-        return f"Null hypothesis: {self.hypothesis}\n{f}, p = {self.pvalue:.3g}: {verdict} at 5%"
+        return f'The null "{self.hypothesis}" is {verdict} at 5%: {f}, p = {self.pvalue:.3g}'
 
 
 def wald(

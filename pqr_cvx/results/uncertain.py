@@ -147,7 +147,7 @@ class UncertainEstimates(PointEstimates):
     def _tidy_columns(self, level: float = 0.95, method: str = "normal") -> dict[str, Any]:
         terms, labels = self._terms, self.loss.labels
         columns: dict[str, Any] = {
-            "term": terms.array.repeat(len(labels)),
+            "term": terms.array.take(np.arange(len(terms)).repeat(len(labels))),
             "quantile": np.array(labels * len(terms)),
             "estimate": self.estimate.reported.ravel(),
         }

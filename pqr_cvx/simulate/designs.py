@@ -36,7 +36,7 @@ def frame(y: Array, **columns: Any) -> pd.DataFrame:
     """A panel with ``id`` and ``t``, from arrays that broadcast to y's individuals by periods."""
     n, T = y.shape
     arrays = {"id": np.arange(n)[:, None], "t": np.arange(T), "y": y, **columns}
-    flat = {name: np.broadcast_to(values, (n, T)).flatten() for name, values in arrays.items()}
+    flat = {name: np.full((n, T), values).ravel() for name, values in arrays.items()}
     return pd.DataFrame(flat, copy=False)
 
 

@@ -99,5 +99,5 @@ def test_figures_and_report_are_written(folder):
         assert r"\begin{tabular}" in (folder / f"table{k}.tex").read_text(encoding="utf-8")
     report = (folder / "report.md").read_text(encoding="utf-8")
     assert "Figure 4 is 1.6629" in report
-    assert report.count("Null hypothesis: No shrinkage bias") == 2
+    assert report.count('The null "No shrinkage bias" is') == 2
     assert all(f"| {rule} |" in report for rule in ("lamarche", "cv", "bic"))

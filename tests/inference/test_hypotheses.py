@@ -130,6 +130,5 @@ def test_shrinkage_bias_is_found_when_effects_correlate_with_x(rho, rejects):
 
 def test_a_test_prints_its_hypothesis_as_the_null_and_gives_the_verdict(panel):
     fit = pq.PooledLS("y ~ x", panel).fit().asymptotic()
-    assert repr(fit.wald_test("x = 9")).startswith("Null hypothesis: x = 9\n")
-    assert repr(fit.wald_test("x = 9")).endswith(": rejected at 5%")
-    assert repr(fit.wald_test(f"x = {fit.params.iloc[1, 0]}")).endswith(": not rejected at 5%")
+    assert repr(fit.wald_test("x = 9")).startswith('The null "x = 9" is rejected at 5%: F(1, ')
+    assert "is not rejected at 5%" in repr(fit.wald_test(f"x = {fit.params.iloc[1, 0]}"))
