@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 from scipy.sparse import csr_array
 
 import pqr_cvx as pq
+from pqr_cvx.inference.covariances import Draws
+from pqr_cvx.inference.margins import Margins
 
 
 def treated(count, n=30, seed=0):
@@ -122,3 +124,11 @@ def test_arrests_are_mostly_zero_so_their_lower_quartile_has_no_stars():
     assert (fit.params == 0).to_numpy().all()
     assert fit.pvalues.isna().to_numpy().all()
     assert "ties" in str(fit.summary())
+
+
+def test_percentile_limits_are_the_quantiles_of_the_draws_that_have_a_value():
+    draws = np.random.default_rng(0).normal(size=(60, 3))
+    draws[::3, 1], draws[9:, 2] = np.nan, np.nan
+    margins = Margins(np.zeros(3), Draws(draws), np.full(3, np.inf), np.full(3, "", object))
+    expected = np.nanquantile(draws, [0.1, 0.9], axis=0, method="weibull")
+    np.testing.assert_allclose(margins.interval(0.8, "percentile"), expected)

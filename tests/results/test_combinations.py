@@ -101,3 +101,10 @@ def test_a_function_is_applied_to_every_draw(fit):
         fit.nlcom(lambda b: math.log(b.loc["x", 0.3] - floor), across_quantiles=True)
     with pytest.raises(pq.DataError, match="no coefficient 'xx'"):
         fit.nlcom(lambda b: b["xx"])
+
+
+def test_the_delta_method_on_sums_is_lincom_at_every_quantile(panel):
+    fit = pq.QuantReg("y ~ x + z", panel, quantiles=[0.25, 0.5, 0.75]).fit().asymptotic("kernel")
+    delta = fit.nlcom(lambda b: {"a": b["x"] + 2 * b["z"], "b": b["Intercept"] - b["x"]})
+    exact = fit.lincom({"a": "x + 2*z", "b": "Intercept - x"})
+    assert delta.std_error.tolist() == pytest.approx(exact.std_error.tolist(), rel=1e-6)
