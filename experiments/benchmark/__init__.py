@@ -9,12 +9,12 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from pqr_cvx.experiments.benchmark import by_hand, calls, peers, processes, quantreg, structure
-from pqr_cvx.experiments.benchmark.clock import Row
+from pqr_cvx.experiments.benchmark.clock import Timing
 from pqr_cvx.experiments.study import Study
 
 
 def run(study: Study) -> None:
-    sections: dict[str, Iterator[Row]] = {
+    sections: dict[str, Iterator[Timing]] = {
         # First, since a new process inherits this one's peak memory.
         "processes": processes.rows(study.quick),
         "quantreg": quantreg.rows(study.quick),

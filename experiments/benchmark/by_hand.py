@@ -10,7 +10,7 @@ from scipy import sparse
 
 import pqr_cvx as pq
 from pqr_cvx.experiments.benchmark import inputs
-from pqr_cvx.experiments.benchmark.clock import Row, compared, fastest, gap
+from pqr_cvx.experiments.benchmark.clock import Timing, compared, fastest, gap
 from pqr_cvx.experiments.benchmark.inputs import LASSO, QUARTILES
 
 
@@ -43,7 +43,7 @@ def _all_pairs(alpha: Any) -> Any:
     return cp.norm1((eye[i] - eye[j]) @ alpha) / alpha.size
 
 
-def rows(quick: bool) -> Iterator[Row]:
+def rows(quick: bool) -> Iterator[Timing]:
     cases: list[tuple[str, pq.Penalty, Callable[[Any], Any], str]] = [
         ("L2", pq.L2(), cp.sum_squares, "auto"),
         ("Custom Huber", pq.Custom(_huber), _huber, "auto"),

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import pqr_cvx as pq
 from pqr_cvx.experiments.benchmark import inputs
-from pqr_cvx.experiments.benchmark.clock import Call, Row, fastest
+from pqr_cvx.experiments.benchmark.clock import Call, Timing, fastest
 from pqr_cvx.experiments.benchmark.inputs import LASSO, QUARTILES
 from pqr_cvx.experiments.benchmark.structure import no_crossing
 
@@ -113,7 +113,7 @@ def _reports(n: int, T: int) -> dict[str, Call]:
     }
 
 
-def rows(quick: bool) -> Iterator[Row]:
+def rows(quick: bool) -> Iterator[Timing]:
     seconds: dict[str, dict[str, float]] = {}
     for n, T in [(60, 7)] if quick else [(60, 7), (500, 12), (5000, 12)]:
         column = seconds[f"{n:,} × {T} (s)"] = {}

@@ -9,7 +9,7 @@ import numpy as np
 
 import pqr_cvx as pq
 
-Row = dict[str, Any]
+Timing = dict[str, Any]
 Call = Callable[[], Any]
 ONE_THREAD = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
@@ -24,7 +24,7 @@ def fastest(call: Call, repeats: int = 3, budget: float = 2.0) -> tuple[float, A
     return min(times), result
 
 
-def compared(work: str, ours: float, peer: float, gap: float = np.nan) -> Row:
+def compared(work: str, ours: float, peer: float, gap: float = np.nan) -> Timing:
     return {"work": work, "ours (s)": ours, "peer (s)": peer, "ratio": peer / ours, "gap": gap}
 
 

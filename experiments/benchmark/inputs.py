@@ -8,7 +8,7 @@ import pandas as pd
 import pqr_cvx as pq
 from pqr_cvx.experiments.wages.model import FORMULA
 
-QUARTILES = pq.simulate.koenker.QUARTILES
+QUARTILES = pq.simulate.koenker_quartiles()
 LASSO = pq.L1(0.5)
 
 

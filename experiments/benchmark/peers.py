@@ -10,7 +10,7 @@ import numpy as np
 
 import pqr_cvx as pq
 from pqr_cvx.experiments.benchmark import inputs
-from pqr_cvx.experiments.benchmark.clock import Call, Row, compared, fastest
+from pqr_cvx.experiments.benchmark.clock import Call, Timing, compared, fastest
 
 
 class Job(NamedTuple):
@@ -93,7 +93,7 @@ def _large(quick: bool) -> Iterator[Job]:
     )
 
 
-def rows(quick: bool) -> Iterator[Row]:
+def rows(quick: bool) -> Iterator[Timing]:
     for jobs in (*map(_from_frames, [50] if quick else [50, 5000]), _large(quick)):
         for job in jobs:
             package = job.module.partition(".")[0]

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 
-from pqr_cvx.experiments.benchmark.clock import ONE_THREAD, Row, fastest
+from pqr_cvx.experiments.benchmark.clock import ONE_THREAD, Timing, fastest
 
 FIRST_FIT = """import pqr_cvx as pq
 pq.PanelQR("lwage ~ union + exper", pq.datasets.wagepan(), "nr").fit(pq.L1(0.5))"""
@@ -18,19 +18,19 @@ seconds, _ = clock.fastest(lambda: {fit}, 3, 5)
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 print(seconds, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024))"""
 
-QUARTILES = 'pq.PanelQR(formula, data, "id", "t", **inputs.QUARTILES).fit(inputs.LASSO)'
-FIRMS = 'pq.PanelQR(formula + "{}", data, "id", "t").fit(inputs.LASSO{})'
-LARGE = {
-    "10,000 × 10, the quartiles": ("synthetic(10_000, 10, 10)", QUARTILES),
-    "100,000 × 10, the quartiles": ("synthetic(100_000, 10, 10)", QUARTILES),
+QUARTILE_FIT = 'pq.PanelQR(formula, data, "id", "t", **inputs.QUARTILES).fit(inputs.LASSO)'
+FIRM_FIT = 'pq.PanelQR(formula + "{}", data, "id", "t").fit(inputs.LASSO{})'
+AT_SCALE = {
+    "10,000 × 10, the quartiles": ("synthetic(10_000, 10, 10)", QUARTILE_FIT),
+    "100,000 × 10, the quartiles": ("synthetic(100_000, 10, 10)", QUARTILE_FIT),
     "50,000 workers, 3,000 firms under a ridge": (
         "matched(50_000, 3000)",
-        FIRMS.format("| firm", ' + pq.L2(on="firm")'),
+        FIRM_FIT.format("| firm", ' + pq.L2(on="firm")'),
     ),
-    "50,000 workers, 9,000 firms, | firm": ("matched(50_000, 9000)", FIRMS.format("| firm", "")),
+    "50,000 workers, 9,000 firms, | firm": ("matched(50_000, 9000)", FIRM_FIT.format("| firm", "")),
     "50,000 workers, 9,000 firms, C(firm)": (
         "matched(50_000, 9000)",
-        FIRMS.format("+ C(firm)", ""),
+        FIRM_FIT.format("+ C(firm)", ""),
     ),
 }
 
@@ -41,7 +41,7 @@ def _python(code: str, **environment: str) -> list[float]:
     return [float(word) for word in done.stdout.split()]
 
 
-def rows(quick: bool) -> Iterator[Row]:
+def rows(quick: bool) -> Iterator[Timing]:
     imports, _ = fastest(partial(_python, "import cvxpy, pandas, formulaic"), 5, 5)
     warm, _ = fastest(partial(_python, FIRST_FIT), 5, 5)
     yield {"work": "Import, load wages and fit, beyond the imports", "seconds": warm - imports}
@@ -50,6 +50,6 @@ def rows(quick: bool) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as empty:
         cold, _ = fastest(partial(_python, FIRST_FIT, NUMBA_CACHE_DIR=empty), 1)
     yield {"work": "The same, the first time after installing", "seconds": cold - imports}
-    for work, (data, fit) in LARGE.items():
+    for work, (data, fit) in AT_SCALE.items():
         seconds, peak = _python(FRAME_TO_RESULT.format(data=data, fit=fit))
         yield {"work": f"Frame to result, {work}", "seconds": seconds, "peak GB": peak}

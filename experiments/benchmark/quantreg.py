@@ -14,7 +14,7 @@ import pandas as pd
 
 import pqr_cvx as pq
 from pqr_cvx.experiments.benchmark import inputs
-from pqr_cvx.experiments.benchmark.clock import ONE_THREAD, Row, compared, fastest, gap
+from pqr_cvx.experiments.benchmark.clock import ONE_THREAD, Timing, compared, fastest, gap
 from pqr_cvx.experiments.benchmark.inputs import LASSO, QUARTILES
 
 
@@ -55,18 +55,18 @@ def solve(
     return float(seconds.sum()), objectives.tolist()
 
 
-def rows(quick: bool) -> Iterator[Row]:
+def rows(quick: bool) -> Iterator[Timing]:
     for section in (_single_fits, _firms, _repeated_fits, _pooled):
         yield from section(quick)
 
 
-def _one_fit(work: str, model: pq.PanelQR) -> Row:
+def _one_fit(work: str, model: pq.PanelQR) -> Timing:
     ours, fit = fastest(partial(model.fit, LASSO), 5)
     peer, objectives = solve([model.panel], [LASSO.lam], 3 if fit.nobs <= 20_000 else 1)
     return compared(f"One fit, {work}", ours, peer, gap([fit], objectives))
 
 
-def _single_fits(quick: bool) -> Iterator[Row]:
+def _single_fits(quick: bool) -> Iterator[Timing]:
     yield _one_fit("wages", inputs.wage_model())
     shapes = [(2000, 10, 10), (200, 500, 10), (20_000, 10, 10), (5000, 3, 2), (300, 40, 40)]
     for n, T, p in shapes[: 1 if quick else None]:
@@ -84,7 +84,7 @@ def _single_fits(quick: bool) -> Iterator[Row]:
             yield _one_fit(f"{name} (unbalanced, {len(model.panel.y):,} rows)", model)
 
 
-def _firms(quick: bool) -> Iterator[Row]:
+def _firms(quick: bool) -> Iterator[Timing]:
     workers, firms = (500, 90) if quick else (5000, 900)
     formula, data = inputs.matched(workers, firms)
     without_firms = pq.PanelQR(formula, data, "id").panel
@@ -95,7 +95,7 @@ def _firms(quick: bool) -> Iterator[Row]:
         yield compared(work, ours, peer, gap([fit], objectives))
 
 
-def _bootstrap(work: str, model: pq.PanelQR, reps: int) -> Row:
+def _bootstrap(work: str, model: pq.PanelQR, reps: int) -> Timing:
     """The peer's time is that of its first draws, multiplied up."""
     fit, n, rng = model.fit(LASSO), model.panel.n_entities, np.random.default_rng(0)
     ours, _ = fastest(partial(fit.bootstrap, reps, n_jobs=1, progress=False), 2)
@@ -105,7 +105,7 @@ def _bootstrap(work: str, model: pq.PanelQR, reps: int) -> Row:
     return compared(f"{reps} bootstrap draws, {work}", ours, peer * reps / timed)
 
 
-def _path(work: str, model: pq.PanelQR, points: int, timed_every: int) -> Row:
+def _path(work: str, model: pq.PanelQR, points: int, timed_every: int) -> Timing:
     lams = np.linspace(0.01, 6, points).tolist()  # the peer is singular at λ = 0
     ours, path = fastest(partial(model.path, pq.L1(), lams, n_jobs=1))
     peer, objectives = solve([model.panel], lams[::timed_every])
@@ -113,7 +113,7 @@ def _path(work: str, model: pq.PanelQR, points: int, timed_every: int) -> Row:
     return compared(f"A {points}-point path, {work}", ours, peer * timed_every, difference)
 
 
-def _repeated_fits(quick: bool) -> Iterator[Row]:
+def _repeated_fits(quick: bool) -> Iterator[Timing]:
     wages, reps = inputs.wage_model(), 10 if quick else 200
     yield _path("wages", wages, 5 if quick else 50, timed_every=1)
     on_one_core = _bootstrap("wages", wages, reps)
@@ -133,7 +133,7 @@ def _repeated_fits(quick: bool) -> Iterator[Row]:
     yield compared(f"{reps} simulated panels, 50 × 5", ours, peer, gap(fits, objectives))
 
 
-def _pooled(quick: bool) -> Iterator[Row]:
+def _pooled(quick: bool) -> Iterator[Timing]:
     for size in [100_000] if quick else [100_000, 1_000_000]:
         model = pq.QuantReg(*inputs.synthetic(size, 1, 10))
         ours, fit = fastest(model.fit, 5)

@@ -9,7 +9,7 @@ import numpy as np
 
 import pqr_cvx as pq
 from pqr_cvx.experiments.benchmark import inputs
-from pqr_cvx.experiments.benchmark.clock import Call, Row, fastest
+from pqr_cvx.experiments.benchmark.clock import Call, Timing, fastest
 from pqr_cvx.experiments.benchmark.inputs import LASSO, QUARTILES
 
 
@@ -65,7 +65,7 @@ def _pairs(quick: bool) -> Iterator[tuple[str, Call, str, Call]]:
     )
 
 
-def rows(quick: bool) -> Iterator[Row]:
+def rows(quick: bool) -> Iterator[Timing]:
     for work, harder, against, plain in _pairs(quick):
         seconds, base = fastest(harder)[0], fastest(plain)[0]
         yield {

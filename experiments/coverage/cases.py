@@ -11,9 +11,8 @@ import pandas as pd
 
 import pqr_cvx as pq
 from pqr_cvx.experiments.study import Study
-from pqr_cvx.simulate.koenker import QUARTILES
 
-QUARTILE_TAUS = list(QUARTILES["quantiles"])
+QUARTILE_TAUS = list(pq.simulate.koenker_quartiles()["quantiles"])
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def panel_qr(
 
 def koenker(formula: str, data: pd.DataFrame) -> pq.PanelQR:
     """The quartiles, with Koenker's weights."""
-    return pq.PanelQR(formula, data, "id", "t", **QUARTILES)
+    return pq.PanelQR(formula, data, "id", "t", **pq.simulate.koenker_quartiles())
 
 
 def seed_of(data: pd.DataFrame) -> int:

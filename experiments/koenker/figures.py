@@ -6,7 +6,6 @@ import pandas as pd
 import pqr_cvx as pq
 from pqr_cvx.experiments.figures import COLOURS, both_scales, canvas, line
 from pqr_cvx.experiments.study import Study
-from pqr_cvx.simulate.koenker import QUARTILES
 
 CORRELATIONS = {0.0: "Effects independent of x (ρ = 0)", 0.5: "Effects correlated with x (ρ = 0.5)"}
 
@@ -16,7 +15,7 @@ def shrinkage(study: Study) -> None:
     data = pq.simulate.Design(errors="chi2").draw(study.seed)
     # On the paper's scale, and just past its 5, where the last ℓ1 effects fall to zero.
     grid = np.linspace(0, 5.2, 27 if study.quick else 209)
-    quantile = pq.PanelQR("y ~ x", data, "id", **QUARTILES)
+    quantile = pq.PanelQR("y ~ x", data, "id", **pq.simulate.koenker_quartiles())
     paths = {
         "L1": quantile.path(pq.L1(), grid / 2),
         "L2": pq.PanelLS("y ~ x", data, "id").path(pq.L2(), grid**2),

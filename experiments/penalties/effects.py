@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 import pqr_cvx as pq
 from pqr_cvx.experiments.figures import canvas, line
 from pqr_cvx.experiments.study import Study, failure_note
-from pqr_cvx.simulate.koenker import QUARTILES
 
 LAWS = {"normal": "Gaussian", "t3": "Heavy-tailed", "sparse": "Sparse", "grouped": "Grouped"}
 PERIODS = (5, 20)
@@ -32,7 +31,7 @@ PENALTIES: dict[str, pq.Penalty] = {
 
 def _squared_errors(name: str, lams: np.ndarray, data: pd.DataFrame) -> dict[str, float]:
     """Each target's squared error at each λ and at the chosen one, keyed "target λ"."""
-    model = pq.PanelQR("y ~ x", data, "id", "t", **QUARTILES)
+    model = pq.PanelQR("y ~ x", data, "id", "t", **pq.simulate.koenker_quartiles())
     if name == BASELINE:
         fits = dict.fromkeys(["0", CHOSEN], model.fit())
     else:

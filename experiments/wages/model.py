@@ -5,7 +5,6 @@ from typing import Any
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.simulate import koenker
 
 # The terms that the paper prints.
 LABELS = {
@@ -32,11 +31,11 @@ TIME_VARYING = [term for term in LABELS if term not in ("Intercept", *TIME_INVAR
 FORMULA = "lwage ~ " + " + ".join([*list(LABELS)[1:], *CONTROLS])
 WITHIN_FORMULA = "lwage ~ " + " + ".join([*TIME_VARYING, *CONTROLS])
 
-QUARTILE_TAUS = list(koenker.QUARTILES["quantiles"])
+QUARTILE_TAUS = list(pq.simulate.koenker_quartiles()["quantiles"])
 PENALTY = pq.L1(0.5)  # the paper's "λ = 1" is on rqpd's scale, twice that of its own equation
 PREMIUM = "Union premium (log hourly wage)"
 
 
 def quartile_model(data: pd.DataFrame, **options: Any) -> pq.PanelQR:
     """Table 1's model: the quartiles, weighted 1:2:1."""
-    return pq.PanelQR(FORMULA, data, "nr", "year", **koenker.QUARTILES, **options)
+    return pq.PanelQR(FORMULA, data, "nr", "year", **pq.simulate.koenker_quartiles(), **options)

@@ -12,7 +12,7 @@ from formulaic.errors import DataMismatchWarning
 from scipy import sparse
 
 from pqr_cvx.data.evaluation import Categories
-from pqr_cvx.data.formula import Term
+from pqr_cvx.data.formula import Interaction
 from pqr_cvx.errors import DataError
 
 SPARSE = ModelSpec(formula=[], output="sparse")  # type: ignore[arg-type]
@@ -53,7 +53,9 @@ def contrasts(text: str, factor: Categories, reduced: bool) -> Contrasts:
     )
 
 
-def scopes(term: Term, categorical: Collection[str], spanned: set[frozenset[str]]) -> list[Scope]:
+def scopes(
+    term: Interaction, categorical: Collection[str], spanned: set[frozenset[str]]
+) -> list[Scope]:
     """The products that a term adds to those already ``spanned``, which it then joins.
 
     All of a factor's dummies span a constant and its contrasts. So a term spans one piece for each

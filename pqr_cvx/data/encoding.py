@@ -11,8 +11,8 @@ from pqr_cvx.data import matrices
 from pqr_cvx.data.contrasts import Contrasts, Scope, contrasts, scopes
 from pqr_cvx.data.evaluation import Categories, Numbers, Transform, Values, categories
 from pqr_cvx.data.expressions import Expression
-from pqr_cvx.data.formula import INTERCEPT, Side, Term
-from pqr_cvx.data.matrices import Part, Product
+from pqr_cvx.data.formula import INTERCEPT, Interaction, Side
+from pqr_cvx.data.matrices import FactorColumns, Product
 from pqr_cvx.errors import DataError
 
 
@@ -31,10 +31,10 @@ class Encoder:
         self.dtypes: dict[str, pd.CategoricalDtype] = {}  # of the categorical variables
         self.levels: dict[str, pd.Index] = {}  # of the categorical factors
         self.contrasts: dict[tuple[str, bool], Contrasts] = {}
-        self.scopes: list[tuple[Term, Scope]] = []
+        self.scopes: list[tuple[Interaction, Scope]] = []
         self.sparse = False
         self.terms: tuple[str, ...] = ()  # the columns' names
-        self.origins: list[Term] = []  # the term that each column comes from
+        self.origins: list[Interaction] = []  # the term that each column comes from
         self.spare: list[int] = []  # the columns of a base category
         self.constant: list[str] = []  # the factors whose one category makes no column
 
@@ -98,7 +98,7 @@ class Encoder:
             recoded[name] = pd.Categorical.from_codes(moved[values[name].codes], dtype=dtype)
         return recoded
 
-    def _add(self, term: Term, results: Mapping[str, Any]) -> None:
+    def _add(self, term: Interaction, results: Mapping[str, Any]) -> None:
         for scope in scopes(term, self.levels, self.spanned):
             self.scopes.append((term, scope))
             for factor in term:
@@ -113,13 +113,13 @@ class Encoder:
     def _products(
         self, values: Values, rows: Array, results: Mapping[str, Any], codes: Mapping[str, Array]
     ) -> list[Product]:
-        def part(text: str, reduced: bool) -> Part:
+        def part(text: str, reduced: bool) -> FactorColumns:
             if text in codes:
                 coding = self.contrasts[text, reduced]
-                return Part(coding.names, coding.table, codes[text])
+                return FactorColumns(coding.names, coding.table, codes[text])
             if text in results:
-                return Part(list(results[text]), list(results[text].values()))
-            return Part([text], [values[text]], rows)
+                return FactorColumns(list(results[text]), list(results[text].values()))
+            return FactorColumns([text], [values[text]], rows)
 
         return [[part(*factor) for factor in scope.items()] for _, scope in self.scopes]
 

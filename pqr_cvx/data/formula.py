@@ -22,14 +22,14 @@ NAME = r"[^\W\d][\w.]*"
 BRACKETED = re.compile(r"[(\[{][^()\[\]{}]*[)\]}]")
 RESERVED = ("params", "effects")  # the names of the blocks that need no bar
 
-Term = tuple[Expression, ...]  # a product of factors; the intercept has none
+Interaction = tuple[Expression, ...]  # a product of factors; the intercept has none
 
 
 @dataclass(frozen=True, eq=False)
 class Side:
     """A sum of terms."""
 
-    terms: tuple[Term, ...]
+    terms: tuple[Interaction, ...]
 
     @cached_property
     def factors(self) -> tuple[Expression, ...]:
@@ -131,7 +131,7 @@ def _signed(text: str) -> Iterator[tuple[bool, str]]:
 
 def _side(pieces: Iterable[tuple[bool, str]]) -> Side:
     """The sum's terms, main ones first. formulaic takes quadratic time to add them up itself."""
-    terms: dict[frozenset[str], Term] = {}
+    terms: dict[frozenset[str], Interaction] = {}
     for added, piece in pieces:
         if piece == "0":
             added, piece = not added, "1"
@@ -144,7 +144,7 @@ def _side(pieces: Iterable[tuple[bool, str]]) -> Side:
     return Side(tuple(sorted(terms.values(), key=len)))
 
 
-def _expanded(piece: str) -> list[Term]:
+def _expanded(piece: str) -> list[Interaction]:
     """The terms that one piece of a sum stands for, as ``a*b`` does for three."""
     if piece == "1":
         return [()]

@@ -17,7 +17,7 @@ from pqr_cvx.data.periods import WAY_OUT, Clock
 from pqr_cvx.data.rows import repeated
 from pqr_cvx.errors import DataError
 
-RARE = 0.1  # the share of neighbouring rows one step apart, under which the step is in doubt
+ONE_APART = 0.1  # the share of neighbouring rows one step apart, under which the step is in doubt
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ class Timeline:
         periods = self.when.codes[self.order]
         neighbours = np.flatnonzero(np.diff(self.who.codes[self.order]) == 0)
         gaps = np.diff(self.ticks[periods])[neighbours]
-        if clock.unit != "category" and (gaps == 1).sum() < RARE * len(gaps):
+        if clock.unit != "category" and (gaps == 1).sum() < ONE_APART * len(gaps):
             labels, closest = self.when.labels, int(np.diff(self.ticks).argmin())
             typical = neighbours[np.argsort(gaps)[len(gaps) // 2]]
             raise DataError(

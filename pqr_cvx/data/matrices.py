@@ -14,15 +14,15 @@ from scipy import sparse
 from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.errors import DataError
 
-NARROW = 100  # columns up to which a design is dense,
-LARGE = 100_000_000  # unless it has more entries than this
+DENSE_COLUMNS = 100  # columns up to which a design is dense,
+DENSE_ENTRIES = 100_000_000  # unless it has more entries than this
 SPARSE_SHARE = 0.2  # the share of nonzero entries under which a wider one is sparse
 MAX_DUMMIES = 10_000
 COPIES = 3  # of the design in a fit: in the user's units, scaled, and the solver's own
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class FactorColumns:
     """One factor's columns, not yet laid out by row: row i holds row ``at[i]`` of the table.
 
     For numbers the table is a list of columns. For categories it is their sparse contrasts.
@@ -58,7 +58,7 @@ class Part:
         return sparse.csr_array(np.column_stack([self.rows(values) for values in self.table]))
 
 
-Product = Sequence[Part]  # its columns are all products of theirs, the first varying fastest
+Product = Sequence[FactorColumns]  # its columns are all products of theirs, the first fastest
 
 
 def combinations(choices: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
@@ -83,7 +83,7 @@ def is_sparse(products: Sequence[Product], size: int, terms: Sequence[str]) -> b
         )
     p = sum(widths)
     entries = sum(math.prod(part.entries for part in product) for product in products)
-    chosen = (p > NARROW or size * p > LARGE) and entries < SPARSE_SHARE * p
+    chosen = (p > DENSE_COLUMNS or size * p > DENSE_ENTRIES) and entries < SPARSE_SHARE * p
     _refuse_huge(size, p, row_bytes=12 * entries if chosen else 8 * p)
     return chosen
 

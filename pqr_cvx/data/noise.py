@@ -19,7 +19,8 @@ from pqr_cvx.data.evaluation import Transform, Values
 from pqr_cvx.errors import DataError
 
 LOOKED_AT = 500  # rows of each variable, or fewer if there are thousands of variables
-SHORT, LONG = 6, 10  # digits: a shorter number is taken as exact, and a longer one as unrounded
+EXACT_DIGITS = 6  # a number with no more digits is taken as exact,
+MOST_DIGITS = 10  # and one with more than these as unrounded
 PARSED = 1e-12  # the relative error that reading a number from text may add
 
 
@@ -64,7 +65,7 @@ def of_variables(values: Values, rows: Array) -> dict[str, float]:
         return {}
     sizes[~((sizes > 1e-37) & (sizes < 1e38))] = 0  # beyond single precision's range, or missing
     leading = 10 ** np.floor(np.log10(np.where(sizes > 0, sizes, 1)))  # the first digit's unit
-    long = ~(_whole(sizes) | _has_digits(sizes / leading, SHORT).all(axis=1))
+    long = ~(_whole(sizes) | _has_digits(sizes / leading, EXACT_DIGITS).all(axis=1))
     if not long.any():
         return {}
     with np.errstate(all="ignore"):
@@ -83,19 +84,19 @@ def _needs_double(value: float) -> bool:
     bits = math.frexp(value)[0] * 2**24
     if not math.isfinite(bits) or abs(bits - round(bits)) <= PARSED * 2**24:
         return False
-    return abs(float(f"{value:.{LONG}g}") - value) > PARSED * abs(value)
+    return abs(float(f"{value:.{MOST_DIGITS}g}") - value) > PARSED * abs(value)
 
 
 def _relative(sizes: Array, leading: Array) -> Array:
     """The relative error of each row of absolute values, or zero if they are not single."""
     single = sizes.astype(np.float32)
     distance = np.abs(sizes - single) - PARSED * sizes
-    counts = np.arange(SHORT, LONG + 1)[:, None, None]
-    digits = SHORT + (~_has_digits(sizes / leading, counts)).sum(axis=0)
+    counts = np.arange(EXACT_DIGITS, MOST_DIGITS + 1)[:, None, None]
+    digits = EXACT_DIGITS + (~_has_digits(sizes / leading, counts)).sum(axis=0)
     most = digits.max(axis=1, keepdims=True)
 
     held = (distance <= 0).all(axis=1, keepdims=True)
-    printed = (distance <= (digits <= LONG) * leading * 10.0 ** (1 - digits) / 2).all(axis=1)
+    printed = (distance <= (digits <= MOST_DIGITS) * leading * 10.0 ** (1 - digits) / 2).all(axis=1)
     few_bits = (np.frexp(sizes)[0] * 2**18 % 1 == 0).all(axis=1)  # as 1980.125 has
     rounded = printed & ~few_bits
 

@@ -9,7 +9,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data.frame import DATES, contents
 from pqr_cvx.errors import DataError
 
-SLACK = 0.02  # of a step: what rounding, as of months written 2020.083, may move a period by
+JITTER = 0.02  # of a step: what rounding, as of months written 2020.083, may move a period by
 WAY_OUT = (
     "Hold the periods as dates, as pandas periods or as consecutive integers, or as an ordered "
     "category if each one follows the one before."
@@ -50,7 +50,7 @@ class Clock:
         if gaps[shortest] <= 0:
             raise _ambiguous(periods, shortest, "are the same period")
         steps = np.round(gaps / gaps[shortest])
-        uneven = np.abs(gaps / gaps[shortest] - steps) > SLACK * np.minimum(steps, 10)
+        uneven = np.abs(gaps / gaps[shortest] - steps) > JITTER * np.minimum(steps, 10)
         if uneven.any():
             first, second = periods[shortest : shortest + 2]
             unlike = f"are not a whole number of steps apart, if {first} to {second} is one step"
@@ -60,7 +60,7 @@ class Clock:
     def ticks(self, periods: pd.Index) -> Array:
         """Each period's number of steps from the first."""
         steps = (self._measured(periods) - self.origin) / self.step
-        if (between := ~(np.abs(steps - np.round(steps)) <= 10 * SLACK)).any():
+        if (between := ~(np.abs(steps - np.round(steps)) <= 10 * JITTER)).any():
             raise DataError(
                 f"{periods.name} = {periods[between][0]} is not a whole number of steps from the "
                 f"first period, {self.sample[0]}, so it has no lag. {WAY_OUT}"

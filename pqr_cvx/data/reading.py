@@ -20,7 +20,7 @@ from pqr_cvx.data.source import Factor
 from pqr_cvx.errors import DataError
 
 
-class Columns(NamedTuple):
+class Encoded(NamedTuple):
     """One side of the formula, on the sample."""
 
     X: Any
@@ -40,19 +40,19 @@ class Reading:
     def key(self, name: Hashable) -> Coded:
         return self.keys[name].at(self.kept.rows)
 
-    def columns(self, side: Side, after: Encoder | None = None) -> Columns:
+    def columns(self, side: Side, after: Encoder | None = None) -> Encoded:
         encoder = Encoder(side, self.context, after)
-        return Columns(encoder.learn(self.values[side], self.kept.rows), encoder)
+        return Encoded(encoder.learn(self.values[side], self.kept.rows), encoder)
 
-    def number(self, side: Side, role: str) -> Columns:
+    def number(self, side: Side, role: str) -> Encoded:
         """A side that must be one column of numbers."""
         X, encoder = self.columns(side)
         if X.shape[1] != 1 or encoder.levels:
             found = listing(encoder.terms or encoder.levels)
             raise DataError(f"{role} must be one numeric column, not {found}.")
-        return Columns(X, encoder)
+        return Encoded(X, encoder)
 
-    def noise(self, columns: Columns) -> Array:
+    def noise(self, columns: Encoded) -> Array:
         X, encoder = columns
         known = self.lags.errors if self.lags else {}
         return noise.of_design(X, encoder, self.values[encoder.side], self.kept.rows, known)

@@ -12,7 +12,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data import matrices
 from pqr_cvx.data.encoding import Encoder
 from pqr_cvx.data.formula import INTERCEPT, Formula
-from pqr_cvx.data.reading import Columns, Reading
+from pqr_cvx.data.reading import Encoded, Reading
 from pqr_cvx.errors import DataError
 
 STILL = 1e-9  # the share of its spread within individuals, under which a column does not vary
@@ -28,7 +28,7 @@ class RightSide:
     averaged: list[int]  # the regressors whose means follow them
     means: Any  # those means, by individual
     endogenous: Encoder | None
-    instruments: Columns | None
+    instruments: Encoded | None
 
     @property
     def intercept(self) -> bool:

@@ -11,7 +11,7 @@ from pqr_cvx.data.matrices import sums_of_squares
 
 ILL = 1e-7  # the smallest eigenvalue of a correlation matrix that is safe to work with
 SINGULAR = 1e-9  # what is left of a unit column after projection, below which it is dependent
-WIDE = 1000  # columns beyond which a dense design's T, being nearly diagonal, is held sparse
+SPARSE_BASIS = 1000  # columns beyond which T, being nearly diagonal, is held sparse
 
 
 def scaled(X: Any, intercept: bool) -> tuple[Any, Any]:
@@ -41,7 +41,7 @@ def standardise(X: Array, intercept: bool) -> tuple[Array, Any]:
     if flat.any():
         Z[:, flat], size[flat] = 0.0, 1.0
     Z /= size
-    if p > WIDE:
+    if p > SPARSE_BASIS:
         first_row = sparse.csr_array((centre / size, (np.zeros(p, int), np.arange(p))), (p, p))
         return Z, _diagonal(1 / size) - first_row
     T = np.diag(1 / size)

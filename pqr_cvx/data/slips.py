@@ -10,7 +10,7 @@ from pqr_cvx.data.expressions import QUOTED
 from pqr_cvx.data.frame import DATES, contents
 from pqr_cvx.errors import DataError
 
-NAME = r"[\w.]+"
+WORD = r"[\w.]+"
 CALL = re.compile(r"(?<=\w)\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\}")
 LOGIC = r"xor|invert|bitwise|for [&|^]|'r?(and|or)_'"  # how Python fails on ^, ~, & and |
 INSTRUMENTS = 'Instruments go in brackets, as in "y ~ x + [d ~ z] | firm".'
@@ -52,14 +52,14 @@ def _check_arithmetic(formula: str, bare: str) -> None:
     def original(found: re.Match[str], group: int = 0) -> str:
         return formula[slice(*found.span(group))].strip()
 
-    for power in re.finditer(rf"((?<![\w.]){NAME}|\([^()]*\))\s*(?:\*\*|\^)\s*([\d.]+)", bare):
+    for power in re.finditer(rf"((?<![\w.]){WORD}|\([^()]*\))\s*(?:\*\*|\^)\s*([\d.]+)", bare):
         # A power of a sum of names, (a + b)**2, is the usual way to ask for their interactions.
         if not re.fullmatch(r"\(\s*[^\W\d][\w.]*(\s*[+*:]\s*[^\W\d][\w.]*)+\s*\)", power[1]):
             raise DataError(
                 f"In a formula, {original(power)} is not a power. "
                 f"Write I({original(power, 1)}**{power[2]})."
             )
-    for product in re.finditer(rf"(?<![\w.])(?=({NAME})\s*[*:]\s*({NAME}))", bare.split("|")[0]):
+    for product in re.finditer(rf"(?<![\w.])(?=({WORD})\s*[*:]\s*({WORD}))", bare.split("|")[0]):
         if (name := original(product, 1)) == original(product, 2):
             raise DataError(f"In a formula, {name} times itself is {name}. Write I({name}**2).")
     outcome, tilde, _ = bare.partition("~")

@@ -120,7 +120,7 @@ class Grouping:
     def _by_level(self, fit: Estimate, groups: Array) -> Step:
         found = {PARAMS: fit.params, **fit.blocks, self.on: fit.blocks[self.on][groups]}
         values = {block.name: found[block.name] for block in self.program.blocks}
-        values = identification.centred(self.program, values, open_levels=[self.on])
+        values = identification.with_centred_blocks(self.program, values, open_levels=[self.on])
         ranks = fit.blocks[self.on].argsort(kind="stable").argsort()
         return Step(ranks[groups], replace(fit, params=values.pop(PARAMS), blocks=values))
 

@@ -20,7 +20,7 @@ from pqr_cvx.inference.instruments import FirstStage
 from pqr_cvx.results.instrumental import InstrumentalResult
 
 WEAK = 10  # a first stage's F below this is remarked on
-FAR = 300  # the search ends where d a is this many times the size of the errors
+SEARCH_ENDS = 300  # the search ends where d a is this many times the size of the errors
 
 
 class InstrumentalQR(SeparateQuantiles):
@@ -154,7 +154,7 @@ class _Search:
         residuals = ordinary.residuals(stage.panel)
         self.scale = typical_size(residuals[np.abs(residuals) > ordinary.tolerance])
         self.start = ordinary.params[stage.at, 0]
-        self.reach = FAR * self.scale / stage.size(stage.left)
+        self.reach = SEARCH_ENDS * self.scale / stage.size(stage.left)
         self.unit = self.scale / stage.size(stage.fitted)  # of γ: it moves the fit by one error
 
     def purged(self, panel: Panel, a: Array) -> Panel:

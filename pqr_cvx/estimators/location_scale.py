@@ -16,7 +16,7 @@ from pqr_cvx.fitting.within import Within
 from pqr_cvx.inference.densities import bandwidth
 from pqr_cvx.results.location_scale import LocationScaleResult
 
-SHORT = 10  # individuals per period, beyond which the bias of order 1/T rivals the standard error
+N_OVER_T = 10  # beyond which the bias of order 1/T rivals the standard error
 
 
 class Moments(NamedTuple):
@@ -130,11 +130,12 @@ class LocationScale(SeparateQuantiles):
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
         """The bias in a short panel."""
         sizes = panel.sizes[panel.sizes > 1]
-        if not self.has_effects or estimate.details.corrected or len(sizes) <= SHORT * sizes.mean():
+        is_short = self.has_effects and len(sizes) > N_OVER_T * sizes.mean()
+        if not is_short or estimate.details.corrected:
             return []
         return [
-            f"With n/T over {SHORT}, a bias of order 1/T draws the quantiles' slopes together by "
-            "enough to mislead intervals. Use .jackknife()."
+            f"With n/T over {N_OVER_T}, a bias of order 1/T draws the quantiles' slopes together "
+            "by enough to mislead intervals. Use .jackknife()."
         ]
 
 

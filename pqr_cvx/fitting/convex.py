@@ -31,7 +31,9 @@ def minimise(
     values = solution.values
     if solution.solver != "sweeping":  # whose answer is settled already
         values = identification.settled(informative, values)
-    values = identification.centred(informative, values, solution.level_free, solution.level_shared)
+    values = identification.with_centred_blocks(
+        informative, values, solution.level_free, solution.level_shared
+    )
     variables = _following(solution, values)
     values[PARAMS] = exact_zeros(program.panel, values[PARAMS], solution.tolerance)
     identification.fit_rows(program, values, alone)

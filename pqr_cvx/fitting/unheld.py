@@ -9,7 +9,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.model import rank
 from pqr_cvx.model.absorbing import Absorber
 from pqr_cvx.model.blocks import PARAMS, Block
-from pqr_cvx.model.identification import WIDE
+from pqr_cvx.model.identification import MANY_TERMS
 from pqr_cvx.model.penalties import L1, L2, Custom, Sum
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import costless
@@ -28,7 +28,7 @@ def unheld_terms(program: Program) -> Array:
         return none
     panel, blocks = program.panel, program.effect_blocks
     resting = rank.relations(panel, blocks).besides(rank.relations(panel, program.free).dependent)
-    if not 0 < len(resting.dependent) <= WIDE:
+    if not 0 < len(resting.dependent) <= MANY_TERMS:
         return none
 
     # A move for each block's level, which its anchor takes up, and then one for each term.

@@ -11,7 +11,7 @@ from pqr_cvx.model import blocks, identification
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.model.losses import Squared
 from pqr_cvx.model.program import Program
-from pqr_cvx.model.regression import Regression
+from pqr_cvx.model.regression import SweptRegression
 
 MOST_CELLS = 100_000_000  # of a sparse design that is made dense
 
@@ -38,13 +38,13 @@ class Within:
                 'Move the categories after the bar, as in "y ~ x | firm".'
             )
         self.panel, self.program = panel, _program(panel, effects)
-        self._regression = Regression(self.program)
+        self._regression = SweptRegression(self.program)
 
     def fit(self, outcomes: Array) -> Estimate:
         """The coefficients and the effects by outcome, with the residuals as its ``details``."""
         coefficients, levels, residuals = self._regression.fit(outcomes)
         values = {PARAMS: self.panel.source.basis @ coefficients, **levels}
-        values = identification.centred(self.program, values, open_levels=levels)
+        values = identification.with_centred_blocks(self.program, values, open_levels=levels)
         return Estimate(values.pop(PARAMS), values, details=residuals)
 
     def residuals(self, outcomes: Array) -> Array:

@@ -1,5 +1,9 @@
 """Every name of cvxpy's that is not public. Only this module imports from inside that package."""
 
+import operator
+from collections.abc import Sequence
+from typing import Any
+
 import cvxpy as cp
 from cvxpy.atoms.affine.add_expr import AddExpression as Addition
 from cvxpy.atoms.affine.affine_atom import AffAtom as Affine
@@ -40,3 +44,19 @@ __all__ = [
     "Quotient",
     "Sum",
 ]
+
+
+def rebuilt(node: Any, args: Sequence[Any]) -> Any:
+    """The same atom or constraint on these arguments: the node itself, if they are its own."""
+    return node if all(map(operator.is_, args, node.args)) else node.copy(args)
+
+
+def applied(node: Any, values: Sequence[Any]) -> Any:
+    """An atom's value, with these numbers in place of its arguments."""
+    return node.numeric(values)
+
+
+def settings(node: Any) -> Any:
+    """What tells two atoms of one type and on the same arguments apart, such as an axis."""
+    data = () if isinstance(node, cp.Constraint) else node.get_data()
+    return data, getattr(node, "axis", None), getattr(node, "alpha", None)

@@ -24,8 +24,8 @@ from pqr_cvx.model.penalties import L1, L2
 from pqr_cvx.model.program import Program
 from pqr_cvx.model.rank import Relations
 
-Values = dict[str, Array]  # by block, in the user's units
-WIDE = 200  # past this many terms, a penalty on the slopes is trusted to hold each that it weighs
+BlockValues = dict[str, Array]  # by block, in the user's units
+MANY_TERMS = 200  # past which a penalty on the slopes is trusted to hold each that it weighs
 
 
 class Flat(NamedTuple):
@@ -43,7 +43,7 @@ def by_quantile(program: Program) -> list[Block]:
 
 def flat(program: Program) -> Flat:
     panel, among = program.panel, None
-    if PARAMS in program.penalized and len(panel.terms) > WIDE:
+    if PARAMS in program.penalized and len(panel.terms) > MANY_TERMS:
         among = _unweighted(program)
     whole = _unopposed(program, rank.relations(panel, program.free, among))
     if not len(whole.dependent):
@@ -105,7 +105,7 @@ def unidentified(program: Program, accepted: Collection[int] = ()) -> Array:
     return arbitrary
 
 
-def settled(program: Program, values: Values) -> Values:
+def settled(program: Program, values: BlockValues) -> BlockValues:
     """Values with the same fit that follow the first two rules, which constraints suspend."""
     values = {name: block.copy() for name, block in values.items()}
     if not program.constraints:
@@ -114,9 +114,12 @@ def settled(program: Program, values: Values) -> Values:
     return values
 
 
-def centred(
-    program: Program, values: Values, open_levels: Collection[str], one_level: Collection[str] = ()
-) -> Values:
+def with_centred_blocks(
+    program: Program,
+    values: BlockValues,
+    open_levels: Collection[str],
+    one_level: Collection[str] = (),
+) -> BlockValues:
     """Values with the same fit that follow the third rule.
 
     The blocks in ``one_level`` vary by quantile, but have one open level for all the quantiles.
@@ -132,12 +135,12 @@ def centred(
     return values
 
 
-def _add(values: Values, changes: Mapping[str, Array]) -> None:
+def _add(values: BlockValues, changes: Mapping[str, Array]) -> None:
     for name, change in changes.items():
         values[name] += change[:, 0] if values[name].ndim == 1 else change
 
 
-def _zero_dependent_terms(program: Program, values: Values) -> None:
+def _zero_dependent_terms(program: Program, values: BlockValues) -> None:
     each, common = flat(program)
     for found in (each, common):
         if not len(found.dependent):
@@ -149,7 +152,7 @@ def _zero_dependent_terms(program: Program, values: Values) -> None:
         _add(values, Absorber(blocks).fit(program.blocks[0].fitted(move)))
 
 
-def _least_squares_blocks(program: Program, values: Values) -> None:
+def _least_squares_blocks(program: Program, values: BlockValues) -> None:
     own = by_quantile(program)
     if len(own) > 1:
         each = {block.name: values[block.name].reshape(block.size, -1) for block in own}
@@ -162,7 +165,7 @@ def _least_squares_blocks(program: Program, values: Values) -> None:
         _add(values, _redistribution(Absorber(program.free), means))
 
 
-def _redistribution(absorber: Absorber, values: Values) -> Values:
+def _redistribution(absorber: Absorber, values: BlockValues) -> BlockValues:
     """What to add to these values to reach the absorber's own for the same fit."""
     least = absorber.fit(absorber.fitted(values))
     return {name: least[name] - values[name] for name in values}
@@ -188,7 +191,7 @@ def _median(values: Array, block: Block) -> Array:
     return np.array(medians).reshape(values.shape[1:])
 
 
-def flat_move(program: Program, accepted: Collection[int]) -> Values:
+def flat_move(program: Program, accepted: Collection[int]) -> BlockValues:
     """A random change in every unknown that leaves the sample's fit and the penalty as they are.
 
     A new row can be predicted only if this leaves its fit alone too.
@@ -243,7 +246,7 @@ def without_rows(program: Program, left_out: list[tuple[Block, Array]]) -> Progr
     return program.on(panel.memo[key])
 
 
-def fit_rows(program: Program, values: Values, left_out: list[tuple[Block, Array]]) -> None:
+def fit_rows(program: Program, values: BlockValues, left_out: list[tuple[Block, Array]]) -> None:
     """Give each row that was left out the effect that minimises its loss."""
     for block, rows in reversed(left_out):
         fitted = sum(b.fitted(values[b.name])[rows] for b in program.blocks)

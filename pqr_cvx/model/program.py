@@ -266,7 +266,7 @@ def value_of(node: Any) -> Any:
     if not node.args:
         return node.value
     with np.errstate(all="ignore"):
-        return node.numeric([value_of(arg) for arg in node.args])
+        return atoms.applied(node, [value_of(arg) for arg in node.args])
 
 
 def _explained(part: Penalty, shape: tuple[int, ...], error: Exception) -> str:
@@ -303,5 +303,4 @@ def _with_sparse_products(node: Any) -> Any:
                 matrix = arg.value if arg.ndim == 2 else np.expand_dims(arg.value, k)
                 args[k] = cp.Constant(sparse.csr_array(matrix))
                 return cp.reshape(args[0] @ args[1], node.shape, order="F")
-    unchanged = all(new is old for new, old in zip(args, node.args, strict=True))
-    return node if unchanged else node.copy(args)
+    return atoms.rebuilt(node, args)

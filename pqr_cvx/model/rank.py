@@ -15,9 +15,9 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.model.absorbing import Absorber, SweptDesign
 from pqr_cvx.model.blocks import Block
 
-FAR = 100  # typical deviations, past which a row is weighted down
-MANY = 2000  # sparse columns, past which iterating is quicker than a factor
-NOISE = 5  # what is left of a column is rounding error if within this many times that error's size
+FAR_ROW = 100  # typical deviations, past which a row is weighted down
+MANY_DUMMIES = 2000  # sparse columns, past which iterating is quicker than a factor
+MARGIN = 5  # what is left of a column is rounding error if within this many times that error's size
 
 
 class Relations(NamedTuple):
@@ -69,7 +69,11 @@ def _find(panel: Panel, blocks: Sequence[Block], among: Array | None) -> Relatio
     is_dense = isinstance(panel.design, np.ndarray)
     if is_dense and among is None and _plainly_independent(panel, blocks, order):
         return _none(p)
-    if not is_dense and len(order) > MANY and _recovers_any_coefficients(panel, blocks, order):
+    if (
+        not is_dense
+        and len(order) > MANY_DUMMIES
+        and _recovers_any_coefficients(panel, blocks, order)
+    ):
         return _none(p)
     order.sort(key=set(panel.source.spare).__contains__)
     found = _by_qr(panel, blocks, order) if is_dense else _by_gram(panel, Absorber(blocks), order)
@@ -84,7 +88,7 @@ def _plainly_independent(panel: Panel, blocks: Sequence[Block], columns: list[in
         return False
     gram, noise = SweptDesign(panel, blocks).gram, panel.source.noise
     error = 0.0 if noise is None else (noise**2 @ panel.source.basis**2).take(columns).sum()
-    least = max(scaling.ILL, NOISE**2 * error) * panel.weights.sum()
+    least = max(scaling.ILL, MARGIN**2 * error) * panel.weights.sum()
     return scaling.eigenvalues_exceed(gram.take(columns, axis=0).take(columns, axis=1), least)
 
 
@@ -114,7 +118,7 @@ def _balanced(panel: Panel, order: list[int]) -> tuple[Array, Array, Array, Arra
     middle, has_intercept = np.zeros(len(order)), panel.source.intercept and order[0] == 0
     if panel.source.intercept:
         middle[has_intercept:] = [median(column[rows]) for column in X.T[has_intercept:]]
-    Z, farthest = X - middle, np.full(len(X), float(FAR))
+    Z, farthest = X - middle, np.full(len(X), float(FAR_ROW))
     for column in Z.T:
         np.maximum(farthest, np.abs(column) / typical_size(column[rows]), out=farthest)
     weights = used / farthest**2
@@ -148,7 +152,7 @@ def _by_qr(panel: Panel, blocks: Sequence[Block], order: list[int]) -> Relations
             rest -= Q[:, :rank] @ along
             combination -= made[:, :rank] @ along
         left = np.linalg.norm(rest)
-        rounding = NOISE * np.linalg.norm(noise * (T @ combination))
+        rounding = MARGIN * np.linalg.norm(noise * (T @ combination))
         if left > max(scaling.SINGULAR, rounding) and rank < len(R):
             Q[:, rank], made[:, rank] = rest / left, combination / left
             rank += 1

@@ -19,7 +19,7 @@ class Regressed(NamedTuple):
     residuals: Array
 
 
-class Regression:
+class SweptRegression:
     """Frisch, Waugh and Lovell: sweep the free effects out, and regress on what is left.
 
     A block's anchor, and a term that the others and the effects explain, get a coefficient of zero.

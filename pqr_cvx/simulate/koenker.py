@@ -17,8 +17,14 @@ from pqr_cvx.model.program import SLOPES
 from pqr_cvx.results.result import Result
 from pqr_cvx.simulate.designs import LAWS, Design
 
-# The arguments that make PanelQR Koenker's PQR: the quartiles, weighted 1:2:1.
-QUARTILES: dict[str, Any] = {"quantiles": (0.25, 0.5, 0.75), "quantile_weights": (1, 2, 1)}
+
+def koenker_quartiles() -> dict[str, Any]:
+    """The keywords that make ``PanelQR`` Koenker's PQR: the quartiles, weighted 1:2:1.
+
+    >>> pq.PanelQR("lwage ~ union", wages, "nr", **pq.simulate.koenker_quartiles()).loss.weights
+    array([0.25, 0.5 , 0.25])
+    """
+    return {"quantiles": (0.25, 0.5, 0.75), "quantile_weights": (1, 2, 1)}
 
 
 def koenker_designs(**changes: Any) -> dict[str, Design]:
@@ -75,7 +81,7 @@ def _with_effects(model: Any, penalty: Penalty | None, formula: str, data: pd.Da
 
 def penalized(penalty: Penalty | None) -> Regression:
     """Koenker's PQR with this penalty."""
-    return Regression(partial(_with_effects, partial(PanelQR, **QUARTILES), penalty))
+    return Regression(partial(_with_effects, partial(PanelQR, **koenker_quartiles()), penalty))
 
 
 def koenker_estimators() -> dict[str, Callable[[pd.DataFrame], Result]]:

@@ -105,7 +105,7 @@ def _combined(node: Any, maps: list[Map]) -> Map:
     for arg in node.args:
         positions.append(count + _positions(arg.shape))
         count += arg.size
-    return joined(maps).rows(np.ravel(node.numeric(positions), "F").astype(int))
+    return joined(maps).rows(np.ravel(atoms.applied(node, positions), "F").astype(int))
 
 
 def _product(node: Any, side: int, inner: Map) -> Map:

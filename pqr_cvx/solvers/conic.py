@@ -4,7 +4,6 @@ Each affine part gives way to a placeholder variable, in a unit of its own. cvxp
 skeleton that is left, and the affine parts are put back as matrices.
 """
 
-import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -36,16 +35,12 @@ def with_names(node: Any, links: list[cp.Constraint]) -> Any:
         name = cp.Variable(args[0].shape)
         links.append(name == args[0])
         args = [name]
-    return _rebuilt(node, args)
+    return atoms.rebuilt(node, args)
 
 
 def _has_sum(node: Any) -> bool:
     is_sum = type(node) in (atoms.Sum, cp.MulExpression) and bool(node.variables())
     return is_sum or any(map(_has_sum, node.args))
-
-
-def _rebuilt(node: Any, args: list[Any]) -> Any:
-    return node if all(map(operator.is_, args, node.args)) else node.copy(args)
 
 
 def compile_term(
@@ -111,7 +106,7 @@ class _Skeleton:
     def of_cost(self, node: Any) -> Any:
         """As ``of``, but an outer sum stays, so that its summands can be told apart."""
         if isinstance(node, atoms.Affine) and node.size == 1:
-            return _rebuilt(node, [self.of_cost(arg) for arg in node.args])
+            return atoms.rebuilt(node, [self.of_cost(arg) for arg in node.args])
         return self.of(node)
 
     def of(self, node: Any) -> Any:
@@ -125,7 +120,7 @@ class _Skeleton:
             is_bounded = node.attributes["bounds"] is not None
             self.units[node.id] = 1.0 if is_bounded else self.units[placeholder.id]
             self.links.append(placeholder == node)
-        return _rebuilt(node, [self.of(arg) for arg in node.args])
+        return atoms.rebuilt(node, [self.of(arg) for arg in node.args])
 
     def _placeholder(self, node: cp.Expression) -> cp.Variable:
         M, c, _ = affine.read(node, self.starts, len(self.sizes))

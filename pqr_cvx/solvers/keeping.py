@@ -14,6 +14,8 @@ import cvxpy as cp
 import numpy as np
 from scipy import sparse
 
+from pqr_cvx.model import atoms
+
 KEEP_ITEMS = 96
 KEEP_ENTRIES = 3_000_000  # matrix entries, over all that is kept but the newest three items
 # cvxpy numbers its objects from one global counter and keeps global state while it compiles.
@@ -59,9 +61,7 @@ def fingerprint(node: Any, seen: dict[int, cp.Variable]) -> Any:
     if isinstance(node, cp.Constant | cp.Parameter):
         return fingerprint(node.value, seen)
     if isinstance(node, cp.Expression | cp.Constraint):
-        data = () if isinstance(node, cp.Constraint) else node.get_data()
-        extra = getattr(node, "axis", None), getattr(node, "alpha", None)
-        return type(node), node.shape, fingerprint([node.args, data, extra], seen)
+        return type(node), node.shape, fingerprint([node.args, atoms.settings(node)], seen)
     if sparse.issparse(node):
         csr = node.tocsr()
         return "sparse", csr.shape, fingerprint([csr.data, csr.indices, csr.indptr], seen)

@@ -5,7 +5,7 @@ import numpy as np
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.losses import Squared
 from pqr_cvx.model.program import Program
-from pqr_cvx.model.regression import Regression
+from pqr_cvx.model.regression import SweptRegression
 from pqr_cvx.solvers.problem import Answer, Problem
 from pqr_cvx.solvers.scaling import Scaled
 
@@ -19,7 +19,7 @@ def suits(program: Program, scaled: Scaled) -> bool:
 
 
 def solve(program: Program, problem: Problem, scaled: Scaled) -> Answer:
-    coefficients, levels, residuals = Regression(program).fit(problem.y[:, None])
+    coefficients, levels, residuals = SweptRegression(program).fit(problem.y[:, None])
     values = levels | {PARAMS: coefficients}
     z = [values[b.name][:, 0] * scaled.slope_sizes.get(b.name, 1) for b in program.blocks]
     slopes = residuals[:, 0] * problem.weights / problem.pieces.kappa.item()

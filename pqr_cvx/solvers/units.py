@@ -35,25 +35,27 @@ def factored(node: Any, units: Mapping[int, float]) -> tuple[Any, float]:
     first = factors[0]
     if isinstance(node, JOINT):
         common = max(f for arg, f in zip(args, factors, strict=True) if arg.variables())
-        joined = node.copy([_times(f / common, a) for a, f in zip(args, factors, strict=True)])
+        joined = atoms.rebuilt(
+            node, [_times(f / common, a) for a, f in zip(args, factors, strict=True)]
+        )
         return joined, 1.0 if isinstance(node, cp.Constraint) else common
     if isinstance(node, cp.multiply):  # weights carry units too
         k = int(bool(args[0].variables()))
         size = typical_size(np.ravel(args[k].value)) if not sparse.issparse(args[k].value) else 1.0
         args[k] = _times(1 / size, args[k])
-        return node.copy(args), first * factors[1] * size
+        return atoms.rebuilt(node, args), first * factors[1] * size
     if isinstance(node, cp.MulExpression | atoms.Quotient):  # one side is constant
-        return node.copy(args), first * factors[1]
+        return atoms.rebuilt(node, args), first * factors[1]
     if len(args) == 1 and isinstance(node, (atoms.Affine, *NORMS)):
-        return node.copy(args), first
+        return atoms.rebuilt(node, args), first
     if isinstance(node, atoms.Power):
-        return node.copy(args), first ** float(node.p.value)
+        return atoms.rebuilt(node, args), first ** float(node.p.value)
     if isinstance(node, cp.quad_over_lin | atoms.QuadForm):
-        return node.copy(args), first**2 / factors[1]
+        return atoms.rebuilt(node, args), first**2 / factors[1]
     if isinstance(node, atoms.Huber):
         return cp.huber(args[0], node.M.value / first), first**2
     # Any other atom, such as exp, depends on the units, and so must see the user's.
-    return node.copy([_times(f, arg) for arg, f in zip(args, factors, strict=True)]), 1.0
+    return atoms.rebuilt(node, [_times(f, arg) for arg, f in zip(args, factors, strict=True)]), 1.0
 
 
 def _times(factor: float, node: Any) -> Any:

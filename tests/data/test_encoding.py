@@ -28,7 +28,7 @@ def test_random_formulas_give_formulaics_columns(panel, monkeypatch, seed):
         for _ in range(rng.integers(1, 4))
     ]
     side = rng.choice(["", "0 + ", "-1 + "]) + " + ".join(terms) + rng.choice(["", " - x + z"])
-    monkeypatch.setattr(matrices, "NARROW", 1 if seed % 2 else np.inf)
+    monkeypatch.setattr(matrices, "DENSE_COLUMNS", 1 if seed % 2 else np.inf)
     monkeypatch.setattr(matrices, "SPARSE_SHARE", 2)
     sample, expected = (
         build(f"y ~ {side}", panel, effects=False),

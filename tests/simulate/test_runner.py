@@ -111,7 +111,7 @@ def test_a_term_that_free_effects_absorb_is_not_scored():
 
 def test_a_bare_penalty_brings_its_block():
     def stated(data):
-        model = pq.PanelQR("y ~ x | id[x]", data, "id", **pq.simulate.koenker.QUARTILES)
+        model = pq.PanelQR("y ~ x | id[x]", data, "id", **pq.simulate.koenker_quartiles())
         return model.fit(pq.L2(1, on="id[x]"))
 
     table = run(SMALL, {"Bare": pq.L2(1, on="id[x]"), "Stated": stated}, reps=2).table()
