@@ -33,33 +33,33 @@ def cleaned(values: pd.Series) -> pd.Series:
     if values.dtype.kind not in "OU":
         return values
     declared = isinstance(values.dtype, pd.CategoricalDtype)
+    levels = _distinct(values)
+    texts = [unicodedata.normalize("NFKC", str(level)).strip(INVISIBLE) for level in levels]
+    keys = texts if declared else [text.casefold().removesuffix(".") for text in texts]
+    if len(set(keys)) == len(keys) and all(texts):
+        return values
     first: dict[str, Any] = {}
-    blanks = []
-    for level in _distinct(values):
-        key = unicodedata.normalize("NFKC", str(level)).strip(INVISIBLE)
-        if not key:
-            blanks.append(level)
-            continue
-        key = key if declared else key.casefold().removesuffix(".")
-        if (other := first.setdefault(key, level)) is not level:
+    for level, text, key in zip(levels, texts, keys, strict=True):
+        if text and (other := first.setdefault(key, level)) is not level:
             otherwise = "" if declared else " If they do differ, use .astype('category')."
             raise DataError(
                 f"{values.name} holds both {other!a} and {level!a}, which would count as different."
                 f" Give them one spelling and type.{otherwise}"
             )
-    return values.mask(values.isin(blanks)) if blanks else values
+    blanks = [level for level, text in zip(levels, texts, strict=True) if not text]
+    return values.mask(values.isin(blanks))
 
 
 def _distinct(values: pd.Series) -> list[Any]:
     try:
         # pandas compares Python's strings only up to the first NUL.
         if values.dtype == object or getattr(values.dtype, "storage", "") == "python":
-            levels = list(dict.fromkeys(values.tolist()))
+            levels: Any = np.fromiter(dict.fromkeys(values.tolist()), object)
         else:
-            levels = values.unique().tolist()
+            levels = values.unique()
     except (TypeError, NotImplementedError):
         raise DataError(f"{values.name} must hold one value in each row, not a list.") from None
-    return [level for level in levels if isinstance(level, str) or not pd.isna(level)]
+    return levels[~pd.isna(levels)].tolist()
 
 
 def coded(values: pd.Series, ordered: bool = False) -> Coded:

@@ -58,8 +58,8 @@ class Canay(Estimator):
     def estimate(self, panel: Panel) -> Estimate:
         """Both steps."""
         # An individual seen once would enter the second step with an error of exactly zero.
-        repeated = panel
-        if panel.sizes.min() <= 1:
+        repeated, once = panel, panel.starts[:-1][panel.sizes == 1]
+        if len(once):
             repeated = replace(panel, weights=panel.weights * (panel.sizes > 1)[panel.entity])
         effects = within_regression(repeated).blocks[EFFECTS]
         purged = repeated.with_outcome(panel.y - effects[panel.entity])
@@ -68,6 +68,6 @@ class Canay(Estimator):
         values = {PARAMS: pooled.params, EFFECTS: effects, **pooled.blocks}
         program = self.program(repeated)
         values = identification.settled(program, values)
-        once = panel.starts[:-1][panel.sizes == 1]
-        identification.fit_rows(program, values, [(program.block(EFFECTS), once)])
+        if len(once):
+            identification.fit_rows(program, values, [(program.block(EFFECTS), once)])
         return replace(pooled, params=values.pop(PARAMS), blocks=values)

@@ -222,7 +222,7 @@ def seen_once(program: Program) -> list[tuple[Block, Array]]:
         for block in shared:
             codes, slope = block.design.codes, block.design.values
             counted = left if slope is None else left & (slope != 0)
-            alone = np.bincount(codes[counted], minlength=block.size) == 1
+            alone = block.totals(counted.astype(float)) == 1
             if alone.any():
                 found.append((block, np.flatnonzero(counted & alone[codes])))
                 left[found[-1][1]] = False
