@@ -157,15 +157,16 @@ def test_blocks_pieces_and_cones_agree_with_clarabel(seed):
 
 @pytest.fixture
 def paths(monkeypatch):
-    """Every path that was followed to its end."""
-    finished, finish = [], interior.Path.finish
+    """Every path that was followed."""
+    followed, follow = [], interior.Path.follow
 
-    def recording(path, *patience):
-        finished.append(path)
-        return finish(path, *patience)
+    def recording(path, *limits):
+        if path not in followed:
+            followed.append(path)
+        follow(path, *limits)
 
-    monkeypatch.setattr(interior.Path, "finish", recording)
-    return finished
+    monkeypatch.setattr(interior.Path, "follow", recording)
+    return followed
 
 
 def unscreened(problem, monkeypatch):
@@ -225,7 +226,7 @@ def test_screened_rows_change_no_optimum_whatever_the_guess(seed, paths, monkeyp
     loss = ["check", "check", "smoothed", "dead zone"][seed % 4]
     problem = random_problem(seed, n=120, T=120, K=2, p=3, loss=loss, further=[4][: seed % 3])
     rng, first = np.random.default_rng(seed), structured.solve(problem)
-    assert paths[0].stack.losses < first.loss_dual[..., problem.weights > 0].size
+    assert paths[-1].stack.losses < first.loss_dual[..., problem.weights > 0].size
     good = parts.as_guess(problem, first)
     drawn = replace(problem, weights=problem.weights * rng.exponential(size=len(problem.y)))
     expected = unscreened(drawn, monkeypatch)

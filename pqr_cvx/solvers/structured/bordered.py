@@ -24,11 +24,14 @@ class Envelope(NamedTuple):
     head: int
     entries: int
 
+    @property
+    def tail(self) -> int:
+        return len(self.order) - self.head
+
     def without(self, idle: Array) -> "Envelope":
-        """The same, less the unknowns in the head that this mask says no row touches."""
+        """The same, less these unknowns, which no row touches."""
         kept = np.ones(len(self.order), bool)
-        kept[self.place[: len(idle)][idle]] = False
-        kept[self.head :] = True
+        kept[self.place[idle]] = False
         before = kept.cumsum() - kept
         first = before[self.skyline[skyline.FIRST][kept]]
         head = int(np.count_nonzero(kept[: self.head]))
@@ -46,9 +49,10 @@ def outline(order: Array, place: Array, first: Array, head: int) -> Envelope:
 class Bordered:
     def __init__(self, stack: Stack, envelope: Envelope) -> None:
         self.stack, self.envelope = stack, envelope
-        self.size, self.base = len(envelope.place), envelope.skyline[skyline.BASE]
-        head, width = envelope.head, len(envelope.order)
-        tail = width - head
+        self.size, base = len(envelope.place), envelope.skyline[skyline.BASE]
+        columns = envelope.place[stack.A.dense]
+        self.places = matrix.Places(envelope.place, base, columns, base[columns])
+        head, tail, width = envelope.head, envelope.tail, len(envelope.order)
         self.L, self.diagonals = np.empty(envelope.entries), np.empty((4, width))
         self.border = self.L[envelope.entries - tail * width :].reshape(tail, width)
         self.corner, self.span = self.border[:, head:], np.array([[0, head, 0]])
@@ -58,7 +62,7 @@ class Bordered:
         if len(self.P_data):
             row, column = envelope.place[stack.P[0]], envelope.place[stack.P[1]]
             lower = row >= column
-            self.P_at, self.P_data = self.base[row[lower]] + column[lower], self.P_data[lower]
+            self.P_at, self.P_data = base[row[lower]] + column[lower], self.P_data[lower]
 
     def factorise(self, W: Array) -> None:
         self._assemble(W)
@@ -78,16 +82,35 @@ class Bordered:
         diagonals[skyline.INVERSE, head:] = root.diagonal() ** -2
 
     def solve(self, g: Array) -> None:
-        skyline.solve(self.L, self.envelope.skyline, self.diagonals, self.envelope.order, g)
+        factor = self.L, self.envelope.skyline, self.diagonals, self.envelope.order
+        skyline.forward(*factor, g)
+        skyline.backward(*factor, g)
+
+    def probe(self, quiet: Array) -> Array:
+        """A random move with the inverse of the system as its variance, so largest where it is
+        weak. ``quiet`` unknowns in the head only follow the others."""
+        order, place, shape, head, _ = self.envelope
+        noise = np.sqrt(np.abs(self.diagonals[skyline.INVERSE])) * _signs(len(order))
+        is_quiet = np.zeros(self.size, bool)
+        is_quiet[quiet] = True
+        noise[:head][is_quiet[order[:head]]] = 0
+        self.diagonals[skyline.WORK], move = noise, np.zeros(self.size)
+        skyline.backward(self.L, shape, self.diagonals, order, move)
+        return move
 
     def _assemble(self, W: Array) -> None:
-        A, L, place = self.stack.A, self.L, self.envelope.place
+        A, L = self.stack.A, self.L
         L.fill(0.0)
         dense.gram(A.X, A.spans, W, self.grams)
-        matrix.add_dense(A, W, self.grams, place, self.base, L)
+        matrix.add_dense(A, W, self.grams, self.places, L)
         if len(A.codes):
-            matrix.add_layers(A, W, place, self.base, L)
+            matrix.add_layers(A, W, self.places, L)
         if len(self.stack.lifts):
-            matrix.add_penalty(A, W, self.stack.lifts, place, self.base, L)
+            matrix.add_penalty(A, W, self.stack.lifts, self.places, L)
         if len(self.P_data):
             L[self.P_at] += self.P_data
+
+
+def _signs(count: int) -> Array:
+    """Signs with no pattern to speak of, and the same every time."""
+    return np.sign(np.sin(np.arange(1.0, count + 1) ** 2))

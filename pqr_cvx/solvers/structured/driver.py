@@ -23,7 +23,7 @@ from pqr_cvx.solvers.structured.margins import Margins
 from pqr_cvx.solvers.structured.screening import Start
 from pqr_cvx.solvers.structured.stack import Stack
 
-FEW_ROWS = 8000  # of the loss. So few are solved sooner than screened, and twice as many unguessed.
+FEW_ROWS = 6000  # of the loss. So few are solved sooner than screened, and twice as many unguessed.
 
 
 def solve(problem: Problem, guess: Guess | None) -> Answer:
@@ -59,7 +59,7 @@ def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
     if rows.losses < FEW_ROWS * (1 if guess else 2) or not np.isfinite(pieces.hi - pieces.lo).all():
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
     margins = Margins(rows, problem.weights if used is None else problem.weights[used])
-    if not fitted.gains_from_screening(rows, margins.share(screening.NEARLY)):
+    if not fitted.gains_from_screening(rows, margins.share(1.0)):
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
     try:
         start = (
@@ -88,7 +88,7 @@ def _stacked(problem: Problem, whole: Design, plan: Plan, used: Array | None) ->
     idle = np.zeros(len(rows.q), bool)
     idle[whole.effects] = True
     idle[rows.A.effects] = idle[rows.A.indices] = idle[rows.P[0]] = False
-    return rows, plan.without(idle)
+    return rows, plan.without(idle.nonzero()[0])
 
 
 def _piloted(problem: Problem, entity: Columns | None, whole: Design, plan: Plan) -> Start | None:

@@ -18,6 +18,7 @@ from pqr_cvx.solvers.structured.crossed import Crossed
 from pqr_cvx.solvers.structured.interior import Path
 from pqr_cvx.solvers.structured.limits import DENSE_RATE, MAX_ENTRIES, SKYLINE_RATE, skyline_work
 from pqr_cvx.solvers.structured.parts import quantiles_of
+from pqr_cvx.solvers.structured.skyline import FIRST
 from pqr_cvx.solvers.structured.stack import Pattern, Stack, pattern, penalty_rows
 
 LONG = 32  # a row or column with this many more entries than is usual would fill the skyline
@@ -31,16 +32,19 @@ class Plan(NamedTuple):
     envelope: Envelope | None  # None for the general sparse elimination
     seconds: float  # a rough cost of one factorisation
 
-    def path(self, stack: Stack, z: Array | None) -> Path:
+    def path(self, stack: Stack, z: Array | None, mu: float = 0.0) -> Path:
         """The central path, entered near z or else at a least-squares fit."""
         path = self._unstarted(stack)
-        path.start(z)
+        path.start(z, mu)
         return path
 
-    def resumed(self, stack: Stack, earlier: Path, keep: Array) -> Path:
-        """The central path of some of another's rows, entered where that one stopped."""
-        path = self._unstarted(stack)
-        path.resume(earlier, keep)
+    def resumed(self, stack: Stack, keep: Array, earlier: Path, kept: Array | None) -> Path:
+        """The central path of the rows to keep, entered where that of the rows kept stopped."""
+        path, (rows,) = self._unstarted(stack), keep.nonzero()
+        if kept is None:
+            path.resume(earlier, np.arange(len(rows)), rows)
+        else:
+            path.resume(earlier, kept[rows].nonzero()[0], keep[kept].nonzero()[0])
         return path
 
     def path_to(self, stack: Stack, residuals: Array) -> Array:
@@ -48,29 +52,44 @@ class Plan(NamedTuple):
         return self._unstarted(stack._replace(q=0 * stack.q)).explain(residuals)
 
     def without(self, idle: Array) -> "Plan":
-        return self._replace(envelope=self.envelope and self.envelope.without(idle))
+        """The plan without these unknowns, which no row touches."""
+        if not self.envelope or not len(idle):
+            return self
+        envelope = self.envelope.without(idle)
+        return Plan(self.lifts, envelope, _seconds(envelope))
 
     def gains_from_screening(self, stack: Stack, share: float) -> bool:
         """Whether keeping this share of the loss's rows would save a good part of each step."""
         if not self.envelope:  # a crossed level with few rows can move far beyond its margin
             return share < 0.2
-        return share < 0.4 and _row_seconds(stack) > self.seconds / 2
+        return share < 0.4 and row_seconds(stack) > self.seconds / 2
+
+    def gains_from_a_stage(self, stack: Stack, whole: Stack, is_linked: bool) -> bool:
+        """Whether sorting the whole again would cost less than it saves in this stack's steps."""
+        if not self.envelope:
+            return False
+        settling = 0.0 if is_linked else self.seconds - self.envelope.tail**3 / 6 / DENSE_RATE
+        return 7 * (row_seconds(stack) + settling) > 2.5e-4 + 5 * pass_seconds(whole)
 
     def _unstarted(self, stack: Stack) -> Path:
         system = Bordered(stack, self.envelope) if self.envelope else Crossed(stack)
         # Further correctors save factorisations, at the price of passes over the rows.
-        is_dear = self.seconds + stack.losses * len(stack.A.X) ** 2 / 2 / DENSE_RATE
-        return Path(stack, system, correctors=3 if is_dear > DEAR * _pass_seconds(stack) else 0)
+        is_dear = self.seconds + gram_seconds(stack) > DEAR * pass_seconds(stack)
+        return Path(stack, system, correctors=3 if is_dear else 0)
 
 
-def _pass_seconds(stack: Stack) -> float:
+def pass_seconds(stack: Stack) -> float:
     """The rough cost of one direction, apart from the triangular solves."""
     return 2e-5 + stack.height * (2 + 0.25 * len(stack.A.X) + 2 * len(stack.A.codes)) * 1e-9
 
 
-def _row_seconds(stack: Stack) -> float:
+def gram_seconds(stack: Stack) -> float:
+    return stack.losses * len(stack.A.X) ** 2 / 2 / DENSE_RATE
+
+
+def row_seconds(stack: Stack) -> float:
     """The rough cost of all that a step does row by row."""
-    return 3 * _pass_seconds(stack) + stack.losses * len(stack.A.X) ** 2 / 2 / DENSE_RATE
+    return 3 * pass_seconds(stack) + gram_seconds(stack)
 
 
 def choose(problem: Problem, entity: Columns | None, dense_columns: int) -> Plan:
@@ -155,12 +174,17 @@ def _bordered(where: Pattern, tail: Array, clique: Array) -> Plan:
     first[place[head]] = np.minimum(linked, leftmost[clique[head]])
     first[place[lifts[lifts >= 0]]] = _by_row(np.minimum, long, place[head])
 
-    h, t = len(within), int(tail.sum())
-    envelope = outline(order, place, first, h)
-    entries = envelope.entries
-    seconds = (skyline_work(first[:h]) + t * (entries - t * (h + t))) / SKYLINE_RATE
-    seconds += (h * t**2 / 2 + t**3 / 6) / DENSE_RATE
-    return Plan(lifts, envelope, seconds if entries + 3 * t**2 < MAX_ENTRIES else np.inf)
+    envelope = outline(order, place, first, len(within))
+    return Plan(lifts, envelope, _seconds(envelope))
+
+
+def _seconds(envelope: Envelope) -> float:
+    """The rough cost of one factorisation, which is infinite if it would take too much memory."""
+    h, t, entries = envelope.head, envelope.tail, envelope.entries
+    if entries + 3 * t**2 >= MAX_ENTRIES:
+        return np.inf
+    skyline = skyline_work(envelope.skyline[FIRST, :h]) + t * (entries - t * (h + t))
+    return skyline / SKYLINE_RATE + (h * t**2 / 2 + t**3 / 6) / DENSE_RATE
 
 
 def _ranks(graph: sparse.csr_array, cones: sparse.csr_array, clique: Array) -> Array:

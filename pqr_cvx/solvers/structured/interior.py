@@ -55,10 +55,13 @@ class Path:
         # A quadratic term ties the primal and dual steps.
         self.together = bool(len(stack.P[2]) or np.count_nonzero(stack.rows[rows.KAPPA]))
         self.correctors = 0 if self.cones else correctors
-        self.gap, self.steps = float(self.pairs), 0
+        self.gap, self.least, self.steps = float(self.pairs), GAP * stack.mass * stack.share, 0
 
-    def start(self, z: Array | None) -> None:
-        """Put every row near the central path, at z or else at a least-squares fit."""
+    def start(self, z: Array | None, mu: float = 0.0) -> None:
+        """Put every row near the central path, at z or else at a least-squares fit.
+
+        A small μ is a gain only if z is about that near the optimum. By default it is ample.
+        """
         if z is None:
             rows.weigh_for_least_squares(self.x, self.stack.rows)
             self.system.factorise(self.W)
@@ -68,20 +71,26 @@ class Path:
             matrix.multiply(self.stack.A, z, self.e)
         self._advance(1.0)
         price = max(1.0, np.abs(self.stack.q).max())
-        mu = rows.start(self.x, self.stack.rows, price, z is not None)
+        mu = rows.start(self.x, self.stack.rows, price, z is not None, mu)
         if self.cones:
             self.cones.start(mu, price)
         self._weigh()
 
-    def resume(self, earlier: "Path", keep: Array) -> None:
-        """Carry on from another path's point, with only these of its rows."""
-        state = earlier.x[: rows.W, : len(keep)]
-        self.x[: rows.W, : self.count] = state[:, keep.nonzero()[0]]
+    def resume(self, earlier: "Path", here: Array, there: Array) -> None:
+        """Carry on from another path's point. Our rows ``here`` are its rows ``there``."""
+        self.dz[:], self.gap = earlier.z, earlier.mu * self.pairs
+        if len(here) < self.count:
+            matrix.multiply(self.stack.A, earlier.z, self.e)
+            rows.start(self.x, self.stack.rows, 1.0, True, earlier.mu)
+        self.x[: rows.W, here] = earlier.x[: rows.W].take(there, axis=1)
         if self.cones and earlier.cones:
             self.cones.x[:] = earlier.cones.x
-        self.dz[:], self.gap = earlier.z, earlier.gap * self.pairs / earlier.pairs
         self._advance(1.0)
         self._weigh()
+
+    @property
+    def mu(self) -> float:
+        return self.gap / self.pairs
 
     def explain(self, residuals: Array) -> Array:
         """The least-squares z for these residuals. Exact zeros and the penalty barely count."""
@@ -104,7 +113,7 @@ class Path:
                         'The structured solver did not reach an optimum. Try solver="clarabel".'
                     )
                 if self.is_plain() and next(_plain_steps) >= WARM_UP:
-                    target, most = max(gap, GAP * self.stack.mass), min(patience - self.steps, 20)
+                    target, most = max(gap, self.least), min(patience - self.steps, 20)
                     self.gap, steps = loop.run(self._state(), self.gap, target, most)
                     self.steps += steps
                 else:
@@ -123,25 +132,32 @@ class Path:
     def _state(self) -> loop.State:
         system, stack = self.system, self.stack
         assert isinstance(system, Bordered)
-        order, place, shape, _, _ = system.envelope
-        point = self.x, self.W, self.g, self.e, self.z, self.step, self.downhill
-        factor = system.base, system.L, system.diagonals, system.diagonals[skyline.PIVOT]
-        work = system.border, system.span, system.grams, system.products
         return loop.State(
-            stack.A,
-            stack.rows,
-            stack.lifts,
-            *point,
-            order,
-            place,
-            shape,
-            *factor,
-            *work,
-            self.together,
+            A=stack.A,
+            rows=stack.rows,
+            lifts=stack.lifts,
+            x=self.x,
+            W=self.W,
+            g=self.g,
+            e=self.e,
+            z=self.z,
+            step=self.step,
+            downhill=self.downhill,
+            order=system.envelope.order,
+            skyline=system.envelope.skyline,
+            places=system.places,
+            L=system.L,
+            diagonals=system.diagonals,
+            pivots=system.diagonals[skyline.PIVOT],
+            border=system.border,
+            span=system.span,
+            grams=system.grams,
+            products=system.products,
+            together=self.together,
         )
 
-    def finish(self, patience: int = MAX_ITERATIONS) -> Optimum:
-        self.follow(0.0, patience)
+    def finish(self) -> Optimum:
+        self.follow(0.0)
         return Optimum(self.z, self.d.copy())
 
     def iterate(self) -> None:
@@ -175,7 +191,7 @@ class Path:
         would otherwise drift.
         """
         stack, z, mass = self.stack, self.z, self.stack.mass
-        if not self.gap < GAP * mass:
+        if not self.gap < self.least:
             return False
         reach = max(1.0, 100 * np.abs(stack.rows[rows.B]).max())  # no allowance far beyond the data
         rounding = ROUNDING * min(np.abs(z).max(), reach)
@@ -199,7 +215,7 @@ class Path:
         return bool((imbalance <= FEASIBLE * forces).all())
 
     def _weigh(self) -> None:
-        floor = loop.floor.py_func(self.gap / self.pairs)
+        floor = loop.floor.py_func(self.mu)
         self.gap = rows.weigh(self.x, self.stack.rows, floor)
         if self.cones:
             self.gap += self.cones.weigh()

@@ -15,13 +15,13 @@ from numba.extending import intrinsic
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.structured import matrix, rows, skyline
 from pqr_cvx.solvers.structured.compiled import strict_helper, strict_kernel
-from pqr_cvx.solvers.structured.matrix import Matrix
+from pqr_cvx.solvers.structured.matrix import Matrix, Places
 
 DAMPING = 0.9995  # the share of the way to the boundary that a step goes
 SOFTNESS = 1e-4  # W stays below 1 / (this × μ), or steep rows would drown the rest in rounding
 
-GRAM, DENSE, LAYERS, PENALTY, ELIMINATE, TRANSPOSED, SOLVE, MULTIPLY = range(8)
-PREDICT, CORRECT, REACH, MOVE, WEIGH = range(8, 13)
+GRAM, DENSE, LAYERS, PENALTY, ELIMINATE, TRANSPOSED, FORWARD, BACKWARD, MULTIPLY = range(9)
+PREDICT, CORRECT, REACH, MOVE, WEIGH = range(9, 14)
 
 
 class State(NamedTuple):
@@ -38,9 +38,8 @@ class State(NamedTuple):
     step: Array
     downhill: Array
     order: Array
-    place: Array
     skyline: Array
-    base: Array
+    places: Places
     L: Array
     diagonals: Array
     pivots: Array
@@ -71,7 +70,7 @@ def floor(mu: float) -> float:
     return SOFTNESS * (2 * mu if mu < 5e-3 else 1e-2)
 
 
-def _typed_call(typing: Any, address: Any, example: Any, arguments: Any) -> Any:
+def _typed_call(_: Any, address: Any, example: Any, arguments: Any) -> Any:
     """Call the kernel at this address, which returns something like the example."""
     for kind in arguments:  # nothing else checks them, so refuse what a kernel would misread
         for part in getattr(kind, "types", [kind]):
@@ -97,11 +96,11 @@ def _factorise(s: State, at: Array) -> None:
     for i in range(len(s.L)):
         s.L[i] = 0.0
     _call(at[GRAM], None, (s.A.X, s.A.spans, s.W, s.grams))
-    _call(at[DENSE], None, (s.A, s.W, s.grams, s.place, s.base, s.L))
+    _call(at[DENSE], None, (s.A, s.W, s.grams, s.places, s.L))
     if len(s.A.codes):
-        _call(at[LAYERS], None, (s.A, s.W, s.place, s.base, s.L))
+        _call(at[LAYERS], None, (s.A, s.W, s.places, s.L))
     if len(s.lifts):
-        _call(at[PENALTY], None, (s.A, s.W, s.lifts, s.place, s.base, s.L))
+        _call(at[PENALTY], None, (s.A, s.W, s.lifts, s.places, s.L))
     if head:
         _call(at[ELIMINATE], None, (s.L, s.skyline, s.diagonals, s.span[0, 0], head))
         _call(at[GRAM], None, (s.border, s.span, s.pivots, s.products))
@@ -116,7 +115,8 @@ def _direction(s: State, at: Array) -> None:
     for i in range(len(s.step)):
         s.step[i] = s.downhill[i]
     _call(at[TRANSPOSED], None, (s.A, s.g, s.step))
-    _call(at[SOLVE], None, (s.L, s.skyline, s.diagonals, s.order, s.step))
+    _call(at[FORWARD], None, (s.L, s.skyline, s.diagonals, s.order, s.step))
+    _call(at[BACKWARD], None, (s.L, s.skyline, s.diagonals, s.order, s.step))
     _call(at[MULTIPLY], None, (s.A, s.step, s.e))
 
 
@@ -160,12 +160,14 @@ def _addresses(layers: bool, penalty: bool) -> Array:
     A = types.NamedTuple(
         [grid, table, grid, grid, grid, grid, table, grid, ints, ints, vector], Matrix
     )
+    places = types.NamedTuple([ints, ints, grid, grid], Places)
     signatures: dict[int, tuple[Any, ...]] = {
         GRAM: (matrix.gram, table, grid, vector, cube),
-        DENSE: (matrix.add_dense, A, vector, cube, ints, ints, vector),
+        DENSE: (matrix.add_dense, A, vector, cube, places, vector),
         ELIMINATE: (skyline.eliminate, vector, grid, table, count, count),
         TRANSPOSED: (matrix.add_transposed, A, vector, vector),
-        SOLVE: (skyline.solve, vector, grid, table, ints, vector),
+        FORWARD: (skyline.forward, vector, grid, table, ints, vector),
+        BACKWARD: (skyline.backward, vector, grid, table, ints, vector),
         MULTIPLY: (matrix.multiply, A, vector, vector),
         PREDICT: (rows.predict, table, count),
         CORRECT: (rows.correct, table, table, number),
@@ -174,9 +176,9 @@ def _addresses(layers: bool, penalty: bool) -> Array:
         WEIGH: (rows.weigh, table, table, number),
     }
     if layers:
-        signatures[LAYERS] = matrix.add_layers, A, vector, ints, ints, vector
+        signatures[LAYERS] = matrix.add_layers, A, vector, places, vector
     if penalty:
-        signatures[PENALTY] = matrix.add_penalty, A, vector, ints, ints, ints, vector
+        signatures[PENALTY] = matrix.add_penalty, A, vector, ints, places, vector
     addresses = np.zeros(WEIGH + 1, np.int64)
     for index, (function, *kinds) in signatures.items():
         function.compile(tuple(kinds))

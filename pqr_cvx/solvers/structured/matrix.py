@@ -157,60 +157,55 @@ def gram(X: Array, spans: Array, W: Array, out: Array) -> None:
                                 out[g, a + i, b + k] += sums[4 * i + k]
 
 
-# The kernels below add parts of A'WA to a skyline matrix L, whose row for unknown u is place[u].
+# The kernels below add parts of A'WA to a skyline matrix L.
+
+
+class Places(NamedTuple):
+    """Where things are in a skyline matrix L. Its entry (i, j), for j <= i, is at base[i] + j."""
+
+    place: Array  # by unknown: its row of L
+    base: Array  # by row
+    dense: Array  # by group and dense column: its place
+    dense_base: Array  # and that row's base
 
 
 @helper
-def _places(place: Array, base: Array, unknowns: Array, a: int) -> tuple[Ints, Ints]:
-    """Four dense columns' rows of L, and those rows' bases."""
-    a0, a1, a2, a3 = _four(a, len(unknowns))
-    rows = place[unknowns[a0]], place[unknowns[a1]], place[unknowns[a2]], place[unknowns[a3]]
-    return rows, (base[rows[0]], base[rows[1]], base[rows[2]], base[rows[3]])
-
-
-@helper
-def _add_four(L: Array, base: Array, places: tuple[Ints, Ints], j: int, values: Four) -> None:
-    """Add to four entries of column j, leaving out the rows that ``_four`` repeated."""
-    (i0, i1, i2, i3), (b0, b1, b2, b3) = places
-    own = base[uint64(j)]
-    L[uint64(b0 + j if i0 > j else own + i0)] += values[0]
-    if i1 != i0:
-        L[uint64(b1 + j if i1 > j else own + i1)] += values[1]
-    if i2 != i1:
-        L[uint64(b2 + j if i2 > j else own + i2)] += values[2]
-    if i3 != i2:
-        L[uint64(b3 + j if i3 > j else own + i3)] += values[3]
+def _dense_address(at: Places, g: int, a: int, j: int) -> int:
+    """Where L keeps the product of group g's dense column a with the unknown in place j."""
+    i = at.dense[g, a]
+    return uint64(at.dense_base[g, a] + j if i > j else at.base[uint64(j)] + i)
 
 
 @kernel
-def add_dense(A: Matrix, W: Array, grams: Array, place: Array, base: Array, L: Array) -> None:
+def add_dense(A: Matrix, W: Array, grams: Array, at: Places, L: Array) -> None:
     """The products among dense columns and effects."""
     p = len(A.X)
     for g in range(len(A.spans)):
         shift, starts = A.spans[g, 2] - A.spans[g, 0], A.starts[g]
         for run in range(A.effects.shape[1]):
-            total = 0.0
+            total, effect = 0.0, at.place[uint64(A.effects[g, run])]
             for j in range(uint64(starts[run]), uint64(starts[run + 1])):
                 total += W[uint64(shift) + j]
-            effect = place[A.effects[g, run]]
-            L[base[effect] + effect] += total
+            L[uint64(at.base[uint64(effect)] + effect)] += total
+            for a in range(0, p, 4):
+                sums = _four_sums(A.X, a, W, shift, starts[run], starts[run + 1])
+                for i in range(4):
+                    if a + i < p:
+                        L[_dense_address(at, g, uint64(a + i), effect)] += sums[i]
         for a in range(p):
             for b in range(a + 1):
-                L[_address(base, place[A.dense[g, a]], place[A.dense[g, b]])] += grams[g, a, b]
-        for a in range(0, p, 4):
-            places = _places(place, base, A.dense[g], a)
-            for run in range(A.effects.shape[1]):
-                sums = _four_sums(A.X, a, W, shift, starts[run], starts[run + 1])
-                _add_four(L, base, places, place[uint64(A.effects[g, run])], sums)
+                L[_dense_address(at, g, a, at.dense[g, b])] += grams[g, a, b]
 
 
 @kernel
-def add_layers(A: Matrix, W: Array, place: Array, base: Array, L: Array) -> None:
+def add_layers(A: Matrix, W: Array, at: Places, L: Array) -> None:
     """The products of each layer with the effects, the earlier layers and the dense columns."""
-    X, codes, values = A.X, A.codes, A.values
+    X, codes, values, place, base = A.X, A.codes, A.values, at.place, at.base
     for g in range(len(A.spans)):
         lo, hi = uint64(A.spans[g, 0]), uint64(A.spans[g, 1])
-        shift = uint64(A.spans[g, 2] - A.spans[g, 0])
+        shift, first = uint64(A.spans[g, 2] - A.spans[g, 0]), len(base)
+        for a in range(len(X)):
+            first = at.dense[g, a] if at.dense[g, a] < first else first
         for layer in range(len(codes)):
             own = place[A.offsets[g, layer] :]
             for run in range(A.effects.shape[1]):
@@ -218,24 +213,26 @@ def add_layers(A: Matrix, W: Array, place: Array, base: Array, L: Array) -> None
                 for j in range(uint64(A.starts[g, run]), uint64(A.starts[g, run + 1])):
                     i = own[uint64(codes[layer, j])]
                     L[_address(base, i, effect)] += W[shift + j] * values[layer, j]
-            for other in range(layer + 1):
+            for other in range(layer):
                 others = place[A.offsets[g, other] :]
                 for j in range(lo, hi):
                     i, k = own[uint64(codes[layer, j])], others[uint64(codes[other, j])]
                     L[_address(base, i, k)] += W[shift + j] * values[layer, j] * values[other, j]
-            for a in range(0, len(X), 4):
-                a0, a1, a2, a3 = _four(a, len(X))
-                places = _places(place, base, A.dense[g], a)
-                for j in range(lo, hi):
-                    w, x = W[shift + j] * values[layer, j], (X[a0, j], X[a1, j], X[a2, j], X[a3, j])
-                    products = _add_scaled((0.0, 0.0, 0.0, 0.0), w, x)
-                    _add_four(L, base, places, own[uint64(codes[layer, j])], products)
+            for j in range(lo, hi):
+                i, w = own[uint64(codes[layer, j])], W[shift + j] * values[layer, j]
+                L[uint64(base[uint64(i)] + i)] += w * values[layer, j]
+                if i < first:  # the usual order, which is twice as quick when written out
+                    for a in range(uint64(len(X))):
+                        L[uint64(at.dense_base[g, a] + i)] += w * X[a, j]
+                else:
+                    for a in range(uint64(len(X))):
+                        L[_dense_address(at, g, a, i)] += w * X[a, j]
 
 
 @kernel
-def add_penalty(A: Matrix, W: Array, lifts: Array, place: Array, base: Array, L: Array) -> None:
+def add_penalty(A: Matrix, W: Array, lifts: Array, at: Places, L: Array) -> None:
     """The penalty's rows. A long one is the row of an unknown of its own, ``lifts[i]``."""
-    indices, data = A.indices, A.data
+    indices, data, place, base = A.indices, A.data, at.place, at.base
     for i in range(len(lifts)):
         lo, hi, w = uint64(A.indptr[i]), uint64(A.indptr[i + 1]), W[len(W) - len(lifts) + i]
         if lifts[i] >= 0:

@@ -22,7 +22,6 @@ B, LO, HI, KAPPA = range(4)  # the lines of ``rows``
 
 INFINITE = 1e40  # a side this far away needs no special case: its u or v is just μ / 1e40
 STRONG = 3.0  # the width of a box that is well beyond a typical row's of the loss
-DECIDED = 0.3  # how near a dual must be to a side, relative to that side, to be bound for it
 
 
 @helper
@@ -72,10 +71,11 @@ def weigh_for_least_squares(x: Array, rows: Array) -> None:
 
 
 @kernel
-def start(x: Array, rows: Array, price: float, warm: bool) -> float:
+def start(x: Array, rows: Array, price: float, warm: bool, known: float) -> float:
     """Put every row near the central path, given e = A z. Returns μ.
 
-    price is the most that an inequality's dual should have to balance.
+    price is the most that an inequality's dual should have to balance. If z is so near the optimum
+    that μ is ``known``, the kinks start exactly centred.
     """
     total, count = 0.0, 0
     for j in range(rows.shape[1]):
@@ -83,7 +83,7 @@ def start(x: Array, rows: Array, price: float, warm: bool) -> float:
         if rows[KAPPA, j] == 0 or rows[LO, j] > -INFINITE or rows[HI, j] < INFINITE:
             total += abs(x[R, j]) * _min(rows[HI, j] - rows[LO, j], 1.0)
             count += 1
-    mu = ((0.15 if warm else 0.25) * total + 1e-14) / _max(count, 1.0)
+    mu = known if known else ((0.15 if warm else 0.25) * total + 1e-14) / _max(count, 1.0)
     for j in range(rows.shape[1]):
         r, kappa = x[R, j], rows[KAPPA, j]
         lo, hi = _max(rows[LO, j], -INFINITE), _min(rows[HI, j], INFINITE)
@@ -94,7 +94,7 @@ def start(x: Array, rows: Array, price: float, warm: bool) -> float:
             d, above, below = hi - pull - 0.1, abs(r), 0.0
         elif hi == INFINITE:
             d, above, below = lo + pull + 0.1, 0.0, abs(r)
-        elif warm and hi - lo > STRONG:  # z already shows which way a strong kink pulls
+        elif known or (warm and hi - lo > STRONG):  # z already shows which way a strong kink pulls
             half = (hi - lo) / 2
             lever = r * half / (mu + np.sqrt(mu * mu + r * half * r * half))
             d, above, below = (
@@ -202,14 +202,6 @@ def move(x: Array, count: int, primal: float, dual: float) -> None:
         x[D, j] += dual * dd
         x[S, j] -= dual * dd
         x[T, j] += dual * dd
-
-
-@kernel
-def widen(x: Array, rows: Array, margin: Array) -> None:
-    """Add to each row's margin what the iterate says of how far its residual may yet move."""
-    for j in range(len(margin)):
-        undecided = (x[S, j] > DECIDED * abs(rows[HI, j])) & (x[T, j] > DECIDED * abs(rows[LO, j]))
-        margin[j] += INFINITE if undecided else 2 * abs(x[E, j])
 
 
 @kernel

@@ -1,8 +1,9 @@
-"""Row screening, after Portnoy and Koenker (1997).
+"""Row screening, after Portnoy and Koenker (1997), repeated as the optimum comes nearer.
 
 Near the optimum, most rows lie so far from the fit that their duals are known. They become one
 linear term, and the small problem's answer is exact once each of them is seen on its side. The
-nearby point comes from a guess, from a subsample, or from the first few steps on all the rows.
+first nearby point comes from a guess, from a subsample, or from a few steps on all the rows. Each
+*stage* then takes a few steps on the rows that are kept, which narrows the margins for the next.
 """
 
 from typing import NamedTuple
@@ -11,20 +12,23 @@ import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
-from pqr_cvx.solvers.structured import rows, signs
-from pqr_cvx.solvers.structured.elimination import Plan
+from pqr_cvx.solvers.structured.bordered import Bordered
+from pqr_cvx.solvers.structured.elimination import Plan, row_seconds
 from pqr_cvx.solvers.structured.interior import Optimum, Path
-from pqr_cvx.solvers.structured.margins import Margins
+from pqr_cvx.solvers.structured.margins import FINEST, Margin, Margins
+from pqr_cvx.solvers.structured.sorting import Sorter, Sorting
 from pqr_cvx.solvers.structured.stack import Stack
 
 # How many standard errors a fitted value may yet move.
-REWEIGHTED = 5.5  # from the optimum under other weights
-RETUNED = 3.0  # from the optimum under another penalty
-NEARLY = 2.0  # from a rough optimum of this very problem
+REWEIGHTED = 5.0  # from the optimum under other weights
+RETUNED = 1.5  # from the optimum under another penalty, apart from following the effects
+ROUGH = 2.0  # from where the steps on all the rows stop
 
-ROUGH = 0.5  # a rough optimum's gap for each unit of weight, in standard errors
-FEW = 0.35  # the largest share of rows that is worth solving exactly without a rough stage first
-PATIENCE = 35  # steps on a screened problem
+FEW = 0.45  # the largest share of rows that is worth keeping
+STAGES = 8
+STEPS, LAST_STEPS = 5, 25  # the most in one stage, and in one that should reach the optimum
+CENTRED = 0.3  # μ on entering a stage afresh, in typical margins times a row's box
+PROBED = 3.0  # how far the fit may move along a weak direction, in the barrier's own units
 STRAYED = 10.0  # a move in z that suggests a direction which no kept row resists
 
 
@@ -34,81 +38,129 @@ class Start(NamedTuple):
     errors: Array | None = None  # as in ``Margins.standard_errors``, if z cannot show them
 
 
-class Sorting(NamedTuple):
-    keep: Array
-    duals: Array  # by row of the whole stack, and zero where it is kept
+class Point(NamedTuple):
+    """Where a stage begins."""
 
-
-class Outcome(NamedTuple):
-    optimum: Optimum | None
-    near: Array | None  # or else a point that only a few rows contradict
+    z: Array
+    fit: Array
+    margin: Margin
+    path: Path | None = None  # the path that reached it, if the stage can carry on from there
+    keep: Array | None = None  # that path's rows, unless it has them all
 
 
 def solve(whole: Stack, plan: Plan, margins: Margins, start: Start | None) -> Optimum:
+    sorter = Sorter(whole, margins.box)
     if start and margins.share(start.reach) < FEW:
-        optimum = _from_point(whole, plan, margins, start)
-        if optimum:
+        fit = whole.times(start.z)
+        errors = margins.standard_errors(fit) if start.errors is None else start.errors
+        stages = Stages(plan, margins, sorter, errors)
+        if optimum := stages.run(stages.guessed(start, fit)):
             return optimum
     path = plan.path(whole, start and start.z)
-    errors = roughly(path, margins)
+    stages = Stages(plan, margins, sorter, roughly(path, margins))
     for _ in range(2):
-        _, fit, margin = margins.around(path.z, NEARLY * errors, settle=False)
-        rows.widen(path.x, whole.rows, margin)
-        sorting = _sorted(whole, fit, margin)
-        part = plan.resumed(whole.keeping(*sorting), path, sorting.keep)
-        optimum, near = _checked(whole, part, sorting)
-        if near is not None:
-            optimum = _from_point(whole, plan, margins, Start(near, NEARLY, errors))
-        if optimum:
+        if optimum := stages.run(stages.reached(path, None, path.z, whole.times(path.z))):
             return optimum
         path.follow(path.gap / 30)
     return path.finish()
 
 
 def roughly(path: Path, margins: Margins) -> Array:
-    """Follow a path until its error is small beside the standard errors, which are returned."""
-    errors, stack = np.ones(margins.shape[0]), path.stack
+    """Follow a path until its error is about that of the estimates. Returns their errors."""
+    errors = np.ones(margins.shape[0])
     while True:
-        path.follow(ROUGH * margins.typical(errors) * stack.mass)
-        errors = margins.standard_errors(stack.times(path.z))
-        if path.gap < 2 * ROUGH * margins.typical(errors) * stack.mass or path.converged():
+        path.follow(margins.mu_within(ROUGH, errors) * path.pairs)
+        errors = margins.standard_errors(path.stack.times(path.z))
+        if path.mu < 2 * margins.mu_within(ROUGH, errors) or path.converged():
             return errors
 
 
-def _from_point(whole: Stack, plan: Plan, margins: Margins, start: Start) -> Optimum | None:
-    """The optimum, if the rows near this point or near the next two decide it."""
-    z, reach, errors = start
-    if errors is None:
-        errors = margins.standard_errors(whole.times(z))
-    for _ in range(3):
-        z, fit, margin = margins.around(z, reach * errors, settle=True, spill=reach == RETUNED)
-        sorting = _sorted(whole, fit, margin)
-        if sorting.keep.mean() > 1.3 * FEW:
-            return None
-        optimum, near = _checked(whole, plan.path(whole.keeping(*sorting), z), sorting)
-        if near is None:
-            return optimum
-        z, reach = near, max(reach / 4, NEARLY)
-    return None
+class Stages:
+    """Stages on the sorter's stack, whose fitted values have these standard errors."""
 
+    def __init__(self, plan: Plan, margins: Margins, sorter: Sorter, errors: Array) -> None:
+        self.plan, self.margins, self.sorter, self.errors = plan, margins, sorter, errors
+        self.whole = sorter.stack
 
-def _sorted(whole: Stack, fit: Array, margin: Array) -> Sorting:
-    keep = np.empty(len(margin), bool)
-    signs.sort(whole.rows, fit, margin, keep)
-    fit[len(keep) :] = 0
-    return Sorting(keep, duals=fit)
+    def run(self, point: Point) -> Optimum | None:
+        """The optimum, or None if too many rows stay in doubt."""
+        for _ in range(STAGES):
+            sorting = self.sorter.sort(point.z, point.fit, point.margin, moving=not point.path)
+            if (
+                not 0
+                < np.count_nonzero(sorting.keep[: self.whole.losses])
+                < FEW * self.whole.losses
+            ):
+                return None
+            path, is_last = self._stage(point, sorting)
+            z, fit = self.sorter.completed(sorting, path.z)
+            wrong = self.sorter.contradictions(sorting, fit)
+            is_optimal, moved = path.converged(), np.abs(z - sorting.z).max()
+            if is_optimal and not wrong:
+                return Optimum(z, sorting.with_duals(path.d))
+            if not moved < np.inf:
+                return None
+            if 30 * wrong > path.count or moved > STRAYED or (is_last and not is_optimal):
+                point = self._widened(point, fit - self.whole.times(sorting.z))
+            elif wrong:  # they move the optimum a little, which is too much for a path so far along
+                share = min(10 * (wrong / path.count) ** 0.5, 1.0)
+                point = Point(
+                    z, fit, self.reached(path, sorting, z, fit).margin.at_least(point.margin, share)
+                )
+            else:
+                point = self.reached(path, sorting, z, fit)
+        return None
 
+    def guessed(self, start: Start, fit: Array) -> Point:
+        """The first point, with margins as wide as the guess needs or as cost next to nothing."""
+        margin = self.margins.within(start.reach, self.errors)
+        if start.reach == RETUNED and self.whole.A.effects.size and not self.sorter.is_linked:
+            forced = self.sorter.sort(start.z, fit, margin, moving=True).forced
+            # The intercepts follow the moves' mean size, and the slopes their chance pattern.
+            pattern = np.linalg.norm(forced) / len(forced) * len(self.whole.A.X) ** 0.5
+            spill = float(forced.mean() / 2 + 2 * pattern)
+            margin = Margin(margin.by_row + spill, margin.typical + spill)
+        cheap = min(self.plan.seconds / row_seconds(self.whole), FEW) / 2
+        share = self.margins.share(margin.typical / self.margins.typical(self.errors))
+        if share < cheap:
+            margin = margin._replace(by_row=margin.by_row * (cheap / share))
+        return Point(start.z, fit, margin)
 
-def _checked(whole: Stack, part: Path, sorting: Sorting) -> Outcome:
-    """Solve on the kept rows, and see whether the others are on their sides."""
-    (keep, duals), start = sorting, part.z.copy()
-    try:
-        z, kept = part.finish(PATIENCE)
-    except SolverError:  # the rows that would have bounded the problem were left out
-        return Outcome(None, None)
-    wrong = signs.contradictions(whole.rows, whole.times(z), duals, keep)
-    if wrong:
-        is_near = 30 * wrong < len(kept) and np.abs(z - start).max() < STRAYED
-        return Outcome(None, z if is_near else None)
-    duals[: len(keep)][keep], duals[len(keep) :] = kept[: part.count], kept[part.count :]
-    return Outcome(Optimum(z, duals), None)
+    def reached(self, path: Path, sorting: Sorting | None, z: Array, fit: Array) -> Point:
+        """The point that a path on this sorting's rows has reached, completed to z."""
+        margin = self.margins.on_path(path.mu, self.errors)
+        if isinstance(path.system, Bordered):
+            move = path.system.probe(self.whole.A.effects)[: len(z)]
+            near = z + PROBED * path.mu**0.5 * move
+            probed = self.sorter.completed(sorting, near)[1] if sorting else self.whole.times(near)
+            margin.by_row[:] += np.abs(probed - fit)[: self.whole.losses]
+        return Point(z, fit, margin, path, sorting and sorting.keep)
+
+    def _stage(self, point: Point, sorting: Sorting) -> tuple[Path, bool]:
+        """A path on the kept rows after this stage's steps, and whether it aimed for the end."""
+        plan = self.plan.without(sorting.settled)
+        stack = self.whole.keeping(sorting.keep, sorting.duals)
+        if point.path:
+            path = plan.resumed(stack, sorting.keep, point.path, point.keep)
+        else:
+            path = plan.path(stack, sorting.z, CENTRED * point.margin.typical * self.margins.box)
+        reach = point.margin.typical / self.margins.typical(self.errors)
+        is_last = reach < 3 * FINEST or not plan.gains_from_a_stage(
+            stack, self.whole, self.sorter.is_linked
+        )
+        try:
+            if is_last:
+                path.follow(0.0, LAST_STEPS)
+            else:
+                mu = self.margins.mu_within(min(reach / 3, 1.0), self.errors)
+                path.follow(min(mu, path.mu / 10) * path.pairs, STEPS)
+        except SolverError:  # perhaps rows that would have bounded it are left out
+            pass
+        return path, is_last
+
+    def _widened(self, point: Point, moves: Array) -> Point:
+        """The same point, keeping more rows, and above all those that a failed stage moved."""
+        moved = np.abs(moves[: self.whole.losses])
+        moved *= min(1.0, max(10 * point.margin.typical, 0.5) / (moved.max() + 1e-300))
+        by_row, typical = point.margin
+        return Point(point.z, point.fit, Margin(1.5 * by_row + moved, 1.5 * typical + moved.mean()))

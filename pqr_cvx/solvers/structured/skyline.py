@@ -23,6 +23,28 @@ def _dot(x: Array, i: int, y: Array, j: int, length: int) -> float:
     return total
 
 
+@helper
+def _begin_by(first: Array, i: int, lo: int) -> bool:
+    return first[i] <= lo and first[i + 1] <= lo and first[i + 2] <= lo and first[i + 3] <= lo
+
+
+@helper
+def _reduce_four(L: Array, envelope: Array, i: int, lo: int, hi: int) -> None:
+    """Columns lo to hi of rows i to i + 3, which share each load. The rows begin by column lo."""
+    first, base = envelope[FIRST], envelope[BASE]
+    r0, r1, r2, r3 = uint64(base[i]), uint64(base[i + 1]), uint64(base[i + 2]), uint64(base[i + 3])
+    for j in range(uint64(lo), uint64(hi)):
+        s0 = s1 = s2 = s3 = 0.0
+        for k in range(uint64(first[j] if first[j] > lo else lo), j):
+            entry = L[uint64(base[j]) + k]
+            s0, s1 = s0 + L[r0 + k] * entry, s1 + L[r1 + k] * entry
+            s2, s3 = s2 + L[r2 + k] * entry, s3 + L[r3 + k] * entry
+        L[r0 + j] -= s0
+        L[r1 + j] -= s1
+        L[r2 + j] -= s2
+        L[r3 + j] -= s3
+
+
 @kernel
 def eliminate(L: Array, envelope: Array, diagonal: Array, lo: int, hi: int) -> None:
     """Factorise columns lo to hi, once the earlier columns' products have been subtracted.
@@ -31,13 +53,16 @@ def eliminate(L: Array, envelope: Array, diagonal: Array, lo: int, hi: int) -> N
     lost in rounding marks a direction in which the objective is flat: it gets no step.
     """
     first, base = envelope[FIRST], envelope[BASE]
-    linked = False
+    linked, reduced, until = False, lo, lo  # rows before ``until`` are done up to that column
     for i in range(lo, len(first)):
         row, left, right = base[i], first[i] if first[i] > lo else lo, i if i < hi else hi
         if lo == 0:
             diagonal[SIZE, i] = L[row + i] = L[row + i] if L[row + i] != 0 else EMPTY
         linked |= left < i < hi
-        for j in range(left, right if linked else left):
+        if linked and until <= i < len(first) - 3 and _begin_by(first, i, lo):
+            _reduce_four(L, envelope, i, lo, right)
+            reduced, until = right, i + 4
+        for j in range(reduced if i < until else left, right if linked else left):
             k = first[j] if first[j] > left else left
             L[row + j] -= _dot(L, row + k, L, base[j] + k, j - k)
         pivot = L[row + i]
@@ -52,8 +77,8 @@ def eliminate(L: Array, envelope: Array, diagonal: Array, lo: int, hi: int) -> N
 
 
 @kernel
-def solve(L: Array, envelope: Array, diagonal: Array, order: Array, g: Array) -> None:
-    """g[order] becomes inv(L D L') g[order]."""
+def forward(L: Array, envelope: Array, diagonal: Array, order: Array, g: Array) -> None:
+    """The work line becomes inv(L D) g[order]."""
     first, base, x = envelope[FIRST], envelope[BASE], diagonal[WORK]
     for i in range(len(order)):
         x[i] = g[uint64(order[i])]
@@ -61,6 +86,12 @@ def solve(L: Array, envelope: Array, diagonal: Array, order: Array, g: Array) ->
             x[i] -= _dot(L, base[i] + first[i], x, first[i], i - first[i])
     for i in range(len(order)):
         x[i] *= diagonal[INVERSE, i]
+
+
+@kernel
+def backward(L: Array, envelope: Array, diagonal: Array, order: Array, g: Array) -> None:
+    """g[order] becomes inv(L') times the work line."""
+    first, base, x = envelope[FIRST], envelope[BASE], diagonal[WORK]
     for back in range(len(order)):
         last = uint64(len(order) - 1 - back)
         row, value = uint64(base[last]), x[last]

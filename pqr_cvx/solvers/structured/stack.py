@@ -15,8 +15,6 @@ from pqr_cvx.solvers.structured.design import Design
 from pqr_cvx.solvers.structured.matrix import Matrix
 from pqr_cvx.solvers.structured.rows import HI, KAPPA, LO, B
 
-SHORT_RUN = 4  # rows of one individual in a group, on average, below which runs do not pay
-
 
 class Pattern(NamedTuple):
     """Where the penalty's entries are. Its rows are A's, G's, and two more for each cone."""
@@ -40,6 +38,7 @@ class Stack(NamedTuple):
     q: Array
     offset: float
     mass: float  # the loss's total weight, and so the size of an objective without outliers
+    share: float = 1.0  # of the problem's rows that it keeps, and so of the gap at any μ
 
     @property
     def height(self) -> int:
@@ -52,14 +51,19 @@ class Stack(NamedTuple):
         return out
 
     def keeping(self, keep: Array, duals: Array) -> "Stack":
-        """Some of the loss's rows. The others have these duals, and become a linear term."""
+        """Some of the rows. The others have these duals, and become a linear term."""
         (kept,) = keep.nonzero()
         pull = np.zeros(len(self.q))
         matrix.add_transposed(self.A, duals, pull)
         losses = int(kept.searchsorted(self.losses))
+        A, lifts = _keeping_losses(self.A, kept[:losses]), self.lifts
+        if len(kept) - losses < len(keep) - self.losses:
+            A, lifts = _keeping_penalty(A, lifts, keep[self.losses :])
         return self._replace(
-            A=_keeping_losses(self.A, kept[:losses]),
+            A=A,
             losses=losses,
+            share=max(len(kept) / len(keep), 0.02),
+            lifts=lifts,
             rows=self.rows.take(kept, axis=1),
             q=self.q - pull,
             offset=float(duals[: len(keep)] @ self.rows[B]),
@@ -69,24 +73,33 @@ class Stack(NamedTuple):
 def _keeping_losses(A: Matrix, kept: Array) -> Matrix:
     """The matrix with some of the loss's rows, each group on observations of its own.
 
-    A's groups share their observations.
+    A's groups share their observations. Loops over a row or two are slow, so any effects become a
+    layer.
     """
     shifts = A.spans[:, 2] - A.spans[:, 0]
     spans = kept.searchsorted(A.spans.take([0, 1, 0], axis=1) + shifts[:, None])
-    observations = kept - np.repeat(shifts, spans[:, 1] - spans[:, 0])
+    observations = kept - shifts.repeat(spans[:, 1] - spans[:, 0])
     X, codes, values = (part.take(observations, axis=1) for part in (A.X, A.codes, A.values))
     A = A._replace(spans=spans, X=X, codes=codes, values=values)
-    if len(kept) >= SHORT_RUN * A.effects.size:
-        return A._replace(starts=kept.searchsorted(A.starts + shifts[:, None]))
-    # Loops over a row or two are slow, so the effects become a layer.
-    own = np.repeat(A.effects[0] - A.effects[0, 0], np.diff(A.starts[0]))[observations]
+    if not A.effects.size:
+        return A
+    own = (A.effects[0] - A.effects[0, 0]).repeat(A.starts[0, 1:] - A.starts[0, :-1])
     return A._replace(
         starts=A.starts[:, :1].copy(),
         effects=np.empty((len(spans), 0), np.int64),
-        codes=np.vstack([own, codes]),
-        values=np.vstack([np.ones(len(own)), values]),
-        offsets=np.hstack([A.effects[:, :1], A.offsets]),
+        codes=np.concatenate([own[None, observations], codes]),
+        values=np.concatenate([np.ones((1, len(kept))), values]),
+        offsets=np.concatenate([A.effects[:, :1], A.offsets], axis=1),
     )
+
+
+def _keeping_penalty(A: Matrix, lifts: Array, keep: Array) -> tuple[Matrix, Array]:
+    """The matrix and the lifts with some of the penalty's rows, and all of the cones'."""
+    kept, lengths = np.ones(len(lifts), bool), A.indptr[1:] - A.indptr[:-1]
+    kept[: len(keep)] = keep
+    (entries,) = kept.repeat(lengths).nonzero()
+    indptr = np.concatenate([A.indptr[:1], lengths[kept].cumsum()])
+    return A._replace(indptr=indptr, indices=A.indices[entries], data=A.data[entries]), lifts[kept]
 
 
 def pattern(terms: Terms) -> Pattern:
@@ -124,23 +137,6 @@ def build(problem: Problem, design: Design, y: Array, weights: Array, lifts: Arr
     data = np.zeros(len(where.indices))
     own, conic = len(terms.A.data), len(terms.G.data)
     data[:own], data[own : own + conic] = terms.A.data, terms.G.data
-    indptr, indices, penalty, q = where.indptr, where.indices, np.array(terms.rows), terms.q
-    if not (used := live(terms.rows)).all():
-        if terms.rows.lo[~used].any():
-            q = q - np.where(used, 0.0, np.clip(0.0, penalty[LO], penalty[HI])) @ terms.A
-        kept, lengths = np.ones(len(lifts), bool), indptr[1:] - indptr[:-1]
-        kept[: len(used)] = used
-        entries = kept.repeat(lengths)
-        indptr = np.concatenate([indptr[:1], lengths[kept].cumsum()])
-        indices, data = indices[entries], data[entries]
-        penalty, lifts = penalty.compress(used, axis=1), lifts[kept]
-    rows = np.empty((4, groups * N + penalty.shape[1]))
-    rows[:, groups * N :] = penalty
-    loss = rows[:, : groups * N].reshape(4, -1, pieces.lo.shape[1], N)
-    np.subtract(y, pieces.knot[..., None], out=loss[B])
-    np.multiply(weights, pieces.lo[..., None], out=loss[LO])
-    np.multiply(weights, pieces.hi[..., None], out=loss[HI])
-    np.divide(pieces.kappa[..., None], weights, out=loss[KAPPA])
     A = Matrix(
         spans=np.array([(0, N, group * N) for group in range(groups)]),
         X=design.X,
@@ -150,10 +146,23 @@ def build(problem: Problem, design: Design, y: Array, weights: Array, lifts: Arr
         codes=design.codes,
         values=design.values,
         offsets=design.offsets,
-        indptr=indptr,
-        indices=indices,
+        indptr=where.indptr,
+        indices=where.indices,
         data=data,
     )
+    penalty, q = np.array(terms.rows), terms.q
+    if not (used := live(terms.rows)).all():
+        if terms.rows.lo[~used].any():
+            q = q - np.where(used, 0.0, np.clip(0.0, penalty[LO], penalty[HI])) @ terms.A
+        A, lifts = _keeping_penalty(A, lifts, used)
+        penalty = penalty.compress(used, axis=1)
+    rows = np.empty((4, groups * N + penalty.shape[1]))
+    rows[:, groups * N :] = penalty
+    loss = rows[:, : groups * N].reshape(4, -1, pieces.lo.shape[1], N)
+    np.subtract(y, pieces.knot[..., None], out=loss[B])
+    np.multiply(weights, pieces.lo[..., None], out=loss[LO])
+    np.multiply(weights, pieces.hi[..., None], out=loss[HI])
+    np.divide(pieces.kappa[..., None], weights, out=loss[KAPPA])
     cones, P = (terms.h, where.bounds, where.cells), (where.P_row, where.P_column, terms.P.data)
     return Stack(A, rows, groups * N, lifts, cones, P, q, offset=0.0, mass=float(weights.sum()))
 
