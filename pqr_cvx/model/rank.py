@@ -18,6 +18,7 @@ from pqr_cvx.model.blocks import Block
 FAR_ROW = 100  # typical deviations, past which a row is weighted down
 MANY_DUMMIES = 2000  # sparse columns, past which iterating is quicker than a factor
 MARGIN = 5  # what is left of a column is rounding error if within this many times that error's size
+SAMPLE = 25  # rows for each column that usually show a design to be independent
 
 
 class Relations(NamedTuple):
@@ -86,10 +87,19 @@ def _plainly_independent(panel: Panel, blocks: Sequence[Block], columns: list[in
     """The quick answer for a well-conditioned design, which nearly every design is."""
     if len(columns) > len(panel.y):
         return False
-    gram, noise = SweptDesign(panel, blocks).gram, panel.source.noise
+    noise = panel.source.noise
     error = 0.0 if noise is None else (noise**2 @ panel.source.basis**2).take(columns).sum()
     least = max(scaling.ILL, MARGIN**2 * error) * panel.weights.sum()
-    return scaling.eigenvalues_exceed(gram.take(columns, axis=0).take(columns, axis=1), least)
+
+    def is_enough(gram: Array) -> bool:
+        return scaling.eigenvalues_exceed(gram.take(columns, axis=0).take(columns, axis=1), least)
+
+    stride = len(panel.y) // (SAMPLE * len(columns))
+    if not blocks and stride > 2:  # further rows could only raise the eigenvalues
+        some = panel.design[::stride] * np.sqrt(panel.weights[::stride, None])
+        if is_enough(some.T @ some):
+            return True
+    return is_enough(SweptDesign(panel, blocks).gram)
 
 
 def _recovers_any_coefficients(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:

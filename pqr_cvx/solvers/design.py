@@ -32,7 +32,8 @@ def column_sums(problem: Problem, d: Array) -> Array:
     sums = np.zeros(len(problem.terms.q))
     for matrix, shared, start in problem.columns:
         if not isinstance(matrix, Indicators):
-            found = (d @ matrix).ravel()
+            # Products with one vector at a time spare BLAS from copying a dense design.
+            found = (d[:, None] @ matrix if isinstance(matrix, np.ndarray) else d @ matrix).ravel()
         elif shared:
             found = matrix.sums(d.sum(axis=0))
         else:

@@ -106,7 +106,8 @@ def _problem(program: Program, prepared: Prepared) -> tuple[Problem, float]:
     pairs = zip(program.active, program.factored, strict=True)
     shares = [_placed(program, part, values) for part, (_, values) in pairs]
     terms = prepared.compiled.weighted(lams, shares, scaled.scale)
-    return Problem(scaled.y, weights / weight, scaled.pieces, scaled.columns, terms), unit
+    problem = Problem(scaled.y, weights / weight, scaled.pieces, scaled.columns, terms, scaled.memo)
+    return problem, unit
 
 
 def _placed(program: Program, part: Penalty, shares: Array | None) -> Shares | None:

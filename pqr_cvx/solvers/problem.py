@@ -9,6 +9,7 @@
 z holds the blocks, in the order of the program's ``Layout``, then the penalty's own variables.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ class Problem:
     pieces: Pieces  # with the quantile weights in them
     columns: tuple[Columns, ...]
     terms: Terms
+    memo: dict[Any, Any] = field(default_factory=dict)  # shared by problems with these columns
 
 
 class Answer(NamedTuple):
@@ -80,6 +82,6 @@ class Answer(NamedTuple):
 class Guess(NamedTuple):
     """What a similar problem's optimum suggests. It may steer the work, and never the answer."""
 
-    residuals: Array  # by quantile and row
-    z: Array | None = None  # where the two problems have the same unknowns
+    z: Array | None  # where the two problems have the same unknowns
     loss_dual: Array | None = None  # where they have the same rows and weights too
+    residuals: Callable[[], Array] | None = None  # or else these, by quantile and row

@@ -1,6 +1,6 @@
 """A program's data in the units that solvers need, and the way back to the user's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class Scaled:
     columns: tuple[Columns, ...]
     basis: Any  # the user's coefficients are basis @ b, plus the centre in the intercepts
     slope_sizes: dict[str, float]  # for a block g[x], the typical x, by which its design is divided
+    memo: dict[Any, Any] = field(default_factory=dict)  # what solvers work out from the columns
 
     @classmethod
     def of(cls, program: Program) -> "Scaled":

@@ -70,14 +70,16 @@ class Solution:
     def guess(self, program: Program, prepared: Prepared) -> Guess | None:
         """What this optimum suggests for another program on rows of the same source."""
         own, panel = self.program.panel, program.panel
-        if own.source is not panel.source or len(self._residuals) != len(program.loss.weights):
+        if own.source is not panel.source or len(self.answer.loss_dual) != len(
+            program.loss.weights
+        ):
             return None
-        if prepared.scaled is self.prepared.scaled:
-            z = self.answer.z if len(prepared.compiled.sizes) == len(self.answer.z) else None
-            same_weights = panel.weights is own.weights
-            return Guess(self._residuals, z, self.answer.loss_dual if same_weights else None)
-        ratio = self.scale / prepared.scaled.scale
-        return Guess(self._residuals_by_source.take(panel.rows, axis=1) * ratio)
+        if prepared.scaled is not self.prepared.scaled:
+            ratio = self.scale / prepared.scaled.scale
+            return Guess(None, None, lambda: self._residuals_by_source.take(panel.rows, 1) * ratio)
+        if len(prepared.compiled.sizes) != len(self.answer.z):
+            return Guess(None, None, lambda: self._residuals)
+        return Guess(self.answer.z, self.answer.loss_dual if panel.weights is own.weights else None)
 
     @cached_property
     def _residuals(self) -> Array:

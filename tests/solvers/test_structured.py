@@ -10,7 +10,7 @@ from scipy import sparse
 from pqr_cvx.arrays import Indicators
 from pqr_cvx.errors import DataError, SolverError
 from pqr_cvx.model.piecewise import Pieces
-from pqr_cvx.solvers import structured
+from pqr_cvx.solvers import design, structured
 from pqr_cvx.solvers.certificate import certify
 from pqr_cvx.solvers.problem import Columns, Cones, Guess, Problem, Rows, Terms
 from pqr_cvx.solvers.structured import (
@@ -227,11 +227,17 @@ def test_screened_rows_change_no_optimum_whatever_the_guess(seed, paths, monkeyp
     problem = random_problem(seed, n=120, T=120, K=2, p=3, loss=loss, further=[4][: seed % 3])
     rng, first = np.random.default_rng(seed), structured.solve(problem)
     assert paths[-1].stack.losses < first.loss_dual[..., problem.weights > 0].size
-    good = parts.as_guess(problem, first)
+    good, residuals = Guess(first.z, first.loss_dual), design.residuals(problem, first.z)
     drawn = replace(problem, weights=problem.weights * rng.exponential(size=len(problem.y)))
     expected = unscreened(drawn, monkeypatch)
     wild = good._replace(z=rng.normal(size=len(first.z)))
-    for guess in None, good, good._replace(loss_dual=None), Guess(good.residuals), wild:
+    for guess in (
+        None,
+        good,
+        good._replace(loss_dual=None),
+        Guess(None, None, lambda: residuals),
+        wild,
+    ):
         assert objective(drawn, guess) == pytest.approx(expected, rel=1e-8)
 
 
@@ -275,7 +281,7 @@ def test_a_wide_lasso_holds_most_columns_at_exactly_zero(K, paths):
             clarabel_objective(problem), rel=1e-6
         )
         assert np.mean(answer.z == 0) > 0.6
-        guess = parts.as_guess(problem, answer)
+        guess = Guess(answer.z, answer.loss_dual)
     assert {path.stack.A.spans.shape[0] for path in paths} == {1}  # the quantiles came apart
 
 

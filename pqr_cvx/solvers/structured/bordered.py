@@ -14,6 +14,8 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.structured import dense, matrix, skyline
 from pqr_cvx.solvers.structured.stack import Stack
 
+SIGNS = np.random.default_rng(0).choice([-1.0, 1.0], 4099)  # steers the work, not the answer
+
 
 class Envelope(NamedTuple):
     """The order of the unknowns, and the skyline that it gives."""
@@ -89,8 +91,8 @@ class Bordered:
     def probe(self, quiet: Array) -> Array:
         """A random move with the inverse of the system as its variance, so largest where it is
         weak. ``quiet`` unknowns in the head only follow the others."""
-        order, place, shape, head, _ = self.envelope
-        noise = np.sqrt(np.abs(self.diagonals[skyline.INVERSE])) * _signs(len(order))
+        order, _, shape, head, _ = self.envelope
+        noise = np.sqrt(np.abs(self.diagonals[skyline.INVERSE])) * np.resize(SIGNS, len(order))
         is_quiet = np.zeros(self.size, bool)
         is_quiet[quiet] = True
         noise[:head][is_quiet[order[:head]]] = 0
@@ -109,8 +111,3 @@ class Bordered:
             matrix.add_penalty(A, W, self.stack.lifts, self.places, L)
         if len(self.P_data):
             L[self.P_at] += self.P_data
-
-
-def _signs(count: int) -> Array:
-    """Signs with no pattern to speak of, and the same every time."""
-    return np.sign(np.sin(np.arange(1.0, count + 1) ** 2))

@@ -11,7 +11,7 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.design import column_sums
 from pqr_cvx.solvers.problem import Answer, Guess, Problem
-from pqr_cvx.solvers.structured.parts import Part, Solver, as_guess, narrowed
+from pqr_cvx.solvers.structured.parts import Part, Solver, narrowed
 
 MANY = 100  # columns from which screening pays
 FIRST = 30  # columns that may be released at once, beyond as many as are free already
@@ -60,7 +60,7 @@ def solve(problem: Problem, guess: Guess | None, kinks: Kinks, inner: Solver) ->
             answer.row_dual[kinks.rows[:, ~free]] = duals[:, ~free]
             return answer
         _release(free, strain)
-        guess = as_guess(problem, answer)
+        guess = Guess(answer.z, answer.loss_dual)
     return inner(problem, guess)
 
 

@@ -37,6 +37,8 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     dispatcher = njit(nogil=True, **OPTIONS | options)(function)
     with suppress(RuntimeError):  # no folder is writable, so the code stays in memory
         dispatcher.enable_caching()
+        # Loading would first import the whole compiler, which these kernels do not need to run.
+        dispatcher._cache.load_overload = dispatcher._cache._load_overload
     dispatcher.compile = partial(_compile_aside, dispatcher)
     return dispatcher
 

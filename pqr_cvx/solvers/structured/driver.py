@@ -4,7 +4,7 @@ import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
-from pqr_cvx.solvers.problem import Answer, Columns, Guess, Problem
+from pqr_cvx.solvers.problem import Answer, Guess, Problem
 from pqr_cvx.solvers.structured import (
     columns,
     constraints,
@@ -50,21 +50,18 @@ def _screening_constraints(problem: Problem, guess: Guess | None) -> Answer:
 
 
 def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
-    entity = design.individuals(problem)
-    whole = design.split(problem, entity)
-    plan = elimination.choose(problem, entity, len(whole.X))
+    whole = design.of(problem)
+    plan = elimination.choose(problem, whole.entity, len(whole.X))
     used = None if problem.weights.all() else problem.weights.nonzero()[0]
     rows, fitted = _stacked(problem, whole, plan, used)
     pieces = problem.pieces
     if rows.losses < FEW_ROWS * (1 if guess else 2) or not np.isfinite(pieces.hi - pieces.lo).all():
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
-    margins = Margins(rows, problem.weights if used is None else problem.weights[used])
-    if not fitted.gains_from_screening(rows, margins.share(1.0)):
+    margins = Margins(rows, whole, problem.weights, used)
+    if not fitted.gains_from_screening(rows, margins.share(screening.ROUGH)):
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
     try:
-        start = (
-            _guessed(guess, rows, fitted, used) if guess else _piloted(problem, entity, whole, plan)
-        )
+        start = _guessed(guess, rows, fitted, used) if guess else _piloted(problem, whole, plan)
         optimum = screening.solve(rows, fitted, margins, start)
     except SolverError:
         optimum = fitted.path(rows, None).finish()
@@ -72,10 +69,12 @@ def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
 
 
 def _guessed(guess: Guess, rows: Stack, plan: Plan, used: Array | None) -> Start:
-    if guess.z is None:
-        residuals = guess.residuals if used is None else guess.residuals[:, used]
-        return Start(plan.path_to(rows, residuals), screening.REWEIGHTED)
-    return Start(guess.z, screening.REWEIGHTED if guess.loss_dual is None else screening.RETUNED)
+    if guess.z is not None:
+        is_retuned = guess.loss_dual is not None
+        return Start(guess.z, screening.RETUNED if is_retuned else screening.REWEIGHTED)
+    assert guess.residuals
+    residuals = guess.residuals() if used is None else guess.residuals()[:, used]
+    return Start(plan.path_to(rows, residuals), screening.REWEIGHTED)
 
 
 def _stacked(problem: Problem, whole: Design, plan: Plan, used: Array | None) -> tuple[Stack, Plan]:
@@ -91,12 +90,12 @@ def _stacked(problem: Problem, whole: Design, plan: Plan, used: Array | None) ->
     return rows, plan.without(idle.nonzero()[0])
 
 
-def _piloted(problem: Problem, entity: Columns | None, whole: Design, plan: Plan) -> Start | None:
+def _piloted(problem: Problem, whole: Design, plan: Plan) -> Start | None:
     """A start from a subsample, if the problem is large enough."""
-    if not (found := pilot.subsample(problem, entity)):
+    if not (found := pilot.subsample(problem, whole.entity)):
         return None
     rows, fitted = _stacked(found.problem, whole, plan, found.observations)
-    margins = Margins(rows, problem.weights[found.observations])
+    margins = Margins(rows, whole, problem.weights, found.observations)
     path = fitted.path(rows, None)
     errors = screening.roughly(path, margins)
     return Start(path.z, found.reach, errors)
@@ -108,7 +107,10 @@ def _answer(problem: Problem, rows: Stack, used: Array | None, optimum: Optimum)
     loss_dual = d[:losses].reshape(shape)
     if used is not None:
         loss_dual = np.zeros((*shape[:2], len(problem.y)))
-        loss_dual[..., used] = d[:losses].reshape(shape)
+        for spread, own in zip(
+            loss_dual.reshape(-1, len(problem.y)), d[:losses].reshape(-1, len(used)), strict=True
+        ):
+            spread[used] = own
     row_dual = d[losses:count]
     if len(row_dual) < len(lo):
         row_dual = np.minimum(np.maximum(lo, 0.0), hi)

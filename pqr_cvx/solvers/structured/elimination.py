@@ -42,9 +42,9 @@ class Plan(NamedTuple):
         """The central path of the rows to keep, entered where that of the rows kept stopped."""
         path, (rows,) = self._unstarted(stack), keep.nonzero()
         if kept is None:
-            path.resume(earlier, np.arange(len(rows)), rows)
+            path.resume(earlier, rows)
         else:
-            path.resume(earlier, kept[rows].nonzero()[0], keep[kept].nonzero()[0])
+            path.resume(earlier, np.where(kept[rows], kept.nonzero()[0].searchsorted(rows), -1))
         return path
 
     def path_to(self, stack: Stack, residuals: Array) -> Array:

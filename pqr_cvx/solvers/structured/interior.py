@@ -76,13 +76,14 @@ class Path:
             self.cones.start(mu, price)
         self._weigh()
 
-    def resume(self, earlier: "Path", here: Array, there: Array) -> None:
-        """Carry on from another path's point. Our rows ``here`` are its rows ``there``."""
+    def resume(self, earlier: "Path", sources: Array) -> None:
+        """Carry on from another path's point. Each row has its number there, or -1 if it is new."""
         self.dz[:], self.gap = earlier.z, earlier.mu * self.pairs
-        if len(here) < self.count:
+        state, is_old = self.x[: rows.W, : self.count], sources >= 0
+        if not is_old.all():
             matrix.multiply(self.stack.A, earlier.z, self.e)
             rows.start(self.x, self.stack.rows, 1.0, True, earlier.mu)
-        self.x[: rows.W, here] = earlier.x[: rows.W].take(there, axis=1)
+        np.copyto(state, earlier.x[: rows.W].take(sources, axis=1), where=is_old)
         if self.cones and earlier.cones:
             self.cones.x[:] = earlier.cones.x
         self._advance(1.0)

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.solvers.structured import dense, signs
+from pqr_cvx.solvers.structured.design import Design
 from pqr_cvx.solvers.structured.rows import HI, LO, B
 from pqr_cvx.solvers.structured.stack import Stack
 
 SAMPLE = 500  # rows per group that show how dense the residuals are near zero
-STRETCH = 512  # observations in each stretch that stands for a long design
 RARE = 1.5  # the leverage, over the mean, beyond which a row may be in a rare category
 NEXT = 3.0  # how many rows such a category's coefficient may yet pass on either side
 # Smoothing over a width h, which is μ over a row's box, moves a fitted value by up to:
@@ -34,10 +33,11 @@ class Margin(NamedTuple):
 
 
 class Margins:
-    """For a stack whose groups share their observations, which have these weights."""
+    """For the stack of some observations of a design, or of all."""
 
-    def __init__(self, stack: Stack, weights: Array) -> None:
-        self.stack, self.weights = stack, weights
+    def __init__(self, stack: Stack, design: Design, weights: Array, used: Array | None) -> None:
+        self.stack, self.design, self.used = stack, design, used
+        weights = weights if used is None else weights[used]
         self.shape = len(stack.A.spans), len(weights)
         lo, hi = stack.rows[LO : HI + 1, : stack.losses : len(weights)]
         tau = np.where(lo * hi < 0, hi / (hi - lo), 0.5)
@@ -48,28 +48,13 @@ class Margins:
         self.mean_root = (columns / len(weights)) ** 0.5  # the root of the mean leverage
 
     @cached_property
-    def root_leverage(self) -> Array:
-        """By observation. The ridge gives a huge one to a row that a sample knows nothing about."""
-        A, (_, N) = self.stack.A, self.shape
-        weights, p = self.weights / self.weights.mean(), len(A.X)
-        spans = A.spans[:1]
-        if N > 200 * STRETCH and p < 30:  # stretches from all over stand for a long design
-            firsts = np.arange(0, N, N // 100)
-            spans = np.column_stack([firsts, np.minimum(firsts + STRETCH, N), firsts])
-        grams = np.zeros((len(spans), p, p))
-        dense.gram(A.X, spans, weights, grams)
-        gram = grams.sum(axis=0) * (N / (spans[:, 1] - spans[:, 0]).sum())
-        root = np.linalg.inv(np.linalg.cholesky(gram + np.diag(1e-9 * gram.diagonal() + 1e-6)))
-        leverage = np.zeros(N)
-        signs.leverage(A.X, root, np.empty(256), leverage)
-        for codes, values in zip(A.codes, A.values, strict=True):
-            leverage += values**2 / (np.bincount(codes, weights * values**2)[codes] + 1e-10)
-        return np.sqrt(leverage, out=leverage)
-
-    @cached_property
-    def _rarity(self) -> Array:
-        excess = self.root_leverage**2 - RARE * self.mean_root**2
-        return np.maximum(excess, 0.0) * (NEXT / self.deviation.mean())
+    def _sizes(self) -> tuple[Array, Array]:
+        """By observation, in standard errors: its root leverage, and how far the next rows are."""
+        leverage = self.design.leverage
+        if self.used is not None:
+            leverage = leverage[self.used] * (len(leverage) / len(self.used))
+        excess = np.maximum(leverage - RARE * self.mean_root**2, 0.0)
+        return np.sqrt(leverage), excess * (NEXT / self.deviation.mean())
 
     def share(self, reach: float) -> float:
         """About what share of the rows lies within this many standard errors of zero."""
@@ -77,7 +62,7 @@ class Margins:
 
     def typical(self, errors: Array) -> float:
         """A typical fitted value's standard error."""
-        return float(errors.mean()) * self.mean_root
+        return float(errors.sum()) / len(errors) * self.mean_root
 
     def standard_errors(self, fit: Array) -> Array:
         """By group: a fitted value's standard error, per unit of root leverage."""
@@ -92,7 +77,8 @@ class Margins:
 
     def within(self, reach: float, errors: Array) -> Margin:
         """The margin of this many standard errors."""
-        by_row = np.multiply.outer(errors, reach * self.root_leverage + self._rarity)
+        root_leverage, onward = self._sizes
+        by_row = np.multiply.outer(errors, reach * root_leverage + onward)
         return Margin(by_row.ravel(), reach * self.typical(errors))
 
     def on_path(self, mu: float, errors: Array) -> Margin:

@@ -157,6 +157,22 @@ def gram(X: Array, spans: Array, W: Array, out: Array) -> None:
                                 out[g, a + i, b + k] += sums[4 * i + k]
 
 
+@kernel
+def add_squares(X: Array, root: Array, work: Array, out: Array) -> None:
+    """out += the squared length of each column of root @ X, where root is lower triangular."""
+    for lo in range(0, len(out), len(work)):
+        first, count = uint64(lo), uint64(min(len(work), len(out) - lo))
+        for a in range(len(X)):
+            for j in range(count):
+                work[j] = root[a, a] * X[a, first + j]
+            for b in range(a):
+                factor = root[a, b]
+                for j in range(count):
+                    work[j] += factor * X[b, first + j]
+            for j in range(count):
+                out[first + j] += work[j] * work[j]
+
+
 # The kernels below add parts of A'WA to a skyline matrix L.
 
 

@@ -9,7 +9,6 @@ from scipy.sparse.csgraph import connected_components
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.piecewise import Pieces
-from pqr_cvx.solvers.design import residuals
 from pqr_cvx.solvers.problem import Answer, Guess, Problem, Rows, Terms
 
 Solver = Callable[[Problem, Guess | None], Answer]
@@ -117,12 +116,9 @@ def solve_apart(problem: Problem, guess: Guess | None, parts: list[Part], solve:
 
 
 def narrowed(guess: Guess, unknowns: Array, quantiles: slice = slice(None)) -> Guess:
+    z, loss_dual, residuals = guess
     return Guess(
-        guess.residuals[quantiles],
-        None if guess.z is None else guess.z[unknowns],
-        None if guess.loss_dual is None else guess.loss_dual[quantiles],
+        None if z is None else z[unknowns],
+        None if loss_dual is None else loss_dual[quantiles],
+        residuals and (lambda: residuals()[quantiles]),
     )
-
-
-def as_guess(problem: Problem, answer: Answer) -> Guess:
-    return Guess(residuals(problem, answer.z), answer.z, answer.loss_dual)

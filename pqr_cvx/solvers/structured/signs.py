@@ -1,6 +1,6 @@
 """Compiled passes over all rows, which decide whose dual is as good as known."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import uint64
@@ -58,7 +58,7 @@ def sort(rows: Array, fit: Array, margin: Array, keep: Array, duals: Array) -> N
 @helper
 def _gather(
     members: Members, effect: int, rows: Array, fit: Array, margin: Array, own: Array, at: Array
-) -> int:
+) -> Any:
     """Copy one effect's rows to ``own``, in its units, and their numbers to ``at``. Counts them."""
     count, first, end = uint64(0), members.starts[effect], members.starts[effect + 1]
     for shift in members.shifts:
@@ -122,8 +122,8 @@ def _optima(own: Array, count: int, width: float, slack: float) -> tuple[float, 
 
 @helper
 def _nearest(own: Array, count: int, move: float) -> int:
-    key, least = uint64(0), np.inf
-    for j in range(uint64(count)):
+    key, least = 0, np.inf
+    for j in range(np.int64(count)):
         if abs(own[B, j] - move) < least:
             key, least = j, abs(own[B, j] - move)
     return key
@@ -212,19 +212,3 @@ def contradictions(rows: Array, fit: Array, duals: Array, keep: Array) -> int:
         mistaken = ((rest > 0) & (d < rows[HI, j])) | ((rest < 0) & (d > rows[LO, j]))
         count += mistaken & (not keep[j])
     return count
-
-
-@kernel
-def leverage(X: Array, root: Array, work: Array, out: Array) -> None:
-    """out += the squared length of each column of root @ X, where root is lower triangular."""
-    for lo in range(0, len(out), len(work)):
-        first, count = uint64(lo), uint64(_min(len(work), len(out) - lo))
-        for a in range(len(X)):
-            for j in range(count):
-                work[j] = root[a, a] * X[a, first + j]
-            for b in range(a):
-                factor = root[a, b]
-                for j in range(count):
-                    work[j] += factor * X[b, first + j]
-            for j in range(count):
-                out[first + j] += work[j] * work[j]

@@ -52,9 +52,7 @@ class Sorter:
         is_effect[stack.A.effects] = True
         if is_effect[stack.P[0]].any() or stack.q[is_effect].any():
             return True
-        return np.count_nonzero(is_effect[stack.A.indices]) > np.count_nonzero(
-            is_effect[self.holds]
-        )
+        return bool(is_effect[stack.A.indices].sum() > is_effect[self.holds].sum())
 
     @cached_property
     def families(self) -> list[Members]:
