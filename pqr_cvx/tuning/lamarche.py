@@ -108,7 +108,7 @@ def _deviations(panel: Panel, absorbed: Array, each: Array) -> tuple[float, floa
     return sigma_u, float(np.sqrt(max(variance, sigma_u**2 / 100)))
 
 
-class Formula(Rule):
+class FormulaVariance(Rule):
     """The slopes' mean variance by ``Variance``, each relative to its value at λ = 0."""
 
     label = LABEL

@@ -48,7 +48,7 @@ class Selection(Method):
 
 def grid_for(rule: Rule, method: Method, panel: Panel) -> Array:
     """The default multiples of the method's penalty. A formula's lie around its own optimum."""
-    if not isinstance(rule, lamarche.Formula):
+    if not isinstance(rule, lamarche.FormulaVariance):
         return default_grid(method, panel)
     best = lamarche.variance_of(panel, method.loss).best / method.program(panel).active[0].lam
     return np.r_[0, np.geomspace(1 / 8, 8, 25) * best]
@@ -80,5 +80,5 @@ def rule_for(
             raise DataError(f'The BIC here is for quantiles. For {whole.loss!r}, use by="cv".')
         return BIC(seed, PARAMS in program.penalized and 2 * len(panel.terms) > room(program))
     if reps is None and program.active and lamarche.has_formula(program):
-        return lamarche.Formula()
+        return lamarche.FormulaVariance()
     return lamarche.BootstrapVariance(100 if reps is None else reps, seed, whole)
