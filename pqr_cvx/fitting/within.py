@@ -70,8 +70,10 @@ class Within:
         else:
             to_terms[anchors] = np.nan
         # Column-major, since sums by cluster read one term and outcome at a time.
-        rows = (to_terms @ regression.swept.T).T
-        influence = np.multiply(rows[:, :, None], np.asfortranarray(weighted)[:, None], order="F")
+        influence = np.empty((len(weighted), len(to_terms), weighted.shape[1]), order="F")
+        rows = np.matmul(to_terms, regression.swept.T, out=influence[:, :, 0].T).T
+        for k in reversed(range(weighted.shape[1])):  # the first outcome's overwrites ``rows``
+            np.multiply(rows, weighted[:, k, None], out=influence[:, :, k])
         if mean_effect:
             unexplained = residuals + regression.absorber.fitted(fit.blocks)
             influence[:, 0] += times_rows(panel.weights, unexplained) / panel.weights.sum()
