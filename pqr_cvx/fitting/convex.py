@@ -28,9 +28,9 @@ def minimise(
     alone = identification.seen_once(program)
     informative = with_centring(identification.without_rows(program, alone), centred)
     solution = solve(informative, solver, start.solution if start else None)
-    values = solution.values
-    if solution.solver != "sweeping":  # whose answer is settled already
-        values = identification.settled(informative, values)
+    values = identification.settled(
+        informative, solution.values, swept=solution.solver == "sweeping"
+    )
     values = identification.with_centred_blocks(
         informative, values, solution.level_free, solution.level_shared
     )

@@ -44,6 +44,7 @@ class Within:
         """The coefficients and the effects by outcome, with the residuals as its ``details``."""
         coefficients, levels, residuals = self._regression.fit(outcomes)
         values = {PARAMS: self.panel.source.basis @ coefficients, **levels}
+        values = identification.settled(self.program, values, swept=True)
         values = identification.with_centred_blocks(self.program, values, open_levels=levels)
         return Estimate(values.pop(PARAMS), values, details=residuals)
 

@@ -4,19 +4,20 @@ Of all the values that give one fit at one cost, the reported ones are those in 
 
 1. a term that the others and the free effects explain has a coefficient of zero (where shared
    effects explain it, a weighted mean of zero over the quantiles);
-2. the free blocks after the first have the least sum of squares;
+2. the free blocks after the first have a mean of zero, and the least sum of squares;
 3. a block whose level is open is centred on zero, and its anchor's coefficient takes the rest.
 
 A term that rule 1 bears on is NaN, unless the user asked for that rule.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy import linalg
 
-from pqr_cvx.arrays import Array, median, weighted_median
+from pqr_cvx.arrays import Array, dense, median, rows_of, weighted_median
 from pqr_cvx.model import rank
 from pqr_cvx.model.absorbing import Absorber
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
@@ -105,13 +106,21 @@ def unidentified(program: Program, accepted: Collection[int] = ()) -> Array:
     return arbitrary
 
 
-def settled(program: Program, values: BlockValues) -> BlockValues:
-    """Values with the same fit that follow the first two rules, which constraints suspend."""
+def settled(program: Program, values: BlockValues, swept: bool = False) -> BlockValues:
+    """Values with the same fit that follow the first two rules, which constraints suspend.
+
+    Values that were ``swept`` by an ``Absorber`` follow them already, unless a block holds slopes.
+    """
+    if program.constraints or (swept and not _has_slopes(program.free)):
+        return values
     values = {name: block.copy() for name, block in values.items()}
-    if not program.constraints:
-        _zero_dependent_terms(program, values)
-        _least_squares_blocks(program, values)
+    _zero_dependent_terms(program, values)
+    _least_squares_blocks(program, values)
     return values
+
+
+def _has_slopes(blocks: Sequence[Block]) -> bool:
+    return any(block.design.values is not None for block in blocks)
 
 
 def with_centred_blocks(
@@ -156,28 +165,59 @@ def _least_squares_blocks(program: Program, values: BlockValues) -> None:
     own = by_quantile(program)
     if len(own) > 1:
         each = {block.name: values[block.name].reshape(block.size, -1) for block in own}
-        _add(values, _redistribution(Absorber(own), each))
+        _add(values, _redistribution(program, own, each))
     if len(program.free) > max(len(own), 1):
         means = {}
         for block in program.free:
             mean = values[block.name] if block.shared else values[block.name] @ program.loss.weights
             means[block.name] = mean[:, None]
-        _add(values, _redistribution(Absorber(program.free), means))
+        _add(values, _redistribution(program, program.free, means))
 
 
-def _redistribution(absorber: Absorber, values: BlockValues) -> BlockValues:
-    """What to add to these values to reach the absorber's own for the same fit."""
+def _redistribution(program: Program, blocks: Sequence[Block], values: BlockValues) -> BlockValues:
+    """What to add to these blocks' values to reach rule 2's for the same fit."""
+    absorber = Absorber(blocks)
     least = absorber.fit(absorber.fitted(values))
-    return {name: least[name] - values[name] for name in values}
+    if _has_slopes(blocks) and PARAMS not in program.penalized:
+        least = _without_means(program, absorber, least)
+    return {name: least[name] - values.get(name, 0.0) for name in least}
+
+
+def _without_means(program: Program, absorber: Absorber, values: BlockValues) -> BlockValues:
+    """The absorber's values for the same fit, once the anchors have taken the later blocks' means.
+
+    ``PARAMS`` has what they took. Without this step, a level of g[x] whose x never varies would get
+    whichever slope the solver happened to leave in x's coefficient.
+    """
+    panel, anchored = program.panel, [b for b in absorber.blocks[1:] if b.anchor is not None]
+    if not anchored:
+        return values
+    anchors = np.array([block.anchor for block in anchored])
+    columns = dense(rows_of(panel.source.X[:, anchors], panel.rows))
+    sizes = np.sqrt(np.average(columns**2, axis=0, weights=panel.weights)).clip(1e-300)[:, None]
+    moves = absorber.fit(columns / sizes.T)
+
+    def means(of: BlockValues) -> Array:
+        return sizes * np.array([_mean(of[block.name], block) for block in anchored])
+
+    amounts = linalg.pinv(means(moves), atol=1e-9) @ means(values)
+    taken = np.zeros((len(panel.terms), amounts.shape[1]))
+    np.add.at(taken, anchors, amounts / sizes)
+    return {name: values[name] - moves[name] @ amounts for name in values} | {PARAMS: taken}
 
 
 def centre(program: Program, block: Block, values: Array) -> Array:
     """The median level for the individuals' effects under a check loss, and otherwise the mean."""
     if block.name == EFFECTS and program.loss.estimates_quantiles:
         return _median(values, block)
+    return _mean(values, block)
+
+
+def _mean(values: Array, block: Block) -> Array:
+    """The mean over the rows, without the levels that have no part in the fit."""
     rows = block.mass
     if block.design.values is not None:
-        rows = block.totals(program.panel.weights) * (rows > 0)
+        rows = block.totals(block.panel.weights) * (rows > 0)
     return rows @ values / rows.sum() if rows.any() else np.zeros(values.shape[1:])
 
 

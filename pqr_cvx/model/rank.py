@@ -11,6 +11,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from pqr_cvx.arrays import Array, columns_of, median, triangular_factor, typical_size
 from pqr_cvx.data import scaling
+from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.model.absorbing import Absorber, SweptDesign
 from pqr_cvx.model.blocks import Block
@@ -54,7 +55,7 @@ def _none(terms: int) -> Relations:
 def relations(panel: Panel, blocks: Sequence[Block], among: Array | None = None) -> Relations:
     """Each term that the blocks and the terms before it explain. ``among`` leaves others out.
 
-    A base category counts as the last term. A block's anchor is never taken to be absorbed.
+    A base category counts as the last term. A block is not taken to absorb its own anchor.
     """
     chosen = None if among is None else among.tobytes()
     key = ("relations", *(block.name for block in blocks), chosen)
@@ -63,8 +64,8 @@ def relations(panel: Panel, blocks: Sequence[Block], among: Array | None = None)
 
 def _find(panel: Panel, blocks: Sequence[Block], among: Array | None) -> Relations:
     p = len(panel.terms)
-    anchors = {block.anchor for block in blocks}
-    order = [j for j in (range(p) if among is None else among.tolist()) if j not in anchors]
+    terms, anchors = range(p) if among is None else among.tolist(), {b.anchor for b in blocks}
+    order = [j for j in terms if j not in anchors or _is_absorbed_anchor(panel, blocks, j)]
     if not order:
         return _none(p)
     is_dense = isinstance(panel.design, np.ndarray)
@@ -81,6 +82,14 @@ def _find(panel: Panel, blocks: Sequence[Block], among: Array | None) -> Relatio
     null = np.zeros((p, len(found.dependent)))
     null[order] = found.null
     return Relations(np.array(order)[found.dependent], null, found.exact)
+
+
+def _is_absorbed_anchor(panel: Panel, blocks: Sequence[Block], term: int) -> bool:
+    """Whether this is the x of a block g[x], which the remaining blocks absorb by themselves."""
+    others = [block for block in blocks if block.anchor != term]
+    if panel.terms[term] == INTERCEPT or not others:
+        return False
+    return len(relations(panel, others, among=np.array([term])).dependent) > 0
 
 
 def _plainly_independent(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:

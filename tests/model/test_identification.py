@@ -324,3 +324,25 @@ def test_a_groups_dummy_is_refused_if_its_effects_all_have_a_weight_of_zero(pane
     with pytest.raises(pq.DataError, match="The effects absorb north"):
         pq.PanelQR("y ~ x + north", data, "id").fit(kind(weights="others"))
     assert pq.PanelQR("y ~ x + z", data, "id").fit(kind(weights="others")).rests_on_penalty == ["z"]
+
+
+@pytest.mark.parametrize("solver", ["auto", "clarabel"])
+@pytest.mark.parametrize("x", ["union", "I(1 - union)"])
+def test_the_mean_slope_is_that_of_the_individuals_whose_x_varies(wages, x, solver):
+    data = wages[wages.nr < 1000]
+    means = data.pivot_table("lwage", "nr", "union")
+    premium = (means[1] - means[0]).mean()  # NaN for a man who never changes
+    fit = pq.PanelLS(f"lwage ~ {x} | nr[{x}]", data, "nr").fit(solver=solver)
+    assert fit.params.iloc[1, 0] == pytest.approx(premium if x == "union" else -premium)
+
+
+def test_free_slopes_do_not_depend_on_the_solver(panel):
+    data = panel.assign(x=panel.x.where(panel.id > 130, 1.0))
+    model = pq.PanelQR("y ~ x | id[x]", data, "id", quantiles=[0.3, 0.6], weights="w")
+    assert_allclose(model.fit().params, model.fit(solver="clarabel").params, atol=1e-6)
+
+
+@pytest.mark.parametrize("formula", ["lwage ~ educ | nr[educ]", "lwage ~ exper | nr[exper] + year"])
+def test_a_mean_slope_that_the_other_effects_absorb_is_refused(wages, formula):
+    with pytest.raises(pq.DataError, match=f"absorb {formula.split()[2]}"):
+        pq.PanelLS(formula, wages, "nr").fit()
