@@ -66,10 +66,7 @@ class Projection:
 
     def rows(self, contrasts: Array) -> Array:
         """X̃ (X̃'DX̃)⁻¹ c. Beside effects with a mean of zero, the intercept is ȳ - x̄'β."""
-        level = np.zeros(contrasts.shape[1])
-        if self.panel.source.intercept and 0 in self.anchors and contrasts[0].any():
-            level = contrasts[0]
-            contrasts = contrasts - np.outer(self._means, level)
+        contrasts, level = self._split(contrasts)
         solved = self.solve(contrasts).T
         if self._swept:
             swept = (solved @ self._swept.columns.T).T
@@ -80,6 +77,18 @@ class Projection:
         for k in level.nonzero()[0]:
             swept[:, k] += level[k] / self.weights.sum()
         return swept
+
+    def inverse(self) -> Array:
+        """(X̃'DX̃)⁻¹ by term: the D-weighted cross-products of ``rows``, without the rows."""
+        contrasts, level = self._split(np.eye(len(self.panel.terms)))
+        swept = (self.panel.source.basis.T @ contrasts).T @ self.solve(contrasts)
+        return swept + np.outer(level, level) / self.weights.sum()
+
+    def _split(self, contrasts: Array) -> tuple[Array, Array]:
+        """Weights on the terms, as weights on the swept terms and on ȳ."""
+        if self.panel.source.intercept and 0 in self.anchors and contrasts[0].any():
+            return contrasts - np.outer(self._means, contrasts[0]), contrasts[0]
+        return contrasts, np.zeros(contrasts.shape[1])
 
     def alone(self, terms: Array) -> Array:
         """The same for each term in a regression of its own, beside the effects if it can be."""

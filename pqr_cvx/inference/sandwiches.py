@@ -12,7 +12,7 @@ from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference import clusters as clustering
 from pqr_cvx.inference import densities
 from pqr_cvx.inference.clusters import Clusters
-from pqr_cvx.inference.covariances import Covariance, Sandwich, TwoWay
+from pqr_cvx.inference.covariances import Covariance, Explicit, Sandwich, TwoWay
 from pqr_cvx.inference.projection import Projection, picking
 from pqr_cvx.inference.support import Support
 from pqr_cvx.inference.uncertainty import Classical, Uncertainty, rounding
@@ -94,12 +94,7 @@ def modelled(
 ) -> Uncertainty:
     """J from a model of independent rows, whose scores have the covariance ``across`` quantiles."""
     panel, (p, K) = program.panel, estimate.params.shape
-    covariance = Sandwich(scores, across, p, len(panel.y))
-    if not program.free and isinstance(panel.design, np.ndarray):
-        weighted = times_rows(scores.scores[:, 0], panel.design)
-        sizes, axes = np.linalg.eigh(weighted.T @ weighted)
-        root = (axes * np.sqrt(np.maximum(sizes, 0))).T
-        covariance = Sandwich(partial(_condensed, root, scores.breads), across, p, p)
+    covariance = _modelled_covariance(program, scores, across)
     support = None if kind == "iid" else Support(program, (clustering.rows(panel),))
     df = np.full(p, float(residual_df(program)))
     if kind == "nid":
@@ -108,6 +103,22 @@ def modelled(
     return Uncertainty(
         estimate.reported, covariance, support, noise, f"asymptotic, {kind}", classical=classical
     )
+
+
+def _modelled_covariance(program: Program, scores: Scores, across: Array) -> Covariance:
+    """In the smallest form that holds it."""
+    panel, p = program.panel, len(program.panel.terms)
+    bread, s = scores.breads[0], scores.scores[:, 0]
+    if len(across) == 1 and not np.ptp(s) and not np.ptp(bread.weights):  # J is a multiple of H
+        cov = across * s[0] ** 2 / bread.weights[0] * bread.inverse()
+        cov[scores.uncovered] = cov[:, scores.uncovered] = np.nan
+        return Explicit(cov)
+    if program.free or not isinstance(panel.design, np.ndarray):
+        return Sandwich(scores, across, p, len(panel.y))
+    weighted = times_rows(s, panel.design)
+    sizes, axes = np.linalg.eigh(weighted.T @ weighted)
+    root = (axes * np.sqrt(np.maximum(sizes, 0))).T
+    return Sandwich(partial(_condensed, root, scores.breads), across, p, p)
 
 
 def _condensed(root: Array, breads: list[Projection], k: int, terms: Array) -> Array:

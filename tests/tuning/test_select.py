@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tqdm import tqdm
 
 import pqr_cvx as pq
-from pqr_cvx import parallel
 
 pytestmark = pytest.mark.filterwarnings("ignore:The choice is at the edge")
 LAMS = [0.13, 0.6, 1.1, 9]
@@ -140,7 +139,7 @@ def test_long_choices_and_tests_show_a_bar_only_if_asked(panel, monkeypatch, pro
         shown.append(not disable)
         return tqdm(disable=True)
 
-    monkeypatch.setattr(parallel, "tqdm", bar)
+    monkeypatch.setattr("tqdm.tqdm", bar)
     model, lams = pq.PanelQR("y ~ x", panel, "id"), np.linspace(0.1, 1, 8)
     for options in ({"by": "cv"}, {"by": "bic"}, {"by": "lamarche", "reps": 5}):
         model.select(pq.L1(), lams=lams, progress=progress, **options)
