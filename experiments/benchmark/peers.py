@@ -17,7 +17,7 @@ class Job(NamedTuple):
     work: str
     ours: Call
     module: str
-    theirs: Callable[[Any], Any]  # of that module
+    theirs: Callable[..., Any]  # of that module
 
 
 def _from_frames(n: int) -> Iterator[Job]:
@@ -48,8 +48,9 @@ def _from_frames(n: int) -> Iterator[Job]:
         "linearmodels", lambda m: m.PanelOLS.from_formula(f"{full} + EntityEffects", indexed).fit()
     )
     yield within("pyfixest", lambda m: m.feols(f"{formula} | id", data))
-    three_way = partial(Job, f"Three-way within, {size}", least_squares(pq.PanelLS, "| t + firm"))
-    yield three_way("pyfixest", lambda m: m.feols(f"{formula} | id + t + firm", data))
+    for ways, bar in {"Two-way": "t", "Three-way": "t + firm"}.items():
+        job = partial(Job, f"{ways} within, {size}", least_squares(pq.PanelLS, f"| {bar}"))
+        yield job("pyfixest", lambda m, bar=bar: m.feols(f"{formula} | id + {bar}", data))
     yield Job(
         f"Random effects, {size}",
         lambda: pq.PanelLS(formula, data, "id", "t").fit(pq.L2(1)),

@@ -23,10 +23,10 @@ def error_scale(panel: Panel, estimate: Estimate, loss: Loss) -> float:
     if EFFECTS in estimate.blocks and panel.sizes.max() > 1:
         weights = weights * (panel.sizes > 1)[panel.entity]
     for residuals in estimate.residuals(panel).T:
-        unfitted = weights * (np.abs(residuals) > estimate.tolerance)
-        if np.count_nonzero(unfitted) < 3:
+        unfitted = np.flatnonzero(weights * (np.abs(residuals) > estimate.tolerance))
+        if len(unfitted) < 3:
             return deviation(panel.y, panel.weights)
-        scales.append(deviation(residuals, unfitted))
+        scales.append(deviation(residuals[unfitted], weights[unfitted]))
     return float(loss.weights @ scales)
 
 
@@ -34,8 +34,8 @@ def curvature(loss: Loss, scale: float) -> Array:
     """By quantile, the second derivative of the expected loss at its least, for normal errors."""
     errors, step = scale * NORMAL[:, None], scale / 8
     residuals = errors - loss.best_constant(errors[:, 0], np.ones(len(errors)))
-    low, least, high = (loss.pointwise(residuals + k * step).mean(axis=0) for k in (-1, 0, 1))
-    return (low - 2 * least + high) / step**2
+    low, least, high = (loss.pointwise(residuals + k * step) for k in (-1, 0, 1))
+    return (low - 2 * least + high).mean(axis=0) / step**2
 
 
 def spreads(block: Block) -> Array:
