@@ -192,6 +192,16 @@ def _dense_address(at: Places, g: int, a: int, j: int) -> int:
     return uint64(at.dense_base[g, a] + j if i > j else at.base[uint64(j)] + i)
 
 
+@helper
+def _add_four(L: Array, at: Places, g: int, columns: Ints, j: int, values: Four) -> None:
+    """Add to four of those products, leaving out the columns that ``_four`` repeated."""
+    a0, a1, a2, a3 = columns
+    L[_dense_address(at, g, uint64(a0), j)] += values[0]
+    L[_dense_address(at, g, uint64(a1), j)] += values[1] if a1 > a0 else 0.0
+    L[_dense_address(at, g, uint64(a2), j)] += values[2] if a2 > a1 else 0.0
+    L[_dense_address(at, g, uint64(a3), j)] += values[3] if a3 > a2 else 0.0
+
+
 @kernel
 def add_dense(A: Matrix, W: Array, grams: Array, at: Places, L: Array) -> None:
     """The products among dense columns and effects."""
@@ -203,11 +213,11 @@ def add_dense(A: Matrix, W: Array, grams: Array, at: Places, L: Array) -> None:
             for j in range(uint64(starts[run]), uint64(starts[run + 1])):
                 total += W[uint64(shift) + j]
             L[uint64(at.base[uint64(effect)] + effect)] += total
-            for a in range(0, p, 4):
+        for a in range(0, p, 4):
+            columns = _four(a, p)
+            for run in range(A.effects.shape[1]):
                 sums = _four_sums(A.X, a, W, shift, starts[run], starts[run + 1])
-                for i in range(4):
-                    if a + i < p:
-                        L[_dense_address(at, g, uint64(a + i), effect)] += sums[i]
+                _add_four(L, at, g, columns, at.place[uint64(A.effects[g, run])], sums)
         for a in range(p):
             for b in range(a + 1):
                 L[_dense_address(at, g, a, at.dense[g, b])] += grams[g, a, b]
