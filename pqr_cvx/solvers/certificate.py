@@ -20,6 +20,7 @@ from pqr_cvx.solvers.problem import Answer, Problem
 GAP = 1e-7  # relative to the objective that the problem would have without outliers
 BALANCE = 1e-7  # in each column, relative to the forces on it
 INSIDE = 1e-7  # how far outside a cone a point may lie, relative to its size
+SOME = 1000  # rows
 
 
 class Certificate(NamedTuple):
@@ -73,16 +74,31 @@ def _loss(problem: Problem, answer: Answer, reach: float, sums: Array) -> Tally:
     d = np.zeros(r.shape)
     value, size, gap = tallies.of_loss(r, np.ascontiguousarray(answer.loss_dual), c, pieces[:4], d)
     sums[0] -= design.column_sums(problem, d)
-    if reach and pieces.knot.size:
-        # Outlying rows that cancel must not hide what the others say, unless they can give way.
-        leverage, slope = design.fitted(absolute, np.ones(len(answer.z))), d / (c + tallies.TINY)
-        lo, hi = pieces.lo.sum(axis=1, keepdims=True), pieces.hi.sum(axis=1, keepdims=True)
-        ordinary = np.abs(slope) * (tallies.FAR / (leverage + 1) + 10 * tallies.ROUNDING / BALANCE)
-        force = np.minimum(np.abs(slope), np.abs(np.minimum(slope - lo, hi - slope)) + ordinary)
-        sums[1] += design.column_sums(absolute, force * c)
+    if reach:
+        sums[1] += _forces(absolute, d)
+    elif len(c) > 4 * SOME:  # the forces in some rows are a floor, and usually enough
+        sums[1] += _forces(design.absolute(design.first_rows(problem, SOME)), d[:, :SOME])
     if constant := sum(pieces.constant.tolist()):
         value += constant * float(c.sum())
     return Tally(value, size, gap)
+
+
+def _forces(absolute: Problem, d: Array) -> Array | float:
+    """By column, the size of the loss's forces, given the design's absolute values.
+
+    Outlying rows that cancel must not hide what the others say, unless they can give way.
+    """
+    tallies, c, pieces = _tallies(), absolute.weights, absolute.pieces
+    if not pieces.knot.size:
+        return 0.0
+    leverage, slope = (
+        design.fitted(absolute, np.ones(len(absolute.terms.q))),
+        d / (c + tallies.TINY),
+    )
+    lo, hi = pieces.lo.sum(axis=1, keepdims=True), pieces.hi.sum(axis=1, keepdims=True)
+    ordinary = np.abs(slope) * (tallies.FAR / (leverage + 1) + 10 * tallies.ROUNDING / BALANCE)
+    force = np.minimum(np.abs(slope), np.abs(np.minimum(slope - lo, hi - slope)) + ordinary)
+    return design.column_sums(absolute, force * c)
 
 
 def _rows(problem: Problem, answer: Answer, reach: float, sums: Array) -> Tally:

@@ -42,10 +42,25 @@ def column_sums(problem: Problem, d: Array) -> Array:
     return sums
 
 
+def first_rows(problem: Problem, count: int) -> Problem:
+    """The problem with only this many of the loss's observations."""
+    columns = [block._replace(matrix=_first(block.matrix, count)) for block in problem.columns]
+    return Problem(
+        problem.y[:count], problem.weights[:count], problem.pieces, tuple(columns), problem.terms
+    )
+
+
+def _first(matrix: Any, count: int) -> Any:
+    if not isinstance(matrix, Indicators):
+        return matrix[:count]
+    values = None if matrix.values is None else matrix.values[:count]
+    return Indicators(matrix.codes[:count], matrix.size, values)
+
+
 def absolute(problem: Problem) -> Problem:
     """The problem with the absolute values of its design."""
     columns = [block._replace(matrix=_absolute(block.matrix)) for block in problem.columns]
-    return replace(problem, columns=tuple(columns))
+    return replace(problem, columns=tuple(columns), memo={})
 
 
 def _absolute(matrix: Any) -> Any:

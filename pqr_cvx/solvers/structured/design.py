@@ -43,7 +43,7 @@ class Design:
         )
 
     @cached_property
-    def leverage(self) -> Array:
+    def root_leverage(self) -> Array:
         """By observation, roughly. The ridge gives a huge one to a row that a sample misses."""
         p, N = self.X.shape
         spans = np.array([[0, N, 0]])
@@ -58,7 +58,7 @@ class Design:
         matrix.add_squares(self.X, root, np.empty(256), leverage)
         for codes, values in zip(self.codes, self.values, strict=True):
             leverage += values**2 / (np.bincount(codes, values**2)[codes] + 1e-10)
-        return leverage
+        return np.sqrt(leverage, out=leverage)
 
 
 def of(problem: Problem) -> Design:

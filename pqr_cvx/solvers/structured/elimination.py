@@ -24,6 +24,7 @@ from pqr_cvx.solvers.structured.stack import Pattern, Stack, pattern, penalty_ro
 LONG = 32  # a row or column with this many more entries than is usual would fill the skyline
 SHORT_CONE = 6  # a cone over more unknowns than this is cheaper with its extra rows lifted
 DEAR = 8  # directions that a factorisation must cost before further correctors pay
+LEFT = 7  # about how many steps a further stage of screening makes cheaper
 QUICK = 2e-4  # seconds per factorisation below which no other elimination is tried
 
 
@@ -68,8 +69,12 @@ class Plan(NamedTuple):
         """Whether sorting the whole again would cost less than it saves in this stack's steps."""
         if not self.envelope:
             return False
-        settling = 0.0 if is_linked else self.seconds - self.envelope.tail**3 / 6 / DENSE_RATE
-        return 7 * (row_seconds(stack) + settling) > 2.5e-4 + 5 * pass_seconds(whole)
+        saved = row_seconds(stack) * stack.losses / stack.height
+        if is_linked:  # no effect will settle, and each keeps several rows
+            saved /= 3
+        else:
+            saved += self.seconds - self.envelope.tail**3 / 6 / DENSE_RATE
+        return LEFT * saved > 2.5e-4 + 5 * pass_seconds(whole)
 
     def _unstarted(self, stack: Stack) -> Path:
         system = Bordered(stack, self.envelope) if self.envelope else Crossed(stack)

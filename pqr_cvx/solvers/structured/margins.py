@@ -48,13 +48,16 @@ class Margins:
         self.mean_root = (columns / len(weights)) ** 0.5  # the root of the mean leverage
 
     @cached_property
-    def _sizes(self) -> tuple[Array, Array]:
-        """By observation, in standard errors: its root leverage, and how far the next rows are."""
-        leverage = self.design.leverage
-        if self.used is not None:
-            leverage = leverage[self.used] * (len(leverage) / len(self.used))
-        excess = np.maximum(leverage - RARE * self.mean_root**2, 0.0)
-        return np.sqrt(leverage), excess * (NEXT / self.deviation.mean())
+    def _root_leverage(self) -> Array:
+        whole, used = self.design.root_leverage, self.used
+        return whole if used is None else whole[used] * (len(whole) / len(used)) ** 0.5
+
+    @cached_property
+    def _rare(self) -> tuple[Array, Array]:
+        """The observations in rare categories, and how far off their next rows are."""
+        (rare,) = (self._root_leverage > RARE**0.5 * self.mean_root).nonzero()
+        excess = self._root_leverage[rare] ** 2 - RARE * self.mean_root**2
+        return rare, excess * (NEXT / self.deviation.mean())
 
     def share(self, reach: float) -> float:
         """About what share of the rows lies within this many standard errors of zero."""
@@ -77,8 +80,9 @@ class Margins:
 
     def within(self, reach: float, errors: Array) -> Margin:
         """The margin of this many standard errors."""
-        root_leverage, onward = self._sizes
-        by_row = np.multiply.outer(errors, reach * root_leverage + onward)
+        (rare, onward), sizes = self._rare, reach * self._root_leverage
+        sizes[rare] += onward
+        by_row = np.multiply.outer(errors, sizes)
         return Margin(by_row.ravel(), reach * self.typical(errors))
 
     def on_path(self, mu: float, errors: Array) -> Margin:

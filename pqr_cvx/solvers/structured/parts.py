@@ -103,9 +103,10 @@ def solve_apart(problem: Problem, guess: Guess | None, parts: list[Part], solve:
         start += block.matrix.shape[1]
     z, row_dual = np.empty(len(terms.q)), np.empty(len(terms.rows.b))
     loss_dual = np.empty((*problem.pieces.lo.shape, len(problem.y)))
+    memo = problem.memo.setdefault("one quantile", {})
     for k, part in enumerate(parts):
         pieces = Pieces(*(line[k : k + 1] for line in problem.pieces))
-        own = Problem(problem.y, problem.weights, pieces, tuple(columns), part.terms(terms))
+        own = Problem(problem.y, problem.weights, pieces, tuple(columns), part.terms(terms), memo)
         found = solve(own, guess and narrowed(guess, part.unknowns, slice(k, k + 1)))
         z[part.unknowns], loss_dual[k], row_dual[part.rows] = (
             found.z,

@@ -25,7 +25,7 @@ RETUNED = 1.5  # from the optimum under another penalty, apart from following th
 ROUGH = 2.0  # from where the steps on all the rows stop
 
 FEW = 0.45  # the largest share of rows that is worth keeping
-STAGES = 8
+STAGES, SETBACKS = 8, 2  # the most from one point, and the most that may fail
 STEPS, LAST_STEPS = 5, 25  # the most in one stage, and in one that should reach the optimum
 CENTRED = 0.3  # μ on entering a stage afresh, in typical margins times a row's box
 PROBED = 3.0  # how far the fit may move along a weak direction, in the barrier's own units
@@ -84,6 +84,7 @@ class Stages:
 
     def run(self, point: Point) -> Optimum | None:
         """The optimum, or None if too many rows stay in doubt."""
+        setbacks = 0
         for _ in range(STAGES):
             sorting = self.sorter.sort(point.z, point.fit, point.margin, moving=not point.path)
             if (
@@ -98,9 +99,11 @@ class Stages:
             is_optimal, moved = path.converged(), np.abs(z - sorting.z).max()
             if is_optimal and not wrong:
                 return Optimum(z, sorting.with_duals(path.d))
-            if not moved < np.inf:
+            has_strayed = 30 * wrong > path.count or moved > STRAYED or (is_last and not is_optimal)
+            setbacks += bool(wrong or has_strayed)
+            if setbacks > SETBACKS or not moved < np.inf:
                 return None
-            if 30 * wrong > path.count or moved > STRAYED or (is_last and not is_optimal):
+            if has_strayed:
                 point = self._widened(point, fit - self.whole.times(sorting.z))
             elif wrong:  # they move the optimum a little, which is too much for a path so far along
                 share = min(10 * (wrong / path.count) ** 0.5, 1.0)
@@ -130,7 +133,9 @@ class Stages:
         """The point that a path on this sorting's rows has reached, completed to z."""
         margin = self.margins.on_path(path.mu, self.errors)
         if isinstance(path.system, Bordered):
-            move = path.system.probe(self.whole.A.effects)[: len(z)]
+            # The sorter finds out exactly how far an effect may move, unless others pull on it.
+            quiet = self.whole.A.effects[: 0 if self.sorter.is_linked else None]
+            move = path.system.probe(quiet)[: len(z)]
             near = z + PROBED * path.mu**0.5 * move
             probed = self.sorter.completed(sorting, near)[1] if sorting else self.whole.times(near)
             margin.by_row[:] += np.abs(probed - fit)[: self.whole.losses]
