@@ -84,6 +84,7 @@ def exact_zeros(panel: Panel, params: Array, tolerance: float) -> Array:
     """The coefficients, with zero for each that moves no fitted value beyond the tolerance."""
     X = panel.source.X
     small = np.abs(params) * np.abs(dense(X[:16])).max(axis=0)[:, None] <= tolerance
+    small &= params != 0
     if not small.any():
         return params
     terms = np.flatnonzero(small.any(axis=1))

@@ -21,7 +21,8 @@ MAX_EDGES = 200_000  # a quadratic form with more pairs than this stays in P
 def folded(terms: Terms, kept: int) -> Terms:
     """The same function of the first ``kept`` variables. The rows come as constraints."""
     spare = (np.arange(len(terms.q)) >= kept) & (terms.G.count_nonzero(axis=0) == 0)
-    terms = _costs_as_rows(_fold_kinks(_fold_squares(terms, spare), spare))
+    terms = _fold_kinks(_fold_squares(terms, spare), spare)
+    terms = _costs_as_rows(_fold_rounded(terms, spare))
     uses = sum(matrix.count_nonzero(axis=0) for matrix in (terms.A, terms.G, terms.P))
     left = np.flatnonzero(~spare | (uses > 0))
     A, G, P = terms.A[:, left], terms.G[:, left], terms.P[left][:, left]
@@ -65,6 +66,26 @@ def _fold_kinks(terms: Terms, spare: Array) -> Terms:
         q=q,
         offset=terms.offset + cost[~sloped] @ level[~sloped],
     )
+
+
+def _fold_rounded(terms: Terms, spare: Array) -> Terms:
+    """x takes over part of a square's residual, and pays for it in a kink of its own.
+
+    Together they are one row, with the square's κ and the kink's box, as in Huber's function.
+    """
+    b, lo, hi, kappa = (line.copy() for line in terms.rows)
+    is_square = (kappa > 0) & (lo == -np.inf) & (hi == np.inf)
+    is_kink = (kappa == 0) & np.isfinite(hi - lo) & (np.diff(terms.A.indptr) == 1)
+    unpriced = spare & (terms.q == 0) & (np.diff(terms.P.indptr) == 0)
+    # The kinks were folded last, so each comes after its square.
+    parts, (square, kink), (in_square, in_kink) = _foldable(
+        terms, unpriced, 2, lambda rows, _: np.array([is_square[rows[0]], is_kink[rows[1]]])
+    )
+    ratio = in_square / in_kink
+    b[square] -= ratio * b[kink]
+    lo[square], hi[square] = np.sort([-lo[kink] / ratio, -hi[kink] / ratio], axis=0)
+    joined = replace(terms, A=_cleared(terms.A, parts), rows=Rows(b, lo, hi, kappa))
+    return algebra.with_rows(joined, np.delete(np.arange(len(b)), kink))
 
 
 def _costs_as_rows(terms: Terms) -> Terms:

@@ -21,6 +21,7 @@ from pqr_cvx.solvers.structured import (
     limits,
     parts,
     screening,
+    simplex,
 )
 
 INF = np.inf
@@ -249,7 +250,7 @@ def test_a_subsample_starts_one_large_fit(n, T, monkeypatch):
     problem = replace(problem, weights=np.ones(len(problem.y)))
     starts, solve = [], screening.solve
     monkeypatch.setattr(
-        screening, "solve", lambda *given: starts.append(given[-1]) or solve(*given)
+        screening, "solve", lambda *given: starts.append(given[-1]()) or solve(*given)
     )
     monkeypatch.setattr(driver.pilot, "BAND", 0.3)
     assert objective(problem) == pytest.approx(unscreened(problem, monkeypatch), rel=1e-9)
@@ -318,3 +319,55 @@ def test_quantiles_that_share_nothing_reach_the_same_optimum_apart(penalty, path
     monkeypatch.setattr(parts, "SMALL", 0)
     assert objective(problem) == pytest.approx(together, rel=1e-6)
     assert len(paths) == 1 + 3
+
+
+def wide_lasso(seed, ties=False):
+    """A function of λ, with rows of any weight and kinks of any slope."""
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([np.ones(120), rng.normal(size=(120, 159))])
+    X = np.round(X) if ties else X
+    y = X[:, :6].sum(axis=1) + (rng.integers(3, size=120) if ties else rng.standard_t(3, 120))
+    A = sparse.diags_array(rng.choice([-2, 0.5, 1], 160), format="csr")[1:]
+    weights = np.ones(120) if ties else rng.exponential(size=120) * (rng.random(120) > 0.1)
+    return lambda lam: replace(pooled(X, y, 1, A, (0, -lam, lam, 0)), weights=weights)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pivots_from_another_optimum_reach_the_only_one(seed):
+    at = wide_lasso(seed)
+    answer = structured.solve(at(5.0))
+    for lam in 4.0, 1.5, 6.0:
+        answer = simplex.solve(at(lam), Guess(answer.z))
+        assert certify(at(lam), answer).gap < 1e-12
+        assert answer.z == pytest.approx(structured.solve(at(lam)).z, abs=1e-5)
+
+
+def test_pivots_leave_a_choice_among_optima_to_the_interior_point_method():
+    problem = wide_lasso(0)(2.0)
+    X, z = problem.columns[0].matrix.copy(), structured.solve(problem).z
+    used, unused = np.flatnonzero(abs(z) > 1e-6)[1], np.flatnonzero(abs(z) < 1e-9)[0]
+    slopes = problem.terms.A.data
+    X[:, unused] = X[:, used] * abs(slopes[unused - 1] / slopes[used - 1])  # a twin, at one price
+    twins = replace(problem, columns=(Columns(X, False, 0),), memo={})
+    assert simplex.solve(twins, Guess(z)) is None
+    assert abs(structured.solve(twins, Guess(z)).z[[used, unused]]).min() > 1e-4
+
+
+def test_ties_do_not_stop_a_wide_path():
+    at, guess = wide_lasso(1, ties=True), None
+    for lam in 12.0, 8.0, 5.0:
+        answer = structured.solve(at(lam), guess)
+        expected = clarabel_objective(at(lam))
+        assert certify(at(lam), answer).objective == pytest.approx(expected, rel=1e-6)
+        guess = Guess(answer.z, answer.loss_dual)
+
+
+@pytest.mark.parametrize("penalty", ["none", "lasso", "ridge", "slopes"])
+@pytest.mark.parametrize("loss", ["check", "dead zone"])
+def test_settled_effects_leave_the_problem_and_return_optimal(penalty, loss, paths, monkeypatch):
+    problem = random_problem(7, n=2500, T=4, K=2, p=3, loss=loss, penalty=penalty, further=[])
+    monkeypatch.setattr(elimination, "LEFT", INF)
+    found = objective(problem)
+    if penalty != "ridge":  # whose own row is always in doubt
+        assert paths[-1].system.envelope.head < paths[0].system.envelope.head / 2
+    assert found == pytest.approx(unscreened(problem, monkeypatch), rel=1e-9)

@@ -140,7 +140,7 @@ def test_long_choices_and_tests_show_a_bar_only_if_asked(panel, monkeypatch, pro
         return tqdm(disable=True)
 
     monkeypatch.setattr("tqdm.tqdm", bar)
-    model, lams = pq.PanelQR("y ~ x", panel, "id"), np.linspace(0.1, 1, 8)
+    model, lams = pq.PanelQR("y ~ x", panel, "id"), np.linspace(0.1, 1, 14)
     for options in ({"by": "cv"}, {"by": "bic"}, {"by": "lamarche", "reps": 5}):
         model.select(pq.L1(), lams=lams, progress=progress, **options)
     model.fit(pq.L1(0.5)).test_shrinkage_bias(reps=9, progress=progress)

@@ -15,7 +15,7 @@ from pqr_cvx.solvers.structured.parts import Part, Solver, narrowed
 
 MANY = 100  # columns from which screening pays
 FIRST = 30  # columns that may be released at once, beyond as many as are free already
-NEAR = 0.85  # the share of its kink's strength at which a column is released, to save a round
+NEAR = 0.9  # the share of its kink's strength at which a column is released, to save a round
 ZERO = 1e-7  # a guessed coefficient this small starts out held
 
 

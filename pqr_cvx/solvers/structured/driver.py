@@ -14,6 +14,7 @@ from pqr_cvx.solvers.structured import (
     parts,
     pilot,
     screening,
+    simplex,
     stack,
 )
 from pqr_cvx.solvers.structured.design import Design
@@ -44,6 +45,8 @@ def _screening_columns(problem: Problem, guess: Guess | None) -> Answer:
 
 
 def _screening_constraints(problem: Problem, guess: Guess | None) -> Answer:
+    if answer := simplex.solve(problem, guess):
+        return answer
     if optional := constraints.optional(problem.terms):
         return constraints.solve(problem, guess, optional, _screening_rows)
     return _screening_rows(problem, guess)
@@ -60,8 +63,11 @@ def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
     margins = Margins(rows, whole, problem.weights, used)
     if not fitted.gains_from_screening(rows, margins.share(screening.ROUGH)):
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
+
+    def start() -> Start | None:
+        return _guessed(guess, rows, fitted, used) if guess else _piloted(problem, whole, plan)
+
     try:
-        start = _guessed(guess, rows, fitted, used) if guess else _piloted(problem, whole, plan)
         optimum = screening.solve(rows, fitted, margins, start)
     except SolverError:
         optimum = fitted.path(rows, None).finish()

@@ -41,16 +41,19 @@ class Margins:
         self.shape = len(stack.A.spans), len(weights)
         lo, hi = stack.rows[LO : HI + 1, : stack.losses : len(weights)]
         tau = np.where(lo * hi < 0, hi / (hi - lo), 0.5)
-        self.boxes = (hi - lo) * (weights.mean() / weights[0])  # by group: a typical row's
+        mean = weights.sum() / len(weights)
+        self.unevenness = float(weights @ weights / len(weights)) ** 0.5 / mean
+        self.boxes = (hi - lo) * (mean / weights[0])  # by group: a typical row's
         self.box = float(self.boxes.mean())
         self.deviation = np.sqrt(np.maximum(tau * (1 - tau), 0.01))  # by group: a sign's
         columns = len(stack.A.X) + sum(int(np.ptp(codes)) for codes in stack.A.codes)
-        self.mean_root = (columns / len(weights)) ** 0.5  # the root of the mean leverage
+        self.mean_root = self.unevenness * (columns / len(weights)) ** 0.5  # of the mean leverage
 
     @cached_property
     def _root_leverage(self) -> Array:
         whole, used = self.design.root_leverage, self.used
-        return whole if used is None else whole[used] * (len(whole) / len(used)) ** 0.5
+        scale = self.unevenness * (len(whole) / self.shape[1]) ** 0.5
+        return scale * (whole if used is None else whole[used])
 
     @cached_property
     def _rare(self) -> tuple[Array, Array]:

@@ -6,6 +6,8 @@ first nearby point comes from a guess, from a subsample, or from a few steps on 
 *stage* then takes a few steps on the rows that are kept, which narrows the margins for the next.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,17 +18,19 @@ from pqr_cvx.solvers.structured.bordered import Bordered
 from pqr_cvx.solvers.structured.elimination import Plan, row_seconds
 from pqr_cvx.solvers.structured.interior import Optimum, Path
 from pqr_cvx.solvers.structured.margins import FINEST, Margin, Margins
+from pqr_cvx.solvers.structured.rows import HI, LO, STRONG
 from pqr_cvx.solvers.structured.sorting import Sorter, Sorting
 from pqr_cvx.solvers.structured.stack import Stack
 
 # How many standard errors a fitted value may yet move.
-REWEIGHTED = 5.0  # from the optimum under other weights
+REWEIGHTED = 4.5  # from the optimum under other weights
 RETUNED = 1.5  # from the optimum under another penalty, apart from following the effects
 ROUGH = 2.0  # from where the steps on all the rows stop
 
 FEW = 0.45  # the largest share of rows that is worth keeping
-STAGES, SETBACKS = 8, 2  # the most from one point, and the most that may fail
+STAGES, SETBACKS = 8, 2  # the most from one point. Wrong rows are a setback, and straying two
 STEPS, LAST_STEPS = 5, 25  # the most in one stage, and in one that should reach the optimum
+NEARLY = 1e4  # a gap this many times the last is a step or two away from it
 CENTRED = 0.3  # μ on entering a stage afresh, in typical margins times a row's box
 PROBED = 3.0  # how far the fit may move along a weak direction, in the barrier's own units
 STRAYED = 10.0  # a move in z that suggests a direction which no kept row resists
@@ -48,17 +52,25 @@ class Point(NamedTuple):
     keep: Array | None = None  # that path's rows, unless it has them all
 
 
-def solve(whole: Stack, plan: Plan, margins: Margins, start: Start | None) -> Optimum:
+def solve(whole: Stack, plan: Plan, margins: Margins, guess: Callable[[], Start | None]) -> Optimum:
     sorter = Sorter(whole, margins.box)
+    # Linked effects move together, by any distance, and a cone cannot be entered near its edge.
+    start = None if sorter.is_linked or len(whole.cones[0]) else guess()
     if start and margins.share(start.reach) < FEW:
         fit = whole.times(start.z)
         errors = margins.standard_errors(fit) if start.errors is None else start.errors
         stages = Stages(plan, margins, sorter, errors)
         if optimum := stages.run(stages.guessed(start, fit)):
             return optimum
-    path = plan.path(whole, start and start.z)
+        start = None  # it misled
+    # Steep kinks hold a guess where it is, and take many steps to let go.
+    boxes = whole.rows[HI, whole.losses :] - whole.rows[LO, whole.losses :]
+    is_held = 2 * np.count_nonzero(boxes > STRONG) > len(boxes)
+    path = plan.path(whole, start.z if start and not is_held else None)
     stages = Stages(plan, margins, sorter, roughly(path, margins))
     for _ in range(2):
+        if path.gap < NEARLY * path.least:  # as when ties put many rows on their kinks
+            break
         if optimum := stages.run(stages.reached(path, None, path.z, whole.times(path.z))):
             return optimum
         path.follow(path.gap / 30)
@@ -93,14 +105,14 @@ class Stages:
                 < FEW * self.whole.losses
             ):
                 return None
-            path, is_last = self._stage(point, sorting)
+            path = self._stage(point, sorting, is_trusted=not setbacks)
             z, fit = self.sorter.completed(sorting, path.z)
             wrong = self.sorter.contradictions(sorting, fit)
             is_optimal, moved = path.converged(), np.abs(z - sorting.z).max()
             if is_optimal and not wrong:
                 return Optimum(z, sorting.with_duals(path.d))
-            has_strayed = 30 * wrong > path.count or moved > STRAYED or (is_last and not is_optimal)
-            setbacks += bool(wrong or has_strayed)
+            has_strayed = 30 * wrong > path.count or moved > STRAYED or path.steps >= LAST_STEPS
+            setbacks += 2 if has_strayed else bool(wrong)
             if setbacks > SETBACKS or not moved < np.inf:
                 return None
             if has_strayed:
@@ -117,7 +129,7 @@ class Stages:
     def guessed(self, start: Start, fit: Array) -> Point:
         """The first point, with margins as wide as the guess needs or as cost next to nothing."""
         margin = self.margins.within(start.reach, self.errors)
-        if start.reach == RETUNED and self.whole.A.effects.size and not self.sorter.is_linked:
+        if start.reach == RETUNED and self.whole.A.effects.size:
             forced = self.sorter.sort(start.z, fit, margin, moving=True).forced
             # The intercepts follow the moves' mean size, and the slopes their chance pattern.
             pattern = np.linalg.norm(forced) / len(forced) * len(self.whole.A.X) ** 0.5
@@ -141,27 +153,25 @@ class Stages:
             margin.by_row[:] += np.abs(probed - fit)[: self.whole.losses]
         return Point(z, fit, margin, path, sorting and sorting.keep)
 
-    def _stage(self, point: Point, sorting: Sorting) -> tuple[Path, bool]:
-        """A path on the kept rows after this stage's steps, and whether it aimed for the end."""
-        plan = self.plan.without(sorting.settled)
+    def _stage(self, point: Point, sorting: Sorting, is_trusted: bool) -> Path:
+        """A path on the kept rows after this stage's steps."""
+        plan, is_linked = self.plan.without(sorting.settled), self.sorter.is_linked
         stack = self.whole.keeping(sorting.keep, sorting.duals)
+        reach = point.margin.typical / self.margins.typical(self.errors)
+        is_last = reach < 3 * FINEST or not plan.gains_from_a_stage(stack, self.whole, is_linked)
         if point.path:
             path = plan.resumed(stack, sorting.keep, point.path, point.keep)
-        else:
+            is_last |= stack.losses > 0.8 * point.path.stack.losses
+        elif is_trusted:  # every row is then about as near as the margin says
             path = plan.path(stack, sorting.z, CENTRED * point.margin.typical * self.margins.box)
-        reach = point.margin.typical / self.margins.typical(self.errors)
-        is_last = reach < 3 * FINEST or not plan.gains_from_a_stage(
-            stack, self.whole, self.sorter.is_linked
-        )
-        try:
+        else:
+            path = plan.path(stack, sorting.z)
+        mu = min(self.margins.mu_within(min(reach / 3, 1.0), self.errors), path.mu / 10)
+        with suppress(SolverError):  # slow steps suggest that rows which matter are left out
+            path.follow(path.gap / 10 if is_last else mu * path.pairs, STEPS)
             if is_last:
                 path.follow(0.0, LAST_STEPS)
-            else:
-                mu = self.margins.mu_within(min(reach / 3, 1.0), self.errors)
-                path.follow(min(mu, path.mu / 10) * path.pairs, STEPS)
-        except SolverError:  # perhaps rows that would have bounded it are left out
-            pass
-        return path, is_last
+        return path
 
     def _widened(self, point: Point, moves: Array) -> Point:
         """The same point, keeping more rows, and above all those that a failed stage moved."""
