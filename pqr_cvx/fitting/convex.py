@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import cvxpy as cp
 import numpy as np
 
-from pqr_cvx.arrays import Array, dense, largest_by_column
+from pqr_cvx.arrays import Array, largest_by_column
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.model import identification
@@ -82,12 +82,7 @@ def _following(solution: Solution, values: dict[str, Array]) -> dict[str, Array]
 
 def exact_zeros(panel: Panel, params: Array, tolerance: float) -> Array:
     """The coefficients, with zero for each that moves no fitted value beyond the tolerance."""
-    X = panel.source.X
-    small = np.abs(params) * np.abs(dense(X[:16])).max(axis=0)[:, None] <= tolerance
-    small &= params != 0
-    if not small.any():
-        return params
-    terms = np.flatnonzero(small.any(axis=1))
-    largest = largest_by_column(X[:, terms])
-    small[terms] = np.abs(params[terms]) * largest[:, None] <= tolerance
-    return np.where(small, 0.0, params)
+    source = panel.source
+    if "largest" not in source.memo:
+        source.memo["largest"] = largest_by_column(source.X)[:, None]
+    return np.where(np.abs(params) * source.memo["largest"] <= tolerance, 0.0, params)

@@ -1,8 +1,5 @@
 """Terms that penalized effects absorb at no cost, as second differences let a trend go free."""
 
-from dataclasses import replace
-from functools import partial
-
 import numpy as np
 
 from pqr_cvx.arrays import Array
@@ -10,7 +7,6 @@ from pqr_cvx.model import rank
 from pqr_cvx.model.absorbing import Absorber
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.identification import MANY_TERMS
-from pqr_cvx.model.penalties import L1, L2, Custom, Sum
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import costless
 
@@ -18,21 +14,22 @@ from pqr_cvx.solvers import costless
 def unheld_terms(program: Program) -> Array:
     """The terms whose coefficients can trade places with effects, under the penalty too.
 
-    A penalty on the slopes, or a constraint, is trusted to hold them.
+    A penalty or a constraint that bears on a term's coefficient is trusted to hold it.
     """
-    none = np.zeros(0, int)
-    if PARAMS in program.penalized or program.constraints:
+    panel, blocks, none = program.panel, program.effect_blocks, np.zeros(0, int)
+    held = [block for block in blocks if block.name in program.penalized]
+    if _holds_every_level(program) or (program.on_slopes and len(panel.terms) > MANY_TERMS):
         return none
-    program = _with_zero_weights_stated(program)
-    if all(type(part) in (L1, L2) for part in program.active):  # a subclass may not be a norm
-        return none
-    panel, blocks = program.panel, program.effect_blocks
     resting = rank.relations(panel, blocks).besides(rank.relations(panel, program.free).dependent)
     if not 0 < len(resting.dependent) <= MANY_TERMS:
         return none
+    if program.on_slopes or program.constraints:
+        borne = [j for j in np.flatnonzero(resting.involved).tolist() if _is_borne_on(program, j)]
+        resting = resting.where(np.count_nonzero(resting.null[borne], axis=0) == 0)
+        if not len(resting.dependent):
+            return none
 
     # A move for each block's level, which its anchor takes up, and then one for each term.
-    held = [block for block in blocks if block.name in program.penalized]
     levels = [_placed(program, b, np.ones((b.size, 1))) for b in held if b.anchor is not None]
     taken_up = Absorber(blocks).fit(program.blocks[0].fitted(resting.null))
     moves = np.hstack([*levels, sum(_placed(program, b, taken_up[b.name]) for b in held)])
@@ -43,15 +40,18 @@ def unheld_terms(program: Program) -> Array:
     return resting.dependent[(parts > 1e-4).any(axis=1)]
 
 
-def _with_zero_weights_stated(program: Program) -> Program:
-    """The program with any weights of zero inside their terms' expressions, where they are seen."""
-    parts = list(program.active)
-    for k, part in enumerate(parts):
-        if isinstance(part, L1 | L2) and part.weights is not None:
-            levels = program.block(part.on).levels
-            if not part.v(levels).all():
-                parts[k] = Custom(partial(part.expression, panel=levels), part.lam, on=part.on)
-    return program if parts == program.active else replace(program, penalty=Sum(terms=tuple(parts)))
+def _holds_every_level(program: Program) -> bool:
+    """Whether each penalty on effects is a plain norm with no weight of zero."""
+    return all(
+        plain.is_plain_norm and (shares is None or shares.all())
+        for plain, shares in program.factored
+        if program.block(plain.on).name != PARAMS
+    )
+
+
+def _is_borne_on(program: Program, term: int) -> bool:
+    move = _placed(program, program.blocks[0], np.eye(len(program.panel.terms))[:, [term]])
+    return not costless(program, move / np.linalg.norm(move)).size
 
 
 def _placed(program: Program, block: Block, moves: Array) -> Array:

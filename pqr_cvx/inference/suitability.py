@@ -13,7 +13,6 @@ from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.reordering import culprit, each_alone, require_resamplable
 from pqr_cvx.inference.schemes import Counts, Pairs, Scheme, Weights
-from pqr_cvx.model.penalties import L1, L2
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import reach
 
@@ -108,7 +107,7 @@ def _counts_serve(method: Method, pairs: Pairs, ties: list[Tie]) -> bool:
     program = method.program(pairs.panel)
     if not method.weights_are_copies or program.constraints:
         return False
-    if all(type(part) in (L1, L2) for part in program.active):  # a subclass may not be such a sum
+    if all(plain.is_plain_norm for plain, _ in program.factored):
         return True
     if not method.one_step and method.start and method.start.solution:
         ties = _ties(method.start.solution.program, pairs.clusters)  # what the last step solved

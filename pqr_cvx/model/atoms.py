@@ -60,3 +60,8 @@ def settings(node: Any) -> Any:
     """What tells two atoms of one type and on the same arguments apart, such as an axis."""
     data = () if isinstance(node, cp.Constraint) else node.get_data()
     return data, getattr(node, "axis", None), getattr(node, "alpha", None)
+
+
+def placement(data: dict[str, Any], inverse: Any) -> tuple[dict[int, int], float]:
+    """From ``Problem.get_problem_data``: each variable's first column, and the constant cost."""
+    return data["param_prob"].var_id_to_col, float(inverse[-1]["offset"])

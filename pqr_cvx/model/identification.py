@@ -21,7 +21,6 @@ from pqr_cvx.arrays import Array, dense, median, rows_of, weighted_median
 from pqr_cvx.model import rank
 from pqr_cvx.model.absorbing import Absorber
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
-from pqr_cvx.model.penalties import L1, L2
 from pqr_cvx.model.program import Program
 from pqr_cvx.model.rank import Relations
 
@@ -70,7 +69,7 @@ def _unopposed(program: Program, found: Relations) -> Relations:
     """The relations along which the penalty on the slopes, if there is one, does not change."""
     if PARAMS not in program.penalized or not len(found.dependent):
         return found
-    if all(type(plain) in (L1, L2) for plain, _ in program.factored):  # each holds what it weighs
+    if all(plain.is_plain_norm for plain, _ in program.factored):  # each holds what it weighs
         weighed = np.delete(found.null, _unweighted(program), axis=0)
         return found.where(np.count_nonzero(weighed, axis=0) == 0)
     values = {name: np.zeros(shape) for name, shape in program.layout.shapes.items()}

@@ -44,53 +44,57 @@ def certify(problem: Problem, answer: Answer) -> Certificate | None:
 
 def _checked(problem: Problem, answer: Answer, reach: float) -> Certificate | None:
     """Each part adds to ``sums``: by column, the balance, and the size of the forces in it."""
-    z, sums = answer.z, np.zeros((2, len(answer.z)))
+    z, sums, N = answer.z, np.zeros((2, len(answer.z))), len(problem.y)
     largest = float(np.abs(z).max())
     if not largest < np.inf:
         return None
-    tallies = [part(problem, answer, reach, sums) for part in (_loss, _rows, _rest)]
-    total = Tally(*map(sum, zip(*tallies, strict=True)))
-    size = max(total.size, 1e-5 * len(problem.y))  # an exact fit has no objective to go by
+    loss, d = _loss(problem, answer, reach, sums)
+    rows, rest = _rows(problem, answer, reach, sums), _rest(problem, answer, reach, sums)
+    size = max(
+        loss.size + rows.size + rest.size, 1e-5 * N
+    )  # an exact fit has no objective to go by
     balance, forces = sums[0], sums[1] + min(size, 1.0)
     drift = abs(float(balance.dot(z)))  # a small imbalance counts if z has gone far along it
     if reach:
+        forces += _forces(problem, d)
         drift -= min(1e-4 * BALANCE * float(forces @ np.minimum(np.abs(z), reach)), drift)
-    gap = total.gap + drift
+    gap = loss.gap + rows.gap + rest.gap + drift
     # Where z is huge, a better one may lie as far away, and a slighter imbalance would lead there.
-    allowed = BALANCE / min(max(largest / 1e3, 1.0), 1e4)
-    if gap <= GAP * size and (np.abs(balance) / forces).max() <= allowed:
-        return Certificate(total.value, max(gap, 0.0) / size)
+    imbalance = np.abs(balance) * (min(max(largest / 1e3, 1.0), 1e4) / BALANCE)
+    is_balanced = (imbalance <= forces).all()
+    if not is_balanced and not reach:  # the forces in some rows are a floor, and usually enough
+        some = _forces(design.first_rows(problem, SOME), d[:, :SOME])
+        is_balanced = (imbalance <= forces + some).all()
+    if gap <= GAP * size and is_balanced:
+        return Certificate(loss.value + rows.value + rest.value, max(gap, 0.0) / size)
     return None
 
 
-def _loss(problem: Problem, answer: Answer, reach: float, sums: Array) -> Tally:
+def _loss(problem: Problem, answer: Answer, reach: float, sums: Array) -> tuple[Tally, Array]:
+    """The loss's tally, and its duals by quantile and row."""
     tallies, c, pieces = _tallies(), problem.weights, problem.pieces
     r = design.residuals(problem, answer.z)
     if reach:
-        absolute = design.absolute(problem)
-        noise = tallies.ROUNDING * design.fitted(absolute, np.minimum(np.abs(answer.z), reach))
+        sizes = design.fitted(design.absolute(problem), np.minimum(np.abs(answer.z), reach))
         for knot in pieces.knot.T[:, :, None]:
-            r = np.where(np.abs(r - knot) <= noise, knot, r)
+            r = np.where(np.abs(r - knot) <= tallies.ROUNDING * sizes, knot, r)
     d = np.zeros(r.shape)
     value, size, gap = tallies.of_loss(r, np.ascontiguousarray(answer.loss_dual), c, pieces[:4], d)
     sums[0] -= design.column_sums(problem, d)
-    if reach:
-        sums[1] += _forces(absolute, d)
-    elif len(c) > 4 * SOME:  # the forces in some rows are a floor, and usually enough
-        sums[1] += _forces(design.absolute(design.first_rows(problem, SOME)), d[:, :SOME])
     if constant := sum(pieces.constant.tolist()):
         value += constant * float(c.sum())
-    return Tally(value, size, gap)
+    return Tally(value, size, gap), d
 
 
-def _forces(absolute: Problem, d: Array) -> Array | float:
-    """By column, the size of the loss's forces, given the design's absolute values.
+def _forces(problem: Problem, d: Array) -> Array | float:
+    """By column, the size of the loss's forces.
 
     Outlying rows that cancel must not hide what the others say, unless they can give way.
     """
-    tallies, c, pieces = _tallies(), absolute.weights, absolute.pieces
+    tallies, c, pieces = _tallies(), problem.weights, problem.pieces
     if not pieces.knot.size:
         return 0.0
+    absolute = design.absolute(problem)
     leverage, slope = (
         design.fitted(absolute, np.ones(len(absolute.terms.q))),
         d / (c + tallies.TINY),

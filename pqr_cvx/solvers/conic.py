@@ -170,7 +170,7 @@ def _by_cvxpy(
         warnings.filterwarnings("ignore", ".*(backend|encountered in)")
         # Clarabel's interface takes no variable bounds, so cvxpy's faulty inferred ones stay out.
         data, _, inverse = problem.get_problem_data(cp.CLARABEL, ignore_dpp=True)
-    size, start, dims = len(data["c"]), data["param_prob"].var_id_to_col, data["dims"]
+    size, dims, (start, offset) = len(data["c"]), data["dims"], atoms.placement(data, inverse)
     first = np.concatenate([np.arange(0), *(start[v.id] + np.arange(v.size) for v in leading)])
     order = np.concatenate([first, np.delete(np.arange(size), first)])
     P = sparse.csr_array(data.get("P", (size, size)), dtype=float)[order][:, order]
@@ -183,7 +183,7 @@ def _by_cvxpy(
         rows=algebra.restrictions(b[:linear], equal=np.arange(linear) < dims.zero),
         P=P,
         q=data["c"][order],
-        offset=float(inverse[-1]["offset"]),
+        offset=offset,
         G=A[linear:],
         h=b[linear:],
         cones=_cones(dims),

@@ -65,7 +65,7 @@ def reach(program: Program, block: str) -> Reach:
 
 def costless(program: Program, moves: Array) -> Array:
     """Which combinations of these orthonormal moves, laid out as its blocks, a penalty ignores."""
-    return unnoticed(_prepared(program, None).compiled, moves)
+    return unnoticed(_prepared(program, None).compiled.without_weightless(_shares(program)), moves)
 
 
 def _prepared(program: Program, start: Solution | None) -> Prepared:
@@ -103,11 +103,14 @@ def _problem(program: Program, prepared: Prepared) -> tuple[Problem, float]:
     lams = [part.lam / unit for part in program.active]
     if program.loss.pieces is None:
         lams.append(1 / unit)
-    pairs = zip(program.active, program.factored, strict=True)
-    shares = [_placed(program, part, values) for part, (_, values) in pairs]
-    terms = prepared.compiled.weighted(lams, shares, scaled.scale)
+    terms = prepared.compiled.weighted(lams, _shares(program), scaled.scale)
     problem = Problem(scaled.y, weights / weight, scaled.pieces, scaled.columns, terms, scaled.memo)
     return problem, unit
+
+
+def _shares(program: Program) -> list[Shares | None]:
+    pairs = zip(program.active, program.factored, strict=True)
+    return [_placed(program, part, values) for part, (_, values) in pairs]
 
 
 def _placed(program: Program, part: Penalty, shares: Array | None) -> Shares | None:

@@ -25,29 +25,39 @@ class Statement(NamedTuple):
     blocks: list[cp.Variable]
     own: list[cp.Variable]  # any other variables in them
     on_params: bool  # whether the coefficients occur, so that their basis matters
+    fingerprint: Any
 
 
 def compiled(program: Program, scaled: Scaled) -> tuple[Compiled, list[str | None]]:
     """The program's compiled terms, and the name, if it was given one, of each own variable."""
-    shapes = tuple(program.layout.shapes.items())
+    shapes, plain = tuple(program.layout.shapes.items()), [part for part, _ in program.factored]
+    key: list[Any] = [shapes, units.rounded(scaled.scale), *scaled.slope_sizes.items()]
+    is_stated = program.constraints or program.loss.pieces is None or PARAMS in program.penalized
     with LOCK:
-        v = Variables(program, _variables(shapes))
-        costs, constraints = _costs(program, v), program.restrict(v)
-        seen = {variable.id: variable for variable in v.blocks.values()}
-        key: list[Any] = [shapes, units.rounded(scaled.scale), *scaled.slope_sizes.items()]
-        key.append(fingerprint([costs, constraints], seen))
-        on_params = PARAMS in program.penalized or program.loss.pieces is None
-        on_params |= any(x is v.params for node in constraints for x in node.variables())
-        if on_params:
-            key.append(fingerprint([scaled.basis, scaled.centre], seen))
-        own = list(seen.values())[len(shapes) :]
-        statement = Statement(costs, constraints, list(v.blocks.values()), own, on_params)
+        statement = None
+        if is_stated or not all(part.is_plain_norm for part in plain):
+            statement = _statement(program, scaled)
+            key.append(statement.fingerprint)
+        else:  # writing the expressions down would take a tenth of a small fit's time
+            key += [(type(part), program.block(part.on).name) for part in plain]
         found = kept(
             tuple(key),
-            lambda: _compile(statement, program, scaled),
+            lambda: _compile(statement or _statement(program, scaled), program, scaled),
             lambda made: sum(part.A.nnz + part.G.nnz + len(part.q) for part in made.stated),
         )
-    return found, _names(own)
+    return found, _names(statement.own) if statement else []
+
+
+def _statement(program: Program, scaled: Scaled) -> Statement:
+    v = Variables(program, _variables(tuple(program.layout.shapes.items())))
+    costs, constraints = _costs(program, v), program.restrict(v)
+    on_params = PARAMS in program.penalized or program.loss.pieces is None
+    on_params |= any(x is v.params for node in constraints for x in node.variables())
+    seen = {variable.id: variable for variable in v.blocks.values()}
+    basis = [scaled.basis, scaled.centre] if on_params else []
+    key = fingerprint([costs, constraints, basis], seen)
+    own = list(seen.values())[len(v.blocks) :]
+    return Statement(costs, constraints, list(v.blocks.values()), own, on_params, key)
 
 
 def _costs(program: Program, v: Variables) -> list[cp.Expression]:

@@ -56,6 +56,17 @@ class Compiled:
         lines, rest = algebra.with_rows(whole, is_line), algebra.with_rows(whole, ~is_line)
         return replace(rest, memo={}), Lines(is_line, lines.A.T, lines.rows)
 
+    def without_weightless(self, shares: Sequence[Shares | None]) -> "Compiled":
+        """The same, less the rows to which these shares give a weight of zero."""
+        if not any(shares):
+            return self
+        is_live = self.summands.weights(shares)[self.summands.of_row] > 0
+        stated, scaled = (
+            [algebra.with_rows(part, is_live[self.owner == k]) for k, part in enumerate(parts)]
+            for parts in (self.stated, self.scaled)
+        )
+        return replace(self, stated=stated, scaled=scaled, memo={})
+
     def weighted(
         self, lams: Sequence[float], shares: Sequence[Shares | None], scale: float
     ) -> Terms:

@@ -1,6 +1,7 @@
 """Estimates ignore the order of terms, base categories, individuals seen once and rounding."""
 
 import itertools
+from functools import partial
 
 import cvxpy as cp
 import numpy as np
@@ -308,6 +309,21 @@ def test_a_term_that_the_penalty_does_not_hold_is_refused(right, penalty, unheld
 def test_a_term_that_the_penalty_holds_is_estimated(right, penalty):
     fit = pq.PanelQR(f"y ~ x + {right}", small_panel(), "id", quantiles=TAILS).fit(penalty)
     assert fit.rests_on_penalty
+
+
+@pytest.mark.parametrize("term", ["x", "year"])
+def test_a_constraint_or_a_penalty_on_slopes_holds_only_the_terms_that_it_bears_on(term):
+    model = partial(pq.PanelQR, "y ~ x + year | year", small_panel(), "id", quantiles=TAILS)
+    smooth, weights = pq.Custom(bends, on="year"), {"x": 0, "year": 0} | {term: 1}
+    for fit in (
+        lambda: model(constraints=lambda v: [v.coef(term) == 0.1]).fit(smooth),
+        lambda: model().fit(smooth + pq.L2(on="slopes", weights=weights)),
+    ):
+        if term == "year":
+            assert np.isfinite(fit().params.loc["year"]).all()
+        else:
+            with pytest.raises(pq.DataError, match="effects absorb year, and the penalty"):
+                fit()
 
 
 @pytest.mark.parametrize("solver", ["structured", "clarabel"])

@@ -61,6 +61,11 @@ class Penalty(ABC):
         return None
 
     @property
+    def is_plain_norm(self) -> bool:
+        """Whether it is one sum over its block's entries, which holds each and reads no data."""
+        return False
+
+    @property
     def has_steps(self) -> bool:
         """Whether it learns from a first fit, so that one convex program does not state it."""
         return False

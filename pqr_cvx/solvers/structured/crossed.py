@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, largest_by_column
 from pqr_cvx.solvers.structured import dense
 from pqr_cvx.solvers.structured.limits import refuse_factor
 from pqr_cvx.solvers.structured.peeling import Peeled
@@ -32,6 +32,11 @@ class Crossed:
         graph = (abs(Z.T) @ abs(Z) + abs(ones))[head][:, head]
         self.S = Peeled(sparse.csr_array(graph))
         self.head = head[self.S.order]
+        # With entries of one, S is a graph's Laplacian, on which its preconditioner relies.
+        largest = largest_by_column(Z)
+        self.units = 1 / np.where(largest > 0, largest, 1.0)
+        self.units[self.tail] = 1.0
+        Z.data *= self.units[Z.indices]
         self.Z = Z[:, self.head]
         self.Zt = self.Z.T.tocsr()
         self.parts = [self.Z[row : row + hi - lo].T for lo, hi, row in A.spans]
@@ -40,6 +45,8 @@ class Crossed:
     def factorise(self, W: Array) -> None:
         A, losses = self.stack.A, self.stack.losses
         penalty = self._penalty(W[losses:], A.data, np.asarray)
+        rows = np.repeat(self.units, np.diff(penalty.indptr))
+        penalty.data *= rows * self.units[penalty.indices]
         top = penalty[self.head]
         weighted = self.Zt.copy()
         weighted.data *= W[weighted.indices]
@@ -60,9 +67,11 @@ class Crossed:
         self.root = dense.cholesky(C.copy, self.sizes[self.tail]) if len(C) else C
 
     def solve(self, g: Array) -> None:
+        g *= self.units
         alone = self.S.solve(g[self.head, None])[:, 0]
         tail = dense.solve(self.root, g[self.tail] - alone @ self.B)
         g[self.head], g[self.tail] = alone - self.reduced @ tail, tail
+        g *= self.units
 
     def _penalty(self, W: Array, data: Array, of: Callable[[Array], Array]) -> sparse.csr_array:
         """P + A'WA over the penalty's rows, with the lifted ones as unknowns."""
@@ -75,7 +84,7 @@ class Crossed:
             own = (np.ones(len(lifted)), (lifts[lifted], lifted))
             long = sparse.csr_array(own, (self.size, len(lifts))) @ rows
             total += long + long.T + sparse.csr_array((-1 / W[lifted], (lifts[lifted],) * 2), shape)
-        return total
+        return sparse.csr_array(total)
 
 
 def _sparse_part(stack: Stack, width: int) -> sparse.csr_array:

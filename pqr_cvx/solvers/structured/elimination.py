@@ -25,6 +25,7 @@ LONG = 32  # a row or column with this many more entries than is usual would fil
 SHORT_CONE = 6  # a cone over more unknowns than this is cheaper with its extra rows lifted
 DEAR = 8  # directions that a factorisation must cost before further correctors pay
 LEFT = 7  # about how many steps a further stage of screening makes cheaper
+INSTANT = 3e-6  # seconds per factorisation below which idle unknowns are not worth removing
 QUICK = 2e-4  # seconds per factorisation below which no other elimination is tried
 
 
@@ -39,13 +40,10 @@ class Plan(NamedTuple):
         path.start(z, mu)
         return path
 
-    def resumed(self, stack: Stack, keep: Array, earlier: Path, kept: Array | None) -> Path:
-        """The central path of the rows to keep, entered where that of the rows kept stopped."""
-        path, (rows,) = self._unstarted(stack), keep.nonzero()
-        if kept is None:
-            path.resume(earlier, rows)
-        else:
-            path.resume(earlier, np.where(kept[rows], kept.nonzero()[0].searchsorted(rows), -1))
+    def resumed(self, stack: Stack, earlier: Path, sources: Array) -> Path:
+        """The central path, entered where one on nearly the same rows stopped."""
+        path = self._unstarted(stack)
+        path.resume(earlier, sources)
         return path
 
     def path_to(self, stack: Stack, residuals: Array) -> Array:
@@ -54,7 +52,7 @@ class Plan(NamedTuple):
 
     def without(self, idle: Array) -> "Plan":
         """The plan without these unknowns, which no row touches."""
-        if not self.envelope or not len(idle):
+        if not self.envelope or not len(idle) or self.seconds < INSTANT:
             return self
         envelope = self.envelope.without(idle)
         return Plan(self.lifts, envelope, _seconds(envelope))

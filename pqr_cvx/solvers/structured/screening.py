@@ -49,7 +49,7 @@ class Point(NamedTuple):
     fit: Array
     margin: Margin
     path: Path | None = None  # the path that reached it, if the stage can carry on from there
-    keep: Array | None = None  # that path's rows, unless it has them all
+    sorting: Sorting | None = None  # that path's rows, unless it has them all
 
 
 def solve(whole: Stack, plan: Plan, margins: Margins, guess: Callable[[], Start | None]) -> Optimum:
@@ -60,7 +60,7 @@ def solve(whole: Stack, plan: Plan, margins: Margins, guess: Callable[[], Start 
         fit = whole.times(start.z)
         errors = margins.standard_errors(fit) if start.errors is None else start.errors
         stages = Stages(plan, margins, sorter, errors)
-        if optimum := stages.run(stages.guessed(start, fit)):
+        if optimum := stages.run(*stages.guessed(start, fit)):
             return optimum
         start = None  # it misled
     # Steep kinks hold a guess where it is, and take many steps to let go.
@@ -94,16 +94,13 @@ class Stages:
         self.plan, self.margins, self.sorter, self.errors = plan, margins, sorter, errors
         self.whole = sorter.stack
 
-    def run(self, point: Point) -> Optimum | None:
-        """The optimum, or None if too many rows stay in doubt."""
-        setbacks = 0
-        for _ in range(STAGES):
-            sorting = self.sorter.sort(point.z, point.fit, point.margin, moving=not point.path)
-            if (
-                not 0
-                < np.count_nonzero(sorting.keep[: self.whole.losses])
-                < FEW * self.whole.losses
-            ):
+    def run(self, point: Point, sorting: Sorting | None = None) -> Optimum | None:
+        """The optimum, or None if too many rows stay in doubt. The point may be sorted already."""
+        setbacks, losses = 0, self.whole.losses
+        for stage in range(STAGES):
+            if stage or not sorting:
+                sorting = self.sorter.sort(point.z, point.fit, point.margin, moving=not point.path)
+            if not 0 < sorting.kept.searchsorted(losses) < FEW * losses:
                 return None
             path = self._stage(point, sorting, is_trusted=not setbacks)
             z, fit = self.sorter.completed(sorting, path.z)
@@ -126,20 +123,23 @@ class Stages:
                 point = self.reached(path, sorting, z, fit)
         return None
 
-    def guessed(self, start: Start, fit: Array) -> Point:
+    def guessed(self, start: Start, fit: Array) -> tuple[Point, Sorting | None]:
         """The first point, with margins as wide as the guess needs or as cost next to nothing."""
-        margin = self.margins.within(start.reach, self.errors)
-        if start.reach == RETUNED and self.whole.A.effects.size:
-            forced = self.sorter.sort(start.z, fit, margin, moving=True).forced
-            # The intercepts follow the moves' mean size, and the slopes their chance pattern.
-            pattern = np.linalg.norm(forced) / len(forced) * len(self.whole.A.X) ** 0.5
-            spill = float(forced.mean() / 2 + 2 * pattern)
-            margin = Margin(margin.by_row + spill, margin.typical + spill)
+        by_row, typical = self.margins.within(start.reach, self.errors)
         cheap = min(self.plan.seconds / row_seconds(self.whole), FEW) / 2
-        share = self.margins.share(margin.typical / self.margins.typical(self.errors))
-        if share < cheap:
-            margin = margin._replace(by_row=margin.by_row * (cheap / share))
-        return Point(start.z, fit, margin)
+        if (wider := cheap / self.margins.share(start.reach)) > 1:
+            by_row *= wider
+        point = Point(start.z, fit, Margin(by_row, typical))
+        if start.reach != RETUNED or not self.whole.A.effects.size:
+            return point, None
+        sorting = self.sorter.sort(start.z, fit, point.margin, moving=True)
+        # The intercepts follow the effects' mean move, and the slopes their chance pattern.
+        pattern = np.linalg.norm(sorting.forced) / len(sorting.forced) * len(self.whole.A.X) ** 0.5
+        spill = float(sorting.forced.mean() / 2 + 2 * pattern)
+        more = spill - typical * max(wider - 1, 0)
+        if more < typical / 2:
+            return point._replace(margin=Margin(by_row, typical + spill)), sorting
+        return point._replace(margin=Margin(by_row + more, typical + spill)), None
 
     def reached(self, path: Path, sorting: Sorting | None, z: Array, fit: Array) -> Point:
         """The point that a path on this sorting's rows has reached, completed to z."""
@@ -151,16 +151,19 @@ class Stages:
             near = z + PROBED * path.mu**0.5 * move
             probed = self.sorter.completed(sorting, near)[1] if sorting else self.whole.times(near)
             margin.by_row[:] += np.abs(probed - fit)[: self.whole.losses]
-        return Point(z, fit, margin, path, sorting and sorting.keep)
+        return Point(z, fit, margin, path, sorting)
 
     def _stage(self, point: Point, sorting: Sorting, is_trusted: bool) -> Path:
         """A path on the kept rows after this stage's steps."""
         plan, is_linked = self.plan.without(sorting.settled), self.sorter.is_linked
-        stack = self.whole.keeping(sorting.keep, sorting.duals)
+        stack = self.whole.keeping(sorting.keep, sorting.kept, sorting.duals)
         reach = point.margin.typical / self.margins.typical(self.errors)
         is_last = reach < 3 * FINEST or not plan.gains_from_a_stage(stack, self.whole, is_linked)
         if point.path:
-            path = plan.resumed(stack, sorting.keep, point.path, point.keep)
+            sources, earlier = sorting.kept, point.sorting
+            if earlier:
+                sources = np.where(earlier.keep[sources], earlier.kept.searchsorted(sources), -1)
+            path = plan.resumed(stack, point.path, sources)
             is_last |= stack.losses > 0.8 * point.path.stack.losses
         elif is_trusted:  # every row is then about as near as the margin says
             path = plan.path(stack, sorting.z, CENTRED * point.margin.typical * self.margins.box)

@@ -22,16 +22,16 @@ SLACK = 0.3  # how far a linking penalty's pull on an effect may change, in widt
 class Sorting(NamedTuple):
     z: Array  # where to start
     keep: Array  # by row before the cones'
+    kept: Array  # those rows' numbers
     duals: Array  # by row, and zero where it is kept
     settled: Array  # those effects
     keys: Array  # and their key rows
     offsets: Array  # and those rows' residuals, in the effects' units
     forced: Array  # by effect: how far it was from its own optimum
 
-    def with_duals(self, kept: Array) -> Array:
+    def with_duals(self, d: Array) -> Array:
         """All the duals, given those of the kept rows and then the cones'."""
-        (rows,) = self.keep.nonzero()
-        self.duals[rows], self.duals[len(self.keep) :] = kept[: len(rows)], kept[len(rows) :]
+        self.duals[self.kept], self.duals[len(self.keep) :] = np.split(d, [len(self.kept)])
         return self.duals
 
 
@@ -85,7 +85,7 @@ class Sorter:
         keep, duals = np.ones(stack.rows.shape[1], bool), np.zeros(stack.height)
         if not A.effects.size:
             signs.sort(stack.rows, fit, margin.by_row, keep, duals)
-            return Sorting(z, keep, duals, none, none, np.zeros(0), np.zeros(0))
+            return Sorting(z, keep, keep.nonzero()[0], duals, none, none, np.zeros(0), np.zeros(0))
         effects = A.effects[:: len(A.effects) // len(self.families)]
         keys, found = np.empty(effects.shape, int), np.empty((len(effects), 3, effects.shape[1]))
         for members, own_keys, own_found in zip(self.families, keys, found, strict=True):
@@ -99,7 +99,16 @@ class Sorter:
             z[effects] += found[:, signs.MOVE]
         is_settled = keys >= 0
         offsets, forced = found[:, signs.OFFSET][is_settled], found[:, signs.FORCED].ravel()
-        return Sorting(z, keep, duals, effects[is_settled], keys[is_settled], offsets, forced)
+        return Sorting(
+            z,
+            keep,
+            keep.nonzero()[0],
+            duals,
+            effects[is_settled],
+            keys[is_settled],
+            offsets,
+            forced,
+        )
 
     @cached_property
     def _work(self) -> tuple[Array, Array]:

@@ -50,9 +50,8 @@ class Stack(NamedTuple):
         matrix.multiply(self.A, z, out)
         return out
 
-    def keeping(self, keep: Array, duals: Array) -> "Stack":
-        """Some of the rows. The others have these duals, and become a linear term."""
-        (kept,) = keep.nonzero()
+    def keeping(self, keep: Array, kept: Array, duals: Array) -> "Stack":
+        """Some rows, by mask and by number. The others have these duals, and become linear."""
         pull = np.zeros(len(self.q))
         matrix.add_transposed(self.A, duals, pull)
         losses = int(kept.searchsorted(self.losses))
