@@ -103,8 +103,8 @@ def _piloted(problem: Problem, whole: Design, plan: Plan) -> Start | None:
     rows, fitted = _stacked(found.problem, whole, plan, found.observations)
     margins = Margins(rows, whole, problem.weights, found.observations)
     path = fitted.path(rows, None)
-    errors = screening.roughly(path, margins)
-    return Start(path.z, found.reach, errors)
+    screening.roughly(path, margins)
+    return Start(path.z, found.reach, margins.errors)
 
 
 def _answer(problem: Problem, rows: Stack, used: Array | None, optimum: Optimum) -> Answer:

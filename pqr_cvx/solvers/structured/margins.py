@@ -27,6 +27,12 @@ class Margin(NamedTuple):
     by_row: Array  # of the loss
     typical: float
 
+    def widened(self, moves: Array) -> "Margin":
+        """Wider all over, and above all for the rows that a failed stage moved this far."""
+        moved = np.abs(moves)
+        moved *= min(1.0, max(10 * self.typical, 0.5) / (moved.max() + 1e-300))
+        return Margin(1.5 * self.by_row + moved, 1.5 * self.typical + moved.mean())
+
     def at_least(self, other: "Margin", share: float) -> "Margin":
         by_row = np.maximum(self.by_row, share * other.by_row)
         return Margin(by_row, max(self.typical, share * other.typical))
@@ -42,36 +48,39 @@ class Margins:
         lo, hi = stack.rows[LO : HI + 1, : stack.losses : len(weights)]
         tau = np.where(lo * hi < 0, hi / (hi - lo), 0.5)
         mean = weights.sum() / len(weights)
-        self.unevenness = float(weights @ weights / len(weights)) ** 0.5 / mean
+        N = design.X.shape[1]
+        self.inflation = float(N * (weights @ weights)) ** 0.5 / (mean * len(weights))
         self.boxes = (hi - lo) * (mean / weights[0])  # by group: a typical row's
         self.box = float(self.boxes.mean())
         self.deviation = np.sqrt(np.maximum(tau * (1 - tau), 0.01))  # by group: a sign's
+        self.errors = np.ones(len(tau))  # by group: a fitted value's, for a root leverage of one
         columns = len(stack.A.X) + sum(int(np.ptp(codes)) for codes in stack.A.codes)
-        self.mean_root = self.unevenness * (columns / len(weights)) ** 0.5  # of the mean leverage
+        self.mean_root = self.inflation * (columns / N) ** 0.5  # the root of the mean leverage
 
     @cached_property
     def _root_leverage(self) -> Array:
-        whole, used = self.design.root_leverage, self.used
-        scale = self.unevenness * (len(whole) / self.shape[1]) ** 0.5
-        return scale * (whole if used is None else whole[used])
+        """Of the whole design, with even weights. ``inflation`` times that is this stack's."""
+        whole = self.design.root_leverage
+        return whole if self.used is None else whole[self.used]
 
     @cached_property
     def _rare(self) -> tuple[Array, Array]:
         """The observations in rare categories, and how far off their next rows are."""
-        (rare,) = (self._root_leverage > RARE**0.5 * self.mean_root).nonzero()
-        excess = self._root_leverage[rare] ** 2 - RARE * self.mean_root**2
+        (rare,) = (self._root_leverage > RARE**0.5 * self.mean_root / self.inflation).nonzero()
+        excess = (self.inflation * self._root_leverage[rare]) ** 2 - RARE * self.mean_root**2
         return rare, excess * (NEXT / self.deviation.mean())
 
     def share(self, reach: float) -> float:
         """About what share of the rows lies within this many standard errors of zero."""
         return 2 * self.mean_root * reach * self.deviation.mean()
 
-    def typical(self, errors: Array) -> float:
+    @property
+    def typical(self) -> float:
         """A typical fitted value's standard error."""
-        return float(errors.sum()) / len(errors) * self.mean_root
+        return float(self.errors.sum()) / len(self.errors) * self.mean_root
 
-    def standard_errors(self, fit: Array) -> Array:
-        """By group: a fitted value's standard error, per unit of root leverage."""
+    def measure(self, fit: Array) -> None:
+        """Set the errors from how dense this fit's residuals are near zero."""
         losses, stride = self.stack.losses, 1 + 2 * (self.shape[1] // (2 * SAMPLE))
         b, fitted = (part[:losses].reshape(self.shape) for part in (self.stack.rows[B], fit))
         sizes = np.abs(b[:, ::stride] - fitted[:, ::stride])
@@ -79,22 +88,23 @@ class Margins:
         sizes.sort(axis=1)
         window = np.minimum(self.deviation**2, 0.2)
         ranks = (window * np.isfinite(sizes).sum(axis=1)).astype(int)
-        return np.minimum(sizes[np.arange(len(sizes)), ranks], 10) * 2 / window * self.deviation
+        widths = np.minimum(sizes[np.arange(len(sizes)), ranks], 10)
+        self.errors = 2 * widths / window * self.deviation
 
-    def within(self, reach: float, errors: Array) -> Margin:
+    def within(self, reach: float) -> Margin:
         """The margin of this many standard errors."""
-        (rare, onward), sizes = self._rare, reach * self._root_leverage
+        (rare, onward), sizes = self._rare, reach * self.inflation * self._root_leverage
         sizes[rare] += onward
-        by_row = np.multiply.outer(errors, sizes)
-        return Margin(by_row.ravel(), reach * self.typical(errors))
+        by_row = np.multiply.outer(self.errors, sizes)
+        return Margin(by_row.ravel(), reach * self.typical)
 
-    def on_path(self, mu: float, errors: Array) -> Margin:
+    def on_path(self, mu: float) -> Margin:
         """The margin from a point on the central path, which is a fit to a smoothed loss."""
-        by_row, typical = self.within(max(NOISE * (mu / self.box) ** 0.5, FINEST), errors)
+        by_row, typical = self.within(max(NOISE * (mu / self.box) ** 0.5, FINEST))
         bias = BIAS * mu / (self.boxes * self.deviation)
         by_row.reshape(self.shape)[:] += bias[:, None]
         return Margin(by_row, typical + float(bias.mean()))
 
-    def mu_within(self, reach: float, errors: Array) -> float:
+    def mu_within(self, reach: float) -> float:
         """About the μ at which that margin is this many standard errors."""
-        return self.box * min((reach / NOISE) ** 2, reach * self.typical(errors) / (5 * BIAS))
+        return self.box * min((reach / NOISE) ** 2, reach * self.typical / (5 * BIAS))

@@ -25,7 +25,7 @@ def subsample(problem: Problem, entity: Columns | None) -> Pilot | None:
     share = 0.8 * np.sqrt(width) / N ** (1 / 3)  # Portnoy and Koenker's choice
     by_individual = entity is not None and share * N < ENOUGH * entity.matrix.size
     share *= 2 if by_individual else 1
-    reach = (8.5 if by_individual else 4.0) / np.sqrt(share)
+    reach = (6.0 if by_individual else 4.0) / np.sqrt(share)
     if share > 0.2 or reach * np.sqrt(width / N) > BAND or terms.P.nnz or len(terms.h):
         return None
     rng = np.random.default_rng(0)  # steers the work, not the answer

@@ -39,146 +39,149 @@ STRAYED = 10.0  # a move in z that suggests a direction which no kept row resist
 class Start(NamedTuple):
     z: Array
     reach: float  # in standard errors
-    errors: Array | None = None  # as in ``Margins.standard_errors``, if z cannot show them
+    errors: Array | None = None  # as in ``Margins.errors``, if z cannot show them
 
 
 class Point(NamedTuple):
     """Where a stage begins."""
 
     z: Array
-    fit: Array
     margin: Margin
+    sorting: Sorting
     path: Path | None = None  # the path that reached it, if the stage can carry on from there
-    sorting: Sorting | None = None  # that path's rows, unless it has them all
+    sources: Array | None = None  # and each kept row's number on that path, or -1
 
 
 def solve(whole: Stack, plan: Plan, margins: Margins, guess: Callable[[], Start | None]) -> Optimum:
-    sorter = Sorter(whole, margins.box)
+    stages = Stages(whole, plan, margins)
     # Linked effects move together, by any distance, and a cone cannot be entered near its edge.
-    start = None if sorter.is_linked or len(whole.cones[0]) else guess()
+    start = None if stages.sorter.is_linked or len(whole.cones[0]) else guess()
     if start and margins.share(start.reach) < FEW:
-        fit = whole.times(start.z)
-        errors = margins.standard_errors(fit) if start.errors is None else start.errors
-        stages = Stages(plan, margins, sorter, errors)
-        if optimum := stages.run(*stages.guessed(start, fit)):
+        if optimum := stages.run(stages.guessed(start)):
             return optimum
         start = None  # it misled
     # Steep kinks hold a guess where it is, and take many steps to let go.
     boxes = whole.rows[HI, whole.losses :] - whole.rows[LO, whole.losses :]
     is_held = 2 * np.count_nonzero(boxes > STRONG) > len(boxes)
     path = plan.path(whole, start.z if start and not is_held else None)
-    stages = Stages(plan, margins, sorter, roughly(path, margins))
-    for _ in range(2):
-        if path.gap < NEARLY * path.least:  # as when ties put many rows on their kinks
-            break
-        if optimum := stages.run(stages.reached(path, None, path.z, whole.times(path.z))):
-            return optimum
-        path.follow(path.gap / 30)
-    return path.finish()
+    fit = roughly(path, margins)
+    if path.gap < NEARLY * path.least:  # ties can take it all the way
+        return path.finish()
+    return stages.run(stages.reached(path, None, path.z, fit)) or path.finish()
 
 
 def roughly(path: Path, margins: Margins) -> Array:
-    """Follow a path until its error is about that of the estimates. Returns their errors."""
-    errors = np.ones(margins.shape[0])
+    """Follow a path until its error is about that of the estimates. Returns A z."""
     while True:
-        path.follow(margins.mu_within(ROUGH, errors) * path.pairs)
-        errors = margins.standard_errors(path.stack.times(path.z))
-        if path.mu < 2 * margins.mu_within(ROUGH, errors) or path.converged():
-            return errors
+        path.follow(margins.mu_within(ROUGH) * path.pairs)
+        fit = path.stack.times(path.z)
+        margins.measure(fit)
+        if path.mu < 2 * margins.mu_within(ROUGH) or path.converged():
+            return fit
 
 
 class Stages:
-    """Stages on the sorter's stack, whose fitted values have these standard errors."""
+    def __init__(self, whole: Stack, plan: Plan, margins: Margins) -> None:
+        self.whole, self.plan, self.margins = whole, plan, margins
+        self.sorter = Sorter(whole, margins.box)
 
-    def __init__(self, plan: Plan, margins: Margins, sorter: Sorter, errors: Array) -> None:
-        self.plan, self.margins, self.sorter, self.errors = plan, margins, sorter, errors
-        self.whole = sorter.stack
-
-    def run(self, point: Point, sorting: Sorting | None = None) -> Optimum | None:
-        """The optimum, or None if too many rows stay in doubt. The point may be sorted already."""
+    def run(self, point: Point) -> Optimum | None:
+        """The optimum, or None if too many rows stay in doubt."""
         setbacks, losses = 0, self.whole.losses
-        for stage in range(STAGES):
-            if stage or not sorting:
-                sorting = self.sorter.sort(point.z, point.fit, point.margin, moving=not point.path)
+        for _ in range(STAGES):
+            sorting = point.sorting
             if not 0 < sorting.kept.searchsorted(losses) < FEW * losses:
-                return None
-            path = self._stage(point, sorting, is_trusted=not setbacks)
+                break
+            path = self._stage(point, is_trusted=not setbacks)
             z, fit = self.sorter.completed(sorting, path.z)
-            wrong = self.sorter.contradictions(sorting, fit)
-            is_optimal, moved = path.converged(), np.abs(z - sorting.z).max()
-            if is_optimal and not wrong:
+            wrong, moved = self.sorter.contradictions(sorting, fit), np.abs(z - sorting.z).max()
+            if not wrong and path.converged():
                 return Optimum(z, sorting.with_duals(path.d))
             has_strayed = 30 * wrong > path.count or moved > STRAYED or path.steps >= LAST_STEPS
             setbacks += 2 if has_strayed else bool(wrong)
             if setbacks > SETBACKS or not moved < np.inf:
-                return None
+                break
             if has_strayed:
-                point = self._widened(point, fit - self.whole.times(sorting.z))
+                moves = (fit - self.whole.times(sorting.z))[:losses]
+                point = self._afresh(
+                    point.z, self.whole.times(point.z), point.margin.widened(moves)
+                )
             elif wrong:  # they move the optimum a little, which is too much for a path so far along
                 share = min(10 * (wrong / path.count) ** 0.5, 1.0)
-                point = Point(
-                    z, fit, self.reached(path, sorting, z, fit).margin.at_least(point.margin, share)
-                )
+                margin = self._margin(path, sorting, z, fit).at_least(point.margin, share)
+                point = self._afresh(z, fit, margin)
             else:
+                del point  # these arrays are as long as the data, so none is kept past its use
+                sorting = sorting._replace(duals=np.zeros(0))
                 point = self.reached(path, sorting, z, fit)
+            del fit
         return None
 
-    def guessed(self, start: Start, fit: Array) -> tuple[Point, Sorting | None]:
+    def guessed(self, start: Start) -> Point:
         """The first point, with margins as wide as the guess needs or as cost next to nothing."""
-        by_row, typical = self.margins.within(start.reach, self.errors)
+        fit, margins = self.whole.times(start.z), self.margins
+        if start.errors is None:
+            margins.measure(fit)
+        else:
+            margins.errors = start.errors
+        by_row, typical = margins.within(start.reach)
         cheap = min(self.plan.seconds / row_seconds(self.whole), FEW) / 2
-        if (wider := cheap / self.margins.share(start.reach)) > 1:
-            by_row *= wider
-        point = Point(start.z, fit, Margin(by_row, typical))
-        if start.reach != RETUNED or not self.whole.A.effects.size:
-            return point, None
-        sorting = self.sorter.sort(start.z, fit, point.margin, moving=True)
+        wider = max(cheap / margins.share(start.reach), 1.0)
+        by_row *= wider
+        point = self._afresh(start.z, fit, Margin(by_row, typical))
+        forced = point.sorting.forced
+        if start.reach != RETUNED or not len(forced):
+            return point
         # The intercepts follow the effects' mean move, and the slopes their chance pattern.
-        pattern = np.linalg.norm(sorting.forced) / len(sorting.forced) * len(self.whole.A.X) ** 0.5
-        spill = float(sorting.forced.mean() / 2 + 2 * pattern)
-        more = spill - typical * max(wider - 1, 0)
-        if more < typical / 2:
-            return point._replace(margin=Margin(by_row, typical + spill)), sorting
-        return point._replace(margin=Margin(by_row + more, typical + spill)), None
+        pattern = np.linalg.norm(forced) / len(forced) * len(self.whole.A.X) ** 0.5
+        spill = float(forced.mean() / 2 + 2 * pattern)
+        missing = spill - typical * (wider - 1)
+        if missing < typical / 2:
+            return point._replace(margin=Margin(by_row, typical + spill))
+        return self._afresh(start.z, fit, Margin(by_row + missing, typical + spill))
 
-    def reached(self, path: Path, sorting: Sorting | None, z: Array, fit: Array) -> Point:
-        """The point that a path on this sorting's rows has reached, completed to z."""
-        margin = self.margins.on_path(path.mu, self.errors)
+    def reached(self, path: Path, earlier: Sorting | None, z: Array, fit: Array) -> Point:
+        """The point z of a path on the rows of an earlier sorting, or on all."""
+        margin = self._margin(path, earlier, z, fit)
+        sorting = self.sorter.sort(z, fit, margin, moving=False)
+        sources = sorting.kept
+        if earlier:
+            sources = np.where(earlier.keep[sources], earlier.kept.searchsorted(sources), -1)
+        return Point(z, margin, sorting, path, sources)
+
+    def _afresh(self, z: Array, fit: Array, margin: Margin) -> Point:
+        return Point(z, margin, self.sorter.sort(z, fit, margin, moving=True))
+
+    def _margin(self, path: Path, sorting: Sorting | None, z: Array, fit: Array) -> Margin:
+        """The usual margin on a path, and more for the rows that a weak direction moves."""
+        margin = self.margins.on_path(path.mu)
         if isinstance(path.system, Bordered):
             # The sorter finds out exactly how far an effect may move, unless others pull on it.
             quiet = self.whole.A.effects[: 0 if self.sorter.is_linked else None]
-            move = path.system.probe(quiet)[: len(z)]
-            near = z + PROBED * path.mu**0.5 * move
-            probed = self.sorter.completed(sorting, near)[1] if sorting else self.whole.times(near)
-            margin.by_row[:] += np.abs(probed - fit)[: self.whole.losses]
-        return Point(z, fit, margin, path, sorting)
+            near = z + PROBED * path.mu**0.5 * path.system.probe(quiet)[: len(z)]
+            moves = self.sorter.completed(sorting, near)[1] if sorting else self.whole.times(near)
+            moves -= fit
+            margin.by_row[:] += np.abs(moves, out=moves)[: self.whole.losses]
+        return margin
 
-    def _stage(self, point: Point, sorting: Sorting, is_trusted: bool) -> Path:
+    def _stage(self, point: Point, is_trusted: bool) -> Path:
         """A path on the kept rows after this stage's steps."""
-        plan, is_linked = self.plan.without(sorting.settled), self.sorter.is_linked
+        sorting, margins = point.sorting, self.margins
+        plan = self.plan.without(sorting.settled)
         stack = self.whole.keeping(sorting.keep, sorting.kept, sorting.duals)
-        reach = point.margin.typical / self.margins.typical(self.errors)
-        is_last = reach < 3 * FINEST or not plan.gains_from_a_stage(stack, self.whole, is_linked)
-        if point.path:
-            sources, earlier = sorting.kept, point.sorting
-            if earlier:
-                sources = np.where(earlier.keep[sources], earlier.kept.searchsorted(sources), -1)
-            path = plan.resumed(stack, point.path, sources)
+        reach = point.margin.typical / margins.typical
+        is_worth_another = plan.gains_from_a_stage(stack, self.whole, self.sorter.is_linked)
+        is_last = reach < 3 * FINEST or not is_worth_another
+        if point.path and point.sources is not None:
+            path = plan.resumed(stack, point.path, point.sources)
             is_last |= stack.losses > 0.8 * point.path.stack.losses
         elif is_trusted:  # every row is then about as near as the margin says
-            path = plan.path(stack, sorting.z, CENTRED * point.margin.typical * self.margins.box)
+            path = plan.path(stack, sorting.z, CENTRED * point.margin.typical * margins.box)
         else:
             path = plan.path(stack, sorting.z)
-        mu = min(self.margins.mu_within(min(reach / 3, 1.0), self.errors), path.mu / 10)
+        mu = path.mu / 10 if is_last else min(path.mu / 10, margins.mu_within(min(reach / 3, 1.0)))
         with suppress(SolverError):  # slow steps suggest that rows which matter are left out
-            path.follow(path.gap / 10 if is_last else mu * path.pairs, STEPS)
+            path.follow(mu * path.pairs, STEPS)
             if is_last:
                 path.follow(0.0, LAST_STEPS)
         return path
-
-    def _widened(self, point: Point, moves: Array) -> Point:
-        """The same point, keeping more rows, and above all those that a failed stage moved."""
-        moved = np.abs(moves[: self.whole.losses])
-        moved *= min(1.0, max(10 * point.margin.typical, 0.5) / (moved.max() + 1e-300))
-        by_row, typical = point.margin
-        return Point(point.z, point.fit, Margin(1.5 * by_row + moved, 1.5 * typical + moved.mean()))

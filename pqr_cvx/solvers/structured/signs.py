@@ -93,16 +93,18 @@ def _pull(own: Array, count: int, move: float) -> float:
 
 
 @helper
-def _crossing(own: Array, count: int, level: float, lo: float, hi: float) -> tuple[float, float]:
-    """An interval, about as narrow as the one given, in which the pull falls through level."""
-    width = hi - lo
-    while hi < FAR and _pull(own, count, hi) > level:
-        lo, hi = hi, hi + 2 * (hi - lo)
-    while lo > -FAR and _pull(own, count, lo) <= level:
-        lo, hi = lo - 2 * (hi - lo), lo
+def _crossing(own: Array, count: int, level: float, at: float, step: float) -> tuple[float, float]:
+    """An interval about one step wide in which the pull falls through level.
+
+    From ``at`` the steps double until they pass that point, and then the interval is halved.
+    """
+    lo, hi, width = -FAR, FAR, step
     while hi - lo > 1.5 * width:
-        middle = (lo + hi) / 2
-        lo, hi = (middle, hi) if _pull(own, count, middle) > level else (lo, middle)
+        if _pull(own, count, at) > level:
+            lo, at = at, _min(at + step, (at + hi) / 2)
+        else:
+            hi, at = at, _max(at - step, (at + lo) / 2)
+        step *= 2
     return lo, hi
 
 
@@ -114,9 +116,9 @@ def _optima(own: Array, count: int, width: float, slack: float) -> tuple[float, 
     """
     most = slack + _pull(own, count, -width / 2) if slack else TIE
     least = _pull(own, count, width / 2) - slack if slack else -TIE
-    lower, upper = _crossing(own, count, most, -width / 2, width / 2)
+    lower, upper = _crossing(own, count, most, -width / 2, width)
     if _pull(own, count, upper) > least:
-        upper = _crossing(own, count, least, upper, upper + width)[1]
+        upper = _crossing(own, count, least, upper, width)[1]
     return lower, upper
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.solvers.structured import signs
+from pqr_cvx.solvers.structured import matrix, signs
 from pqr_cvx.solvers.structured.margins import Margin
 from pqr_cvx.solvers.structured.rows import B
 from pqr_cvx.solvers.structured.signs import Members
@@ -91,7 +91,14 @@ class Sorter:
         for members, own_keys, own_found in zip(self.families, keys, found, strict=True):
             out = keep, duals, own_keys, own_found
             signs.sort_by_effect(
-                members, stack.rows, fit, margin.by_row, margin.typical / 3, moving, self._work, out
+                members,
+                stack.rows,
+                fit,
+                margin.by_row,
+                max(margin.typical / 3, 1e-10),
+                moving,
+                self._work,
+                out,
             )
         duals[stack.losses + self.singles] /= self.entries
         if moving:
@@ -127,7 +134,8 @@ class Sorter:
         residuals[is_single] /= stack.A.data[stack.A.indptr[keys[is_single] - stack.losses]]
         z = z.copy()
         z[sorting.settled] += residuals - sorting.offsets
-        return z, stack.times(z)
+        matrix.multiply(stack.A, z, fit)
+        return z, fit
 
     def contradictions(self, sorting: Sorting, fit: Array) -> int:
         """How many rows were given a dual that their residual does not bear out."""
