@@ -24,6 +24,7 @@ from pqr_cvx.solvers.structured.stack import Pattern, Stack, pattern, penalty_ro
 LONG = 32  # a row or column with this many more entries than is usual would fill the skyline
 SHORT_CONE = 6  # a cone over more unknowns than this is cheaper with its extra rows lifted
 DEAR = 8  # directions that a factorisation must cost before further correctors pay
+CACHED = 30_000  # rows beyond which a step waits for memory
 LEFT = 7  # about how many steps a further stage of screening makes cheaper
 INSTANT = 3e-6  # seconds per factorisation below which idle unknowns are not worth removing
 QUICK = 2e-4  # seconds per factorisation below which no other elimination is tried
@@ -68,6 +69,7 @@ class Plan(NamedTuple):
         if not self.envelope:
             return False
         saved = row_seconds(stack) * stack.losses / stack.height
+        saved *= 2.5 if stack.height > CACHED else 1
         if is_linked:  # no effect will settle, and each keeps several rows
             saved /= 3
         else:

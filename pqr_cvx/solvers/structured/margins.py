@@ -33,10 +33,6 @@ class Margin(NamedTuple):
         moved *= min(1.0, max(10 * self.typical, 0.5) / (moved.max() + 1e-300))
         return Margin(1.5 * self.by_row + moved, 1.5 * self.typical + moved.mean())
 
-    def at_least(self, other: "Margin", share: float) -> "Margin":
-        by_row = np.maximum(self.by_row, share * other.by_row)
-        return Margin(by_row, max(self.typical, share * other.typical))
-
 
 class Margins:
     """For the stack of some observations of a design, or of all."""

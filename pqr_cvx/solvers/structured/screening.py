@@ -25,6 +25,7 @@ from pqr_cvx.solvers.structured.stack import Stack
 # How many standard errors a fitted value may yet move.
 REWEIGHTED = 4.5  # from the optimum under other weights
 RETUNED = 1.5  # from the optimum under another penalty, apart from following the effects
+REPAIRED = 0.4  # at least, from an optimum that a few rows contradict
 ROUGH = 2.0  # from where the steps on all the rows stop
 
 FEW = 0.45  # the largest share of rows that is worth keeping
@@ -101,15 +102,10 @@ class Stages:
             setbacks += 2 if has_strayed else bool(wrong)
             if setbacks > SETBACKS or not moved < np.inf:
                 break
-            if has_strayed:
-                moves = (fit - self.whole.times(sorting.z))[:losses]
-                point = self._afresh(
-                    point.z, self.whole.times(point.z), point.margin.widened(moves)
+            if wrong or has_strayed:
+                point = self._after_setback(
+                    point, z, fit, None if has_strayed else wrong / path.count
                 )
-            elif wrong:  # they move the optimum a little, which is too much for a path so far along
-                share = min(10 * (wrong / path.count) ** 0.5, 1.0)
-                margin = self._margin(path, sorting, z, fit).at_least(point.margin, share)
-                point = self._afresh(z, fit, margin)
             else:
                 del point  # these arrays are as long as the data, so none is kept past its use
                 sorting = sorting._replace(duals=np.zeros(0))
@@ -149,6 +145,14 @@ class Stages:
             sources = np.where(earlier.keep[sources], earlier.kept.searchsorted(sources), -1)
         return Point(z, margin, sorting, path, sources)
 
+    def _after_setback(self, point: Point, z: Array, fit: Array, wrong: float | None) -> Point:
+        """Go on from z if only this share of rows was wrong there, and otherwise go back."""
+        moves = (fit - self.whole.times(point.sorting.z))[: self.whole.losses]
+        if wrong is None:
+            return self._afresh(point.z, self.whole.times(point.z), point.margin.widened(moves))
+        reach = min(7 * wrong**0.5, 0.7) * point.margin.typical / self.margins.typical
+        return self._afresh(z, fit, self.margins.within(max(reach, REPAIRED)).widened(moves))
+
     def _afresh(self, z: Array, fit: Array, margin: Margin) -> Point:
         return Point(z, margin, self.sorter.sort(z, fit, margin, moving=True))
 
@@ -158,7 +162,9 @@ class Stages:
         if isinstance(path.system, Bordered):
             # The sorter finds out exactly how far an effect may move, unless others pull on it.
             quiet = self.whole.A.effects[: 0 if self.sorter.is_linked else None]
-            near = z + PROBED * path.mu**0.5 * path.system.probe(quiet)[: len(z)]
+            # Among many weak directions, some will nearly cancel in a row that they both move.
+            length = PROBED * max(self.whole.A.dense.size / 100, 1) ** 0.4 * path.mu**0.5
+            near = z + length * path.system.probe(quiet)[: len(z)]
             moves = self.sorter.completed(sorting, near)[1] if sorting else self.whole.times(near)
             moves -= fit
             margin.by_row[:] += np.abs(moves, out=moves)[: self.whole.losses]
