@@ -16,13 +16,14 @@ SMALL = 1500  # unknowns up to which a dense factor is quicker than iterating
 TOLERANCE = 1e-11
 PATIENCE = 500  # conjugate-gradient steps
 EXTRA = 1000  # links in the preconditioner beyond a forest's
+PER_LINK = 2.5e-7  # seconds that iterating takes in one step, for each link
 
 
 def choose(graph: sparse.csr_array) -> "DenseCore | SparseCore | IterativeCore":
     size = graph.shape[0]
     if size > SMALL and graph.nnz < size**2 / 20:
         direct = _direct_seconds(graph)
-        if min(direct) > 0.02 + 1e-6 * graph.nnz:
+        if min(direct) > 0.01 + PER_LINK * graph.nnz:
             return IterativeCore(graph)
     return _direct(graph)
 
