@@ -184,3 +184,12 @@ def test_a_start_lends_its_work_even_after_other_fits_on_its_panel():
     model.sweep_weights(pq.L1(0.5), [[0.2, 0.8]])
     drawn = first.program.on(first.program.panel.reweighted(np.full(len(data), 2.0)))
     assert solve(drawn, start=first).prepared is first.prepared
+
+
+@pytest.mark.parametrize("scale", [1, -3])
+def test_hubers_function_is_one_row_for_each_effect(panel, scale):
+    penalty = pq.Custom(lambda a: cp.sum(cp.huber(scale * a - 0.2, 0.3)), 0.4)
+    program = program_of("y ~ x", panel, TAUS, penalty)
+    solution = solve(program, "structured")
+    assert solution.problem.terms.A.shape == (program.panel.n_entities, program.layout.size)
+    assert solution.objective == pytest.approx(program.problem().solve(cp.CLARABEL), rel=1e-6)

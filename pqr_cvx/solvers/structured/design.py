@@ -17,7 +17,7 @@ STRETCH = 512  # observations in each stretch that stands for a long design
 
 
 @dataclass(frozen=True, eq=False)
-class Design:
+class SplitDesign:
     """The arrays are those of ``Matrix``, with every group on the same observations."""
 
     X: Array
@@ -29,7 +29,7 @@ class Design:
     offsets: Array
     entity: Columns | None  # the block of the effects
 
-    def take(self, observations: Array) -> "Design":
+    def take(self, observations: Array) -> "SplitDesign":
         """The design of some observations, which are in order. Runs left empty are dropped."""
         starts = observations.searchsorted(self.starts)
         (runs,) = (starts[1:] > starts[:-1]).nonzero()
@@ -61,7 +61,7 @@ class Design:
         return np.sqrt(leverage, out=leverage)
 
 
-def of(problem: Problem) -> Design:
+def of(problem: Problem) -> SplitDesign:
     if "design" not in problem.memo:
         problem.memo["design"] = _split(problem, _individuals(problem))
     return problem.memo["design"]
@@ -76,7 +76,7 @@ def _individuals(problem: Problem) -> Columns | None:
     return block if block.matrix.values is None and (codes[1:] >= codes[:-1]).all() else None
 
 
-def _split(problem: Problem, entity: Columns | None) -> Design:
+def _split(problem: Problem, entity: Columns | None) -> SplitDesign:
     N, (K, pieces) = len(problem.y), problem.pieces.lo.shape
     quantile = np.arange(K * pieces)[:, None] // pieces
 
@@ -99,7 +99,7 @@ def _split(problem: Problem, entity: Columns | None) -> Design:
         levels = np.arange(entity.matrix.size + 1)
         starts, effects = entity.matrix.codes.searchsorted(levels), offset(entity) + levels[:-1]
     unknowns = offset(problem.columns[0]) + columns
-    return Design(X, unknowns, starts, effects, codes, values, offsets, entity)
+    return SplitDesign(X, unknowns, starts, effects, codes, values, offsets, entity)
 
 
 def _by_density(columns: Any) -> tuple[Array, Array, list[Indicators]]:

@@ -17,10 +17,10 @@ from pqr_cvx.solvers.structured import (
     simplex,
     stack,
 )
-from pqr_cvx.solvers.structured.design import Design
-from pqr_cvx.solvers.structured.elimination import Plan
+from pqr_cvx.solvers.structured.design import SplitDesign
+from pqr_cvx.solvers.structured.elimination import Elimination
 from pqr_cvx.solvers.structured.interior import Optimum
-from pqr_cvx.solvers.structured.margins import Margins
+from pqr_cvx.solvers.structured.margins import MarginRule
 from pqr_cvx.solvers.structured.screening import Start
 from pqr_cvx.solvers.structured.stack import Stack
 
@@ -40,13 +40,15 @@ def solve(problem: Problem, guess: Guess | None) -> Answer:
 
 def _screening_columns(problem: Problem, guess: Guess | None) -> Answer:
     if kinks := columns.holdable(problem):
-        return columns.solve(problem, guess, kinks, _screening_constraints)
-    return _screening_constraints(problem, guess)
+        return columns.solve(problem, guess, kinks, _pivoting)
+    return _pivoting(problem, guess)
+
+
+def _pivoting(problem: Problem, guess: Guess | None) -> Answer:
+    return simplex.solve(problem, guess) or _screening_constraints(problem, guess)
 
 
 def _screening_constraints(problem: Problem, guess: Guess | None) -> Answer:
-    if answer := simplex.solve(problem, guess):
-        return answer
     if optional := constraints.optional(problem.terms):
         return constraints.solve(problem, guess, optional, _screening_rows)
     return _screening_rows(problem, guess)
@@ -60,7 +62,7 @@ def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
     pieces = problem.pieces
     if rows.losses < FEW_ROWS * (1 if guess else 2) or not np.isfinite(pieces.hi - pieces.lo).all():
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
-    margins = Margins(rows, whole, problem.weights, used)
+    margins = MarginRule(rows, whole, problem.weights, used)
     if not fitted.gains_from_screening(rows, margins.share(screening.ROUGH)):
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
 
@@ -74,7 +76,7 @@ def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
     return _answer(problem, rows, used, optimum)
 
 
-def _guessed(guess: Guess, rows: Stack, plan: Plan, used: Array | None) -> Start:
+def _guessed(guess: Guess, rows: Stack, plan: Elimination, used: Array | None) -> Start:
     if guess.z is not None:
         is_retuned = guess.loss_dual is not None
         return Start(guess.z, screening.RETUNED if is_retuned else screening.REWEIGHTED)
@@ -83,7 +85,9 @@ def _guessed(guess: Guess, rows: Stack, plan: Plan, used: Array | None) -> Start
     return Start(plan.path_to(rows, residuals), screening.REWEIGHTED)
 
 
-def _stacked(problem: Problem, whole: Design, plan: Plan, used: Array | None) -> tuple[Stack, Plan]:
+def _stacked(
+    problem: Problem, whole: SplitDesign, plan: Elimination, used: Array | None
+) -> tuple[Stack, Elimination]:
     """The stack on these observations, or on all, and the plan without the unknowns left idle."""
     if used is None:
         return stack.build(problem, whole, problem.y, problem.weights, plan.lifts), plan
@@ -96,12 +100,12 @@ def _stacked(problem: Problem, whole: Design, plan: Plan, used: Array | None) ->
     return rows, plan.without(idle.nonzero()[0])
 
 
-def _piloted(problem: Problem, whole: Design, plan: Plan) -> Start | None:
+def _piloted(problem: Problem, whole: SplitDesign, plan: Elimination) -> Start | None:
     """A start from a subsample, if the problem is large enough."""
     if not (found := pilot.subsample(problem, whole.entity)):
         return None
     rows, fitted = _stacked(found.problem, whole, plan, found.observations)
-    margins = Margins(rows, whole, problem.weights, found.observations)
+    margins = MarginRule(rows, whole, problem.weights, found.observations)
     path = fitted.path(rows, None)
     screening.roughly(path, margins)
     return Start(path.z, found.reach, margins.errors)
@@ -112,11 +116,9 @@ def _answer(problem: Problem, rows: Stack, used: Array | None, optimum: Optimum)
     losses, count, shape = rows.losses, rows.rows.shape[1], (*problem.pieces.lo.shape, -1)
     loss_dual = d[:losses].reshape(shape)
     if used is not None:
-        loss_dual = np.zeros((*shape[:2], len(problem.y)))
-        for spread, own in zip(
-            loss_dual.reshape(-1, len(problem.y)), d[:losses].reshape(-1, len(used)), strict=True
-        ):
-            spread[used] = own
+        stacked, loss_dual = loss_dual, np.zeros((*shape[:2], len(problem.y)))
+        for group in np.ndindex(shape[:2]):
+            loss_dual[group][used] = stacked[group]
     row_dual = d[losses:count]
     if len(row_dual) < len(lo):
         row_dual = np.minimum(np.maximum(lo, 0.0), hi)

@@ -15,7 +15,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.problem import Columns, Problem
 from pqr_cvx.solvers.structured.bordered import Bordered, Envelope, outline
 from pqr_cvx.solvers.structured.crossed import Crossed
-from pqr_cvx.solvers.structured.interior import Path
+from pqr_cvx.solvers.structured.interior import CentralPath
 from pqr_cvx.solvers.structured.limits import DENSE_RATE, MAX_ENTRIES, SKYLINE_RATE, skyline_work
 from pqr_cvx.solvers.structured.parts import quantiles_of
 from pqr_cvx.solvers.structured.skyline import FIRST
@@ -30,18 +30,18 @@ INSTANT = 3e-6  # seconds per factorisation below which idle unknowns are not wo
 QUICK = 2e-4  # seconds per factorisation below which no other elimination is tried
 
 
-class Plan(NamedTuple):
+class Elimination(NamedTuple):
     lifts: Array  # as in ``Stack``
     envelope: Envelope | None  # None for the general sparse elimination
     seconds: float  # a rough cost of one factorisation
 
-    def path(self, stack: Stack, z: Array | None, mu: float = 0.0) -> Path:
+    def path(self, stack: Stack, z: Array | None, mu: float = 0.0) -> CentralPath:
         """The central path, entered near z or else at a least-squares fit."""
         path = self._unstarted(stack)
         path.start(z, mu)
         return path
 
-    def resumed(self, stack: Stack, earlier: Path, sources: Array) -> Path:
+    def resumed(self, stack: Stack, earlier: CentralPath, sources: Array) -> CentralPath:
         """The central path, entered where one on nearly the same rows stopped."""
         path = self._unstarted(stack)
         path.resume(earlier, sources)
@@ -51,12 +51,12 @@ class Plan(NamedTuple):
         """A z with about these residuals, which are by quantile and observation."""
         return self._unstarted(stack._replace(q=0 * stack.q)).explain(residuals)
 
-    def without(self, idle: Array) -> "Plan":
+    def without(self, idle: Array) -> "Elimination":
         """The plan without these unknowns, which no row touches."""
         if not self.envelope or not len(idle) or self.seconds < INSTANT:
             return self
         envelope = self.envelope.without(idle)
-        return Plan(self.lifts, envelope, _seconds(envelope))
+        return Elimination(self.lifts, envelope, _seconds(envelope))
 
     def gains_from_screening(self, stack: Stack, share: float) -> bool:
         """Whether keeping this share of the loss's rows would save a good part of each step."""
@@ -76,11 +76,11 @@ class Plan(NamedTuple):
             saved += self.seconds - self.envelope.tail**3 / 6 / DENSE_RATE
         return LEFT * saved > 2.5e-4 + 5 * pass_seconds(whole)
 
-    def _unstarted(self, stack: Stack) -> Path:
+    def _unstarted(self, stack: Stack) -> CentralPath:
         system = Bordered(stack, self.envelope) if self.envelope else Crossed(stack)
         # Further correctors save factorisations, at the price of passes over the rows.
         is_dear = self.seconds + gram_seconds(stack) > DEAR * pass_seconds(stack)
-        return Path(stack, system, correctors=3 if is_dear else 0)
+        return CentralPath(stack, system, correctors=3 if is_dear else 0)
 
 
 def pass_seconds(stack: Stack) -> float:
@@ -97,7 +97,7 @@ def row_seconds(stack: Stack) -> float:
     return 3 * pass_seconds(stack) + gram_seconds(stack)
 
 
-def choose(problem: Problem, entity: Columns | None, dense_columns: int) -> Plan:
+def choose(problem: Problem, entity: Columns | None, dense_columns: int) -> Elimination:
     K, memo = len(problem.pieces.lo), problem.terms.memo
     blocks = tuple((block.matrix.shape[1], block.shared) for block in problem.columns)
     key = ("plan", K, blocks, entity is None, dense_columns, len(problem.y).bit_length())
@@ -106,7 +106,7 @@ def choose(problem: Problem, entity: Columns | None, dense_columns: int) -> Plan
     return memo[key]
 
 
-def _cheapest(problem: Problem, entity: Columns | None, dense_columns: int) -> Plan:
+def _cheapest(problem: Problem, entity: Columns | None, dense_columns: int) -> Elimination:
     K, where = len(problem.pieces.lo), pattern(problem.terms)
     quantile = quantiles_of(problem)
     shared, others = np.zeros((2, len(quantile)), bool)
@@ -125,7 +125,7 @@ def _cheapest(problem: Problem, entity: Columns | None, dense_columns: int) -> P
     seconds += (len(quantile) * border**2 + (border**3 + min(rest, 2000) ** 3) / 6) / DENSE_RATE
     head = np.ones(len(quantile), bool)
     head[: K * problem.columns[0].matrix.shape[1]] = False
-    plans.append(Plan(_lifts(where, _links(where, head)), None, min(seconds, 1e6)))
+    plans.append(Elimination(_lifts(where, _links(where, head)), None, min(seconds, 1e6)))
     return min(plans, key=lambda plan: plan.seconds)
 
 
@@ -154,7 +154,7 @@ def _lifts(where: Pattern, links: sparse.csr_array) -> Array:
     return np.where(long, where.width + np.cumsum(long) - 1, -1)
 
 
-def _bordered(where: Pattern, tail: Array, clique: Array) -> Plan:
+def _bordered(where: Pattern, tail: Array, clique: Array) -> Elimination:
     """The plan with this tail. Unknowns with one ``clique``, other than -1, are all linked."""
     head = np.flatnonzero(~tail)
     links = _links(where, ~tail)
@@ -180,7 +180,7 @@ def _bordered(where: Pattern, tail: Array, clique: Array) -> Plan:
     first[place[lifts[lifts >= 0]]] = _by_row(np.minimum, long, place[head])
 
     envelope = outline(order, place, first, len(within))
-    return Plan(lifts, envelope, _seconds(envelope))
+    return Elimination(lifts, envelope, _seconds(envelope))
 
 
 def _seconds(envelope: Envelope) -> float:

@@ -38,7 +38,7 @@ class Optimum(NamedTuple):
     d: Array  # by row of the stack
 
 
-class Path:
+class CentralPath:
     """The iterate, and the moves that take it along the central path."""
 
     def __init__(self, stack: Stack, system: System, correctors: int) -> None:
@@ -76,7 +76,7 @@ class Path:
             self.cones.start(mu, price)
         self._weigh()
 
-    def resume(self, earlier: "Path", sources: Array) -> None:
+    def resume(self, earlier: "CentralPath", sources: Array) -> None:
         """Carry on from another path's point. Each row has its number there, or -1 if it is new."""
         self.dz[:], self.gap = earlier.z, earlier.mu * self.pairs
         state, is_old = self.x[: rows.W, : self.count], sources >= 0

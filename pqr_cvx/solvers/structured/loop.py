@@ -1,4 +1,4 @@
-"""``Path.iterate`` as one compiled loop, for plain problems whose steps take microseconds.
+"""``CentralPath.iterate`` as one compiled loop, for plain problems whose steps take microseconds.
 
 There, Python's calls would cost more than the arithmetic. The loop calls the same kernels, by
 their addresses: linking them in would compile them all again. It gives the same bits as Python,
@@ -25,7 +25,7 @@ PREDICT, CORRECT, REACH, MOVE, WEIGH = range(9, 14)
 
 
 class State(NamedTuple):
-    """What ``Path`` and ``Bordered`` hold under the same names."""
+    """What ``CentralPath`` and ``Bordered`` hold under the same names."""
 
     A: Matrix
     rows: Array

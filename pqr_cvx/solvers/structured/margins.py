@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.solvers.structured.design import Design
+from pqr_cvx.solvers.structured.design import SplitDesign
 from pqr_cvx.solvers.structured.rows import HI, LO, B
 from pqr_cvx.solvers.structured.stack import Stack
 
@@ -34,10 +34,12 @@ class Margin(NamedTuple):
         return Margin(1.5 * self.by_row + moved, 1.5 * self.typical + moved.mean())
 
 
-class Margins:
+class MarginRule:
     """For the stack of some observations of a design, or of all."""
 
-    def __init__(self, stack: Stack, design: Design, weights: Array, used: Array | None) -> None:
+    def __init__(
+        self, stack: Stack, design: SplitDesign, weights: Array, used: Array | None
+    ) -> None:
         self.stack, self.design, self.used = stack, design, used
         weights = weights if used is None else weights[used]
         self.shape = len(stack.A.spans), len(weights)

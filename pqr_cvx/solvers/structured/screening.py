@@ -15,9 +15,9 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers.structured.bordered import Bordered
-from pqr_cvx.solvers.structured.elimination import Plan, row_seconds
-from pqr_cvx.solvers.structured.interior import Optimum, Path
-from pqr_cvx.solvers.structured.margins import FINEST, Margin, Margins
+from pqr_cvx.solvers.structured.elimination import Elimination, row_seconds
+from pqr_cvx.solvers.structured.interior import CentralPath, Optimum
+from pqr_cvx.solvers.structured.margins import FINEST, Margin, MarginRule
 from pqr_cvx.solvers.structured.rows import HI, LO, STRONG
 from pqr_cvx.solvers.structured.sorting import Sorter, Sorting
 from pqr_cvx.solvers.structured.stack import Stack
@@ -40,20 +40,22 @@ STRAYED = 10.0  # a move in z that suggests a direction which no kept row resist
 class Start(NamedTuple):
     z: Array
     reach: float  # in standard errors
-    errors: Array | None = None  # as in ``Margins.errors``, if z cannot show them
+    errors: Array | None = None  # as in ``MarginRule.errors``, if z cannot show them
 
 
-class Point(NamedTuple):
+class Outset(NamedTuple):
     """Where a stage begins."""
 
     z: Array
     margin: Margin
     sorting: Sorting
-    path: Path | None = None  # the path that reached it, if the stage can carry on from there
+    path: CentralPath | None = None  # the one that reached it, if the stage can carry on from it
     sources: Array | None = None  # and each kept row's number on that path, or -1
 
 
-def solve(whole: Stack, plan: Plan, margins: Margins, guess: Callable[[], Start | None]) -> Optimum:
+def solve(
+    whole: Stack, plan: Elimination, margins: MarginRule, guess: Callable[[], Start | None]
+) -> Optimum:
     stages = Stages(whole, plan, margins)
     # Linked effects move together, by any distance, and a cone cannot be entered near its edge.
     start = None if stages.sorter.is_linked or len(whole.cones[0]) else guess()
@@ -71,7 +73,7 @@ def solve(whole: Stack, plan: Plan, margins: Margins, guess: Callable[[], Start 
     return stages.run(stages.reached(path, None, path.z, fit)) or path.finish()
 
 
-def roughly(path: Path, margins: Margins) -> Array:
+def roughly(path: CentralPath, margins: MarginRule) -> Array:
     """Follow a path until its error is about that of the estimates. Returns A z."""
     while True:
         path.follow(margins.mu_within(ROUGH) * path.pairs)
@@ -82,11 +84,11 @@ def roughly(path: Path, margins: Margins) -> Array:
 
 
 class Stages:
-    def __init__(self, whole: Stack, plan: Plan, margins: Margins) -> None:
+    def __init__(self, whole: Stack, plan: Elimination, margins: MarginRule) -> None:
         self.whole, self.plan, self.margins = whole, plan, margins
         self.sorter = Sorter(whole, margins.box)
 
-    def run(self, point: Point) -> Optimum | None:
+    def run(self, point: Outset) -> Optimum | None:
         """The optimum, or None if too many rows stay in doubt."""
         setbacks, losses = 0, self.whole.losses
         for _ in range(STAGES):
@@ -113,7 +115,7 @@ class Stages:
             del fit
         return None
 
-    def guessed(self, start: Start) -> Point:
+    def guessed(self, start: Start) -> Outset:
         """The first point, with margins as wide as the guess needs or as cost next to nothing."""
         fit, margins = self.whole.times(start.z), self.margins
         if start.errors is None:
@@ -136,16 +138,16 @@ class Stages:
             return point._replace(margin=Margin(by_row, typical + spill))
         return self._afresh(start.z, fit, Margin(by_row + missing, typical + spill))
 
-    def reached(self, path: Path, earlier: Sorting | None, z: Array, fit: Array) -> Point:
+    def reached(self, path: CentralPath, earlier: Sorting | None, z: Array, fit: Array) -> Outset:
         """The point z of a path on the rows of an earlier sorting, or on all."""
         margin = self._margin(path, earlier, z, fit)
         sorting = self.sorter.sort(z, fit, margin, moving=False)
         sources = sorting.kept
         if earlier:
             sources = np.where(earlier.keep[sources], earlier.kept.searchsorted(sources), -1)
-        return Point(z, margin, sorting, path, sources)
+        return Outset(z, margin, sorting, path, sources)
 
-    def _after_setback(self, point: Point, z: Array, fit: Array, wrong: float | None) -> Point:
+    def _after_setback(self, point: Outset, z: Array, fit: Array, wrong: float | None) -> Outset:
         """Go on from z if only this share of rows was wrong there, and otherwise go back."""
         moves = (fit - self.whole.times(point.sorting.z))[: self.whole.losses]
         if wrong is None:
@@ -153,10 +155,10 @@ class Stages:
         reach = min(7 * wrong**0.5, 0.7) * point.margin.typical / self.margins.typical
         return self._afresh(z, fit, self.margins.within(max(reach, REPAIRED)).widened(moves))
 
-    def _afresh(self, z: Array, fit: Array, margin: Margin) -> Point:
-        return Point(z, margin, self.sorter.sort(z, fit, margin, moving=True))
+    def _afresh(self, z: Array, fit: Array, margin: Margin) -> Outset:
+        return Outset(z, margin, self.sorter.sort(z, fit, margin, moving=True))
 
-    def _margin(self, path: Path, sorting: Sorting | None, z: Array, fit: Array) -> Margin:
+    def _margin(self, path: CentralPath, sorting: Sorting | None, z: Array, fit: Array) -> Margin:
         """The usual margin on a path, and more for the rows that a weak direction moves."""
         margin = self.margins.on_path(path.mu)
         if isinstance(path.system, Bordered):
@@ -170,7 +172,7 @@ class Stages:
             margin.by_row[:] += np.abs(moves, out=moves)[: self.whole.losses]
         return margin
 
-    def _stage(self, point: Point, is_trusted: bool) -> Path:
+    def _stage(self, point: Outset, is_trusted: bool) -> CentralPath:
         """A path on the kept rows after this stage's steps."""
         sorting, margins = point.sorting, self.margins
         plan = self.plan.without(sorting.settled)

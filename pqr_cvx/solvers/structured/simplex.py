@@ -25,7 +25,7 @@ AHEAD = 40  # the most rows that one pivot passes
 ZERO = 1e-7  # a residual this small is on its kink, and a dual this near a side is at it
 
 
-class Kinks(NamedTuple):
+class KinkedRows(NamedTuple):
     """The loss's rows, which are dense, and then the penalty's, which hold one unknown each."""
 
     X: Array
@@ -63,7 +63,7 @@ def solve(problem: Problem, guess: Guess | None) -> Answer | None:
     return Answer(vertex.z, loss_dual[None, None], row_dual, np.zeros(0))
 
 
-def _kinks(problem: Problem) -> Kinks | None:
+def _kinks(problem: Problem) -> KinkedRows | None:
     terms, pieces, X = problem.terms, problem.pieces, problem.columns[0].matrix
     N, p = X.shape
     if p < max(MANY, N / TALL) or not isinstance(X, np.ndarray):
@@ -77,7 +77,7 @@ def _kinks(problem: Problem) -> Kinks | None:
     b = np.concatenate([problem.y - pieces.knot[0], terms.rows.b])
     lo = np.concatenate([problem.weights * pieces.lo[0], terms.rows.lo])
     hi = np.concatenate([problem.weights * pieces.hi[0], terms.rows.hi])
-    return Kinks(X, terms.A.indices, terms.A.data, b, lo, hi, terms.q)
+    return KinkedRows(X, terms.A.indices, terms.A.data, b, lo, hi, terms.q)
 
 
 class Vertex:
@@ -86,7 +86,7 @@ class Vertex:
     A basic row of the penalty *holds* its unknown. The loss's basic rows fix the *free* ones.
     """
 
-    def __init__(self, kinks: Kinks, is_basic: Array) -> None:
+    def __init__(self, kinks: KinkedRows, is_basic: Array) -> None:
         self.kinks, self.is_basic, N = kinks, is_basic, len(kinks.X)
         (self.fitted,), (self.holding,) = is_basic[:N].nonzero(), is_basic[N:].nonzero()
         self.held, entries = kinks.unknowns[self.holding], kinks.entries[self.holding]

@@ -11,7 +11,7 @@ from scipy import sparse
 from pqr_cvx.arrays import Array, ranges
 from pqr_cvx.solvers.problem import Problem, Rows, Terms
 from pqr_cvx.solvers.structured import limits, matrix
-from pqr_cvx.solvers.structured.design import Design
+from pqr_cvx.solvers.structured.design import SplitDesign
 from pqr_cvx.solvers.structured.matrix import Matrix
 from pqr_cvx.solvers.structured.rows import HI, KAPPA, LO, B
 
@@ -128,7 +128,7 @@ def live(rows: Rows) -> Array:
     return (rows.lo < rows.hi) & (rows.kappa < np.inf)
 
 
-def build(problem: Problem, design: Design, y: Array, weights: Array, lifts: Array) -> Stack:
+def build(problem: Problem, design: SplitDesign, y: Array, weights: Array, lifts: Array) -> Stack:
     """The stack for these observations, whose weights are positive."""
     terms, pieces, N = problem.terms, problem.pieces, len(y)
     where, groups = pattern(terms), pieces.lo.size

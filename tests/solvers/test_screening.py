@@ -1,0 +1,100 @@
+"""Leaving out rows, effects, columns and constraints changes no optimum."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+from pqr_cvx.solvers import design, structured
+from pqr_cvx.solvers.certificate import certify
+from pqr_cvx.solvers.problem import Guess
+from pqr_cvx.solvers.structured import (
+    driver,
+    elimination,
+    screening,
+)
+
+from .problems import INF, clarabel_objective, objective, pooled, random_problem
+
+
+def unscreened(problem, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "FEW_ROWS", INF)
+        return objective(problem)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_screened_rows_change_no_optimum_whatever_the_guess(seed, paths, monkeypatch):
+    loss = ["check", "check", "smoothed", "dead zone"][seed % 4]
+    problem = random_problem(seed, n=120, T=120, K=2, p=3, loss=loss, further=[4][: seed % 3])
+    rng, first = np.random.default_rng(seed), structured.solve(problem)
+    assert paths[-1].stack.losses < first.loss_dual[..., problem.weights > 0].size
+    good, residuals = Guess(first.z, first.loss_dual), design.residuals(problem, first.z)
+    drawn = replace(problem, weights=problem.weights * rng.exponential(size=len(problem.y)))
+    expected = unscreened(drawn, monkeypatch)
+    wild = good._replace(z=rng.normal(size=len(first.z)))
+    for guess in (
+        None,
+        good,
+        good._replace(loss_dual=None),
+        Guess(None, None, lambda: residuals),
+        wild,
+    ):
+        assert objective(drawn, guess) == pytest.approx(expected, rel=1e-8)
+
+
+@pytest.mark.parametrize(("n", "T"), [(1, 60_000), (100, 600), (25_000, 4)])
+def test_a_subsample_starts_one_large_fit(n, T, monkeypatch):
+    problem = random_problem(
+        4, n=max(n, 3), T=T, K=1, p=2, loss="check", penalty="lasso", further=[]
+    )
+    problem = replace(problem, weights=np.ones(len(problem.y)))
+    starts, solve = [], screening.solve
+    monkeypatch.setattr(
+        screening, "solve", lambda *given: starts.append(given[-1]()) or solve(*given)
+    )
+    monkeypatch.setattr(driver.pilot, "BAND", 0.3)
+    assert objective(problem) == pytest.approx(unscreened(problem, monkeypatch), rel=1e-9)
+    assert starts[0] is not None
+
+
+@pytest.mark.parametrize("K", [1, 2])
+def test_a_wide_lasso_holds_most_columns_at_exactly_zero(K, paths):
+    rng, guess = np.random.default_rng(K), None
+    X = np.column_stack([np.ones(50), rng.normal(size=(50, 199))])
+    y, slopes = X[:, :4].sum(axis=1) + rng.normal(size=50), np.arange(200 * K) % 200 > 0
+    for lam in 30, 8, 5:
+        problem = pooled(
+            X, y, K, sparse.eye_array(200 * K, format="csr")[slopes], (0, -lam, lam, 0)
+        )
+        answer = structured.solve(problem, guess)
+        assert certify(problem, answer).objective == pytest.approx(
+            clarabel_objective(problem), rel=1e-6
+        )
+        assert np.mean(answer.z == 0) > 0.6
+        guess = Guess(answer.z, answer.loss_dual)
+    assert {path.stack.A.spans.shape[0] for path in paths} == {1}  # the quantiles came apart
+
+
+def test_few_of_many_constraints_are_ever_used(paths):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(2500), rng.normal(size=(2500, 2))])
+    y = X[:, 1] + np.exp(X[:, 2]) * rng.normal(size=2500)
+    problem = pooled(X, y, 2, np.hstack([X, -X]), (0, -INF, 0, 0))
+    answer = structured.solve(problem)
+    assert certify(problem, answer).objective == pytest.approx(
+        clarabel_objective(problem), rel=1e-6
+    )
+    assert answer.row_dual.min() < -1 and max(len(path.stack.lifts) for path in paths) < 1000
+
+
+@pytest.mark.parametrize("penalty", ["none", "lasso", "ridge", "slopes"])
+@pytest.mark.parametrize("loss", ["check", "dead zone"])
+def test_settled_effects_leave_the_problem_and_return_optimal(penalty, loss, paths, monkeypatch):
+    problem = random_problem(7, n=2500, T=4, K=2, p=3, loss=loss, penalty=penalty, further=[])
+    monkeypatch.setattr(elimination, "LEFT", INF)
+    found = objective(problem)
+    if penalty != "ridge":  # whose own row is always in doubt
+        assert paths[-1].system.envelope.head < paths[0].system.envelope.head / 2
+    assert found == pytest.approx(unscreened(problem, monkeypatch), rel=1e-9)
