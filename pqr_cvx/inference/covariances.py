@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array
+from pqr_cvx.data.matrices import sums_of_squares
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.inference.projection import chunks
 
@@ -81,8 +82,7 @@ class Sandwich(Covariance):
         squares = np.empty((self.terms, len(self.across)))
         for k in range(len(self.across)):
             for at in chunks(self.terms, self.rows):
-                columns = self.columns(k, at)
-                squares[at, k] = np.einsum("ij,ij->j", columns, columns)
+                squares[at, k] = sums_of_squares(self.columns(k, at))
         return (squares * self.across.diagonal()).ravel()
 
     def among(self, at: Array) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, order_within
 from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.fitting.convex import minimise
@@ -88,9 +88,7 @@ def beside_effects(panel: Panel, r: Array, tau: float) -> Array:
     is a row crossing the τ-quantile of its individual's other rows, so the kernel is on that gap.
     Where Tτ is not whole, the two neighbouring order statistics share the quantile.
     """
-    ranks = np.empty(len(r), int)
-    ranks[r.argsort()] = np.arange(len(r))
-    order = np.argsort(panel.entity * len(r) + ranks)  # by individual, then by residual
+    order = order_within(panel.entity, r)
     ordered, first, T = r[order], panel.starts[panel.entity], panel.sizes[panel.entity]
     rank = panel.place + 1
     below = (T * tau + 1e-12).astype(int)

@@ -19,7 +19,7 @@ import numpy as np
 from scipy import special
 
 from pqr_cvx import arrays
-from pqr_cvx.arrays import Array, dense, times_rows
+from pqr_cvx.arrays import Array, dense, rows_of, times_rows
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
@@ -83,8 +83,8 @@ def moments(panel: Panel, estimate: Estimate, skipped: Collection[str] = ()) -> 
     ends += [f.at(later) for f in varying]
     swept = Absorber([blocks.further(pairs, factor) for factor in ends]).residuals
 
-    w, controls = pairs.weights, swept(_rows(X, earlier) + _rows(X, later))
-    size_left, means = swept(size), swept(_rows(panel.means(X), panel.entity[later]))
+    w, controls = pairs.weights, swept(rows_of(X, earlier) + rows_of(X, later))
+    size_left, means = swept(size), swept(rows_of(panel.means(X), panel.entity[later]))
     index = X @ _regression(size_left, controls, w)
     controls = np.hstack([controls, swept(_curvature(index, earlier, later))])
     targets = np.hstack([size_left[:, None], means])
@@ -107,11 +107,6 @@ def _mean_residuals(panel: Panel, estimate: Estimate) -> Array:
     return r
 
 
-def _rows(X: Array, at: Array) -> Array:
-    """``X[at]``, stored by column, which is several times quicker for a tall matrix."""
-    return X.T.take(at, axis=1).T
-
-
 def _regressors(panel: Panel, estimate: Estimate) -> tuple[Array, Array]:
     """The terms' names and standardised columns. Of many, only those in the fit."""
     used: Array = (estimate.params != 0).sum(axis=1) > 0
@@ -119,7 +114,7 @@ def _regressors(panel: Panel, estimate: Estimate) -> tuple[Array, Array]:
     used[0] = True
     if used.sum() > MOST_TERMS:
         raise InferenceError(f"Spreads are compared in models of up to {MOST_TERMS} terms.")
-    X = _rows(dense(panel.source.X[:, used]), panel.rows)
+    X = rows_of(dense(panel.source.X[:, used]), panel.rows)
     return np.array(panel.terms)[used], scaling.standardise(X, intercept=True)[0]
 
 

@@ -136,7 +136,8 @@ def _balanced(panel: Panel, order: list[int]) -> tuple[Array, Array, Array, Arra
     rows: Any = slice(None) if used.all() else used
     middle, has_intercept = np.zeros(len(order)), panel.source.intercept and order[0] == 0
     if panel.source.intercept:
-        middle[has_intercept:] = [median(column[rows]) for column in X.T[has_intercept:]]
+        first = 1 if has_intercept else 0
+        middle[first:] = [median(column[rows]) for column in X.T[first:]]
     Z, farthest = X - middle, np.full(len(X), float(FAR_ROW))
     for column in Z.T:
         np.maximum(farthest, np.abs(column) / typical_size(column[rows]), out=farthest)

@@ -13,8 +13,8 @@ def _made(labels: tuple[Hashable, ...], name: str | None) -> pd.Index:
 
 
 def index(labels: tuple[Hashable, ...], name: str | None = None) -> pd.Index:
-    """An index of its own, so that renaming it touches no other frame."""
-    return _made(labels, name).view()
+    """An index of its own, so that editing it touches no other frame."""
+    return _made(labels, name).copy(deep=True)
 
 
 def pairs(outer: pd.Index, inner: pd.Index) -> pd.MultiIndex:

@@ -141,3 +141,8 @@ def test_renaming_one_frames_axes_leaves_the_next_alone(fit):
     params = fit.params
     params.index.name = params.columns.name = "mine"
     assert (fit.params.index.name, fit.params.columns.name) == ("term", "quantile")
+
+
+def test_one_frames_labels_share_no_memory_with_the_next(panel):
+    first, second = (pq.QuantReg("y ~ x", panel, quantiles=[0.25, 0.5]).fit().params for _ in "12")
+    assert not np.shares_memory(first.columns.to_numpy(), second.columns.to_numpy())

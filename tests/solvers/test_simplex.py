@@ -55,3 +55,10 @@ def test_ties_do_not_stop_a_wide_path():
         expected = clarabel_objective(at(lam))
         assert certify(at(lam), answer).objective == pytest.approx(expected, rel=1e-6)
         guess = Guess(answer.z, answer.loss_dual)
+
+
+def test_a_vertex_with_every_column_held_is_left_quietly(capfd):
+    problem = wide_lasso(0)(50.0)
+    on_all = pooled(problem.columns[0].matrix, problem.y, 1, sparse.eye_array(160), (0, -99, 99, 0))
+    assert simplex.solve(on_all, Guess(np.zeros(160))) is None
+    assert capfd.readouterr() == ("", "")

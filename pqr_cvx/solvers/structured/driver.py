@@ -59,8 +59,8 @@ def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
     plan = elimination.choose(problem, whole.entity, len(whole.X))
     used = None if problem.weights.all() else problem.weights.nonzero()[0]
     rows, fitted = _stacked(problem, whole, plan, used)
-    pieces = problem.pieces
-    if rows.losses < FEW_ROWS * (1 if guess else 2) or not np.isfinite(pieces.hi - pieces.lo).all():
+    is_small = rows.losses < (FEW_ROWS if guess else 2 * FEW_ROWS)
+    if is_small or not np.isfinite(problem.pieces.hi - problem.pieces.lo).all():
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
     margins = MarginRule(rows, whole, problem.weights, used)
     if not fitted.gains_from_screening(rows, margins.share(screening.ROUGH)):
@@ -77,9 +77,10 @@ def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
 
 
 def _guessed(guess: Guess, rows: Stack, plan: Elimination, used: Array | None) -> Start:
+    if guess.z is not None and guess.loss_dual is not None:
+        return Start(guess.z, screening.RETUNED, is_retuned=True)
     if guess.z is not None:
-        is_retuned = guess.loss_dual is not None
-        return Start(guess.z, screening.RETUNED if is_retuned else screening.REWEIGHTED)
+        return Start(guess.z, screening.REWEIGHTED)
     assert guess.residuals
     residuals = guess.residuals() if used is None else guess.residuals()[:, used]
     return Start(plan.path_to(rows, residuals), screening.REWEIGHTED)

@@ -14,9 +14,8 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.structured.compiled import helper, kernel
 
-R, U, V, S, T, D, W, G, E, TO_U, TO_V = range(
-    11
-)  # the last two: where u and v go if d stands still
+# The last two are where u and v go if d stands still.
+R, U, V, S, T, D, W, G, E, TO_U, TO_V = range(11)
 LINES = 11
 B, LO, HI, KAPPA = range(4)  # the lines of ``rows``
 

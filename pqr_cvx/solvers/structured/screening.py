@@ -34,6 +34,7 @@ STEPS, LAST_STEPS = 5, 25  # the most in one stage, and in one that should reach
 NEARLY = 1e4  # a gap this many times the last is a step or two away from it
 CENTRED = 0.3  # μ on entering a stage afresh, in typical margins times a row's box
 PROBED = 3.0  # how far the fit may move along a weak direction, in the barrier's own units
+MANY_WRONG = 0.03  # the share of a stage's rows from which its point is no longer near
 STRAYED = 10.0  # a move in z that suggests a direction which no kept row resists
 
 
@@ -41,6 +42,7 @@ class Start(NamedTuple):
     z: Array
     reach: float  # in standard errors
     errors: Array | None = None  # as in ``MarginRule.errors``, if z cannot show them
+    is_retuned: bool = False  # whether z is an optimum on the same rows and weights
 
 
 class Outset(NamedTuple):
@@ -100,14 +102,18 @@ class Stages:
             wrong, moved = self.sorter.contradictions(sorting, fit), np.abs(z - sorting.z).max()
             if not wrong and path.converged():
                 return Optimum(z, sorting.with_duals(path.d))
-            has_strayed = 30 * wrong > path.count or moved > STRAYED or path.steps >= LAST_STEPS
+            has_strayed = (
+                wrong > MANY_WRONG * path.count or moved > STRAYED or path.steps >= LAST_STEPS
+            )
             setbacks += 2 if has_strayed else bool(wrong)
             if setbacks > SETBACKS or not moved < np.inf:
                 break
-            if wrong or has_strayed:
-                point = self._after_setback(
-                    point, z, fit, None if has_strayed else wrong / path.count
-                )
+            if has_strayed:  # go back
+                margin = point.margin.widened(self._moves(sorting, fit))
+                point = self._afresh(point.z, self.whole.times(point.z), margin)
+            elif wrong:  # go on, though not with a path so far along
+                margin = self._repaired(point.margin, wrong / path.count)
+                point = self._afresh(z, fit, margin.widened(self._moves(sorting, fit)))
             else:
                 del point  # these arrays are as long as the data, so none is kept past its use
                 sorting = sorting._replace(duals=np.zeros(0))
@@ -128,7 +134,7 @@ class Stages:
         by_row *= wider
         point = self._afresh(start.z, fit, Margin(by_row, typical))
         forced = point.sorting.forced
-        if start.reach != RETUNED or not len(forced):
+        if not start.is_retuned or not len(forced):
             return point
         # The intercepts follow the effects' mean move, and the slopes their chance pattern.
         pattern = np.linalg.norm(forced) / len(forced) * len(self.whole.A.X) ** 0.5
@@ -147,13 +153,14 @@ class Stages:
             sources = np.where(earlier.keep[sources], earlier.kept.searchsorted(sources), -1)
         return Outset(z, margin, sorting, path, sources)
 
-    def _after_setback(self, point: Outset, z: Array, fit: Array, wrong: float | None) -> Outset:
-        """Go on from z if only this share of rows was wrong there, and otherwise go back."""
-        moves = (fit - self.whole.times(point.sorting.z))[: self.whole.losses]
-        if wrong is None:
-            return self._afresh(point.z, self.whole.times(point.z), point.margin.widened(moves))
-        reach = min(7 * wrong**0.5, 0.7) * point.margin.typical / self.margins.typical
-        return self._afresh(z, fit, self.margins.within(max(reach, REPAIRED)).widened(moves))
+    def _moves(self, sorting: Sorting, fit: Array) -> Array:
+        """How far a stage has moved the loss's rows."""
+        return (fit - self.whole.times(sorting.z))[: self.whole.losses]
+
+    def _repaired(self, margin: Margin, wrong: float) -> Margin:
+        """The margin once this share of rows has proved wrong. Their pulls add up by chance."""
+        reach = min(wrong / MANY_WRONG, 0.5) ** 0.5 * margin.typical / self.margins.typical
+        return self.margins.within(max(reach, REPAIRED))
 
     def _afresh(self, z: Array, fit: Array, margin: Margin) -> Outset:
         return Outset(z, margin, self.sorter.sort(z, fit, margin, moving=True))
@@ -163,7 +170,7 @@ class Stages:
         margin = self.margins.on_path(path.mu)
         if isinstance(path.system, Bordered):
             # The sorter finds out exactly how far an effect may move, unless others pull on it.
-            quiet = self.whole.A.effects[: 0 if self.sorter.is_linked else None]
+            quiet = np.zeros(0, int) if self.sorter.is_linked else self.whole.A.effects
             # Among many weak directions, some will nearly cancel in a row that they both move.
             length = PROBED * max(self.whole.A.dense.size / 100, 1) ** 0.4 * path.mu**0.5
             near = z + length * path.system.probe(quiet)[: len(z)]

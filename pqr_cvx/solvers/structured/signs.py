@@ -205,12 +205,12 @@ def sort_by_effect(
 
 
 @kernel
-def contradictions(rows: Array, fit: Array, duals: Array, keep: Array) -> int:
+def contradictions(rows: Array, fit: Array, duals: Array, exempt: Array) -> int:
     """How many rows were given a dual that their residual does not bear out."""
     count = 0
-    for j in range(len(keep)):
+    for j in range(len(exempt)):
         d = duals[j]
         rest = rows[B, j] - fit[j] - rows[KAPPA, j] * d
         mistaken = ((rest > 0) & (d < rows[HI, j])) | ((rest < 0) & (d > rows[LO, j]))
-        count += mistaken & (not keep[j])
+        count += mistaken & (not exempt[j])
     return count

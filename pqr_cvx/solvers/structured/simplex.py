@@ -52,12 +52,12 @@ def solve(problem: Problem, guess: Guess | None) -> Answer | None:
     is_basic = np.abs(kinks.residuals(guess.z)) < ZERO
     try:
         vertex = Vertex(kinks, is_basic)
-        if not vertex.is_optimal():
+        if not vertex.is_only_optimum():
             with np.errstate(all="ignore"):  # a tie leaves a residual of zero
                 vertex = Vertex(kinks, Pivots(vertex).last_basis())
     except np.linalg.LinAlgError:
         return None
-    if not vertex.is_optimal():
+    if not vertex.is_only_optimum():
         return None
     loss_dual, row_dual = np.split(vertex.d, [len(kinks.X)])
     return Answer(vertex.z, loss_dual[None, None], row_dual, np.zeros(0))
@@ -91,7 +91,7 @@ class Vertex:
         (self.fitted,), (self.holding,) = is_basic[:N].nonzero(), is_basic[N:].nonzero()
         self.held, entries = kinks.unknowns[self.holding], kinks.entries[self.holding]
         self.free = np.delete(np.arange(len(kinks.q)), self.held)
-        if is_basic.sum() != len(kinks.q) or len(self.free) != len(self.fitted):
+        if is_basic.sum() != len(kinks.q) or not 0 < len(self.free) == len(self.fitted):
             raise np.linalg.LinAlgError("These rows are not a basis.")
         self.columns = kinks.X.T[self.free]
         self.lu, self.order, is_singular = lapack.dgetrf(self.columns.take(self.fitted, 1).T)
@@ -110,8 +110,8 @@ class Vertex:
     def _solved(self, right: Array, transposed: bool) -> Array:
         return lapack.dgetrs(self.lu, self.order, right, trans=transposed)[0]
 
-    def is_optimal(self) -> bool:
-        """Whether it is the only optimum."""
+    def is_only_optimum(self) -> bool:
+        """Whether every basic row's dual is strictly inside its box."""
         lo, hi, d = (line[self.is_basic] for line in (self.kinks.lo, self.kinks.hi, self.d))
         return bool((np.minimum(d - lo, hi - d) > ZERO * (hi - lo)).all())
 
@@ -145,21 +145,26 @@ class Pivots:
             a[self.others] for a in (vertex.r, vertex.d, kinks.hi - kinks.lo)
         )
         self.T = vertex.tableau(self.others)
+        self.lengths = 1 + np.vecdot(self.T, self.T)  # of each edge, squared
         self.U, self.V = np.empty((BATCH, len(self.basic))), np.empty((BATCH, len(self.others)))
 
     def last_basis(self) -> Array:
         """Which rows are basic when no pivot is left to make, or patience is at an end."""
-        for _ in range(PATIENCE * len(self.basic) // BATCH):
-            self.lengths = 1 + np.vecdot(self.T, self.T)  # of each edge, squared
-            if not all(map(self._pivot, range(BATCH))):
+        for count in range(PATIENCE * len(self.basic)):
+            if count and not count % BATCH:
+                self.T = blas.dgemm(-1, self.V.T, self.U.T, 1, self.T.T, trans_b=1, overwrite_c=1).T
+                self.lengths = 1 + np.vecdot(self.T, self.T)
+            if not self._pivot(count % BATCH):
                 break
-            self.T = blas.dgemm(-1, self.V.T, self.U.T, 1, self.T.T, trans_b=1, overwrite_c=1).T
         is_basic = np.zeros(len(self.kinks.b), bool)
         is_basic[self.basic] = True
         return is_basic
 
     def _pivot(self, done: int) -> bool:
-        """Release basic row i, whose edge is the steepest, and go on to the lowest point on it."""
+        """Release basic row i, whose edge is the steepest, and go on to the lowest point on it.
+
+        ``done`` pivots are in U and V already. False if no edge leads down.
+        """
         excess = self.dual - np.minimum(np.maximum(self.dual, self.lo), self.hi)
         i = int((excess * excess / self.lengths).argmax())
         if abs(excess[i]) < 1e-10:

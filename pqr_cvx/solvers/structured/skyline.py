@@ -53,20 +53,21 @@ def eliminate(L: Array, envelope: Array, diagonal: Array, lo: int, hi: int) -> N
     lost in rounding marks a direction in which the objective is flat: it gets no step.
     """
     first, base = envelope[FIRST], envelope[BASE]
-    linked, reduced, until = False, lo, lo  # rows before ``until`` are done up to that column
+    linked, reduced, until = False, lo, lo  # rows before ``until`` are done up to ``reduced``
     for i in range(lo, len(first)):
-        row, left, right = base[i], first[i] if first[i] > lo else lo, i if i < hi else hi
+        row, left, right = base[i], max(first[i], lo), min(i, hi)
         if lo == 0:
             diagonal[SIZE, i] = L[row + i] = L[row + i] if L[row + i] != 0 else EMPTY
         linked |= left < i < hi
         if linked and until <= i < len(first) - 3 and _begin_by(first, i, lo):
             _reduce_four(L, envelope, i, lo, right)
             reduced, until = right, i + 4
-        for j in range(reduced if i < until else left, right if linked else left):
-            k = first[j] if first[j] > left else left
-            L[row + j] -= _dot(L, row + k, L, base[j] + k, j - k)
+        if linked:  # or else these columns are a diagonal matrix so far, with nothing to subtract
+            for j in range(reduced if i < until else left, right):
+                k = max(first[j], left)
+                L[row + j] -= _dot(L, row + k, L, base[j] + k, j - k)
         pivot = L[row + i]
-        for column in range(uint64(left), uint64(right if right > left else left)):
+        for column in range(uint64(left), uint64(max(right, left))):
             entry = L[uint64(row) + column]
             L[uint64(row) + column] = entry * diagonal[INVERSE, column]
             pivot -= entry * entry * diagonal[INVERSE, column]

@@ -83,44 +83,27 @@ class Sorter:
         """The sorting at z, where fit is A z. If ``moving``, effects start at their own optima."""
         stack, A, none = self.stack, self.stack.A, np.zeros(0, int)
         keep, duals = np.ones(stack.rows.shape[1], bool), np.zeros(stack.height)
+        by_row = margin.by_row
         if not A.effects.size:
-            signs.sort(stack.rows, fit, margin.by_row, keep, duals)
+            signs.sort(stack.rows, fit, by_row, keep, duals)
             return Sorting(z, keep, keep.nonzero()[0], duals, none, none, np.zeros(0), np.zeros(0))
-        effects = A.effects[:: len(A.effects) // len(self.families)]
+        effects, width = A.effects[:: len(self.families[0].shifts)], max(margin.typical / 3, 1e-10)
         keys, found = np.empty(effects.shape, int), np.empty((len(effects), 3, effects.shape[1]))
         for members, own_keys, own_found in zip(self.families, keys, found, strict=True):
             out = keep, duals, own_keys, own_found
-            signs.sort_by_effect(
-                members,
-                stack.rows,
-                fit,
-                margin.by_row,
-                max(margin.typical / 3, 1e-10),
-                moving,
-                self._work,
-                out,
-            )
+            signs.sort_by_effect(members, stack.rows, fit, by_row, width, moving, self._work, out)
         duals[stack.losses + self.singles] /= self.entries
         if moving:
             z = z.copy()
             z[effects] += found[:, signs.MOVE]
         is_settled = keys >= 0
-        offsets, forced = found[:, signs.OFFSET][is_settled], found[:, signs.FORCED].ravel()
-        return Sorting(
-            z,
-            keep,
-            keep.nonzero()[0],
-            duals,
-            effects[is_settled],
-            keys[is_settled],
-            offsets,
-            forced,
-        )
+        settled = effects[is_settled], keys[is_settled], found[:, signs.OFFSET][is_settled]
+        return Sorting(z, keep, keep.nonzero()[0], duals, *settled, found[:, signs.FORCED].ravel())
 
     @cached_property
     def _work(self) -> tuple[Array, Array]:
         """Space for the rows of any one effect."""
-        shifts, starts = self.families[0][:2]
+        shifts, starts = self.families[0].shifts, self.families[0].starts
         most = max(int(np.diff(members.firsts).max()) for members in self.families)
         longest = int(np.diff(starts).max()) * len(shifts) + most
         return np.empty((signs.LINES, longest)), np.empty(longest, int)

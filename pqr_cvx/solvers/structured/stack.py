@@ -36,7 +36,7 @@ class Stack(NamedTuple):
     cones: tuple[Array, Array, Array]  # h, and the pattern's bounds and cells
     P: tuple[Array, Array, Array]  # by coordinates
     q: Array
-    offset: float
+    offset: float  # roughly: it only sets the scale of the gap to stop at
     mass: float  # the loss's total weight, and so the size of an objective without outliers
     share: float = 1.0  # of the problem's rows that it keeps, and so of the gap at any μ
 
