@@ -70,7 +70,7 @@ def _answers(
         yield sweeping.solve(program, problem, scaled)
         raise SolverError("Sweeping out the effects did not certify an optimum.")
     if solver == "structured":
-        yield structured.solve(problem, guess)
+        yield from structured.answers(problem, guess)
         raise SolverError('The structured solver did not certify an optimum. Try solver="auto".')
     advice = EXTREME
     for answer, point in looks.answers(problem, GENERAL[solver]):

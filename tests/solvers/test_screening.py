@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+import pqr_cvx as pq
 from pqr_cvx.solvers import design, structured
 from pqr_cvx.solvers.certificate import certify
 from pqr_cvx.solvers.problem import Guess
 from pqr_cvx.solvers.structured import (
     driver,
     elimination,
+    interior,
     screening,
 )
 
@@ -98,3 +100,27 @@ def test_settled_effects_leave_the_problem_and_return_optimal(penalty, loss, pat
     if penalty != "ridge":  # whose own row is always in doubt
         assert paths[-1].system.envelope.head < paths[0].system.envelope.head / 2
     assert found == pytest.approx(unscreened(problem, monkeypatch), rel=1e-9)
+
+
+@pytest.mark.parametrize("penalty", [None, pq.L1(0.5)])
+def test_the_order_of_individuals_does_not_choose_among_optima(wages, penalty):
+    options = {"quantiles": [0.25, 0.5, 0.75], "quantile_weights": [1, 2, 1]}
+    formula = "lwage ~ union + exper + married + C(occ2) + C(year > 1983)"
+    one, other = (
+        pq.PanelQR(formula, data, "nr", "year", **options).fit(penalty)
+        for data in (wages, wages.assign(nr=-wages.nr))
+    )
+    assert one.effects.to_numpy() == pytest.approx(other.effects.to_numpy()[::-1], abs=1e-6)
+
+
+def test_a_screened_answer_that_is_not_certified_is_followed_by_one_in_full(wages, monkeypatch):
+    model = pq.PanelQR("lwage ~ union + exper", wages, "nr", quantiles=[0.25, 0.5, 0.75])
+    expected, solve = model.fit(pq.L1(0.5)).objective, screening.solve
+
+    def spoilt(*given):
+        z, d = solve(*given)
+        return interior.Optimum(z + 1e-3, d)
+
+    monkeypatch.setattr(screening, "solve", spoilt)
+    fit = model.fit(pq.L1(0.5))
+    assert (fit.solver, fit.objective) == ("structured", pytest.approx(expected, rel=1e-9))

@@ -1,5 +1,7 @@
 """From a problem to an answer: make it as small as is safe, stack its rows, and solve."""
 
+from functools import partial
+
 import numpy as np
 
 from pqr_cvx.arrays import Array
@@ -28,12 +30,27 @@ FEW_ROWS = 6000  # of the loss. So few are solved sooner than screened, and twic
 
 
 def solve(problem: Problem, guess: Guess | None) -> Answer:
+    return _by_parts(problem, guess, _screening_columns)
+
+
+def solve_in_full(problem: Problem) -> Answer | None:
+    """The optimum from all the rows, whose duals can be a little more exact.
+
+    None if ``solve`` screens no rows, or screens columns or constraints, which would take long.
+    """
+    is_small = problem.pieces.lo.size * len(problem.y) < FEW_ROWS
+    if is_small or columns.holdable(problem) or constraints.optional(problem.terms):
+        return None
+    return _by_parts(problem, None, partial(_screening_rows, is_allowed=False))
+
+
+def _by_parts(problem: Problem, guess: Guess | None, solver: parts.Solver) -> Answer:
     if problem.terms.cones.other:
         raise SolverError('The structured solver takes second-order cones only. Use "clarabel".')
     try:
         if apart := parts.by_quantile(problem):
-            return parts.solve_apart(problem, guess, apart, _screening_columns)
-        return _screening_columns(problem, guess)
+            return parts.solve_apart(problem, guess, apart, solver)
+        return solver(problem, guess)
     except MemoryError:
         raise limits.too_large("more memory than this process may use") from None
 
@@ -54,13 +71,13 @@ def _screening_constraints(problem: Problem, guess: Guess | None) -> Answer:
     return _screening_rows(problem, guess)
 
 
-def _screening_rows(problem: Problem, guess: Guess | None) -> Answer:
+def _screening_rows(problem: Problem, guess: Guess | None, is_allowed: bool = True) -> Answer:
     whole = design.of(problem)
     plan = elimination.choose(problem, whole.entity, len(whole.X))
     used = None if problem.weights.all() else problem.weights.nonzero()[0]
     rows, fitted = _stacked(problem, whole, plan, used)
     is_small = rows.losses < (FEW_ROWS if guess else 2 * FEW_ROWS)
-    if is_small or not np.isfinite(problem.pieces.hi - problem.pieces.lo).all():
+    if is_small or not is_allowed or not np.isfinite(problem.pieces.hi - problem.pieces.lo).all():
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
     margins = MarginRule(rows, whole, problem.weights, used)
     if not fitted.gains_from_screening(rows, margins.share(screening.ROUGH)):

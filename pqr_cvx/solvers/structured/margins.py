@@ -14,7 +14,7 @@ from pqr_cvx.solvers.structured.design import SplitDesign
 from pqr_cvx.solvers.structured.rows import HI, LO, B
 from pqr_cvx.solvers.structured.stack import Stack
 
-SAMPLE = 500  # rows per group that show how dense the residuals are near zero
+EXACT = 1e-7  # a row that is fitted this well says nothing of how dense the others are
 RARE = 1.5  # the leverage, over the mean, beyond which a row may be in a rare category
 NEXT = 3.0  # how many rows such a category's coefficient may yet pass on either side
 # Smoothing over a width h, which is μ over a row's box, moves a fitted value by up to:
@@ -78,16 +78,16 @@ class MarginRule:
         return float(self.errors.sum()) / len(self.errors) * self.mean_root
 
     def measure(self, fit: Array) -> None:
-        """Set the errors from how dense this fit's residuals are near zero."""
-        losses, stride = self.stack.losses, 1 + 2 * (self.shape[1] // (2 * SAMPLE))
-        b, fitted = (part[:losses].reshape(self.shape) for part in (self.stack.rows[B], fit))
-        sizes = np.abs(b[:, ::stride] - fitted[:, ::stride])
-        sizes[sizes < 1e-7] = np.inf  # rows that are fitted exactly say nothing of the density
-        sizes.sort(axis=1)
-        window = np.minimum(self.deviation**2, 0.2)
-        ranks = (window * np.isfinite(sizes).sum(axis=1)).astype(int)
-        widths = np.minimum(sizes[np.arange(len(sizes)), ranks], 10)
-        self.errors = 2 * widths / window * self.deviation
+        """Set the errors from how dense this fit's residuals are near zero.
+
+        Every row counts, so that which of several optima is reached does not turn on their order.
+        """
+        losses, N = self.stack.losses, self.shape[1]
+        for g, at in enumerate(range(0, losses, N)):
+            sizes = self.stack.rows[B, at : at + N] - fit[at : at + N]
+            window = min(self.deviation[g] ** 2, 0.2)
+            width = _width(np.abs(sizes, out=sizes), window, self.errors[g] / 5)
+            self.errors[g] = 2 * width / window * self.deviation[g]
 
     def within(self, reach: float) -> Margin:
         """The margin of this many standard errors."""
@@ -106,3 +106,15 @@ class MarginRule:
     def mu_within(self, reach: float) -> float:
         """About the μ at which that margin is this many standard errors."""
         return self.box * min((reach / NOISE) ** 2, reach * self.typical / (5 * BIAS))
+
+
+def _width(sizes: Array, share: float, width: float) -> float:
+    """About the width, from this guess, within which that share of the inexact rows lies."""
+    exact = np.count_nonzero(sizes < EXACT)
+    wanted = max(share * (len(sizes) - exact), 1)
+    for _ in range(12):
+        ratio = wanted / max(np.count_nonzero(sizes < width) - exact, wanted / 4)
+        width = min(max(width * ratio, 2 * EXACT), 10)
+        if 0.7 < ratio < 1.4:
+            break
+    return float(width)
