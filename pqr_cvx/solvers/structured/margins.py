@@ -110,10 +110,11 @@ class MarginRule:
 
 def _width(sizes: Array, share: float, width: float) -> float:
     """About the width, from this guess, within which that share of the inexact rows lies."""
-    exact = np.count_nonzero(sizes < EXACT)
+    exact = int(np.count_nonzero(sizes < EXACT))
     wanted = max(share * (len(sizes) - exact), 1)
     for _ in range(12):
-        ratio = wanted / max(np.count_nonzero(sizes < width) - exact, wanted / 4)
+        within = int(np.count_nonzero(sizes < width)) - exact
+        ratio = wanted / max(within, wanted / 4)
         width = min(max(width * ratio, 2 * EXACT), 10)
         if 0.7 < ratio < 1.4:
             break
