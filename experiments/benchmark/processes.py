@@ -14,7 +14,7 @@ pq.PanelQR("lwage ~ union + exper", pq.datasets.wagepan(), "nr").fit(pq.L1(0.5))
 FRAME_TO_RESULT = """import resource, sys, pqr_cvx as pq
 from pqr_cvx.experiments.benchmark import clock, inputs
 formula, data = inputs.{data}
-seconds, _ = clock.fastest(lambda: {fit}, 3, 5)
+seconds, _ = clock.fastest(lambda: {fit}.objective, 3, 5)  # no fit outlives its timing
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 print(seconds, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024))"""
 

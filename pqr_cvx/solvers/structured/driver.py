@@ -27,6 +27,7 @@ from pqr_cvx.solvers.structured.screening import Start
 from pqr_cvx.solvers.structured.stack import Stack
 
 FEW_ROWS = 6000  # of the loss. So few are solved sooner than screened, and twice as many unguessed.
+ENOUGH = 500  # observations for each unknown, to find a z with given residuals
 
 
 def solve(problem: Problem, guess: Guess | None) -> Answer:
@@ -84,7 +85,7 @@ def _screening_rows(problem: Problem, guess: Guess | None, is_allowed: bool = Tr
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
 
     def start() -> Start | None:
-        return _guessed(guess, rows, fitted, used) if guess else _piloted(problem, whole, plan)
+        return _guessed(guess, problem, whole, plan) if guess else _piloted(problem, whole, plan)
 
     try:
         optimum = screening.solve(rows, fitted, margins, start)
@@ -93,14 +94,16 @@ def _screening_rows(problem: Problem, guess: Guess | None, is_allowed: bool = Tr
     return _answer(problem, rows, used, optimum)
 
 
-def _guessed(guess: Guess, rows: Stack, plan: Elimination, used: Array | None) -> Start:
+def _guessed(guess: Guess, problem: Problem, whole: SplitDesign, plan: Elimination) -> Start:
     if guess.z is not None and guess.loss_dual is not None:
         return Start(guess.z, screening.RETUNED, is_retuned=True)
     if guess.z is not None:
         return Start(guess.z, screening.REWEIGHTED)
     assert guess.residuals
-    residuals = guess.residuals() if used is None else guess.residuals()[:, used]
-    return Start(plan.path_to(rows, residuals), screening.REWEIGHTED)
+    (used,) = problem.weights.nonzero()
+    some = used[:: max(len(used) // (ENOUGH * len(problem.terms.q)), 1)]
+    rows, fitted = _stacked(problem, whole, plan, some)
+    return Start(fitted.path_to(rows, guess.residuals()[:, some]), screening.REWEIGHTED)
 
 
 def _stacked(

@@ -29,7 +29,8 @@ REPAIRED = 0.4  # at least, from an optimum that a few rows contradict
 ROUGH = 2.0  # from where the steps on all the rows stop
 
 FEW = 0.45  # the largest share of rows that is worth keeping
-STAGES, SETBACKS = 8, 2  # the most from one point. Wrong rows are a setback, and straying two
+STAGES = 12
+WASTE = 10  # steps on all the rows that stages with a setback may cost, before those are taken
 STEPS, LAST_STEPS = 5, 25  # the most in one stage, and in one that should reach the optimum
 NEARLY = 1e4  # a gap this many times the last is a step or two away from it
 CENTRED = 0.3  # μ on entering a stage afresh, in typical margins times a row's box
@@ -92,12 +93,12 @@ class Stages:
 
     def run(self, point: Outset) -> Optimum | None:
         """The optimum, or None if too many rows stay in doubt."""
-        setbacks, losses = 0, self.whole.losses
+        wasted, losses = 0.0, self.whole.losses
         for _ in range(STAGES):
             sorting = point.sorting
             if not 0 < sorting.kept.searchsorted(losses) < FEW * losses:
                 break
-            path = self._stage(point, is_trusted=not setbacks)
+            path = self._stage(point, is_trusted=not wasted)
             z, fit = self.sorter.completed(sorting, path.z)
             wrong, moved = self.sorter.contradictions(sorting, fit), np.abs(z - sorting.z).max()
             if not wrong and path.converged():
@@ -105,8 +106,8 @@ class Stages:
             has_strayed = (
                 wrong > MANY_WRONG * path.count or moved > STRAYED or path.steps >= LAST_STEPS
             )
-            setbacks += 2 if has_strayed else bool(wrong)
-            if setbacks > SETBACKS or not moved < np.inf:
+            wasted += self._cost(path) if wrong or has_strayed else 0
+            if wasted > WASTE or not moved < np.inf:
                 break
             if has_strayed:  # go back
                 margin = point.margin.widened(self._moves(sorting, fit))
@@ -152,6 +153,11 @@ class Stages:
         if earlier:
             sources = np.where(earlier.keep[sources], earlier.kept.searchsorted(sources), -1)
         return Outset(z, margin, sorting, path, sources)
+
+    def _cost(self, path: CentralPath) -> float:
+        """A stage's, in steps on all the rows. Sorting them takes about two."""
+        own, whole = (self.plan.seconds + row_seconds(stack) for stack in (path.stack, self.whole))
+        return 2 + path.steps * own / whole
 
     def _moves(self, sorting: Sorting, fit: Array) -> Array:
         """How far a stage has moved the loss's rows."""
