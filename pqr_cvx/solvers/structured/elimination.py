@@ -24,6 +24,7 @@ from pqr_cvx.solvers.structured.stack import Pattern, Stack, pattern, penalty_ro
 LONG = 32  # a row or column with this many more entries than is usual would fill the skyline
 SHORT_CONE = 6  # a cone over more unknowns than this is cheaper with its extra rows lifted
 DEAR = 8  # directions that a factorisation must cost before further correctors pay
+UPKEEP = 2e-5  # seconds that a direction takes, however few the rows
 CACHED = 30_000  # rows beyond which a step waits for memory
 LEFT = 7  # about how many steps a further stage of screening makes cheaper
 INSTANT = 3e-6  # seconds per factorisation below which idle unknowns are not worth removing
@@ -68,7 +69,7 @@ class Elimination(NamedTuple):
         """Whether sorting the whole again would cost less than it saves in this stack's steps."""
         if not self.envelope:
             return False
-        saved = row_seconds(stack) * stack.losses / stack.height
+        saved = (row_seconds(stack) - 3 * UPKEEP) * stack.losses / stack.height
         saved *= 2.5 if stack.height > CACHED else 1
         if is_linked:  # no effect will settle, and each keeps several rows
             saved /= 3
@@ -85,7 +86,7 @@ class Elimination(NamedTuple):
 
 def pass_seconds(stack: Stack) -> float:
     """The rough cost of one direction, apart from the triangular solves."""
-    return 2e-5 + stack.height * (2 + 0.25 * len(stack.A.X) + 2 * len(stack.A.codes)) * 1e-9
+    return UPKEEP + stack.height * (2 + 0.25 * len(stack.A.X) + 2 * len(stack.A.codes)) * 1e-9
 
 
 def gram_seconds(stack: Stack) -> float:

@@ -70,23 +70,28 @@ def solve(
     boxes = whole.rows[HI, whole.losses :] - whole.rows[LO, whole.losses :]
     is_held = 2 * np.count_nonzero(boxes > STRONG) > len(boxes)
     path = plan.path(whole, start.z if start and not is_held else None)
-    fit = roughly(path, margins)
-    if path.gap < NEARLY * path.least:  # ties can take it all the way
-        return path.finish()
-    return stages.run(stages.reached(path, None, path.z, fit)) or path.finish()
+    for reach in ROUGH, ROUGH / 3:
+        fit = roughly(path, margins, reach)
+        if path.gap < NEARLY * path.least:  # ties can take it all the way
+            break
+        if optimum := stages.run(stages.reached(path, None, path.z, fit)):
+            return optimum
+    return path.finish()
 
 
-def roughly(path: CentralPath, margins: MarginRule) -> Array:
-    """Follow a path until its error is about that of the estimates. Returns A z."""
+def roughly(path: CentralPath, margins: MarginRule, reach: float = ROUGH) -> Array:
+    """Follow a path until it is within about this many standard errors. Returns A z."""
     while True:
-        path.follow(margins.mu_within(ROUGH) * path.pairs)
+        path.follow(margins.mu_within(reach) * path.pairs)
         fit = path.stack.times(path.z)
         margins.measure(fit)
-        if path.mu < 2 * margins.mu_within(ROUGH) or path.converged():
+        if path.mu < 2 * margins.mu_within(reach) or path.converged():
             return fit
 
 
 class Stages:
+    """Sort the whole stack's rows, step on those kept, check the rest, and go on."""
+
     def __init__(self, whole: Stack, plan: Elimination, margins: MarginRule) -> None:
         self.whole, self.plan, self.margins = whole, plan, margins
         self.sorter = Sorter(whole, margins.box)

@@ -44,12 +44,13 @@ class Sorter:
         (self.singles,) = (A.indptr[1 : count + 1] - A.indptr[:count] == 1).nonzero()
         first = A.indptr[self.singles]
         self.holds, self.entries = A.indices[first], A.data[first]  # by single row
+        self._is_effect = np.zeros(len(stack.q), bool)
+        self._is_effect[A.effects] = True
 
     @cached_property
     def is_linked(self) -> bool:
         """Whether anything but the loss, and rows of its own, pulls on an effect."""
-        stack, is_effect = self.stack, np.zeros(len(self.stack.q), bool)
-        is_effect[stack.A.effects] = True
+        stack, is_effect = self.stack, self._is_effect
         if is_effect[stack.P[0]].any() or stack.q[is_effect].any():
             return True
         return bool(is_effect[stack.A.indices].sum() > is_effect[self.holds].sum())
@@ -59,24 +60,15 @@ class Sorter:
         """One for each set of groups that share their effects."""
         stack, A = self.stack, self.stack.A
         together = int(np.count_nonzero(A.effects[:, 0] == A.effects[0, 0]))
-        order = self.holds.argsort(kind="stable")
-        held, slack = self.holds[order], SLACK * self.box if self.is_linked else 0.0
-        is_effect = np.zeros(len(stack.q), bool)
-        is_effect[A.effects[::together]] = True
-        order = order[is_effect[held]]
-        held, rows, entries = (
-            self.holds[order],
-            stack.losses + self.singles[order],
-            self.entries[order],
-        )
+        slack = SLACK * self.box if self.is_linked else 0.0
+        (own,) = self._is_effect[self.holds].nonzero()
+        own = own[self.holds[own].argsort(kind="stable")]
+        held, singles = self.holds[own], (stack.losses + self.singles[own], self.entries[own])
         families = []
         for g in range(0, len(A.spans), together):
+            shifts = A.spans[g : g + together, 2].copy()
             firsts = held.searchsorted(np.append(A.effects[g], A.effects[g, -1] + 1))
-            families.append(
-                Members(
-                    A.spans[g : g + together, 2].copy(), A.starts[g], firsts, rows, entries, slack
-                )
-            )
+            families.append(Members(shifts, A.starts[g], firsts, *singles, slack))
         return families
 
     def sort(self, z: Array, fit: Array, margin: Margin, *, moving: bool) -> Sorting:
