@@ -20,6 +20,11 @@ from pqr_cvx.solvers.structured import (
 from .problems import INF, clarabel_objective, objective, pooled, random_problem
 
 
+@pytest.fixture(autouse=True)
+def screening_sooner(monkeypatch):
+    monkeypatch.setattr(driver, "UNGUESSED", 1)
+
+
 def unscreened(problem, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(driver, "FEW_ROWS", INF)

@@ -26,7 +26,10 @@ from pqr_cvx.solvers.structured.margins import MarginRule
 from pqr_cvx.solvers.structured.screening import Start
 from pqr_cvx.solvers.structured.stack import Stack
 
-FEW_ROWS = 6000  # of the loss. So few are solved sooner than screened, and twice as many unguessed.
+FEW_ROWS = 6000  # of the loss. So few are solved sooner than screened, even with a guess.
+# Without a guess, a small gain is not worth it: of several optima, screening returns one a little
+# off their centre, which is the one that other solvers and published tables give.
+UNGUESSED = 3  # times as many rows are then few
 ENOUGH = 500  # observations for each unknown, to find a z with given residuals
 
 
@@ -77,7 +80,7 @@ def _screening_rows(problem: Problem, guess: Guess | None, is_allowed: bool = Tr
     plan = elimination.choose(problem, whole.entity, len(whole.X))
     used = None if problem.weights.all() else problem.weights.nonzero()[0]
     rows, fitted = _stacked(problem, whole, plan, used)
-    is_small = rows.losses < (FEW_ROWS if guess else 2 * FEW_ROWS)
+    is_small = rows.losses < (FEW_ROWS if guess else UNGUESSED * FEW_ROWS)
     if is_small or not is_allowed or not np.isfinite(problem.pieces.hi - problem.pieces.lo).all():
         return _answer(problem, rows, used, fitted.path(rows, None).finish())
     margins = MarginRule(rows, whole, problem.weights, used)
