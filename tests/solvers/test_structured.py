@@ -91,3 +91,10 @@ def test_quantiles_that_share_nothing_reach_the_same_optimum_apart(penalty, path
     monkeypatch.setattr(parts, "SMALL", 0)
     assert objective(problem) == pytest.approx(together, rel=1e-6)
     assert len(paths) == 1 + 3
+
+
+def test_a_path_that_stalls_at_the_end_leaves_its_first_close_point(monkeypatch):
+    problem = random_problem(5, penalty="groups")
+    expected = objective(problem)
+    monkeypatch.setattr(interior, "FEASIBLE", 0.0)  # a balance that no step can reach
+    assert objective(problem) == pytest.approx(expected, rel=1e-8)

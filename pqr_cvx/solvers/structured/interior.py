@@ -158,7 +158,18 @@ class CentralPath:
         )
 
     def finish(self) -> Optimum:
-        self.follow(0.0)
+        """The optimum, or else the first point with so small a gap, for the certificate to judge.
+
+        At a cone's edge, further steps can lose more of the balance to rounding than they regain.
+        """
+        self.follow(self.least)
+        first = Optimum(self.z.copy(), self.d.copy())
+        if self.converged():
+            return first
+        try:
+            self.follow(0.0)
+        except SolverError:
+            return first
         return Optimum(self.z, self.d.copy())
 
     def iterate(self) -> None:
