@@ -22,7 +22,7 @@ from pqr_cvx.estimators.location_scale import LocationScale
 from pqr_cvx.estimators.quantile import PanelQR, QuantReg
 from pqr_cvx.estimators.unconditional import UnconditionalQR
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.inference.hypotheses import TestResult
+from pqr_cvx.inference.wald import TestResult
 from pqr_cvx.model.losses import Check, CustomLoss, Expectile, Loss, Smoothed, Squared
 from pqr_cvx.model.penalties import (
     L1,

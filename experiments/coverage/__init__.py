@@ -9,7 +9,7 @@ import importlib
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.experiments.study import Study
 
 SECTIONS = ["ordinary", "hypotheses", "fragile", "schemes", "models", "formulas", "chosen", "rules"]
@@ -18,7 +18,7 @@ SECTIONS += ["applied", "weak", "spreads"]
 
 def run(study: Study) -> None:
     for name in study.sections:
-        arguments.choice("A section of coverage", name, SECTIONS)
+        validation.choice("A section of coverage", name, SECTIONS)
     blocks: list[str | pd.DataFrame] = [
         "`se/sd` is the mean standard error over the true spread, and `bias/sd` says whether an "
         "estimator is centred. `given` is the share of replications with a standard error, and "

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from pandas.io.stata import StataMissingValue
 
-from pqr_cvx.arguments import listing, nearest
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.labels import cleaned
 from pqr_cvx.errors import DataError
+from pqr_cvx.validation import listing, nearest
 
 DATES = ("datetime", "datetime64", "date", "period")
 DAY = pd.Timedelta(days=1)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array, columns_of
 from pqr_cvx.data import matrices
 from pqr_cvx.data.encoding import Encoder
@@ -46,7 +46,7 @@ class Recipe:
     mixing: Any = None  # what they are then multiplied by, if dummies are measured from a base
 
     def new_rows(self, source: Source, data: Any, unseen: str, effects: bool) -> NewRows:
-        arguments.choice("unseen", unseen, ["raise", "zero", "nan"])
+        validation.choice("unseen", unseen, ["raise", "zero", "nan"])
         frame = Frame(data)
         encoders = list(filter(None, [self.regressors, self.endogenous, *self.slopes.values()]))
         values = self._variables(frame, encoders)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array, lies_within
 from pqr_cvx.data import noise, rows
 from pqr_cvx.data.encoding import Encoder
@@ -18,6 +17,7 @@ from pqr_cvx.data.labels import Coded, cells, coded
 from pqr_cvx.data.lags import Lags
 from pqr_cvx.data.source import Factor
 from pqr_cvx.errors import DataError
+from pqr_cvx.validation import listing
 
 
 class Encoded(NamedTuple):

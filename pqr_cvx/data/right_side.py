@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pqr_cvx import arguments
-from pqr_cvx.arguments import listing
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data import matrices
 from pqr_cvx.data.encoding import Encoder
 from pqr_cvx.data.formula import INTERCEPT, Formula
 from pqr_cvx.data.reading import Encoded, Reading
 from pqr_cvx.errors import DataError
+from pqr_cvx.validation import listing
 
 STILL = 1e-9  # the share of its spread within individuals, under which a column does not vary
 
@@ -113,7 +113,7 @@ def _averaged(
     if not isinstance(correlated, Iterable):
         raise DataError(f"correlated must be True, False or a list of terms, not {correlated!r}.")
     names = [correlated] if isinstance(correlated, str) else correlated
-    found = {name: arguments.positions(name, terms) for name in names}
+    found = {name: validation.positions(name, terms) for name in names}
     if fixed := [name for name, at in found.items() if not varies[at].any()]:
         raise DataError(
             f"correlated= takes regressors that vary over time, unlike {listing(fixed)}."

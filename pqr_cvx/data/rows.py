@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array, order_within
 from pqr_cvx.data.evaluation import complete
 from pqr_cvx.data.labels import Coded
 from pqr_cvx.errors import DataError
+from pqr_cvx.validation import listing
 
 
 class Kept(NamedTuple):

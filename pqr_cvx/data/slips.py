@@ -5,10 +5,10 @@ from collections.abc import Collection, Hashable, Iterable
 
 import pandas as pd
 
-from pqr_cvx.arguments import nearest
 from pqr_cvx.data.expressions import QUOTED
 from pqr_cvx.data.frame import DATES, contents
 from pqr_cvx.errors import DataError
+from pqr_cvx.validation import nearest
 
 WORD = r"[\w.]+"
 CALL = re.compile(r"(?<=\w)\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\}")

@@ -4,14 +4,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample, build
 from pqr_cvx.errors import DataError, PenaltyError
-from pqr_cvx.estimators import terms
 from pqr_cvx.fitting.estimate import Estimate, origins
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.fitting.reweighting import minimise_in_steps
+from pqr_cvx.fitting.scales import with_default_bandwidth
+from pqr_cvx.identification import terms
 from pqr_cvx.model import blocks
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.losses import Check, Loss
@@ -60,7 +61,7 @@ class Estimator(Method):
         drop_absorbed: bool = False,
         context: Mapping[str, Any] | None = None,
     ) -> None:
-        drop_absorbed = arguments.switch("drop_absorbed", drop_absorbed)
+        drop_absorbed = validation.switch("drop_absorbed", drop_absorbed)
         self.name = getattr(self, "name", type(self).__name__)
         self.loss = _bound(Check() if loss is None else loss, quantiles, quantile_weights)
         pooled = (effects if isinstance(effects, str) else self.effects) == "none"
@@ -78,7 +79,7 @@ class Estimator(Method):
             raise DataError(f"{type(self).__name__} takes no instruments. Use InstrumentalQR.")
         self.sample = terms.without_idle_terms(sample, drop_absorbed)
         self.sharing = _sharing(sample.panel, self.effects, effects or {})
-        self.loss = self.loss.sized(self.program(self.sample.panel).blocks)
+        self.loss = with_default_bandwidth(self.loss, self.program(self.sample.panel).blocks)
         self._drop = drop_absorbed
         self._checked: dict[frozenset[str], tuple[Sample, tuple[int, ...]]] = {}
         if not self.one_step:  # no penalty can come to rescue a term, so refuse it now
@@ -114,7 +115,7 @@ class Estimator(Method):
             loss = loss.like(self.loss)
         sharing = self.sharing if effects is None else _changed(panel, self.sharing, effects)
         declared = blocks.declared(panel, sharing)
-        program = Program(loss.sized(declared), declared, penalty)
+        program = Program(with_default_bandwidth(loss, declared), declared, penalty)
         as_stated = sharing == self.sharing and len(loss.weights) > 1
         same_terms = panel.terms == self.sample.panel.terms
         centred = self.centred if as_stated and same_terms else ()
@@ -137,7 +138,7 @@ class Estimator(Method):
 
     def _ready(self, penalty: Penalty | None = None, solver: str = "auto") -> Self:
         """A copy with these settings, whose sample has only the terms that they identify."""
-        arguments.choice("solver", solver, SOLVERS)
+        validation.choice("solver", solver, SOLVERS)
         program = self.program(self.sample.panel)
         if penalty is not None:
             if not isinstance(penalty, Penalty):
@@ -154,7 +155,9 @@ class Estimator(Method):
         if held:
             kept = program if sample is self.sample else program.on(sample.panel)
             terms.refuse_unheld(kept, centred)
-        return self.but(sample=sample, centred=centred, penalty=penalty, solver=solver, _checked={})
+        return self.replace(
+            sample=sample, centred=centred, penalty=penalty, solver=solver, _checked={}
+        )
 
 
 def _bound(loss: Loss, quantiles: Any, weights: Any) -> Loss:
@@ -181,17 +184,17 @@ def _sharing(panel: Panel, default: str, stated: Effects) -> dict[str, bool]:
 
 def _changed(panel: Panel, sharing: Mapping[str, bool], stated: Effects) -> dict[str, bool]:
     if isinstance(stated, str):
-        arguments.choice("effects", stated, ["shared", "by_quantile", "none"])
+        validation.choice("effects", stated, ["shared", "by_quantile", "none"])
         further = {name: shared for name, shared in sharing.items() if name != EFFECTS}
         return further if stated == "none" else {EFFECTS: stated == "shared"} | further
     if not isinstance(stated, Mapping):
         raise DataError(f'effects is "shared", "by_quantile" or a dict by block, not {stated!r}.')
     changed = dict(sharing)
     for name, how in stated.items():
-        arguments.choice(f"effects[{name!r}]", how, ["shared", "by_quantile"])
+        validation.choice(f"effects[{name!r}]", how, ["shared", "by_quantile"])
         known = blocks.named(name, list(sharing), panel)
         if known is None:
-            choices = arguments.listing(map(repr, sharing)) if sharing else "none"
+            choices = validation.listing(map(repr, sharing)) if sharing else "none"
             raise DataError(f"effects= names {name!r}, and the model's blocks are {choices}.")
         changed[known] = how == "shared"
     return changed

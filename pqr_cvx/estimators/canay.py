@@ -8,7 +8,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.estimators.base import Estimator
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.within import within_regression
-from pqr_cvx.model import identification
+from pqr_cvx.identification import normalise
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 
 
@@ -67,7 +67,7 @@ class Canay(Estimator):
 
         values = {PARAMS: pooled.params, EFFECTS: effects, **pooled.blocks}
         program = self.program(repeated)
-        values = identification.settled(program, values)
+        values = normalise.settled(program, values)
         if len(once):
-            identification.fit_rows(program, values, [(program.block(EFFECTS), once)])
+            normalise.fit_rows(program, values, [(program.block(EFFECTS), once)])
         return replace(pooled, params=values.pop(PARAMS), blocks=values)

@@ -10,7 +10,7 @@ from pqr_cvx.arrays import Array, distinct_ranks, typical_size, weighted_median
 from pqr_cvx.errors import DataError
 from pqr_cvx.estimators.grouping import Grouping, Step, least
 from pqr_cvx.fitting.convex import minimise
-from pqr_cvx.inference.densities import bandwidth
+from pqr_cvx.inference.sparsity import bandwidth
 from pqr_cvx.model.penalties.fused import Fused, OnGraph
 
 

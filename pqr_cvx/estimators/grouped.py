@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.estimators.base import Estimator
@@ -79,7 +79,7 @@ class GroupedQR(Estimator):
         )
         found = blocks.named(on, list(self.sharing), self.sample.panel)
         if found is None:
-            known = arguments.listing(map(repr, self.sharing))
+            known = validation.listing(map(repr, self.sharing))
             raise DataError(
                 f"on= names {on!r}, and the model's blocks are {known}. To group the slopes of x, "
                 f"put {self.sample.entity}[x] after the formula's bar."
@@ -95,12 +95,12 @@ class GroupedQR(Estimator):
             size = self.program(self.sample.panel).block(found).size
             neighbours = "all" if size <= ALL_PAIRS_UP_TO else 5
         self._neighbours = (
-            None if neighbours == "all" else arguments.count("neighbours", neighbours)
+            None if neighbours == "all" else validation.count("neighbours", neighbours)
         )
         self._lams = None if lams is None else checked_lams(lams)
-        self._count = None if n_groups is None else arguments.count("n_groups", n_groups)
-        self._starts = arguments.count("starts", 20 if starts is None else starts)
-        self._seed = arguments.count("seed", seed, 0)
+        self._count = None if n_groups is None else validation.count("n_groups", n_groups)
+        self._starts = validation.count("starts", 20 if starts is None else starts)
+        self._seed = validation.count("seed", seed, 0)
 
     def fit(self, penalty: None = None, *, solver: str = "auto") -> GroupedResult:
         """Search for the groups, and refit on them."""

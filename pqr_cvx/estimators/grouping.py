@@ -9,7 +9,7 @@ from pqr_cvx.arrays import Array, lies_within, renumbered, typical_size
 from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.midpoints import midpoints
-from pqr_cvx.model import identification
+from pqr_cvx.identification import normalise
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
 from pqr_cvx.model.program import Program
 
@@ -47,7 +47,7 @@ class Grouping:
         once = panel.starts[:-1][panel.sizes == 1]
         if self.on != EFFECTS or not len(once):
             return self.stated
-        return identification.without_rows(self.stated, [(self.stated.block(EFFECTS), once)])
+        return normalise.without_rows(self.stated, [(self.stated.block(EFFECTS), once)])
 
     @property
     def block(self) -> Block:
@@ -120,7 +120,7 @@ class Grouping:
     def _by_level(self, fit: Estimate, groups: Array) -> Step:
         found = {PARAMS: fit.params, **fit.blocks, self.on: fit.blocks[self.on][groups]}
         values = {block.name: found[block.name] for block in self.program.blocks}
-        values = identification.with_centred_blocks(self.program, values, open_levels=[self.on])
+        values = normalise.with_centred_blocks(self.program, values, open_levels=[self.on])
         ranks = fit.blocks[self.on].argsort(kind="stable").argsort()
         return Step(ranks[groups], replace(fit, params=values.pop(PARAMS), blocks=values))
 

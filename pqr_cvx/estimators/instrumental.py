@@ -5,8 +5,7 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import arguments
-from pqr_cvx.arguments import listing
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array, dense, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError, SolverError
@@ -18,6 +17,7 @@ from pqr_cvx.inference import instruments, kernels
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.instruments import FirstStage
 from pqr_cvx.results.instrumental import InstrumentalResult
+from pqr_cvx.validation import listing
 
 WEAK = 10  # a first stage's F below this is remarked on
 SEARCH_ENDS = 300  # the search ends where d a is this many times the size of the errors
@@ -61,7 +61,7 @@ class InstrumentalQR(SeparateQuantiles):
         stage = FirstStage(panel, self.has_effects)
         params, fits = np.zeros((len(panel.terms), len(self.loss.quantiles))), []
         for k, tau in enumerate(self.loss.quantiles):
-            search = _Search(self.but(loss=self.loss.at(tau)), stage)
+            search = _Search(self.replace(loss=self.loss.at(tau)), stage)
             a, fit = search.solution()
             params[stage.at, k], params[stage.others, k] = a, fit.params[:, 0]
             fits.append(fit)
@@ -103,7 +103,7 @@ class InstrumentalQR(SeparateQuantiles):
         individual or by ``cluster``. A row is an interval: a quantile may have several, an end
         may be infinite, and an empty set has NaN. It needs no fit, and so no solution.
         """
-        ready, size = self._ready(solver=self.solver), 1 - arguments.level(level)
+        ready, size = self._ready(solver=self.solver), 1 - validation.level(level)
         panel = ready.sample.panel
         if len(panel.source.endogenous) > 1:
             raise InferenceError("A robust set is found for one endogenous term, not for two.")
@@ -112,7 +112,7 @@ class InstrumentalQR(SeparateQuantiles):
             raise InferenceError("A robust set takes one column of clusters.")
         stage, rows = FirstStage(panel, self.has_effects), []
         for tau in self.loss.quantiles:
-            search = _Search(ready.but(loss=self.loss.at(tau)), stage)
+            search = _Search(ready.replace(loss=self.loss.at(tau)), stage)
             intervals = search.accepted(size, clusters) or [(np.nan, np.nan)]
             rows += [(stage.names[0], tau, *interval) for interval in intervals]
         frame = pd.DataFrame(rows, columns=["term", "quantile", "lower", "upper"])

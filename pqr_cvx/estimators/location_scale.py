@@ -13,7 +13,7 @@ from pqr_cvx.errors import DataError
 from pqr_cvx.estimators.separate import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.within import Within
-from pqr_cvx.inference.densities import bandwidth
+from pqr_cvx.inference.sparsity import bandwidth
 from pqr_cvx.results.location_scale import LocationScaleResult
 
 N_OVER_T = 10  # beyond which the bias of order 1/T rivals the standard error

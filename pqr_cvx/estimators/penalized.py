@@ -14,7 +14,7 @@ from pqr_cvx.estimators.base import Estimator
 from pqr_cvx.fitting.convex import with_centring
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.reweighting import Steps, minimise_in_steps
-from pqr_cvx.model import identification
+from pqr_cvx.identification import normalise
 from pqr_cvx.model.penalties import Fused, Penalty
 from pqr_cvx.model.program import Constraints
 from pqr_cvx.results.result import Result
@@ -73,7 +73,7 @@ class PenalizedModel(Estimator):
         program = ready.program(ready.sample.panel)
         if any(part.has_steps for part in program.active):
             program = replace(program, penalty=ready(program.panel).details.last)
-        program = identification.without_rows(program, identification.seen_once(program))
+        program = normalise.without_rows(program, normalise.seen_once(program))
         return with_centring(program, ready.centred).problem()
 
     def fit(self, penalty: Penalty | None = None, *, solver: str = "auto") -> Result:
@@ -105,7 +105,7 @@ class PenalizedModel(Estimator):
         ready = self._scalable(penalty, solver)
         lams = default_grid(ready, ready.sample.panel) if lams is None else checked_lams(lams)
         order = np.argsort(-lams, kind="stable")  # the simplest fit makes the best start
-        fits = self._fit_all([ready.but(penalty=penalty * lam) for lam in lams[order]], n_jobs)
+        fits = self._fit_all([ready.replace(penalty=penalty * lam) for lam in lams[order]], n_jobs)
         return Path(tuple(fits[k] for k in order.argsort()), lams)
 
     def select(
@@ -158,5 +158,5 @@ def _chosen(model: PenalizedModel, by: str, selection: Selection, curves: Curves
         warnings.warn(warning, PqrWarning, stacklevel=3)
         note = f"{note} {warning}"
     held = "with λ held fixed (choice.bootstrap() repeats the choice)"
-    fit = model.but(penalty=candidates.penalties[best], chosen=note, in_draws=held)._fitted()
+    fit = model.replace(penalty=candidates.penalties[best], chosen=note, in_draws=held)._fitted()
     return Choice(by, selection, best, fit, candidates.labelled(curves))

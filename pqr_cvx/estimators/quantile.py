@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.errors import DataError
 from pqr_cvx.estimators.base import Effects
 from pqr_cvx.estimators.penalized import PenalizedModel
@@ -69,7 +69,7 @@ class PanelQR(PenalizedModel):
         context: Mapping[str, Any] | None = None,
     ) -> None:
         if isinstance(effects, str):
-            arguments.choice("effects", effects, ["shared", "by_quantile"])
+            validation.choice("effects", effects, ["shared", "by_quantile"])
         super().__init__(
             formula,
             data,
@@ -112,7 +112,7 @@ class PanelQR(PenalizedModel):
             weights = list(weights)
         single = not np.iterable(weights) or not any(map(np.iterable, weights))
         losses = [self.loss.at(taus, row) for row in ([weights] if single else weights)]
-        return Sweep(self._fit_all([ready.but(loss=loss) for loss in losses], n_jobs))
+        return Sweep(self._fit_all([ready.replace(loss=loss) for loss in losses], n_jobs))
 
 
 class QuantReg(PenalizedModel):

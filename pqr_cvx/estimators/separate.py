@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.data.formula import parse
 from pqr_cvx.estimators.base import Estimator
 from pqr_cvx.model.blocks import EFFECTS
@@ -29,7 +29,7 @@ class SeparateQuantiles(Estimator):
         if effects is None:
             named = entity is not None or (isinstance(formula, str) and parse(formula).bars)
             effects = "by_quantile" if named else "none"
-        arguments.choice("effects", effects, ["by_quantile", "none"])
+        validation.choice("effects", effects, ["by_quantile", "none"])
         self.effects = effects
         super().__init__(
             formula,

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pqr_cvx import arguments, arrays
-from pqr_cvx.arguments import listing
+from pqr_cvx import arrays, validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
@@ -15,7 +14,8 @@ from pqr_cvx.estimators.separate import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.within import Within
 from pqr_cvx.inference import kernels
-from pqr_cvx.inference.densities import normal_density
+from pqr_cvx.inference.sparsity import normal_density
+from pqr_cvx.validation import listing
 
 HEAPED = 0.02  # the share of rows at a quantile beyond which a summary remarks on it
 
@@ -61,7 +61,7 @@ class UnconditionalQR(SeparateQuantiles):
         drop_absorbed: bool = False,
         context: Mapping[str, Any] | None = None,
     ) -> None:
-        self.bandwidth = arguments.bandwidth(bandwidth)
+        self.bandwidth = validation.bandwidth(bandwidth)
         super().__init__(
             formula,
             data,

@@ -9,7 +9,7 @@ import numpy as np
 from pqr_cvx.arrays import Array, largest_by_column
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.model import identification
+from pqr_cvx.identification import normalise
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.program import Constraints, Program, Variables
 from pqr_cvx.solvers import Solution, solve
@@ -25,22 +25,20 @@ def minimise(
 
     The ``centred`` terms have coefficients whose weighted mean over the quantiles is zero.
     """
-    alone = identification.seen_once(program)
-    informative = with_centring(identification.without_rows(program, alone), centred)
+    alone = normalise.seen_once(program)
+    informative = with_centring(normalise.without_rows(program, alone), centred)
     solution = solve(informative, solver, start.solution if start else None)
-    values = identification.settled(
-        informative, solution.values, swept=solution.solver == "sweeping"
-    )
-    values = identification.with_centred_blocks(
+    values = normalise.settled(informative, solution.values, swept=solution.solver == "sweeping")
+    values = normalise.with_centred_blocks(
         informative, values, solution.level_free, solution.level_shared
     )
     variables = _following(solution, values)
     values[PARAMS] = exact_zeros(program.panel, values[PARAMS], solution.tolerance)
-    identification.fit_rows(program, values, alone)
+    normalise.fit_rows(program, values, alone)
     return Estimate(
         params=values.pop(PARAMS),
         blocks=values,
-        unidentified=identification.unidentified(informative, centred),
+        unidentified=normalise.unidentified(informative, centred),
         variables=variables,
         objective=solution.objective,
         tolerance=solution.tolerance,
@@ -64,7 +62,7 @@ def with_centring(program: Program, centred: Collection[int]) -> Program:
     """The program with the centring as a constraint, unless normalising will give it for free."""
     if not centred:
         return program
-    common = identification.flat(program).common
+    common = normalise.flat(program).common
     if not program.constraints and set(centred) <= set(common.dependent[common.exact]):
         return program
     return replace(program, constraints=_Centring(program.constraints, tuple(centred)))

@@ -12,8 +12,8 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.estimate import Estimate, origins
+from pqr_cvx.identification import normalise
 from pqr_cvx.model import blocks as kinds
-from pqr_cvx.model import identification
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.model.program import Constraints, Program
@@ -52,7 +52,7 @@ class Method(ABC):
         """Whether it takes an individual's effect to be the same at different quantiles."""
         return self.sharing.get(kinds.EFFECTS, False) and len(self.loss.weights) > 1
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         """A copy with other settings, such as ``penalty`` or ``start``."""
         other = copy.copy(self)
         vars(other).update(changes)
@@ -92,7 +92,7 @@ class Method(ABC):
             return estimate
         program = self.program(panel)
         _check(self.name, estimate, program)
-        arbitrary = identification.unidentified(program, self.centred)
+        arbitrary = normalise.unidentified(program, self.centred)
         arbitrary |= estimate.unreported
         return replace(estimate, unidentified=arbitrary)
 

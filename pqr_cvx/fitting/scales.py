@@ -1,13 +1,16 @@
 """Scales of a panel and of a fit. In a reweighted panel, each is what copies would give."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse, special
 
-from pqr_cvx.arrays import MAD_TO_SD, Array, typical_size, weighted_median
+from pqr_cvx.arrays import MAD_TO_SD, Array, dense, median, typical_size, weighted_median
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.least_squares.absorb import Absorber
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
-from pqr_cvx.model.losses import Loss
+from pqr_cvx.model.losses import Loss, Smoothed
 
 NORMAL = special.ndtri((np.arange(400) + 0.5) / 400)
 
@@ -56,3 +59,26 @@ def _deviations(X: Array | sparse.csr_array, weights: Array) -> Array:
     else:
         variances = shares @ X**2 - means**2
     return np.sqrt(np.where(variances > 1e-24 * means**2, variances, 1.0))
+
+
+def with_default_bandwidth(loss: Loss, blocks: Sequence[Block]) -> Loss:
+    """The loss, with the bandwidth of He, Pan, Tan and Zhou (2023) if it is a bare ``Smoothed``."""
+    if not isinstance(loss, Smoothed) or loss.bandwidth:
+        return loss
+    N, p = blocks[0].design.shape
+    h = _error_scale(blocks) * min((p + np.log(N)) / N, 1) ** 0.4
+    return type(loss)(float(h)).like(loss)
+
+
+def _error_scale(blocks: Sequence[Block]) -> float:
+    """A robust standard deviation of least-squares residuals, once wild outcomes are pulled in."""
+    panel, absorber = blocks[0].panel, Absorber(blocks[1:])
+    y = panel.y - median(panel.y)
+    limit = 10 * typical_size(y)
+    residuals, (N, p) = absorber.residuals(y.clip(-limit, limit)), panel.design.shape
+    if p <= min(N / 4, 200):  # a wider design would fit much of the error too
+        Z = absorber.residuals(dense(panel.design))
+        Z = Z[:, np.abs(Z).max(axis=0) > 1e-9]
+        residuals -= Z @ np.linalg.lstsq(Z, residuals, rcond=1e-9)[0]
+    unfitted = residuals[np.abs(residuals) > 1e-10 * limit]
+    return MAD_TO_SD * typical_size(unfitted) if len(unfitted) else 1e-6 * limit

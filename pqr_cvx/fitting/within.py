@@ -7,11 +7,12 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.model import blocks, identification
+from pqr_cvx.identification import normalise
+from pqr_cvx.least_squares.regression import SweptRegression
+from pqr_cvx.model import blocks
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.model.losses import Squared
 from pqr_cvx.model.program import Program
-from pqr_cvx.model.regression import SweptRegression
 
 MOST_CELLS = 100_000_000  # of a sparse design that is made dense
 
@@ -44,8 +45,8 @@ class Within:
         """The coefficients and the effects by outcome, with the residuals as its ``details``."""
         coefficients, levels, residuals = self._regression.fit(outcomes)
         values = {PARAMS: self.panel.source.basis @ coefficients, **levels}
-        values = identification.settled(self.program, values, swept=True)
-        values = identification.with_centred_blocks(self.program, values, open_levels=levels)
+        values = normalise.settled(self.program, values, swept=True)
+        values = normalise.with_centred_blocks(self.program, values, open_levels=levels)
         return Estimate(values.pop(PARAMS), values, details=residuals)
 
     def residuals(self, outcomes: Array) -> Array:
@@ -64,7 +65,7 @@ class Within:
         mean_effect = panel.source.intercept and set(anchors) == {0}
         if mean_effect:  # it is ȳ - x̄'b
             means = sum(
-                identification.centre(self.program, block, regression.levels[block.name])
+                normalise.centre(self.program, block, regression.levels[block.name])
                 for block in self.program.free
             )
             to_terms[0] -= means @ regression.inverse
@@ -88,4 +89,4 @@ def within_regression(panel: Panel, effects: bool = True) -> Estimate:
     within = Within(panel, effects)
     fit = within.fit(panel.y[:, None])
     levels = {name: values[:, 0] for name, values in fit.blocks.items()}
-    return Estimate(fit.params, levels, unidentified=identification.unidentified(within.program))
+    return Estimate(fit.params, levels, unidentified=normalise.unidentified(within.program))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pqr_cvx import arguments, parallel
+from pqr_cvx import parallel, validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError, PqrWarning, SolverError
@@ -17,9 +17,9 @@ from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference import clusters as clustering
 from pqr_cvx.inference.clusters import Cluster
 from pqr_cvx.inference.covariances import Draws, TwoWay
+from pqr_cvx.inference.effective_clusters import Support
 from pqr_cvx.inference.schemes import Counts, Pairs, Scheme, Weights
 from pqr_cvx.inference.suitability import scheme_for
-from pqr_cvx.inference.support import Support
 from pqr_cvx.inference.uncertainty import Uncertainty, rounding
 
 
@@ -36,8 +36,8 @@ class Plan:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        arguments.count("reps", self.reps, 2)
-        arguments.count("seed", self.seed, 0)
+        validation.count("reps", self.reps, 2)
+        validation.count("seed", self.seed, 0)
 
 
 class Statistic(NamedTuple):
@@ -57,7 +57,7 @@ def bootstrap(
     method: Method, panel: Panel, estimate: Estimate, plan: Plan, statistic: Statistic | None = None
 ) -> Uncertainty:
     """The uncertainty of a method's coefficients, or of a statistic on the draws that suit it."""
-    method = method.but(start=estimate)
+    method = method.replace(start=estimate)
     if statistic is None:
         statistic = Statistic(partial(coefficients, method), estimate.reported, weighted=True)
     ways = clustering.stated(panel, plan.cluster, plan.block)

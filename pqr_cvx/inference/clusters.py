@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array, Indicators, lies_within, ranges
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError
@@ -109,7 +109,7 @@ def stated(panel: Panel, cluster: Cluster, block: int | None = None) -> tuple[Cl
                 "clusters, one must be the model's time=."
             )
         at = names.index(periods.name) if periods is not None and timed else 0
-        found[at] = _periods(panel, names[at], arguments.count("block", block))
+        found[at] = _periods(panel, names[at], validation.count("block", block))
     for clusters in found:
         if clusters.count < 2 * clusters.block:
             raise InferenceError(

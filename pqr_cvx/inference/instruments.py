@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
@@ -16,6 +15,7 @@ from pqr_cvx.fitting.within import Within
 from pqr_cvx.inference import kernels
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.mean_zero import hotelling
+from pqr_cvx.validation import listing
 
 TRIALS, HALVINGS = 41, 12  # of the search for a confidence set, and then for each of its ends
 

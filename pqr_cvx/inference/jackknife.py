@@ -32,7 +32,7 @@ class Jackknife(Method):
         return self.inner.shares_effects
 
     def estimate(self, panel: Panel) -> Estimate:
-        inner, long = self.inner.but(start=self.start), panel.sizes >= LEAST_PERIODS
+        inner, long = self.inner.replace(start=self.start), panel.sizes >= LEAST_PERIODS
         everyone = inner(panel)
         if not long.any():  # as a resample can be
             return replace(everyone, unidentified=np.ones(len(panel.terms), bool))

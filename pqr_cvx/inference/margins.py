@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.inference.covariances import Covariance
 
@@ -39,8 +39,8 @@ class Margins:
 
     def interval(self, level: float, method: str = "normal", band: int = 1) -> tuple[Array, Array]:
         """Lower and upper limits. "uniform" covers each run of ``band`` quantities at once."""
-        arguments.choice("method", method, ["normal", "percentile", "uniform"])
-        tails = np.full(len(self.estimate), (1 - arguments.level(level)) / 2)
+        validation.choice("method", method, ["normal", "percentile", "uniform"])
+        tails = np.full(len(self.estimate), (1 - validation.level(level)) / 2)
         if method == "percentile":
             return self._percentiles(tails)
         if method == "uniform":

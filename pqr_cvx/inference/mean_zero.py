@@ -5,7 +5,7 @@ from scipy import special
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import InferenceError
-from pqr_cvx.inference.hypotheses import TestResult
+from pqr_cvx.inference.wald import TestResult
 
 
 def hotelling(claim: str, moments: Array) -> TestResult:

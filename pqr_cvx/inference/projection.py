@@ -8,7 +8,7 @@ from scipy.linalg import lapack
 
 from pqr_cvx.arrays import Array, dense, times_rows
 from pqr_cvx.data.matrices import sums_of_squares
-from pqr_cvx.model.absorbing import Absorber, SweptDesign
+from pqr_cvx.least_squares.absorb import Absorber, SweptDesign
 from pqr_cvx.model.program import Program
 
 AT_ONCE = 4_000_000  # the most entries of a rows-by-terms matrix that are held at a time

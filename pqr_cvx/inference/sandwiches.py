@@ -10,11 +10,11 @@ from pqr_cvx.arrays import Array, times_rows
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference import clusters as clustering
-from pqr_cvx.inference import densities
+from pqr_cvx.inference import sparsity
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.covariances import Covariance, Explicit, Sandwich, TwoWay
+from pqr_cvx.inference.effective_clusters import Support
 from pqr_cvx.inference.projection import Projection, picking
-from pqr_cvx.inference.support import Support
 from pqr_cvx.inference.uncertainty import Classical, Uncertainty, rounding
 from pqr_cvx.model.program import Program
 
@@ -98,7 +98,7 @@ def modelled(
     support = None if kind == "iid" else Support(program, (clustering.rows(panel),))
     df = np.full(p, float(residual_df(program)))
     if kind == "nid":
-        df = np.minimum(df, densities.local_df(panel, program.loss.quantiles))
+        df = np.minimum(df, sparsity.local_df(panel, program.loss.quantiles))
     noise, classical = rounding(panel, estimate.tolerance), Classical(df, len(panel.y) * K)
     return Uncertainty(
         estimate.reported, covariance, support, noise, f"asymptotic, {kind}", classical=classical

@@ -24,10 +24,10 @@ from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.inference.hypotheses import TestResult
 from pqr_cvx.inference.mean_zero import hotelling
+from pqr_cvx.inference.wald import TestResult
+from pqr_cvx.least_squares.absorb import Absorber
 from pqr_cvx.model import blocks
-from pqr_cvx.model.absorbing import Absorber
 
 MOST_TERMS = 300
 CAP = np.array([0.9])  # sizes are capped at this quantile, so that no outlier decides

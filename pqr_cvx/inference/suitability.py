@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from pqr_cvx import arguments, parallel
+from pqr_cvx import parallel, validation
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError, SolverError
 from pqr_cvx.fitting.method import Method
@@ -31,7 +31,7 @@ class Tie(NamedTuple):
 
 def scheme_for(method: Method, panel: Panel, clusters: Clusters, asked: str = "auto") -> Scheme:
     """Pairs, unless the clusters cut across individuals or a fixed graph links them."""
-    arguments.choice("scheme", asked, SCHEMES)
+    validation.choice("scheme", asked, SCHEMES)
     program, whole = method.program(panel), clusters.contain(panel.entity)
     if asked == "pairs" and not whole:
         raise InferenceError(

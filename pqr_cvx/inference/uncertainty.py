@@ -21,8 +21,8 @@ from pqr_cvx.arrays import Array, largest_by_column, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.covariances import Covariance
+from pqr_cvx.inference.effective_clusters import ClusterCount, Support
 from pqr_cvx.inference.margins import Margins
-from pqr_cvx.inference.support import ClusterCount, Support
 
 UNIDENTIFIED = "the data do not identify it"
 NO_FORMULA = "no formula covers it, though the bootstrap does"

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Self
@@ -11,12 +11,10 @@ import cvxpy as cp
 import numpy as np
 import scipy  # which loads optimize on first use
 
-from pqr_cvx import arguments, arrays
-from pqr_cvx.arrays import MAD_TO_SD, Array, dense, median, typical_size
+from pqr_cvx import arrays, validation
+from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.errors import DataError, PenaltyError, PqrError
 from pqr_cvx.model import piecewise
-from pqr_cvx.model.absorbing import Absorber
-from pqr_cvx.model.blocks import Block
 from pqr_cvx.model.piecewise import Pieces
 
 MEAN = "mean"  # the one estimand that has no τ
@@ -60,19 +58,15 @@ class Loss(ABC):
     def at(self, quantiles: Any, weights: Any = None) -> Self:
         """This loss at these quantiles. Their weights default to equal, and sum to one."""
         bound = copy.copy(self)
-        taus = arguments.quantiles(quantiles)
+        taus = validation.quantiles(quantiles)
         vars(bound).pop("pieces", None)
-        shares = arguments.quantile_weights(weights, taus)
+        shares = validation.quantile_weights(weights, taus)
         vars(bound).update(quantiles=taus, weights=shares, has_quantiles=True)
         return bound
 
     def like(self, other: "Loss") -> Self:
         """This loss at another's quantiles."""
         return self.at(other.quantiles, other.weights)
-
-    def sized(self, blocks: Sequence[Block]) -> Self:
-        """This loss with any default filled in that must follow a model's data."""
-        return self
 
     @property
     def labels(self) -> tuple[Any, ...]:
@@ -280,35 +274,14 @@ class Smoothed(Loss):
     estimand = "quantile"
 
     def __post_init__(self) -> None:
-        arguments.bandwidth(self.bandwidth)
+        validation.bandwidth(self.bandwidth)
 
     def expression(self, r: cp.Expression, tau: float) -> cp.Expression:
         h = self.bandwidth or 1.0
         return (tau - 0.5) * r + cp.huber(r, h) / (4 * h)
 
-    def sized(self, blocks: Sequence[Block]) -> Self:
-        if self.bandwidth:
-            return self
-        N, p = blocks[0].design.shape
-        h = _error_scale(blocks) * min((p + np.log(N)) / N, 1) ** 0.4
-        return type(self)(float(h)).like(self)
-
     def __repr__(self) -> str:
         return f"Smoothed({self.bandwidth:.6g})" if self.bandwidth else "Smoothed()"
-
-
-def _error_scale(blocks: Sequence[Block]) -> float:
-    """A robust standard deviation of least-squares residuals, once wild outcomes are pulled in."""
-    panel, absorber = blocks[0].panel, Absorber(blocks[1:])
-    y = panel.y - median(panel.y)
-    limit = 10 * typical_size(y)
-    residuals, (N, p) = absorber.residuals(y.clip(-limit, limit)), panel.design.shape
-    if p <= min(N / 4, 200):  # a wider design would fit much of the error too
-        Z = absorber.residuals(dense(panel.design))
-        Z = Z[:, np.abs(Z).max(axis=0) > 1e-9]
-        residuals -= Z @ np.linalg.lstsq(Z, residuals, rcond=1e-9)[0]
-    unfitted = residuals[np.abs(residuals) > 1e-10 * limit]
-    return MAD_TO_SD * typical_size(unfitted) if len(unfitted) else 1e-6 * limit
 
 
 class CustomLoss(Loss):
@@ -322,7 +295,7 @@ class CustomLoss(Loss):
     def __init__(self, function: Callable[[Any, float], Any], *, name: str | None = None) -> None:
         if not callable(function):
             raise PenaltyError("CustomLoss takes a function: CustomLoss(lambda r, tau: cp.abs(r)).")
-        self.function, self.name = function, name or arguments.name_of(function, "CustomLoss")
+        self.function, self.name = function, name or validation.name_of(function, "CustomLoss")
 
     def expression(self, r: cp.Expression, tau: float) -> cp.Expression:
         return self.function(r, tau)

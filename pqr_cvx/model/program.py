@@ -13,7 +13,7 @@ import cvxpy as cp
 import numpy as np
 from scipy import sparse
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError, PqrError
@@ -64,7 +64,7 @@ class Variables:
 
     def coef(self, term: str) -> cp.Expression:
         """One term's coefficients, by quantile."""
-        return self.params[arguments.position(term, self.panel.terms)]
+        return self.params[validation.position(term, self.panel.terms)]
 
     @property
     def fitted(self) -> cp.Expression:
@@ -274,7 +274,7 @@ def _explained(part: Penalty, shape: tuple[int, ...], error: Exception) -> str:
     owner = getattr(error, "obj", None)
     if isinstance(error, NameError) or not isinstance(owner, cp.Expression | None):
         known = [name for name in dir(owner) if not name.startswith("_")]
-        return f"{part!r} failed: {error}.{arguments.nearest(getattr(error, 'name', ''), known)}"
+        return f"{part!r} failed: {error}.{validation.nearest(getattr(error, 'name', ''), known)}"
     if len(shape) == 2 and re.search("shape|dimension", str(error), re.IGNORECASE):
         return (
             f"{part!r} failed on a cvxpy variable of shape {shape}, which has a column for each "

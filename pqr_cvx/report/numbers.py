@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 
 STAR_LEVELS = (0.1, 0.05, 0.01)
 STAR_NOTE = "* p < 0.1, ** p < 0.05, *** p < 0.01."
@@ -31,7 +31,7 @@ def coefficient_rows(
     columns: Sequence[Mapping[str, Entry]], terms: Mapping[str, str], digits: int, stars: bool
 ) -> list[list[str]]:
     """Estimates over their standard errors. Each column holds its entries by term."""
-    arguments.count("digits", digits, 0)
+    validation.count("digits", digits, 0)
     rows = []
     for term, label in terms.items():
         cells = (_printed(column.get(term), digits, stars) for column in columns)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.report import markup
 from pqr_cvx.report.numbers import STAR_NOTE, number
 
@@ -77,7 +77,7 @@ class Table:
         ``digits=None`` keeps every digit.
         """
         if digits is not None:
-            arguments.count("digits", digits, 0)
+            validation.count("digits", digits, 0)
 
         def cell(value: Any) -> str:
             if pd.isna(value) is True:

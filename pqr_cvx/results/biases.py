@@ -1,9 +1,9 @@
 """What a summary and a table say, unasked, of biases that the model's effects can cause."""
 
-from pqr_cvx.arguments import listing
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.results.point import PointEstimates
+from pqr_cvx.validation import listing
 
 PREMISE = "Shared effects assume that individuals differ in level, not in spread."
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pqr_cvx.arguments import LEVEL, listing
 from pqr_cvx.inference import clusters
 from pqr_cvx.inference.uncertainty import UNIDENTIFIED
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.results.uncertain import UncertainEstimates
+from pqr_cvx.validation import LEVEL, listing
 
 FEW_DF = 10  # below this, a t distribution is far enough from the normal to be worth a note
 

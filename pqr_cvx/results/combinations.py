@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError, PqrWarning
 from pqr_cvx.results import restrictions
@@ -22,7 +22,7 @@ def linear(
     fit: UncertainEstimates, expressions: Expressions, level: float, method: str
 ) -> pd.DataFrame:
     if isinstance(expressions, Mapping):
-        named = list(arguments.by_name(expressions).items())
+        named = list(validation.by_name(expressions).items())
     else:
         several = isinstance(expressions, Sequence) and not isinstance(expressions, str)
         named = [("", text) for text in (expressions if several else [expressions])]
@@ -109,7 +109,7 @@ class _Coefficients(pd.Series):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str) and key not in self.index:
-            at = arguments.positions(key, self.index.tolist())
+            at = validation.positions(key, self.index.tolist())
             return self.iloc[at[0] if len(at) == 1 else at]
         return super().__getitem__(key)
 
@@ -117,7 +117,7 @@ class _Coefficients(pd.Series):
 def _named(function: Callable[[Any], Any], coefficients: Any) -> dict[str, float]:
     """What the user's function returns, as numbers by name."""
     result = function(coefficients)
-    name = arguments.name_of(function, "function")
+    name = validation.name_of(function, "function")
     if isinstance(result, Mapping | pd.Series):
         named = {str(key): value for key, value in result.items()}
     elif np.ndim(result) == 1:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.errors import DataError
 from pqr_cvx.report import plots, tables
 from pqr_cvx.results import regression_table, side_by_side
@@ -18,7 +18,7 @@ Fits = Result | Sequence[Result] | Mapping[Any, Result]
 
 def _keyed(fits: Any) -> dict[str, Any]:
     if isinstance(fits, Mapping):
-        return arguments.by_name(fits)
+        return validation.by_name(fits)
     listed = fits if isinstance(fits, Iterable) and not isinstance(fits, str) else [fits]
     return {f"({k})": fit for k, fit in enumerate(listed, 1)}
 

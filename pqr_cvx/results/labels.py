@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.data.contrasts import Contrasts
 from pqr_cvx.errors import DataError
 from pqr_cvx.results.point import PointEstimates
@@ -30,7 +30,7 @@ def chosen(asked: TermsShown, fits: Iterable[PointEstimates]) -> dict[str, str]:
             if not isinstance(asked, Mapping):
                 labels[name] = name if len(found) > 1 else term
             elif len(found) > 1:
-                labels[name] = f"{asked[term]}: {', '.join(arguments.LEVEL.findall(name))}"
+                labels[name] = f"{asked[term]}: {', '.join(validation.LEVEL.findall(name))}"
             else:
                 labels[name] = str(asked[term])
     if not labels:
@@ -41,7 +41,7 @@ def chosen(asked: TermsShown, fits: Iterable[PointEstimates]) -> dict[str, str]:
 def _coefficients(term: str, names: list[str], fits: list[PointEstimates]) -> list[str]:
     """A term's coefficients. ``year:treated`` will do for ``C(year, Treatment(1983)):treated``."""
     try:
-        return [names[j] for j in arguments.positions(term, names)]
+        return [names[j] for j in validation.positions(term, names)]
     except DataError:
         wanted = sorted(str(term).replace(" ", "").split(":"))
         found = [

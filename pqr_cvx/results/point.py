@@ -13,8 +13,8 @@ from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
+from pqr_cvx.identification import normalise
 from pqr_cvx.inference import shared_effects
-from pqr_cvx.model import identification
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, named
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty, Sum
@@ -218,7 +218,7 @@ class PointEstimates:
         if model.penalized <= {PARAMS}:
             return []
         free = replace(model, penalty=Sum(terms=tuple(model.on_slopes)))
-        resting = identification.unidentified(free, self.method.centred)
+        resting = normalise.unidentified(free, self.method.centred)
         resting &= ~np.isnan(self.estimate.reported[:, 0])
         resting[[b.anchor for b in model.effect_blocks if b.anchor is not None]] = False
         return [term for term, rests in zip(self.panel.terms, resting, strict=True) if rests]

@@ -8,7 +8,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data.sample import NewRows
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.model import identification
+from pqr_cvx.identification import normalise
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.model.program import Program
 
@@ -26,7 +26,7 @@ def predict(rows: NewRows, estimate: Estimate, model: Program, centred: Collecti
     predicted[~rows.usable] = np.nan
     if len(model.free) > 1 or np.isnan(estimate.reported).any():
         # A worker of one connected set at a firm of another, say, has no identified fit.
-        moved = _fit(rows, identification.flat_move(model, centred))
+        moved = _fit(rows, normalise.flat_move(model, centred))
         predicted[np.abs(moved[:, 0]) > 1e-5] = np.nan
     return predicted
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from pqr_cvx.arguments import listing
 from pqr_cvx.inference.jackknife import Jackknife, too_short
 from pqr_cvx.report import numbers, tables
 from pqr_cvx.report.tables import Row
 from pqr_cvx.results import biases, caveats, labels
 from pqr_cvx.results.result import Result
+from pqr_cvx.validation import listing
 
 Key = tuple[str, Any]  # a column: a fit's name, and a quantile
 FitsByName = Mapping[str, Result]  # those of one panel of the table

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
 
@@ -89,7 +89,7 @@ class _Reader:
         self.mentions: list[Mention] = []
         members: dict[str, list[int]] = {}
         for j, term in enumerate(terms):
-            members.setdefault(arguments.LEVEL.sub("", term), []).append(j)
+            members.setdefault(validation.LEVEL.sub("", term), []).append(j)
         members |= {term: [j] for j, term in enumerate(terms)}
         squeezed = _squeezed(text)
         names = sorted((name for name in members if _squeezed(name) in squeezed), key=len)[::-1]
@@ -100,7 +100,7 @@ class _Reader:
             *by_name, tau = found.groups()
             name = next(name for name, hit in zip(names, by_name, strict=True) if hit)
             if tau is not None:
-                arguments.choice("The quantile", float(tau), quantiles)
+                validation.choice("The quantile", float(tau), quantiles)
             quantile = None if tau is None else quantiles.index(float(tau))
             self.mentions.append(Mention(found[0], members[name], quantile))
             return f"_{len(self.mentions) - 1}"
@@ -109,7 +109,7 @@ class _Reader:
         if unknown := UNKNOWN_NAME.search(pattern.sub(" ", text)):
             name = unknown[0].strip("`")
             raise DataError(
-                f"The model has no coefficient {name!r}.{arguments.nearest(name, terms)}"
+                f"The model has no coefficient {name!r}.{validation.nearest(name, terms)}"
             )
 
     def combinations(self, expression: str) -> Iterator[Combination]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.model.losses import MEAN
 from pqr_cvx.report import numbers, plots, tables
 from pqr_cvx.results import caveats, combinations, restrictions, side_by_side, summary
@@ -85,7 +85,7 @@ class Result(TestedEstimates):
 
     def _process(self, term: str, level: float, method: str) -> plots.Process:
         """One term's estimates across the quantiles, with their band if there is one."""
-        j, estimates = arguments.position(term, self.panel.terms), self.estimate.reported
+        j, estimates = validation.position(term, self.panel.terms), self.estimate.reported
         K = len(self.loss.labels)
         low = high = np.full(K, np.nan)
         if self._wants_errors(level, method):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError, InferenceError
 from pqr_cvx.model.blocks import EFFECTS
@@ -44,7 +44,7 @@ class _Fits:
 
     def coef(self, term: str) -> pd.DataFrame:
         """One term's coefficients: a row for each fit, and a column for each quantile."""
-        j = arguments.position(term, self[0].sample.panel.terms)
+        j = validation.position(term, self[0].sample.panel.terms)
         values = [fit.estimate.reported[j] for fit in self]
         return pd.DataFrame(values, self._index, self[0]._quantiles)
 
@@ -119,7 +119,7 @@ class Sweep(_Fits):
     def plot(self, term: str, against: Any = "own", ax: "Axes | None" = None) -> "Axes":
         """Each quantile's coefficient against its own weight, or against one quantile's."""
         weights = self.weights
-        arguments.choice("against", against, ["own", *weights.columns.tolist()])
+        validation.choice("against", against, ["own", *weights.columns.tolist()])
         x = weights.to_numpy() if against == "own" else weights[against].to_numpy()
         label = "Own weight" if against == "own" else f"Weight on τ = {against:g}"
         return plots.by_quantile(self._lines(term), x, label, term, ax)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.errors import DataError
 from pqr_cvx.model.losses import MEAN
@@ -42,7 +42,7 @@ def plot(
         shown.pop(INTERCEPT, None)
     own = {name: [t for t in fit.panel.terms if t in shown] for name, fit in fits.items()}
     if empty := [name for name in fits if not own[name]]:
-        raise DataError(f"{arguments.listing(empty)} has none of these coefficients.")
+        raise DataError(f"{validation.listing(empty)} has none of these coefficients.")
     found = {name: labels.levels(fit, own[name]) for name, fit in fits.items()}
     by_level = {name: levels for name, levels in found.items() if levels}
     named_one_by_one = isinstance(terms, Mapping) and len(terms) > 1
@@ -88,9 +88,9 @@ def _along_fits(series: list[Points], label: str, ax: "Axes | None") -> "Axes":
 def _quantiles(fits: Mapping[str, UncertainEstimates], asked: Any) -> dict[str, list[int]]:
     """The positions of the quantiles to draw, for each fit. A mean is always drawn."""
     known = list(dict.fromkeys(tau for fit in fits.values() for tau in fit.loss.labels))
-    wanted = known if asked is None else arguments.quantiles(asked).tolist()
+    wanted = known if asked is None else validation.quantiles(asked).tolist()
     for tau in wanted:
-        arguments.choice("quantiles", tau, known)
+        validation.choice("quantiles", tau, known)
     return {
         name: [
             k

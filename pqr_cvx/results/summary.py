@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from pqr_cvx.arguments import listing
+from pqr_cvx.identification import normalise
 from pqr_cvx.inference.jackknife import Jackknife
-from pqr_cvx.model import identification
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.report import numbers, tables
 from pqr_cvx.results import biases
 from pqr_cvx.results.column import Column
 from pqr_cvx.results.point import PointEstimates
+from pqr_cvx.validation import listing
 
 FEW_ROWS = 10
 MOST_ZEROS = 20  # slopes that a penalty has removed are listed up to this many
@@ -151,7 +151,7 @@ def _on_quantiles(fit: PointEstimates) -> list[str]:
     for tau, beyond in zip(taus, fit.nobs * tails, strict=True):
         if beyond < FEW_ROWS:
             lines.append(f"Only about {beyond:.2g} of {fit.nobs} rows lie beyond τ = {tau:g}.")
-    own = [block.name for block in identification.by_quantile(fit._model)]
+    own = [block.name for block in normalise.by_quantile(fit._model)]
     if fit.method.one_step and EFFECTS in own:
         T = float(np.median(fit.panel.sizes[fit.panel.sizes > 1]))
         if len(extreme := taus[T * tails < 1 - 1e-9]):

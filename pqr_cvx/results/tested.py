@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
@@ -15,9 +15,9 @@ from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference import shared_effects
 from pqr_cvx.inference.bootstrap import Plan, Statistic, bootstrap
 from pqr_cvx.inference.clusters import Cluster
-from pqr_cvx.inference.hypotheses import TestResult, wald, wald_where_possible
-from pqr_cvx.inference.support import Support
+from pqr_cvx.inference.effective_clusters import Support
 from pqr_cvx.inference.uncertainty import Uncertainty
+from pqr_cvx.inference.wald import TestResult, wald, wald_where_possible
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.results import restrictions
 from pqr_cvx.results.uncertain import UncertainEstimates
@@ -36,7 +36,7 @@ class TestedEstimates(UncertainEstimates):
         if terms is None:
             return list(range(panel.source.intercept, len(panel.terms)))
         names = [terms] if isinstance(terms, str) else terms
-        return [j for name in names for j in arguments.positions(name, panel.terms)]
+        return [j for name in names for j in validation.positions(name, panel.terms)]
 
     def _tested_quantiles(self) -> list[int]:
         """The positions of the quantiles at which a joint test restricts the coefficients."""
@@ -97,14 +97,16 @@ class TestedEstimates(UncertainEstimates):
         if self._model.penalized <= {PARAMS}:
             raise InferenceError("This fit does not shrink effects, so it has no such bias.")
         plan, panel = Plan(reps, seed, n_jobs, cluster=cluster, progress=progress), self.panel
-        free = self.method.but(penalty=None, solver="auto")
+        free = self.method.replace(penalty=None, solver="auto")
         benchmark = free(panel)
         difference, at = self.estimate.reported - benchmark.reported, self._slopes(terms)
         absorbed = [j for j in at if np.isnan(difference[j]).any()]
         if absorbed and terms is not None:
-            names = arguments.listing(panel.terms[j] for j in absorbed)
+            names = validation.listing(panel.terms[j] for j in absorbed)
             raise InferenceError(f"Fixed effects absorb {names}, so they give no benchmark.")
-        both = partial(_difference, self.method.but(start=self.estimate), free.but(start=benchmark))
+        both = partial(
+            _difference, self.method.replace(start=self.estimate), free.replace(start=benchmark)
+        )
         statistic = Statistic(both, difference, weighted=True)
         drawn = bootstrap(self.method, panel, self.estimate, plan, statistic)
         # Fixed effects use only the variation within individuals, so theirs is the poorer support.

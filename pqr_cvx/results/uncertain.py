@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx.errors import InferenceError
-from pqr_cvx.inference import formulas, jackknife
+from pqr_cvx.inference import asymptotic, jackknife
 from pqr_cvx.inference.bootstrap import Plan, bootstrap
 from pqr_cvx.inference.clusters import Cluster
 from pqr_cvx.inference.margins import Margins
@@ -62,8 +62,8 @@ class UncertainEstimates(PointEstimates):
         Fixed effects at one quantile need ``independent=True``: your statement that the errors are
         independent over time. Anything else needs ``bootstrap``.
         """
-        request = formulas.Request(kind, cluster, independent)
-        found = formulas.asymptotic(self.method, self.panel, self.estimate, request)
+        request = asymptotic.Request(kind, cluster, independent)
+        found = asymptotic.asymptotic(self.method, self.panel, self.estimate, request)
         return replace(self, uncertainty=found)
 
     def jackknife(self) -> Self:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
 
@@ -78,11 +78,11 @@ class Design:
     invariant: bool = False
 
     def __post_init__(self) -> None:
-        arguments.count("n", self.n)
-        arguments.count("T", self.T)
-        arguments.choice("model", self.model, ["location", "scale"])
-        arguments.choice("errors", self.errors, list(LAWS))
-        arguments.choice("effects", self.effects, [None, *LAWS, "sparse", "grouped"])
+        validation.count("n", self.n)
+        validation.count("T", self.T)
+        validation.choice("model", self.model, ["location", "scale"])
+        validation.choice("errors", self.errors, list(LAWS))
+        validation.choice("effects", self.effects, [None, *LAWS, "sparse", "grouped"])
         if not -1 < self.serial < 1 or self.gamma < 0:
             raise DataError("serial must lie strictly between -1 and 1, and gamma be zero or more.")
         stray_rho = self.model == "scale" and self.rho != 0

@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from pqr_cvx.arguments import LEVEL
 from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.quantile import PanelQR, QuantReg
@@ -16,6 +15,7 @@ from pqr_cvx.model.penalties import L1, L2, Penalty
 from pqr_cvx.model.program import SLOPES
 from pqr_cvx.results.result import Result
 from pqr_cvx.simulate.designs import LAWS, Design
+from pqr_cvx.validation import LEVEL
 
 
 def koenker_quartiles() -> dict[str, Any]:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pqr_cvx.arguments import listing
 from pqr_cvx.errors import CheckpointError, PqrWarning
 from pqr_cvx.simulate.checkpoint import Batch, Checkpoint
 from pqr_cvx.simulate.scoring import Outcome, Outcomes
+from pqr_cvx.validation import listing
 
 TOLERANCE = 1e-6  # of the largest number in a row, which leaves room for another machine's rounding
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from pqr_cvx import arguments, parallel
+from pqr_cvx import parallel, validation
 from pqr_cvx.errors import DataError, PqrWarning
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.simulate import koenker, resume
@@ -52,7 +52,7 @@ def run(
     >>> pq.simulate.run(pq.simulate.koenker_designs(), mine, reps=2).table("rmse").shape
     (6, 1)
     """
-    reps, seed = arguments.count("reps", reps), arguments.count("seed", seed, 0)
+    reps, seed = validation.count("reps", reps), validation.count("seed", seed, 0)
     named, functions = _designs(designs), _estimators(estimators)
     study = _Study(list(named.values()), functions, seed)
     settings = {
@@ -78,7 +78,7 @@ def run(
 
 
 def _designs(designs: Any) -> dict[str, DataGenerator]:
-    named = arguments.by_name(designs) if isinstance(designs, Mapping) else {"design": designs}
+    named = validation.by_name(designs) if isinstance(designs, Mapping) else {"design": designs}
     if not named or not all(hasattr(d, "draw") and hasattr(d, "truth") for d in named.values()):
         raise DataError("designs must be a Design, or a dict of them by name.")
     if classes := [design for design in named.values() if isinstance(design, type)]:
@@ -87,7 +87,7 @@ def _designs(designs: Any) -> dict[str, DataGenerator]:
 
 
 def _estimators(estimators: Any) -> dict[str, Function]:
-    named = arguments.by_name(estimators) if isinstance(estimators, Mapping) else {}
+    named = validation.by_name(estimators) if isinstance(estimators, Mapping) else {}
     if not named or not all(callable(e) or isinstance(e, Penalty) for e in named.values()):
         raise DataError(
             "estimators must be a dict of penalties or of functions of a frame, such as "

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import CheckpointError, PqrWarning
 from pqr_cvx.simulate.checkpoint import Batch, Checkpoint
@@ -122,14 +122,14 @@ class Simulation:
         """
         s = self.summary()
         statistics = s.columns[len(KEYS) :].tolist()
-        arguments.choice("statistic", statistic, statistics)
+        validation.choice("statistic", statistic, statistics)
         if statistic in statistics[statistics.index("failures") :]:
             s = s.drop_duplicates(PAIR)
         elif len(self.draws):
-            arguments.choice("term", term, s.term.dropna().unique().tolist())
+            validation.choice("term", term, s.term.dropna().unique().tolist())
             s = s[(s.term == term) | s.term.isna()]
             if s["quantile"].notna().any():
-                arguments.choice("quantile", quantile, s["quantile"].dropna().unique().tolist())
+                validation.choice("quantile", quantile, s["quantile"].dropna().unique().tolist())
             s = s[(s["quantile"] == quantile) | s["quantile"].isna()]
         wide = s.pivot(index="design", columns="estimator", values=statistic)
         return wide.reindex(
@@ -225,7 +225,7 @@ def load(folder: str | os.PathLike[str]) -> Simulation:
         warnings.warn(message, PqrWarning, stacklevel=2)
     if doubtful := [batch.name for batch in batches if batch.blank]:
         message = (
-            f"Some replications have no measures in {arguments.listing(doubtful)}. Unless an "
+            f"Some replications have no measures in {validation.listing(doubtful)}. Unless an "
             "estimator returned an empty dict, records have been lost."
         )
         warnings.warn(message, PqrWarning, stacklevel=2)

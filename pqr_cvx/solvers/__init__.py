@@ -1,7 +1,7 @@
 """The only code that solves. It returns plain arrays with a certificate, or raises."""
 
+from pqr_cvx.solvers.canonicalize.separability import Reach
 from pqr_cvx.solvers.dispatch import SOLVERS, costless, reach, solve
-from pqr_cvx.solvers.shares import Reach
 from pqr_cvx.solvers.solution import Solution
 
 __all__ = ["SOLVERS", "Reach", "Solution", "costless", "reach", "solve"]

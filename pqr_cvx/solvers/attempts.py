@@ -6,7 +6,8 @@ import numpy as np
 
 from pqr_cvx.errors import SolverError
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers import general, looks, structured, sweeping, wild
+from pqr_cvx.solvers import structured, winsorising
+from pqr_cvx.solvers.backends import general, refinement, sweeping
 from pqr_cvx.solvers.certificate import Certificate, certify
 from pqr_cvx.solvers.problem import Answer, Guess, Problem
 from pqr_cvx.solvers.scaling import Scaled
@@ -47,19 +48,21 @@ def certified(
     program: Program, problem: Problem, scaled: Scaled, solver: str, guess: Guess | None
 ) -> tuple[Answer, Certificate]:
     """One solver's answer. It may see wild outcomes pulled in, which the certificate never does."""
-    limit = wild.WILD
+    limit = winsorising.WILD
     while True:
-        pulled = wild.pulled_in(problem, scaled, limit)
+        pulled = winsorising.pulled_in(problem, scaled, limit)
         try:
             for answer in _answers(program, pulled, scaled, solver, guess):
                 if certificate := certify(problem, answer):
                     return answer, certificate
-                if pulled is not problem and not wild.is_harmless(problem, pulled, answer.z, limit):
+                if pulled is not problem and not winsorising.is_harmless(
+                    problem, pulled, answer.z, limit
+                ):
                     break
         except SolverError:
             if pulled.terms is problem.terms:  # a bound that was pulled in can shut out every z
                 raise
-        limit *= wild.WILD
+        limit *= winsorising.WILD
 
 
 def _answers(
@@ -73,7 +76,7 @@ def _answers(
         yield from structured.answers(problem, guess)
         raise SolverError('The structured solver did not certify an optimum. Try solver="auto".')
     advice = EXTREME
-    for answer, point in looks.answers(problem, GENERAL[solver]):
+    for answer, point in refinement.answers(problem, GENERAL[solver]):
         advice = NO_OPTIMUM if point.hopeless else EXTREME
         yield answer
     if solver == "highs" and _is_quadratic(problem):

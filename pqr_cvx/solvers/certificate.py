@@ -72,14 +72,14 @@ def _checked(problem: Problem, answer: Answer, reach: float) -> Certificate | No
 
 def _loss(problem: Problem, answer: Answer, reach: float, sums: Array) -> tuple[Tally, Array]:
     """The loss's tally, and its duals by quantile and row."""
-    tallies, c, pieces = _tallies(), problem.weights, problem.pieces
+    kkt, c, pieces = _kkt(), problem.weights, problem.pieces
     r = design.residuals(problem, answer.z)
     if reach:
         sizes = design.fitted(design.absolute(problem), np.minimum(np.abs(answer.z), reach))
         for knot in pieces.knot.T[:, :, None]:
-            r = np.where(np.abs(r - knot) <= tallies.ROUNDING * sizes, knot, r)
+            r = np.where(np.abs(r - knot) <= kkt.ROUNDING * sizes, knot, r)
     d = np.zeros(r.shape)
-    value, size, gap = tallies.of_loss(r, np.ascontiguousarray(answer.loss_dual), c, pieces[:4], d)
+    value, size, gap = kkt.of_loss(r, np.ascontiguousarray(answer.loss_dual), c, pieces[:4], d)
     sums[0] -= design.column_sums(problem, d)
     if constant := sum(pieces.constant.tolist()):
         value += constant * float(c.sum())
@@ -91,16 +91,16 @@ def _forces(problem: Problem, d: Array) -> Array | float:
 
     Outlying rows that cancel must not hide what the others say, unless they can give way.
     """
-    tallies, c, pieces = _tallies(), problem.weights, problem.pieces
+    kkt, c, pieces = _kkt(), problem.weights, problem.pieces
     if not pieces.knot.size:
         return 0.0
     absolute = design.absolute(problem)
     leverage, slope = (
         design.fitted(absolute, np.ones(len(absolute.terms.q))),
-        d / (c + tallies.TINY),
+        d / (c + kkt.TINY),
     )
     lo, hi = pieces.lo.sum(axis=1, keepdims=True), pieces.hi.sum(axis=1, keepdims=True)
-    ordinary = np.abs(slope) * (tallies.FAR / (leverage + 1) + 10 * tallies.ROUNDING / BALANCE)
+    ordinary = np.abs(slope) * (kkt.FAR / (leverage + 1) + 10 * kkt.ROUNDING / BALANCE)
     force = np.minimum(np.abs(slope), np.abs(np.minimum(slope - lo, hi - slope)) + ordinary)
     return design.column_sums(absolute, force * c)
 
@@ -112,12 +112,12 @@ def _rows(problem: Problem, answer: Answer, reach: float, sums: Array) -> Tally:
         return Tally(0.0, 0.0, 0.0)
     stored = A.indptr.astype(np.int64, copy=False), A.indices.astype(np.int64, copy=False), A.data
     d, z = np.ascontiguousarray(answer.row_dual), np.ascontiguousarray(answer.z)
-    return Tally(*_tallies().of_rows(stored, rows[:], d, z, reach, sums))
+    return Tally(*_kkt().of_rows(stored, rows[:], d, z, reach, sums))
 
 
 def _rest(problem: Problem, answer: Answer, reach: float, sums: Array) -> Tally:
     """The tally of the linear and quadratic costs, and of the cones."""
-    terms, z, y, rounding = problem.terms, answer.z, answer.cone_dual, _tallies().ROUNDING
+    terms, z, y, rounding = problem.terms, answer.z, answer.cone_dual, _kkt().ROUNDING
     value, gap = float(terms.q.dot(z)), 0.0
     sums[0] += terms.q
     if len(terms.P.data):
@@ -145,7 +145,8 @@ def _reach(problem: Problem) -> float:
 
 
 @cache
-def _tallies() -> ModuleType:
-    from pqr_cvx.solvers import tallies  # numba loads on the first solve
+def _kkt() -> ModuleType:
 
-    return tallies
+    from pqr_cvx.solvers import kkt  # numba loads on the first solve
+
+    return kkt

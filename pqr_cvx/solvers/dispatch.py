@@ -4,26 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import PenaltyError, SolverError
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.model.penalties.base import alike
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import attempts
-from pqr_cvx.solvers.levels import free_shifts, unnoticed
+from pqr_cvx.solvers.canonicalize.null_space import free_shifts, unnoticed
+from pqr_cvx.solvers.canonicalize.separability import Reach, Shares
+from pqr_cvx.solvers.canonicalize.terms import compiled
 from pqr_cvx.solvers.problem import Problem
 from pqr_cvx.solvers.scaling import Scaled, typical_weight
-from pqr_cvx.solvers.shares import Reach, Shares
 from pqr_cvx.solvers.solution import Prepared, Solution
-from pqr_cvx.solvers.terms import compiled
 
 SOLVERS = ("auto", "structured", "clarabel", "highs")
 
 
 def solve(program: Program, solver: str = "auto", start: Solution | None = None) -> Solution:
     """A certified optimum, or a ``SolverError``. A similar program's ``start`` only saves time."""
-    arguments.choice("solver", solver, SOLVERS)
+    validation.choice("solver", solver, SOLVERS)
     prepared = _prepared(program, start)
     problem, unit = _problem(program, prepared)
     guess = start.guess(program, prepared) if start else None

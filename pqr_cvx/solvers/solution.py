@@ -9,9 +9,9 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import attempts, design, uniqueness
+from pqr_cvx.solvers.canonicalize.weighting import Compiled
 from pqr_cvx.solvers.problem import Answer, Guess, Problem
 from pqr_cvx.solvers.scaling import Scaled
-from pqr_cvx.solvers.weighting import Compiled
 
 
 class Prepared(NamedTuple):

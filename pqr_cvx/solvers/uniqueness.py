@@ -14,7 +14,8 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from pqr_cvx.arrays import Array, Indicators
-from pqr_cvx.solvers import algebra, cones, design
+from pqr_cvx.solvers import cones, design
+from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.problem import Answer, Problem
 
 MOVES = 1e-6  # a smaller entry in a direction, whose free entries are of size one, is rounding

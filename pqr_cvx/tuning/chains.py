@@ -17,7 +17,7 @@ def chain(
 ) -> Iterator[Estimate]:
     """Each method's estimate, in order."""
     for method in methods:
-        start = method.but(start=start)(panel)
+        start = method.replace(start=start)(panel)
         yield start
 
 

@@ -62,7 +62,7 @@ class BIC(Rule):
         self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None, progress: bool
     ) -> Curves:
         first, N = candidates[0], panel.copies.sum()
-        pilot = (first if self.wide else first.but(penalty=None))(panel)
+        pilot = (first if self.wide else first.replace(penalty=None))(panel)
         errors = pilot.residuals(panel)
         # The errors set the scale. That of y would do harm where the model explains most of it.
         unfitted = np.abs(errors) > pilot.tolerance

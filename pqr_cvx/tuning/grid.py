@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
@@ -17,7 +17,7 @@ POINTS = 25
 
 
 def checked_lams(lams: object) -> Array:
-    values = arguments.numbers("lams", lams)
+    values = validation.numbers("lams", lams)
     if values.min() < 0:
         raise PenaltyError(f"λ cannot be negative, and lams holds {values.min():g}.")
     return values
@@ -65,7 +65,7 @@ class _Trials:
         if lam not in self.estimates:
             assert self.method.penalty is not None
             start = next(reversed(self.estimates.values()), None)
-            trial = self.method.but(penalty=self.method.penalty * lam, start=start)
+            trial = self.method.replace(penalty=self.method.penalty * lam, start=start)
             self.estimates[lam] = trial(self.program.panel)
         return self.estimates[lam]
 

@@ -15,9 +15,9 @@ from pqr_cvx.fitting.method import Method
 from pqr_cvx.fitting.within import within_regression
 from pqr_cvx.inference.bootstrap import Plan, resample
 from pqr_cvx.inference.clusters import individuals
-from pqr_cvx.inference.densities import normal_density
+from pqr_cvx.inference.sparsity import normal_density
 from pqr_cvx.inference.suitability import scheme_for
-from pqr_cvx.model import rank
+from pqr_cvx.least_squares import collinearity
 from pqr_cvx.model.blocks import EFFECTS, effects
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import L1
@@ -44,7 +44,7 @@ def has_formula(program: Program) -> bool:
 
 def _absorbed(panel: Panel) -> Array:
     """The intercept, and the terms that free effects would absorb."""
-    return np.union1d([0], rank.relations(panel, [effects(panel)]).dependent).astype(int)
+    return np.union1d([0], collinearity.relations(panel, [effects(panel)]).dependent).astype(int)
 
 
 class Variance:

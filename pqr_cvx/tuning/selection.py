@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
@@ -32,14 +32,14 @@ class Selection(Method):
     def scores(self, panel: Panel, n_jobs: int | None = 1, progress: bool = False) -> Curves:
         """The rule's curves, in the order of the candidates' keys."""
         order, penalties = self.candidates.order, self.candidates.penalties
-        methods = [self.method.but(penalty=penalties[k]) for k in order]
+        methods = [self.method.replace(penalty=penalties[k]) for k in order]
         curves = self.rule(methods, panel, n_jobs, progress)
         return {name: values[order.argsort()] for name, values in curves.items()}
 
     def estimate(self, panel: Panel) -> Estimate:
         """The fit under the candidate that these data choose."""
         best = self.candidates.least(self.scores(panel)["criterion"])
-        return self.method.but(penalty=self.candidates.penalties[best], start=self.start)(panel)
+        return self.method.replace(penalty=self.candidates.penalties[best], start=self.start)(panel)
 
     def __call__(self, panel: Panel) -> Estimate:
         """``estimate``, which the inner method has already checked."""
@@ -65,15 +65,15 @@ def rule_for(
     seed: int,
 ) -> Rule:
     """The named rule, for candidates whose terms are among those of ``whole``."""
-    arguments.choice("by", by, RULES)
+    validation.choice("by", by, RULES)
     if (folds is not None or split is not None) and by != "cv":
         raise DataError('folds= belongs to by="cv", and so does split=.')
     if reps is not None and by != "lamarche":
         raise DataError('reps= belongs to by="lamarche".')
-    program, seed = whole.program(panel), arguments.count("seed", seed, 0)
+    program, seed = whole.program(panel), validation.count("seed", seed, 0)
     if by == "cv":
-        arguments.choice("split", split or "random", SPLITS)
-        count = arguments.count("folds", 5 if folds is None else folds, 2)
+        validation.choice("split", split or "random", SPLITS)
+        count = validation.count("folds", 5 if folds is None else folds, 2)
         return CrossValidation.of(panel, count, split or "random", seed)
     if by == "bic":
         if not whole.loss.estimates_quantiles:

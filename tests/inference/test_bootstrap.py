@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 import pqr_cvx as pq
 from pqr_cvx.inference.bootstrap import Plan, Statistic, bootstrap
-from pqr_cvx.inference.hypotheses import wald
+from pqr_cvx.inference.wald import wald
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def lava(a):
 
 
 def chosen(fit, cluster=None):
-    method = fit.method.but(start=fit.estimate)
+    method = fit.method.replace(start=fit.estimate)
     return scheme_for(method, fit.panel, clusters.stated(fit.panel, cluster)[0])
 
 

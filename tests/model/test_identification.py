@@ -211,7 +211,7 @@ def test_a_penalty_identifies_only_the_directions_that_it_holds(panel):
 
 @pytest.mark.parametrize("many", [100, 2000])
 def test_many_dummies_are_judged_as_a_few_are(monkeypatch, many):
-    monkeypatch.setattr("pqr_cvx.model.rank.MANY_DUMMIES", many)
+    monkeypatch.setattr("pqr_cvx.least_squares.collinearity.MANY_DUMMIES", many)
     rng, i = np.random.default_rng(0), np.repeat(np.arange(400), 5)
     firm = np.where(i < 390, rng.integers(150, size=2000), 150 + i % 3)  # nobody leaves three firms
     data = pd.DataFrame({"id": i, "firm": firm, "x": rng.normal(size=2000)})

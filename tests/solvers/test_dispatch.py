@@ -13,7 +13,8 @@ import pytest
 from cvxpy.transforms.partial_optimize import partial_optimize
 
 import pqr_cvx as pq
-from pqr_cvx.solvers import general, structured
+from pqr_cvx.solvers import structured
+from pqr_cvx.solvers.backends import general
 
 SOLVERS = ["structured", "clarabel", "highs"]
 

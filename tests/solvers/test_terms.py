@@ -9,7 +9,8 @@ import pytest
 from scipy import sparse
 
 import pqr_cvx as pq
-from pqr_cvx.solvers import affine, conic, reach, solve
+from pqr_cvx.solvers import reach, solve
+from pqr_cvx.solvers.canonicalize import affine, conic
 
 from .awkward import program_of
 

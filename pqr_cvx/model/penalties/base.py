@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 import cvxpy as cp
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
@@ -161,7 +161,7 @@ class Custom(Penalty):
         if not callable(function):
             raise PenaltyError("Custom takes a function first: Custom(lambda a: cp.norm1(a), 0.5).")
         super().__init__(lam, on=on)
-        vars(self).update(function=function, name=name or arguments.name_of(function, "Custom"))
+        vars(self).update(function=function, name=name or validation.name_of(function, "Custom"))
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
         return self.function(effects)

@@ -9,7 +9,7 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
@@ -29,7 +29,7 @@ class Concave(Weighted, Stepped):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        arguments.count("steps", self.steps)
+        validation.count("steps", self.steps)
 
     @abstractmethod
     def slope(self, size: Array) -> Array:
@@ -86,7 +86,9 @@ class Reweighted(Concave):
                 "Reweighted takes a function first: Reweighted(lambda size: 1 / (1 + size), 0.5)."
             )
         super().__init__(lam, on=on, weights=weights, steps=steps)
-        vars(self).update(function=function, name=name or arguments.name_of(function, "Reweighted"))
+        vars(self).update(
+            function=function, name=name or validation.name_of(function, "Reweighted")
+        )
 
     def slope(self, size: Array) -> Array:
         """The function's weights, checked."""

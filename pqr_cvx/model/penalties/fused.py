@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array, typical_size, weighted_median
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
@@ -74,7 +74,7 @@ class Fused(Stepped):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.neighbours is not None:
-            arguments.count("neighbours", self.neighbours)
+            validation.count("neighbours", self.neighbours)
             if self.edges is not None:
                 raise PenaltyError("Give Fused either neighbours= or edges=, not both.")
         if not isinstance(self.adaptive, Real) or not 0 <= self.adaptive < np.inf:

@@ -7,7 +7,7 @@ import cvxpy as cp
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
@@ -21,11 +21,11 @@ def aligned(values: Any, on: str, panel: Panel) -> Array:
     slopes = panel.terms[panel.source.intercept :]
     if not isinstance(values, dict | pd.Series):
         raise PenaltyError("For a penalty on the slopes, give a dict or Series keyed by term.")
-    stated = [(arguments.positions(str(term), slopes), value) for term, value in values.items()]
+    stated = [(validation.positions(str(term), slopes), value) for term, value in values.items()]
     stated.sort(key=lambda pair: -len(pair[0]))  # one dummy's own value overrides its term's
     found = {j: value for at, value in stated for j in at}
     if missing := [term for j, term in enumerate(slopes) if j not in found]:
-        raise PenaltyError(f"The penalty has no value for {arguments.listing(missing)}.")
+        raise PenaltyError(f"The penalty has no value for {validation.listing(missing)}.")
     return np.array([found[j] for j in range(len(slopes))])
 
 

@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from pqr_cvx import arguments
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference import clusters as clustering
-from pqr_cvx.inference import densities, sandwiches
+from pqr_cvx.inference import sandwiches, sparsity
 from pqr_cvx.inference.clusters import Cluster, Clusters
 from pqr_cvx.inference.sandwiches import USE_BOOTSTRAP, influence_from, unknowns
 from pqr_cvx.inference.uncertainty import Uncertainty
@@ -35,7 +35,7 @@ class Request:
         repeated = panel.sizes.max() > 1
         clustered = self.cluster is not None or (repeated and not self.independent)
         kind = self.kind or ("cluster" if clustered else kinds[0])
-        arguments.choice("kind", kind, [*kinds, "cluster"])
+        validation.choice("kind", kind, [*kinds, "cluster"])
         if (self.cluster and kind != "cluster") or (self.independent and kind == "cluster"):
             raise InferenceError(
                 'cluster= goes with kind="cluster", and independent=True does not.'
@@ -125,13 +125,13 @@ def _quantiles(program: Program, estimate: Estimate, request: Request) -> Uncert
     f = np.empty(r.shape)
     for k, tau in enumerate(taus):
         if kind == "iid":
-            f[:, k] = densities.common(panel, r[:, k], tau, unknowns(program), estimate.tolerance)
+            f[:, k] = sparsity.common(panel, r[:, k], tau, unknowns(program), estimate.tolerance)
         elif kind == "nid":
-            f[:, k] = densities.local(program, estimate, tau)
+            f[:, k] = sparsity.local(program, estimate, tau)
         elif kind == "kernel":
-            f[:, k] = w[:, 0] * densities.kernel(w[:, 0] * r[:, k], tau)
+            f[:, k] = w[:, 0] * sparsity.kernel(w[:, 0] * r[:, k], tau)
         else:
-            f[:, k] = densities.kernel(r[:, k], tau, densities.NARROW)
+            f[:, k] = sparsity.kernel(r[:, k], tau, sparsity.NARROW)
     if kind != "cluster":
         across = np.minimum.outer(taus, taus) - np.outer(taus, taus)
         scores = influence_from(program, w * f, np.broadcast_to(w, r.shape))
@@ -175,7 +175,7 @@ def _fixed_effects(program: Program, estimate: Estimate, r: Array, request: Requ
         raise InferenceError(
             f"With fixed effects, the formula needs one weight for each individual. {USE_BOOTSTRAP}"
         )
-    d = w * densities.beside_effects(panel, r, tau)
+    d = w * sparsity.beside_effects(panel, r, tau)
     d += 1e-6 * w * d.mean() / w.mean()  # so that every individual has a weighted mean
     # Centring on a mean with these weights takes the share s of x's variance within an individual.
     s = np.minimum(panel.sums(d**2) / np.maximum(panel.sums(d) ** 2, 1e-300), 1 - 1e-9)

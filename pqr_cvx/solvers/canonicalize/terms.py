@@ -10,11 +10,11 @@ from scipy import sparse
 
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.program import Program, Variables
-from pqr_cvx.solvers import affine, algebra, conic, units
-from pqr_cvx.solvers.keeping import LOCK, fingerprint, kept
+from pqr_cvx.solvers.canonicalize import affine, algebra, conic, units
+from pqr_cvx.solvers.canonicalize.cache import LOCK, fingerprint, kept
+from pqr_cvx.solvers.canonicalize.weighting import Compiled
 from pqr_cvx.solvers.problem import Terms
 from pqr_cvx.solvers.scaling import Scaled
-from pqr_cvx.solvers.weighting import Compiled
 
 
 class Statement(NamedTuple):

@@ -17,7 +17,7 @@ from pqr_cvx.arrays import Array, times_rows
 from pqr_cvx.data.matrices import sums_of_squares
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.projection import Projection, chunks, picking
-from pqr_cvx.model import rank
+from pqr_cvx.least_squares import collinearity
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.model.program import Program
 
@@ -138,6 +138,6 @@ class Support:
         panel = self.program.panel
         if PARAMS in self.program.penalized:
             return np.ones(len(panel.terms), bool)
-        apart = rank.relations(panel, self.program.free).involved
+        apart = collinearity.relations(panel, self.program.free).involved
         apart[[j for j in self._projection.anchors if j >= panel.source.intercept]] = True
         return apart

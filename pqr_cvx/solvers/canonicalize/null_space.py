@@ -9,9 +9,9 @@ from scipy.sparse.linalg import lsqr
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers import algebra
+from pqr_cvx.solvers.canonicalize import algebra
+from pqr_cvx.solvers.canonicalize.weighting import Compiled
 from pqr_cvx.solvers.problem import Terms
-from pqr_cvx.solvers.weighting import Compiled
 
 
 def free_shifts(program: Program, compiled: Compiled, block: Block, even: bool) -> Array | None:

@@ -6,12 +6,12 @@ import numpy as np
 from scipy import sparse, special
 from scipy.linalg import lapack
 
-from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.inference.covariances import Draws
 from pqr_cvx.inference.margins import Margins
 from pqr_cvx.inference.uncertainty import Uncertainty, combined, entry_rows
+from pqr_cvx.validation import listing
 
 HEAVY_DF = 4  # up to here a squared t ratio has no variance, so no average with others tames it
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from pqr_cvx.arrays import Array, columns_of, times_rows, triangular_factor
 from pqr_cvx.data import scaling
-from pqr_cvx.model import rank
-from pqr_cvx.model.absorbing import Absorber, SweptDesign
+from pqr_cvx.least_squares import collinearity
+from pqr_cvx.least_squares.absorb import Absorber, SweptDesign
 from pqr_cvx.model.program import Program
 
 
@@ -30,7 +30,9 @@ class SweptRegression:
     def __init__(self, program: Program) -> None:
         panel, free = program.panel, program.free
         self.weights, self.absorber = panel.weights, Absorber(free)
-        left_out = {block.anchor for block in free} | {*rank.relations(panel, free).dependent}
+        left_out = {block.anchor for block in free} | {
+            *collinearity.relations(panel, free).dependent
+        }
         kept = [j for j in range(len(panel.terms)) if j not in left_out]
         design, basis = SweptDesign(panel, free), columns_of(np.eye(len(panel.terms)), kept)
         levels = {name: columns_of(values, kept) for name, values in design.levels.items()}

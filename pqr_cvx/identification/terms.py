@@ -4,17 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from pqr_cvx.arguments import listing
 from pqr_cvx.arrays import Array, largest_by_column
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError
-from pqr_cvx.fitting.unheld import unheld_terms
-from pqr_cvx.model import identification, rank
+from pqr_cvx.identification import normalise
+from pqr_cvx.identification.null_space import unheld_terms
+from pqr_cvx.least_squares import collinearity
+from pqr_cvx.least_squares.collinearity import Relations
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.program import Program
-from pqr_cvx.model.rank import Relations
+from pqr_cvx.validation import listing
 
 
 def without_idle_terms(sample: Sample, drop: bool) -> Sample:
@@ -26,7 +27,7 @@ def without_idle_terms(sample: Sample, drop: bool) -> Sample:
         )
     if not sample.averaged or len(sample.panel.terms) > len(sample.panel.y):
         return sample
-    idle = np.intersect1d(rank.relations(sample.panel, []).dependent, sample.averaged)
+    idle = np.intersect1d(collinearity.relations(sample.panel, []).dependent, sample.averaged)
     if not len(idle):
         return sample
     return replace(sample.without(idle), dropped_terms=sample.dropped_terms)
@@ -43,8 +44,8 @@ def identified(
     panel = sample.panel
     if program.has_free_effects and panel.sizes.max() == 1:
         raise DataError(f"Each {sample.entity} has one row, so the effects would fit every row.")
-    program = identification.without_rows(program, identification.seen_once(program))
-    each, common = identification.flat(program)
+    program = normalise.without_rows(program, normalise.seen_once(program))
+    each, common = normalise.flat(program)
     if not (drop or len(each.dependent) or len(common.dependent)):
         return sample, ()
     if not drop:
@@ -103,7 +104,7 @@ def _refuse(sample: Sample, program: Program, found: Relations, remedy: str) -> 
             f"The design has {len(terms):,} columns and only {len(panel.y):,} complete rows. "
             'Penalize the slopes, as with L1(1, on="slopes").'
         )
-    collinear = found.of(rank.relations(panel, []).dependent)
+    collinear = found.of(collinearity.relations(panel, []).dependent)
     if len(collinear.dependent):
         raise DataError(
             f"{listing(terms[collinear.dependent])}: constant, or collinear with other columns "
@@ -126,7 +127,7 @@ def _cause(sample: Sample, program: Program, found: Relations) -> str:
     terms, panel = np.array(program.panel.terms), program.panel
     culprits = program.free
     for block in program.free:
-        if np.isin(found.dependent, rank.relations(panel, [block]).dependent).all():
+        if np.isin(found.dependent, collinearity.relations(panel, [block]).dependent).all():
             culprits = [block]
             break
     names = [b.title for b in culprits]

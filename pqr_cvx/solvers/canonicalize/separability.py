@@ -15,7 +15,8 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from pqr_cvx.arrays import Array, Indicators
-from pqr_cvx.solvers import algebra, cones
+from pqr_cvx.solvers import cones
+from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.problem import Terms
 
 NARROW = 8  # the most levels in one piece for which the links are listed

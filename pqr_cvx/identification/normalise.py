@@ -18,11 +18,11 @@ import numpy as np
 from scipy import linalg
 
 from pqr_cvx.arrays import Array, dense, median, rows_of, weighted_median
-from pqr_cvx.model import rank
-from pqr_cvx.model.absorbing import Absorber
+from pqr_cvx.least_squares import collinearity
+from pqr_cvx.least_squares.absorb import Absorber
+from pqr_cvx.least_squares.collinearity import Relations
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
 from pqr_cvx.model.program import Program
-from pqr_cvx.model.rank import Relations
 
 BlockValues = dict[str, Array]  # by block, in the user's units
 MANY_TERMS = 200  # past which a penalty on the slopes is trusted to hold each that it weighs
@@ -45,13 +45,13 @@ def flat(program: Program) -> Flat:
     panel, among = program.panel, None
     if PARAMS in program.penalized and len(panel.terms) > MANY_TERMS:
         among = _unweighted(program)
-    whole = _unopposed(program, rank.relations(panel, program.free, among))
+    whole = _unopposed(program, collinearity.relations(panel, program.free, among))
     if not len(whole.dependent):
         return Flat(whole, whole)
     own = by_quantile(program)
     if len(own) == len(program.free):
         return Flat(whole, whole.of([]))
-    each = _unopposed(program, rank.relations(panel, own, among))
+    each = _unopposed(program, collinearity.relations(panel, own, among))
     return Flat(each, whole.besides(each.dependent))
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from pqr_cvx.least_squares.regression import SweptRegression
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.losses import Squared
 from pqr_cvx.model.program import Program
-from pqr_cvx.model.regression import SweptRegression
 from pqr_cvx.solvers.problem import Answer, Problem
 from pqr_cvx.solvers.scaling import Scaled
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.model import rank
-from pqr_cvx.model.absorbing import Absorber
+from pqr_cvx.identification.normalise import MANY_TERMS
+from pqr_cvx.least_squares import collinearity
+from pqr_cvx.least_squares.absorb import Absorber
 from pqr_cvx.model.blocks import PARAMS, Block
-from pqr_cvx.model.identification import MANY_TERMS
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import costless
 
@@ -20,7 +20,9 @@ def unheld_terms(program: Program) -> Array:
     held = [block for block in blocks if block.name in program.penalized]
     if _holds_every_level(program) or (program.on_slopes and len(panel.terms) > MANY_TERMS):
         return none
-    resting = rank.relations(panel, blocks).besides(rank.relations(panel, program.free).dependent)
+    resting = collinearity.relations(panel, blocks).besides(
+        collinearity.relations(panel, program.free).dependent
+    )
     if not 0 < len(resting.dependent) <= MANY_TERMS:
         return none
     if program.on_slopes or program.constraints:

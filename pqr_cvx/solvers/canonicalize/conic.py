@@ -17,11 +17,11 @@ from scipy import sparse
 from pqr_cvx.arrays import Array, typical_size
 from pqr_cvx.errors import PenaltyError
 from pqr_cvx.model import atoms
-from pqr_cvx.solvers import affine, algebra, units
-from pqr_cvx.solvers.affine import Map
+from pqr_cvx.solvers.canonicalize import affine, algebra, units
+from pqr_cvx.solvers.canonicalize.affine import Map
+from pqr_cvx.solvers.canonicalize.cache import fingerprint, kept
+from pqr_cvx.solvers.canonicalize.presolve import folded
 from pqr_cvx.solvers.cones import Family
-from pqr_cvx.solvers.folding import folded
-from pqr_cvx.solvers.keeping import fingerprint, kept
 from pqr_cvx.solvers.problem import Cones, Rows, Terms
 
 

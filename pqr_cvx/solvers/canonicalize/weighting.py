@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.solvers import algebra, cones
+from pqr_cvx.solvers import cones
+from pqr_cvx.solvers.canonicalize import algebra
+from pqr_cvx.solvers.canonicalize.separability import Shares, Summands
 from pqr_cvx.solvers.problem import Rows, Terms
-from pqr_cvx.solvers.shares import Shares, Summands
 
 
 class Lines(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.solvers import algebra
+from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.problem import Rows, Terms
 
 MAX_EDGES = 200_000  # a quadratic form with more pairs than this stays in P

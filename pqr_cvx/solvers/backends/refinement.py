@@ -11,8 +11,9 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.solvers import algebra, design
-from pqr_cvx.solvers.general import Point
+from pqr_cvx.solvers import design
+from pqr_cvx.solvers.backends.general import Point
+from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms
 
 REACH = 1e3  # the largest residual, and at first the steepest slope, that a solver is shown

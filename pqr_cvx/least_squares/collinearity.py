@@ -13,7 +13,7 @@ from pqr_cvx.arrays import Array, columns_of, median, triangular_factor, typical
 from pqr_cvx.data import scaling
 from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.model.absorbing import Absorber, SweptDesign
+from pqr_cvx.least_squares.absorb import Absorber, SweptDesign
 from pqr_cvx.model.blocks import Block
 
 FAR_ROW = 100  # typical deviations, past which a row is weighted down

@@ -11,7 +11,7 @@ from scipy import sparse
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import PenaltyError, SolverError
 from pqr_cvx.solvers import cones
-from pqr_cvx.solvers.affine import Map
+from pqr_cvx.solvers.canonicalize.affine import Map
 from pqr_cvx.solvers.problem import Cones, Rows, Terms
 
 ROUNDS = 8  # the depth of nested atoms to which ``natural_sizes`` follows a size

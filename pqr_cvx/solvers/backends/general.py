@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.solvers import forms
+from pqr_cvx.solvers.backends import forms
 from pqr_cvx.solvers.problem import Cones, Terms
 
 

@@ -1,0 +1,1 @@
+"""Weighted least squares with blocks of effects: partialling out, and collinearity."""

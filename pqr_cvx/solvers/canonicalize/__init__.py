@@ -1,0 +1,1 @@
+"""From the declared cvxpy problem to the standard form that the solvers take."""
