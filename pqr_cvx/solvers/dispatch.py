@@ -1,5 +1,6 @@
 """From a program to a solution: prepare it, try the solvers that suit, and certify the answer."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -16,19 +17,20 @@ from pqr_cvx.solvers.canonicalize.separability import Reach, Shares
 from pqr_cvx.solvers.canonicalize.terms import compiled
 from pqr_cvx.solvers.problem import Problem
 from pqr_cvx.solvers.scaling import Scaled, typical_weight
-from pqr_cvx.solvers.solution import Prepared, Solution
+from pqr_cvx.solvers.solution import Prepared, Solution, SolverStats
 
 SOLVERS = ("auto", "structured", "clarabel", "highs")
 
 
 def solve(program: Program, solver: str = "auto", start: Solution | None = None) -> Solution:
     """A certified optimum, or a ``SolverError``. A similar program's ``start`` only saves time."""
-    validation.choice("solver", solver, SOLVERS)
+    began, solver = time.perf_counter(), solver_name(solver)
     prepared = _prepared(program, start)
     problem, unit = _problem(program, prepared)
     guess = start.guess(program, prepared) if start else None
     failures = []
-    for name in attempts.suitable(program, problem, prepared.scaled, solver):
+    route = attempts.suitable(program, problem, prepared.scaled, solver)
+    for name in route:
         try:
             answer, certificate = attempts.certified(program, problem, prepared.scaled, name, guess)
         except SolverError as failure:
@@ -43,8 +45,15 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
             values=scaled.values(program, answer.z),
             variables=_variables(prepared, answer.z),
             objective=objective * unit,
-            solver=name,
-            gap=certificate.gap,
+            stats=SolverStats(
+                solver=name,
+                route=tuple(route[: len(failures) + 1]),
+                iterations=answer.iterations,
+                gap=certificate.gap,
+                seconds=time.perf_counter() - began,
+                certified=True,
+                accuracy=1e-7,
+            ),
             scale=scaled.scale,
             tolerance=scaled.scale * min(max(1e-4 * left, 1e-10), 1e-6),
             level_free=level_free,
@@ -54,6 +63,12 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
             answer=answer,
         )
     raise failures[-1]
+
+
+def solver_name(solver: str) -> str:
+    """The solver's name in lower case, or an error that lists those that can be used."""
+    validation.choice("solver", str(solver).lower(), SOLVERS)
+    return solver.lower()
 
 
 def reach(program: Program, block: str) -> Reach:

@@ -77,11 +77,15 @@ class Answer(NamedTuple):
     loss_dual: Array  # d by quantile, piece and row, between c lo and c hi
     row_dual: Array  # d by row of A
     cone_dual: Array  # by row of G, in the dual cones
+    iterations: int = 0  # interior-point steps and simplex pivots, over every subproblem
 
 
-class Guess(NamedTuple):
+class WarmStart(NamedTuple):
     """What a similar problem's optimum suggests. It may steer the work, and never the answer."""
 
     z: Array | None  # where the two problems have the same unknowns
     loss_dual: Array | None = None  # where they have the same rows and weights too
     residuals: Callable[[], Array] | None = None  # or else these, by quantile and row
+
+
+Guess = WarmStart  # SHIM

@@ -22,6 +22,43 @@ class Prepared(NamedTuple):
     names: list[str | None]  # of the penalty's own variables
 
 
+@dataclass(frozen=True)
+class SolverStats:
+    """How a fit was solved, and how accurate the answer is known to be.
+
+    Attributes
+    ----------
+    solver : str
+        The solver that gave the answer.
+    route : tuple of str
+        Every solver that was tried, in order. The last is ``solver``.
+    iterations : int
+        The iterations of that solver. Zero for a closed form.
+    gap : float
+        The duality gap, relative to the objective.
+    seconds : float
+        The wall-clock time of the solve, including canonicalization and checks.
+    certified : bool
+        Whether the answer passed the certificate, at a tolerance of 1e-7.
+    accuracy : float
+        The relative tolerance to which the answer was checked: 1e-7 if it is certified.
+
+    Examples
+    --------
+    >>> stats = pq.QuantReg("foodexp ~ income", engel).fit().estimate.solution.stats
+    >>> stats.route, stats.certified
+    (('structured',), True)
+    """
+
+    solver: str
+    route: tuple[str, ...]
+    iterations: int
+    gap: float
+    seconds: float
+    certified: bool
+    accuracy: float
+
+
 @dataclass(frozen=True, eq=False)
 class Solution:
     """A certified optimum, in the user's units.
@@ -36,8 +73,7 @@ class Solution:
     values: dict[str, Array]  # by block
     variables: dict[str, Array]  # the named variables of the penalty and the constraints
     objective: float
-    solver: str
-    gap: float  # the certified duality gap, relative to the objective
+    stats: SolverStats
     scale: float  # the typical deviation of y from its median
     tolerance: float  # the one rule for zero: effects, residuals and differences below this
     level_free: dict[str, dict[str, Array]]
@@ -45,6 +81,10 @@ class Solution:
     prepared: Prepared = field(repr=False)
     problem: Problem = field(repr=False)
     answer: Answer = field(repr=False)
+
+    @property
+    def solver(self) -> str:
+        return self.stats.solver
 
     @cached_property
     def not_unique(self) -> Array:

@@ -28,7 +28,7 @@ def test_an_error_in_any_one_unknown_is_seen(panel, penalty):
     solution = solve(program)
     problem, answer = solution.problem, solution.answer
     assert solution.objective == pytest.approx(program.problem().solve("CLARABEL"), rel=1e-7)
-    assert 0 <= solution.gap <= 1e-7
+    assert 0 <= solution.stats.gap <= 1e-7
     for step in 0.02 * np.eye(len(answer.z))[: program.layout.size]:
         assert not certify(problem, answer._replace(z=answer.z + step))
     assert not certify(problem, answer._replace(z=answer.z * np.nan))
