@@ -5,15 +5,19 @@ from its own file alone. Kernels allocate nothing and return only numbers. They 
 call back into Python, where a pending Ctrl-C would turn into a ``SystemError``.
 """
 
+import hashlib
 import sqlite3
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numba
+import platformdirs
 from numba import njit
 from numba.core import event
 
@@ -34,8 +38,12 @@ strict_helper: Any = njit(**INLINED, **STRICT)
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that Python calls. It runs without the interpreter's lock."""
+    if numba.config.DISABLE_JIT:
+        return function
     dispatcher = njit(nogil=True, **OPTIONS | options)(function)
-    with suppress(RuntimeError):  # no folder is writable, so the code stays in memory
+    with suppress(OSError, RuntimeError):  # no folder is writable, so the code stays in memory
+        copy = _cached_source(Path(function.__code__.co_filename))
+        function.__code__ = function.__code__.replace(co_filename=str(copy))
         dispatcher.enable_caching()
         # Loading would first import the whole compiler, which these kernels do not need to run.
         dispatcher._cache.load_overload = dispatcher._cache._load_overload
@@ -44,6 +52,19 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
 
 
 strict_kernel = partial(kernel, fastmath=False)
+
+
+@cache
+def _cached_source(source: Path) -> Path:
+    """A copy of a source file in the user's cache folder, beside which numba saves its code."""
+    text = source.read_bytes()
+    digest = hashlib.sha256(text + Path(__file__).read_bytes() + numba.__version__.encode())
+    root = numba.config.CACHE_DIR or platformdirs.user_cache_dir("pqr_cvx")
+    copy = Path(root, f"pqr_cvx-{version('pqr_cvx')}", digest.hexdigest()[:16], source.name)
+    if not copy.exists():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(text)
+    return copy
 
 
 def _compile_aside(dispatcher: Any, signature: Any) -> Any:
