@@ -17,9 +17,10 @@ from pqr_cvx.estimators.base import Estimator
 from pqr_cvx.estimators.canay import Canay
 from pqr_cvx.estimators.grouped import GroupedQR
 from pqr_cvx.estimators.instrumental import InstrumentalQR
+from pqr_cvx.estimators.koenker import PanelQR
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.location_scale import LocationScale
-from pqr_cvx.estimators.quantile import PanelQR, QuantReg
+from pqr_cvx.estimators.pooled import QuantReg
 from pqr_cvx.estimators.unconditional import UnconditionalQR
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference.wald import TestResult

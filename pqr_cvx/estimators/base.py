@@ -1,15 +1,21 @@
-"""What every estimator shares, a user's own included: the data entrance and the way to a result."""
+"""What all estimators share: their arguments, the convex fit as a step, and the way to a result.
 
+A model is a dataclass. Each annotated field of a subclass is a keyword of its constructor.
+"""
+
+import dataclasses
+import inspect
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import KW_ONLY, InitVar, dataclass
+from typing import Any, ClassVar, Self, dataclass_transform
 
 from pqr_cvx import validation
+from pqr_cvx.data.formula import parse
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.data.sample import Sample, build
+from pqr_cvx.data.sample import build
 from pqr_cvx.errors import DataError, PenaltyError
 from pqr_cvx.fitting.estimate import Estimate, origins
-from pqr_cvx.fitting.method import Method
+from pqr_cvx.fitting.method import Method, Specification
 from pqr_cvx.fitting.reweighting import minimise_in_steps
 from pqr_cvx.fitting.scales import with_default_bandwidth
 from pqr_cvx.identification import terms
@@ -19,13 +25,165 @@ from pqr_cvx.model.losses import Check, Loss
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.model.program import Program
 from pqr_cvx.results.result import Result
-from pqr_cvx.solvers import SOLVERS
+from pqr_cvx.solvers import solver_name
 
 Effects = str | Mapping[str, str]
 
 
-class Estimator(Method):
-    """The base of every estimator. Subclass it and write ``estimate(panel)``.
+@dataclass_transform(kw_only_default=True, eq_default=False)
+@dataclass(eq=False, repr=False)
+class Model(Method):
+    """A formula on a frame. ``PanelQR`` describes the arguments."""
+
+    formula: str
+    data: InitVar[Any]
+    entity: Hashable | None = None
+    time: Hashable | None = None
+    _: KW_ONLY
+    weights: Hashable | None = None
+    drop_absorbed: bool = False
+    context: Mapping[str, Any] | None = None
+
+    # These hold in a model that does not declare them as keywords.
+    quantiles = 0.5  # type: Any
+    quantile_weights = None  # type: Any
+    loss = None  # type: Any
+    effects = "shared"  # type: Any
+    correlated = False  # type: Any
+    constraints = None  # type: Any
+
+    name: ClassVar[str] = ""  # the title of a summary, which defaults to the class's name
+    result_type: ClassVar[type[Result]] = Result
+    takes_penalty: ClassVar[bool] = False
+    takes_instruments: ClassVar[bool] = False
+    takes_solver: ClassVar[bool] = True
+    absorbed_remedy: ClassVar[str] = ""  # ends the error for a term that the effects absorb
+
+    def __init_subclass__(cls) -> None:
+        """Make annotated fields keywords. A plain attribute sets an inherited one's default."""
+        new_defaults = {f.name: f.type for f in dataclasses.fields(cls) if f.name in vars(cls)}
+        cls.__annotations__ = new_defaults | inspect.get_annotations(cls)
+        if cls.__annotations__:
+            dataclass(cls, eq=False, repr=False, kw_only=True)  # type: ignore[call-overload]
+
+    def __post_init__(self, data: Any) -> None:
+        self.drop_absorbed = validation.switch("drop_absorbed", self.drop_absorbed)
+        sample = build(
+            self.formula,
+            data,
+            entity=self.entity,
+            time=self.time,
+            weights=self.weights,
+            context=self.context,
+            effects=self._individual_effects != "none",
+            correlated=self.correlated,
+        )
+        if sample.panel.source.endogenous and not self.takes_instruments:
+            raise DataError(f"{type(self).__name__} takes no instruments. Use InstrumentalQR.")
+        self.sample = terms.without_idle_terms(sample, self.drop_absorbed)
+        self.spec = self._specification(self.sample.panel)
+        self.loss = self.spec.loss
+        vars(self)["name"] = self.spec.name  # SHIM
+        if not self.takes_penalty:  # no penalty can identify a term later, so check them now
+            identified = self._identify()
+            self.sample, self.spec = identified.sample, identified.spec
+
+    @property
+    def _individual_effects(self) -> str:
+        """One of "shared", "by_quantile" and "none". A dict by block starts from the default."""
+        return self.effects if isinstance(self.effects, str) else type(self).effects
+
+    def _specification(self, panel: Panel) -> Specification:
+        """The arguments, validated."""
+        if self.constraints is not None and not callable(self.constraints):
+            raise PenaltyError('constraints is a function, such as lambda v: [v.coef("x") >= 0].')
+        after_the_bar = {factor.name: False for factor in panel.factors}  # they vary, as dummies do
+        sharing = _with_effects(after_the_bar, self._individual_effects, panel)
+        sharing = _with_effects(sharing, self.effects or {}, panel)
+        loss = _loss_at(self.loss or Check(), self.quantiles, self.quantile_weights)
+        return Specification(
+            name=self.name or type(self).__name__,
+            loss=with_default_bandwidth(loss, blocks.declared(panel, sharing)),
+            sharing=sharing,
+            constraints=self.constraints,
+            location_shift=sharing.get(EFFECTS, False) and len(loss.weights) > 1,
+        )
+
+    def _identify(self, penalty: Penalty | None = None, solver: str = "auto") -> Self:
+        """A copy with this penalty and solver. Unidentified terms are refused, or dropped."""
+        if not isinstance(penalty, Penalty | None):
+            raise PenaltyError(
+                f"Expected a penalty such as pq.L1(0.5) or pq.Custom(function), not {penalty!r}."
+            )
+        # λ = 0 is one end of a path. A term that only the penalty identifies is NaN there.
+        program = self.replace(penalty=penalty and penalty.at_one()).program(self.sample.panel)
+        sample, centred = terms.identified(
+            self.sample, program, self.drop_absorbed, self.absorbed_remedy
+        )
+        if program.penalized:
+            terms.refuse_unheld(program.on(sample.panel), centred)
+        model = self.replace(penalty=penalty, solver=solver_name(solver), centred=centred)
+        model.sample = sample
+        return model
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields of the specification changed."""
+        other = super().replace(**changes)
+        other.loss = other.spec.loss
+        return other
+
+    @property
+    def panel(self) -> Panel:
+        """The cleaned data, as ``estimate`` and penalties see them."""
+        return self.sample.panel
+
+    def fit(self, penalty: None = None, *, solver: str = "auto") -> Result:
+        """Run ``estimate`` on the data. ``solver`` serves the convex fits inside it."""
+        if penalty is not None:
+            raise PenaltyError(
+                f"{type(self).__name__} takes no penalty. PanelQR, QuantReg and least squares do, "
+                "and so does self.solve inside an estimator of your own."
+            )
+        if solver != "auto" and not self.takes_solver:
+            raise DataError(f"{type(self).__name__} has a closed form, so it takes no solver.")
+        model = self.replace(solver=solver_name(solver))
+        return self.result_type(model, self.sample, model(self.panel))
+
+    def solve(
+        self,
+        panel: Panel,
+        penalty: Penalty | None = None,
+        *,
+        loss: Loss | None = None,
+        effects: Effects | None = None,
+        start: Estimate | None = None,
+    ) -> Estimate:
+        """A certified convex fit on any panel, as a step of ``estimate``.
+
+        It has this model's loss, quantiles and effects unless others are given.
+        ``effects="none"`` leaves out the individuals' effects, and keeps the blocks after the bar.
+        ``start``, an estimate on the same rows, is a warm start.
+        """
+        spec = self.spec
+        if loss is None:
+            loss = spec.loss
+        elif not loss.has_quantiles:
+            loss = loss.like(spec.loss)
+        sharing = _with_effects(spec.sharing, effects or {}, panel)
+        declared = blocks.declared(panel, sharing)
+        program = Program(with_default_bandwidth(loss, declared), declared, penalty)
+        same_model = sharing == spec.sharing and panel.terms == self.sample.panel.terms
+        centred = spec.centred if same_model and len(loss.weights) > 1 else ()
+        estimate = minimise_in_steps(program, spec.solver, start, centred)
+        return dataclasses.replace(estimate, origins=origins(panel))
+
+    def __repr__(self) -> str:
+        size = f"{len(self.sample.panel.y):,} rows, {len(self.sample.panel.terms)} terms"
+        return f"<{type(self).__name__} of {self.sample.outcome}: {size}>"
+
+
+class Estimator(Model):
+    """The base of an estimator of your own. Subclass it and write ``estimate(panel)``.
 
     The formula, blocks, lags, bootstrap, jackknife, tests and tables then come with it. The
     arguments are as in ``PanelQR``. The class attribute ``effects`` says which individual effects
@@ -39,128 +197,34 @@ class Estimator(Method):
     (2, 1)
     """
 
-    effects: str = "shared"
-    result: type[Result] = Result
-    instrumented = False  # whether the formula may hold [d ~ z]
-    closed_form = False  # whether it calls no solver
-    _remedy = ""  # a further way out for a term that the effects absorb
+    quantiles: Any = 0.5
+    quantile_weights: Any = None
+    loss: Any = None
+    effects: Effects = "shared"
+    correlated: bool | Sequence[str] = False
 
-    def __init__(
-        self,
-        formula: str,
-        data: Any,
-        entity: Hashable | None = None,
-        time: Hashable | None = None,
-        *,
-        quantiles: Any = 0.5,
-        quantile_weights: Any = None,
-        loss: Loss | None = None,
-        weights: Hashable | None = None,
-        effects: Effects | None = None,
-        correlated: bool | Sequence[str] = False,
-        drop_absorbed: bool = False,
-        context: Mapping[str, Any] | None = None,
-    ) -> None:
-        drop_absorbed = validation.switch("drop_absorbed", drop_absorbed)
-        self.name = getattr(self, "name", type(self).__name__)
-        self.loss = _bound(Check() if loss is None else loss, quantiles, quantile_weights)
-        pooled = (effects if isinstance(effects, str) else self.effects) == "none"
-        sample = build(
-            formula,
-            data,
-            entity=entity,
-            time=time,
-            weights=weights,
-            context=context,
-            effects=not pooled,
-            correlated=correlated,
-        )
-        if sample.panel.source.endogenous and not self.instrumented:
-            raise DataError(f"{type(self).__name__} takes no instruments. Use InstrumentalQR.")
-        self.sample = terms.without_idle_terms(sample, drop_absorbed)
-        self.sharing = _sharing(sample.panel, self.effects, effects or {})
-        self.loss = with_default_bandwidth(self.loss, self.program(self.sample.panel).blocks)
-        self._drop = drop_absorbed
-        self._checked: dict[frozenset[str], tuple[Sample, tuple[int, ...]]] = {}
-        if not self.one_step:  # no penalty can come to rescue a term, so refuse it now
-            self._ready()
+
+class SeparateQuantiles(Model):
+    """A model with effects at each quantile, or a pooled one if no column is named for them."""
+
+    quantiles: Any = 0.5
+    effects: str | None = None
+
+    def __post_init__(self, data: Any) -> None:
+        if self.effects is None:
+            has_bar = isinstance(self.formula, str) and parse(self.formula).bars
+            self.effects = "by_quantile" if self.entity is not None or has_bar else "none"
+        validation.choice("effects", self.effects, ["by_quantile", "none"])
+        super().__post_init__(data)
 
     @property
-    def panel(self) -> Panel:
-        """The cleaned data, as ``estimate`` and penalties see it."""
-        return (self._ready().sample if self._drop else self.sample).panel
-
-    def __repr__(self) -> str:
-        size = f"{len(self.sample.panel.y):,} rows, {len(self.sample.panel.terms)} terms"
-        return f"<{type(self).__name__} of {self.sample.outcome}: {size}>"
-
-    def solve(
-        self,
-        panel: Panel,
-        penalty: Penalty | None = None,
-        *,
-        loss: Loss | None = None,
-        effects: Effects | None = None,
-        start: Estimate | None = None,
-    ) -> Estimate:
-        """One of the library's convex fits on any panel, as a step of ``estimate``.
-
-        It has this model's loss, quantiles and effects unless others are given.
-        ``effects="none"`` leaves out the individuals' effects, and keeps the blocks after the bar.
-        ``start``, an estimate on the same rows, can only make it quicker.
-        """
-        if loss is None:
-            loss = self.loss
-        elif not loss.has_quantiles:
-            loss = loss.like(self.loss)
-        sharing = self.sharing if effects is None else _changed(panel, self.sharing, effects)
-        declared = blocks.declared(panel, sharing)
-        program = Program(with_default_bandwidth(loss, declared), declared, penalty)
-        as_stated = sharing == self.sharing and len(loss.weights) > 1
-        same_terms = panel.terms == self.sample.panel.terms
-        centred = self.centred if as_stated and same_terms else ()
-        estimate = minimise_in_steps(program, self.solver, start, centred)
-        return replace(estimate, origins=origins(panel))
-
-    def fit(self, penalty: None = None, *, solver: str = "auto") -> Result:
-        """Run ``estimate`` on the data. ``solver`` serves the convex fits inside it."""
-        if penalty is not None:
-            raise PenaltyError(
-                f"{type(self).__name__} takes no penalty. PanelQR, QuantReg and least squares do, "
-                "and so does self.solve inside an estimator of your own."
-            )
-        if self.closed_form and solver != "auto":
-            raise DataError(f"{type(self).__name__} has a closed form, so it takes no solver.")
-        return self._ready(solver=solver)._fitted()
-
-    def _fitted(self) -> Result:
-        return self.result(self, self.sample, self(self.sample.panel))
-
-    def _ready(self, penalty: Penalty | None = None, solver: str = "auto") -> Self:
-        """A copy with these settings, whose sample has only the terms that they identify."""
-        validation.choice("solver", solver, SOLVERS)
-        program = self.program(self.sample.panel)
-        if penalty is not None:
-            if not isinstance(penalty, Penalty):
-                raise PenaltyError(
-                    "Expected a penalty such as pq.L1(0.5) or pq.Custom(function), "
-                    f"not {penalty!r}."
-                )
-            # A λ of zero is one end of a path. What only the penalty identifies is NaN there.
-            program = replace(program, penalty=penalty.at_one())
-        held = frozenset(program.penalized)
-        if held not in self._checked or blocks.PARAMS in held:
-            self._checked[held] = terms.identified(self.sample, program, self._drop, self._remedy)
-        sample, centred = self._checked[held]
-        if held:
-            kept = program if sample is self.sample else program.on(sample.panel)
-            terms.refuse_unheld(kept, centred)
-        return self.replace(
-            sample=sample, centred=centred, penalty=penalty, solver=solver, _checked={}
-        )
+    def has_effects(self) -> bool:
+        """Whether each individual has an effect."""
+        return EFFECTS in self.spec.sharing
 
 
-def _bound(loss: Loss, quantiles: Any, weights: Any) -> Loss:
+def _loss_at(loss: Loss, quantiles: Any, weights: Any) -> Loss:
+    """The user's loss at the model's quantiles. It must be coercive."""
     if not isinstance(loss, Loss):
         raise DataError(
             f"loss must be one such as pq.Expectile() or pq.CustomLoss(function), not {loss!r}."
@@ -174,27 +238,20 @@ def _bound(loss: Loss, quantiles: Any, weights: Any) -> Loss:
     return bound
 
 
-def _sharing(panel: Panel, default: str, stated: Effects) -> dict[str, bool]:
-    """Whether the quantiles share each block. Those after the bar vary, as dummies would."""
-    further = dict.fromkeys((factor.name for factor in panel.factors), False)
-    if default == "none" and not isinstance(stated, str):
-        return _changed(panel, further, stated)
-    return _changed(panel, _changed(panel, further, default), stated)
-
-
-def _changed(panel: Panel, sharing: Mapping[str, bool], stated: Effects) -> dict[str, bool]:
-    if isinstance(stated, str):
-        validation.choice("effects", stated, ["shared", "by_quantile", "none"])
-        further = {name: shared for name, shared in sharing.items() if name != EFFECTS}
-        return further if stated == "none" else {EFFECTS: stated == "shared"} | further
-    if not isinstance(stated, Mapping):
-        raise DataError(f'effects is "shared", "by_quantile" or a dict by block, not {stated!r}.')
+def _with_effects(sharing: Mapping[str, bool], effects: Effects, panel: Panel) -> dict[str, bool]:
+    """Whether the quantiles share each block, once an ``effects=`` argument is applied."""
+    if isinstance(effects, str):
+        validation.choice("effects", effects, ["shared", "by_quantile", "none"])
+        others = {name: shared for name, shared in sharing.items() if name != EFFECTS}
+        return others if effects == "none" else {EFFECTS: effects == "shared"} | others
+    if not isinstance(effects, Mapping):
+        raise DataError(f'effects is "shared", "by_quantile" or a dict by block, not {effects!r}.')
     changed = dict(sharing)
-    for name, how in stated.items():
+    for name, how in effects.items():
         validation.choice(f"effects[{name!r}]", how, ["shared", "by_quantile"])
-        known = blocks.named(name, list(sharing), panel)
-        if known is None:
+        block = blocks.named(name, list(sharing), panel)
+        if block is None:
             choices = validation.listing(map(repr, sharing)) if sharing else "none"
             raise DataError(f"effects= names {name!r}, and the model's blocks are {choices}.")
-        changed[known] = how == "shared"
+        changed[block] = how == "shared"
     return changed

@@ -1,18 +1,18 @@
 """Canay's (2011) two-step estimator."""
 
-from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.estimators.base import Estimator
+from pqr_cvx.estimators.base import Model
 from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.method import Specification
 from pqr_cvx.fitting.within import within_regression
 from pqr_cvx.identification import normalise
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 
 
-class Canay(Estimator):
+class Canay(Model):
     """Remove the within regression's effects, then fit pooled quantiles::
 
         α_i = mean over t of ( y_it - x_it'b_within ),  centred on zero
@@ -25,35 +25,13 @@ class Canay(Estimator):
     """
 
     name = "Canay's two-step quantile regression"
-    _remedy = ", or use PanelQR with a penalty, which can estimate it"
+    absorbed_remedy = ", or use PanelQR with a penalty, which can estimate it"
 
-    def __init__(
-        self,
-        formula: str,
-        data: Any,
-        entity: Hashable | None = None,
-        time: Hashable | None = None,
-        *,
-        quantiles: Any = 0.5,
-        weights: Hashable | None = None,
-        drop_absorbed: bool = False,
-        context: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(
-            formula,
-            data,
-            entity,
-            time,
-            quantiles=quantiles,
-            weights=weights,
-            drop_absorbed=drop_absorbed,
-            context=context,
-        )
+    quantiles: Any = 0.5
 
-    @property
-    def shares_effects(self) -> bool:
-        """Even a single quantile is given the mean's effects."""
-        return True
+    def _specification(self, panel: Panel) -> Specification:
+        # Even a single quantile is given the effects of the mean.
+        return replace(super()._specification(panel), location_shift=True)
 
     def estimate(self, panel: Panel) -> Estimate:
         """Both steps."""
@@ -63,7 +41,7 @@ class Canay(Estimator):
             repeated = replace(panel, weights=panel.weights * (panel.sizes > 1)[panel.entity])
         effects = within_regression(repeated).blocks[EFFECTS]
         purged = repeated.with_outcome(panel.y - effects[panel.entity])
-        pooled = self.solve(purged, effects="none", start=self.start)
+        pooled = self.solve(purged, effects="none", start=self.spec.start)
 
         values = {PARAMS: pooled.params, EFFECTS: effects, **pooled.blocks}
         program = self.program(repeated)

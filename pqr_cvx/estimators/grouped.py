@@ -1,6 +1,5 @@
 """Quantile regression with grouped effects, or grouped slopes."""
 
-from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
@@ -9,19 +8,21 @@ import numpy as np
 from pqr_cvx import validation
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
-from pqr_cvx.estimators.base import Estimator
+from pqr_cvx.estimators.base import Model
 from pqr_cvx.estimators.group_searches import alternate, fusion_path
 from pqr_cvx.estimators.grouping import Grouping
 from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.method import Specification
 from pqr_cvx.model import blocks
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.results.grouped import GroupedResult, Groups
 from pqr_cvx.tuning.grid import checked_lams
 
-ALL_PAIRS_UP_TO = 100
+ALL_PAIRS_UP_TO = 100  # levels, past which each is fused with five neighbours
+STARTS = 20
 
 
-class GroupedQR(Estimator):
+class GroupedQR(Model):
     """Individuals fall into a few unknown groups g(i), each with one effect::
 
         minimise over g, α, β    Σ_k w_k Σ_it ρ_τk( y_it - α_g(i) - x_it'β_k )
@@ -43,64 +44,46 @@ class GroupedQR(Estimator):
     """
 
     name = "Grouped-effects quantile regression"
-    result = GroupedResult
-    workers = "processes"  # the search spends much of its time in Python
-    _remedy = ": the search starts from free effects"
+    result_type = GroupedResult
+    absorbed_remedy = ": the search starts from free effects"
 
-    def __init__(
-        self,
-        formula: str,
-        data: Any,
-        entity: Hashable | None = None,
-        time: Hashable | None = None,
-        *,
-        on: str = EFFECTS,
-        quantiles: Any = 0.5,
-        quantile_weights: Any = None,
-        n_groups: int | None = None,
-        starts: int | None = None,
-        seed: int = 0,
-        neighbours: int | str | None = None,
-        lams: Any = None,
-        weights: Hashable | None = None,
-        drop_absorbed: bool = False,
-        context: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(
-            formula,
-            data,
-            entity,
-            time,
-            quantiles=quantiles,
-            quantile_weights=quantile_weights,
-            weights=weights,
-            drop_absorbed=drop_absorbed,
-            context=context,
-        )
-        found = blocks.named(on, list(self.sharing), self.sample.panel)
-        if found is None:
-            known = validation.listing(map(repr, self.sharing))
+    on: str = EFFECTS
+    quantiles: Any = 0.5
+    quantile_weights: Any = None
+    n_groups: int | None = None
+    starts: int | None = None
+    seed: int = 0
+    neighbours: int | str | None = None
+    lams: Any = None
+
+    def _specification(self, panel: Panel) -> Specification:
+        spec = super()._specification(panel)
+        on = blocks.named(self.on, list(spec.sharing), panel)
+        if on is None:
+            known = validation.listing(map(repr, spec.sharing))
             raise DataError(
-                f"on= names {on!r}, and the model's blocks are {known}. To group the slopes of x, "
-                f"put {self.sample.entity}[x] after the formula's bar."
+                f"on= names {self.on!r}, and the model's blocks are {known}. To group the slopes "
+                f"of x, put {self.sample.entity}[x] after the formula's bar."
             )
-        self.on, self.sharing = found, {**self.sharing, found: True}
-        self.grouped = found
-        self._ready()  # a term that the effects absorb is refused now
-        path_options = neighbours is not None or lams is not None
-        alternating = n_groups is not None
-        if (alternating and path_options) or (starts is not None and not alternating):
+        self.on = on
+        return replace(spec, sharing={**spec.sharing, on: True}, grouped=on, prefer="processes")
+
+    def __post_init__(self, data: Any) -> None:
+        super().__post_init__(data)
+        other_search = [self.neighbours, self.lams] if self.n_groups is not None else [self.starts]
+        if any(setting is not None for setting in other_search):
             raise DataError("starts= goes with n_groups=, and neighbours= and lams= go without it.")
-        if neighbours is None:
-            size = self.program(self.sample.panel).block(found).size
-            neighbours = "all" if size <= ALL_PAIRS_UP_TO else 5
-        self._neighbours = (
-            None if neighbours == "all" else validation.count("neighbours", neighbours)
-        )
-        self._lams = None if lams is None else checked_lams(lams)
-        self._count = None if n_groups is None else validation.count("n_groups", n_groups)
-        self._starts = validation.count("starts", 20 if starts is None else starts)
-        self._seed = validation.count("seed", seed, 0)
+        if self.neighbours is None:
+            levels = self.program(self.panel).block(self.on).size
+            self.neighbours = "all" if levels <= ALL_PAIRS_UP_TO else 5
+        elif self.neighbours != "all":
+            validation.count("neighbours", self.neighbours)
+        if self.lams is not None:
+            self.lams = checked_lams(self.lams)
+        if self.n_groups is not None:
+            validation.count("n_groups", self.n_groups)
+        self.starts = validation.count("starts", STARTS if self.starts is None else self.starts)
+        validation.count("seed", self.seed, 0)
 
     def fit(self, penalty: None = None, *, solver: str = "auto") -> GroupedResult:
         """Search for the groups, and refit on them."""
@@ -108,16 +91,19 @@ class GroupedQR(Estimator):
 
     def estimate(self, panel: Panel) -> Estimate:
         """The whole search, and the refit on the best grouping."""
-        model = Grouping(self.program(panel), self.on, self.solver, self.centred, self.start)
+        model = Grouping(
+            self.program(panel), self.on, self.spec.solver, self.spec.centred, self.spec.start
+        )
         if not model.copies.any():
             raise DataError(
                 f"The individual effects absorb {self.on}, so it has no groups to find."
             )
         steps = []
-        if self._count:
-            best = alternate(model, self._count, self._starts, self._seed)
+        if self.n_groups:
+            best = alternate(model, self.n_groups, self.starts or STARTS, self.seed)
         else:
-            steps = fusion_path(model, self._neighbours, self._lams)
+            neighbours = None if self.neighbours == "all" else self.neighbours
+            steps = fusion_path(model, neighbours, self.lams)
             best = min(steps, key=lambda step: step.criterion)
         best = model.with_those_seen_once(best)
         details = Groups(

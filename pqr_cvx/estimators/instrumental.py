@@ -1,6 +1,9 @@
 """Chernozhukov and Hansen's inverse quantile regression, with Galvao's (2011) effects."""
 
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +12,7 @@ from pqr_cvx import validation
 from pqr_cvx.arrays import Array, dense, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError, SolverError
-from pqr_cvx.estimators.separate import SeparateQuantiles
+from pqr_cvx.estimators.base import SeparateQuantiles
 from pqr_cvx.fitting import roots
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference import clusters as clustering
@@ -40,11 +43,12 @@ class InstrumentalQR(SeparateQuantiles):
     """
 
     name = "Instrumental quantile regression"
-    result = InstrumentalResult
-    instrumented = True
-    workers = "processes"
+    result_type = InstrumentalResult
+    takes_instruments = True
 
-    def _check_sample(self) -> None:
+    def __post_init__(self, data: Any) -> None:
+        super().__post_init__(data)
+        self.spec = replace(self.spec, prefer="processes")  # the search runs in Python
         source = self.sample.panel.source
         if not source.endogenous and self.sample.dropped_terms:
             raise DataError("The effects and the other terms absorb every endogenous term.")
@@ -61,18 +65,18 @@ class InstrumentalQR(SeparateQuantiles):
         stage = FirstStage(panel, self.has_effects)
         params, fits = np.zeros((len(panel.terms), len(self.loss.quantiles))), []
         for k, tau in enumerate(self.loss.quantiles):
-            search = _Search(self.replace(loss=self.loss.at(tau)), stage)
+            search = _Search(self, tau, stage)
             a, fit = search.solution()
             params[stage.at, k], params[stage.others, k] = a, fit.params[:, 0]
             fits.append(fit)
         blocks = {
-            name: np.column_stack([fit.blocks[name] for fit in fits]) for name in self.sharing
+            name: np.column_stack([fit.blocks[name] for fit in fits]) for name in self.spec.sharing
         }
         return Estimate(params, blocks, tolerance=max(fit.tolerance for fit in fits))
 
     def influence(self, panel: Panel, estimate: Estimate) -> Array:
         """J⁻¹ Ψ (τ - 1{u < 0}) for each row, with Ψ = (P, x) and J = Σ K_h(u) Ψ (d, x)'."""
-        if self.sharing:
+        if self.spec.sharing:
             raise InferenceError(
                 "With effects, the errors' density cannot be estimated well enough for a formula. "
                 "Use fit.bootstrap(), or fit.robust_set() for the endogenous term."
@@ -103,8 +107,7 @@ class InstrumentalQR(SeparateQuantiles):
         individual or by ``cluster``. A row is an interval: a quantile may have several, an end
         may be infinite, and an empty set has NaN. It needs no fit, and so no solution.
         """
-        ready, size = self._ready(solver=self.solver), 1 - validation.level(level)
-        panel = ready.sample.panel
+        panel, size = self.panel, 1 - validation.level(level)
         if len(panel.source.endogenous) > 1:
             raise InferenceError("A robust set is found for one endogenous term, not for two.")
         clusters, *further = clustering.stated(panel, cluster)
@@ -112,7 +115,7 @@ class InstrumentalQR(SeparateQuantiles):
             raise InferenceError("A robust set takes one column of clusters.")
         stage, rows = FirstStage(panel, self.has_effects), []
         for tau in self.loss.quantiles:
-            search = _Search(ready.replace(loss=self.loss.at(tau)), stage)
+            search = _Search(self, tau, stage)
             intervals = search.accepted(size, clusters) or [(np.nan, np.nan)]
             rows += [(stage.names[0], tau, *interval) for interval in intervals]
         frame = pd.DataFrame(rows, columns=["term", "quantile", "lower", "upper"])
@@ -148,9 +151,10 @@ class InstrumentalQR(SeparateQuantiles):
 class _Search:
     """The regressions of y - d a at one quantile, as a is varied."""
 
-    def __init__(self, model: InstrumentalQR, stage: FirstStage) -> None:
-        self.model, self.stage, self.projected = model, stage, stage.projected()
-        ordinary = model.solve(stage.panel)
+    def __init__(self, model: InstrumentalQR, tau: float, stage: FirstStage) -> None:
+        self.tau, self.stage, self.projected = tau, stage, stage.projected()
+        self.solve = partial(model.solve, loss=model.loss.at(tau))
+        ordinary = self.solve(stage.panel)
         residuals = ordinary.residuals(stage.panel)
         self.scale = typical_size(residuals[np.abs(residuals) > ordinary.tolerance])
         self.start = ordinary.params[stage.at, 0]
@@ -161,7 +165,7 @@ class _Search:
         return panel.with_outcome(panel.y - self.stage.d @ a)
 
     def gamma(self, a: Array) -> Array:
-        return self.model.solve(self.purged(self.projected, a)).params[self.stage.at, 0]
+        return self.solve(self.purged(self.projected, a)).params[self.stage.at, 0]
 
     def root(self) -> Array:
         return roots.root(self.gamma, self.start, self.reach, 1e-6 * self.unit)
@@ -170,16 +174,15 @@ class _Search:
         """The a at which γ is zero, and the fit of y - d a on x alone."""
         with suppress(roots.NoRoot):
             a = self.root()
-            without = self.model.solve(self.purged(self.stage.exogenous, a))
-            with_p = self.model.solve(self.purged(self.projected, a))
+            without = self.solve(self.purged(self.stage.exogenous, a))
+            with_p = self.solve(self.purged(self.projected, a))
             # γ can jump across zero. At a true zero, P lowers the loss by next to nothing.
             allowed = 0.01 * self.scale * self.projected.weights.mean() + 1e-6 * without.objective
             if without.objective - with_p.objective <= allowed:
                 return a, without
         remedy = " and model.robust_set()" if len(self.start) == 1 else ""
-        (tau,) = self.model.loss.quantiles
         raise SolverError(
-            f"At τ = {tau:g}, no coefficient of {listing(self.stage.names)} "
+            f"At τ = {self.tau:g}, no coefficient of {listing(self.stage.names)} "
             "was found that leaves the instruments without effect. They are too weak at that "
             f"quantile, or not valid. See model.first_stage{remedy}."
         )
@@ -189,7 +192,7 @@ class _Search:
 
         def accepts(a: float) -> bool:
             purged = self.purged(self.stage.exogenous, np.array([a]))
-            return self.stage.pvalue(purged, self.model.solve(purged), clusters) > size
+            return self.stage.pvalue(purged, self.solve(purged), clusters) > size
 
         centre = self.start
         with suppress(roots.NoRoot):

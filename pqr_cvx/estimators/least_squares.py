@@ -1,37 +1,10 @@
 """Least squares, as the same program with another loss."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any
-
-from pqr_cvx.estimators.penalized import PenalizedModel
+from pqr_cvx.estimators.koenker import PenalizedModel
 from pqr_cvx.model.losses import Squared
 
 
-class _LeastSquares(PenalizedModel):
-    def __init__(
-        self,
-        formula: str,
-        data: Any,
-        entity: Hashable | None = None,
-        time: Hashable | None = None,
-        *,
-        weights: Hashable | None = None,
-        drop_absorbed: bool = False,
-        context: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(
-            formula,
-            data,
-            entity,
-            time,
-            loss=Squared(),
-            weights=weights,
-            drop_absorbed=drop_absorbed,
-            context=context,
-        )
-
-
-class PanelLS(_LeastSquares):
+class PanelLS(PenalizedModel):
     """Least squares with individual effects::
 
         minimise over α, β    Σ_it ( y_it - α_i - x_it'β )²  +  λ P(α)
@@ -45,9 +18,10 @@ class PanelLS(_LeastSquares):
     """
 
     name = "Panel least squares"
+    loss = Squared()
 
 
-class PooledLS(_LeastSquares):
+class PooledLS(PenalizedModel):
     """Ordinary least squares, ``minimise Σ_j (y_j - x_j'β)²``, with the arguments of ``PanelQR``.
 
     >>> pq.PooledLS("foodexp ~ income", engel).fit().params.round(4)["mean"].tolist()
@@ -55,4 +29,5 @@ class PooledLS(_LeastSquares):
     """
 
     name = "Pooled least squares"
+    loss = Squared()
     effects = "none"

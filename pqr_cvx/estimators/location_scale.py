@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from pqr_cvx import arrays
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
-from pqr_cvx.estimators.separate import SeparateQuantiles
+from pqr_cvx.estimators.base import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.within import Within
 from pqr_cvx.inference.sparsity import bandwidth
@@ -55,10 +55,11 @@ class LocationScale(SeparateQuantiles):
     """
 
     name = "Quantiles via moments"
-    closed_form = True
-    result = LocationScaleResult
+    takes_solver = False
+    result_type = LocationScaleResult
 
-    def _check_sample(self) -> None:
+    def __post_init__(self, data: Any) -> None:
+        super().__post_init__(data)
         if self.has_effects and self.sample.panel.sizes.max() == 2:
             raise DataError(
                 f"No {self.sample.entity} has over two rows. Their residuals are equal and "

@@ -1,8 +1,7 @@
 """Firpo, Fortin and Lemieux's (2009) regression of the recentred influence function."""
 
-from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +9,9 @@ from pqr_cvx import arrays, validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
-from pqr_cvx.estimators.separate import SeparateQuantiles
+from pqr_cvx.estimators.base import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.method import Specification
 from pqr_cvx.fitting.within import Within
 from pqr_cvx.inference import kernels
 from pqr_cvx.inference.sparsity import normal_density
@@ -44,39 +44,15 @@ class UnconditionalQR(SeparateQuantiles):
     """
 
     name = "Unconditional quantile regression"
-    conditional = False
-    closed_form = True
+    takes_solver = False
 
-    def __init__(
-        self,
-        formula: str,
-        data: Any,
-        entity: Hashable | None = None,
-        time: Hashable | None = None,
-        *,
-        quantiles: Any = 0.5,
-        bandwidth: float | None = None,
-        weights: Hashable | None = None,
-        effects: str | None = None,
-        drop_absorbed: bool = False,
-        context: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.bandwidth = validation.bandwidth(bandwidth)
-        super().__init__(
-            formula,
-            data,
-            entity,
-            time,
-            quantiles=quantiles,
-            weights=weights,
-            effects=effects,
-            drop_absorbed=drop_absorbed,
-            context=context,
-        )
+    bandwidth: float | None = None
 
-    def _check_sample(self) -> None:
-        if not np.ptp(self.sample.panel.y):
+    def _specification(self, panel: Panel) -> Specification:
+        validation.bandwidth(self.bandwidth)
+        if not np.ptp(panel.y):
             raise DataError(f"{self.sample.outcome} is constant, so it has no density.")
+        return replace(super()._specification(panel), conditional=False)
 
     def estimate(self, panel: Panel) -> Estimate:
         """The quantiles and their densities, then the regression."""

@@ -1,9 +1,10 @@
-"""An estimator as the rest of the library sees it: a rule from a panel to an estimate."""
+"""An estimator as inference and tuning see it: a specification, and a map from data to estimate."""
 
 import copy
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -13,29 +14,44 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.estimate import Estimate, origins
 from pqr_cvx.identification import normalise
-from pqr_cvx.model import blocks as kinds
+from pqr_cvx.model import blocks
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.model.program import Constraints, Program
 
 
-class Method(ABC):
-    """Every step from a panel to an estimate, so that a resample can repeat them all."""
+@dataclass(frozen=True, eq=False)
+class Specification:
+    """Everything that defines a fit, apart from the data."""
 
+    # The model.
     name: str
-    loss: Loss  # with the quantiles, which label the estimate's columns
+    loss: Loss  # with its quantiles, which label the estimate's columns
     sharing: Mapping[str, bool]  # each block of effects, and whether the quantiles share it
     penalty: Penalty | None = None
     constraints: Constraints | None = None
-    centred: tuple[int, ...] = ()  # terms whose weighted mean over the quantiles is held at zero
+    centred: tuple[int, ...] = ()  # the terms normalised to Σ_k w_k β_k = 0
+
+    # How it is computed.
     solver: str = "auto"
-    start: Estimate | None = None  # from a similar fit. It may save time, and changes no optimum
-    one_step = False  # whether solving ``program(panel)`` is all that it does
-    conditional = True  # whether x'β plus the effects is meant as a quantile of y given x
-    grouped: str | None = None  # the block whose levels it sorts into groups
-    in_draws = ""  # what a reader should know of its bootstrap draws
-    workers = "threads"  # what suits its repeats: "processes" if it spends its time in Python
-    weights_are_copies = False  # whether a weight of 2 on an individual is the same to it as two
+    start: Estimate | None = None  # a warm start, which never changes the optimal value
+    prefer: str = "threads"  # joblib's hint for repeated fits: "processes" if they run in Python
+
+    # How it is reported.
+    conditional: bool = True  # whether x'β plus the effects estimates a quantile of y given x
+    location_shift: bool = False  # whether an individual's effect is assumed not to vary with τ
+    grouped: str | None = None  # the block whose levels are sorted into groups
+    selection_note: str = ""  # how the penalty was chosen, if it was
+    draws_note: str = ""  # what the bootstrap's draws repeat or hold fixed
+
+
+class Method(ABC):
+    """All the steps from a panel to an estimate, so that a resample can repeat each of them.
+
+    The estimators are methods. So are the jackknife and the choice of λ, which wrap another.
+    """
+
+    spec: Specification
     small_sample = False  # whether errors from ``influence`` take G / (G - 1) × (N - 1) / (N - K)
 
     @abstractmethod
@@ -44,24 +60,31 @@ class Method(ABC):
 
     def program(self, panel: Panel) -> Program:
         """The model as a convex program, whether or not the estimate comes from solving it."""
-        blocks = kinds.declared(panel, self.sharing)
-        return Program(self.loss, blocks, self.penalty, self.constraints)
+        spec = self.spec
+        declared = blocks.declared(panel, spec.sharing)
+        return Program(spec.loss, declared, spec.penalty, spec.constraints)
 
     @property
-    def shares_effects(self) -> bool:
-        """Whether it takes an individual's effect to be the same at different quantiles."""
-        return self.sharing.get(kinds.EFFECTS, False) and len(self.loss.weights) > 1
+    def solves_one_program(self) -> bool:
+        """Whether the estimate is simply the optimum of ``program(panel)``."""
+        return False
+
+    @property
+    def weights_are_copies(self) -> bool:
+        """Whether its steps treat a weight of 2 on an individual as they would two copies."""
+        return False
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other settings, such as ``penalty`` or ``start``."""
+        """A copy with these fields of the specification changed."""
         other = copy.copy(self)
-        vars(other).update(changes)
+        other.spec = dataclasses.replace(self.spec, **changes)
         return other
 
     def influence(self, panel: Panel, estimate: Estimate) -> Array | None:
-        """Rows by terms by quantiles, whose sum over the rows is about the estimate's error.
+        """The influence function, by row, term and quantile, if the estimator has one.
 
-        If a method gives it, ``asymptotic()`` makes robust and clustered errors from it.
+        Its sum over the rows is about the estimate's error. ``asymptotic()`` makes robust and
+        clustered standard errors from it.
         """
         return None
 
@@ -69,36 +92,48 @@ class Method(ABC):
         self, whole: Estimate, halves: Sequence[Estimate], extrapolate: Callable[..., Array]
     ) -> Estimate:
         """The estimate less its bias, where ``extrapolate(b, b₁, b₂)`` corrects any array."""
-        return replace(whole, params=extrapolate(*(e.reported for e in (whole, *halves))))
+        params = extrapolate(*(estimate.reported for estimate in (whole, *halves)))
+        return dataclasses.replace(whole, params=params)
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
-        """Lines of its own for the head of a summary, by label."""
+        """Further lines for the head of a summary, by label."""
         return {}
 
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
-        """Sentences of its own for the foot of a summary."""
+        """Further sentences for the foot of a summary."""
         return []
 
     def __call__(self, panel: Panel) -> Estimate:
-        """``estimate``, checked, and with the terms marked that this panel cannot identify."""
-        estimate = self.estimate(panel)
+        """``estimate``, checked, and with the terms marked that this panel does not identify."""
+        estimate, name = self.estimate(panel), self.spec.name
         if not isinstance(estimate, Estimate):
             kind = type(estimate).__name__
-            raise DataError(
-                f"{self.name}'s estimate() must return pq.Estimate(params), not {kind}."
-            )
+            raise DataError(f"{name}'s estimate() must return pq.Estimate(params), not {kind}.")
         estimate = estimate.on(panel)
-        if self.one_step:
+        if self.solves_one_program:  # the solve has marked them
             return estimate
         program = self.program(panel)
-        _check(self.name, estimate, program)
-        arbitrary = normalise.unidentified(program, self.centred)
-        arbitrary |= estimate.unreported
-        return replace(estimate, unidentified=arbitrary)
+        _check_shapes(name, estimate, program)
+        unidentified = normalise.unidentified(program, self.spec.centred) | estimate.unreported
+        return dataclasses.replace(estimate, unidentified=unidentified)
+
+    def __getattr__(self, name: str) -> Any:  # SHIM
+        new = {"workers": "prefer", "in_draws": "draws_note", "shares_effects": "location_shift"}
+        if name == "spec":
+            stated = {new.get(key, key): v for key, v in (vars(type(self)) | vars(self)).items()}
+            stated["location_shift"] = "location_shift" in stated and self.shares_effects
+            known = Specification.__dataclass_fields__
+            self.spec = Specification(**{key: v for key, v in stated.items() if key in known})
+            return self.spec
+        if name == "one_step":
+            return self.solves_one_program
+        if new.get(name, name) in Specification.__dataclass_fields__:
+            return getattr(self.spec, new.get(name, name))
+        raise AttributeError(name)
 
 
-def _check(name: str, estimate: Estimate, program: Program) -> None:
-    terms, quantiles = program.layout.shapes[kinds.PARAMS]
+def _check_shapes(name: str, estimate: Estimate, program: Program) -> None:
+    terms, quantiles = program.layout.shapes[blocks.PARAMS]
     if estimate.params.shape != (terms, quantiles):
         raise DataError(
             f"{name} returned params of shape {estimate.params.shape}. They must be {terms} terms "
