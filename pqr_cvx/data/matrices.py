@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array, Indicators
+from pqr_cvx.data.scaling import sums_of_squares  # noqa: F401  # SHIM
 from pqr_cvx.errors import DataError
 
 DENSE_COLUMNS = 100  # columns up to which a design is dense,
@@ -183,12 +184,6 @@ def means(X: Any, groups: Array, weights: Array) -> Any:
     totals = np.bincount(groups, weights)
     shares = Indicators(groups, len(totals), weights / totals[groups])
     return shares.sums(X) if isinstance(X, np.ndarray) else shares.tocsr().T.tocsr() @ X
-
-
-def sums_of_squares(X: Any) -> Array:
-    if sparse.issparse(X):
-        return np.bincount(X.indices, X.data**2, X.shape[1])
-    return np.vecdot(X.T, X.T)
 
 
 def undefined(X: Any) -> Array:

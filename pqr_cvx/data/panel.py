@@ -1,4 +1,8 @@
-"""The panel: arrays in a canonical row order, as estimators, penalties and solvers see them."""
+"""The panel: arrays in a canonical row order, as estimators, penalties and solvers see them.
+
+A ``Source`` holds the whole estimation sample. A ``Panel`` selects rows from it and weights them,
+so that a bootstrap draw, a fold and a half panel all share one source.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,11 +13,77 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx.arrays import Array, Indicators, dense, ranges, rows_of
-from pqr_cvx.data import frame as columns
 from pqr_cvx.data import scaling
 from pqr_cvx.data.formula import INTERCEPT
-from pqr_cvx.data.source import Factor, Source
+from pqr_cvx.data.frame import Frame, column
 from pqr_cvx.errors import DataError
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A term after the formula's bar, which sorts the rows into levels: g, a:b or g[x]."""
+
+    name: str
+    labels: pd.Index  # the source's levels
+    codes: Array  # each row's level
+    origin: Array  # each level's position among the labels
+    nested: bool  # whether each level lies in one resampled unit, and so is copied with it
+    slope: str | None = None  # the x of g[x], spelt as among the terms
+    values: Array | None = None  # that x, by row
+
+    def at(self, rows: Array) -> "Factor":
+        """The same levels, on these rows."""
+        values = None if self.values is None else self.values[rows]
+        return replace(self, codes=self.codes[rows], values=values)
+
+    def copied(self, units: Array) -> "Factor":
+        """With a new level for each unit in which a level occurs. ``units`` is by row."""
+        size = len(self.origin)
+        pairs, codes = np.unique(units * size + self.codes, return_inverse=True)
+        return replace(self, codes=codes, origin=self.origin[pairs % size])
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The estimation sample: the used rows of the user's frame, sorted by individual."""
+
+    frame: Frame
+    positions: Array  # each row's position in the frame
+    X: Any  # the design in the user's units: an array, or CSR if it is wide and mostly dummies
+    basis: Any  # T: the scaled design is X T, and coefficients are T b. CSR if X is sparse or wide
+    terms: tuple[str, ...]  # the names of the columns of X
+    intercept: bool  # whether the first of them is the intercept
+    entity: Array  # each row's individual
+    entity_labels: pd.Index
+    chronological: bool  # whether each individual's rows are known to be in order of time
+    period: Array | None = None  # each row's position among ``period_labels``
+    period_labels: pd.Index | None = None  # sorted, and named after the time column
+    factors: tuple[Factor, ...] = ()  # the terms after the bar, without the individuals' own
+    endogenous: tuple[int, ...] = ()  # the columns of X that are instrumented
+    instruments: Array | None = None  # the excluded instruments, by row
+    reference_columns: tuple[int, ...] = ()  # reference levels' dummies: dropped first if collinear
+    rounding_error: Array | None = None  # in each column of X, as a root mean square
+    cache: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    spare = property(lambda self: self.reference_columns)  # SHIM
+    noise = property(lambda self: self.rounding_error)  # SHIM
+    timed = property(lambda self: self.chronological)  # SHIM
+    memo = property(lambda self: self.cache)  # SHIM
+
+    def column(self, name: str) -> Array:
+        """Any column of the user's data, in the source's row order."""
+        return column(self.frame, name).to_numpy()[self.positions]
+
+    def per_entity(self, name: str) -> Array:
+        """A column's one value for each individual."""
+        key = ("per entity", name)
+        if key not in self.cache:
+            grouped = pd.Series(self.column(name)).groupby(self.entity)
+            if (grouped.nunique() > 1).any():
+                within = self.entity_labels.name or "individuals"
+                raise DataError(f"{name} varies within {within}: it must be one value each.")
+            self.cache[key] = grouped.first().reindex(range(len(self.entity_labels))).to_numpy()
+        return self.cache[key]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,9 +107,17 @@ class Panel:
     rows: Array  # each row's position in the source
     origin: Array  # each individual's position in the source
     factors: tuple[Factor, ...] = ()
-    base: "Panel | None" = None  # the panel that ``reweighted`` made this one from
-    multiples: Array | None = None  # and what it multiplied each row's weight by
-    memo: dict[Any, Any] = field(default_factory=dict, init=False)  # facts worked out from it
+    base: "Panel | None" = None  # SHIM: becomes reweighted_from
+    multipliers: Array | None = None  # what ``reweighted`` multiplied each row's weight by
+    # By column name: labels by row that replace the frame's, so that each copy of a resampled
+    # individual can have an id of its own (Stata's idcluster).
+    relabelled: Mapping[str, Array] = field(default_factory=dict)
+    cache: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    multiples = property(lambda self: self.multipliers, doc="SHIM")  # SHIM
+    copies = property(lambda self: self.counts, doc="SHIM")  # SHIM
+    memo = property(lambda self: self.cache, doc="SHIM")  # SHIM
+    remembered = property(lambda self: self.cached, doc="SHIM")  # SHIM
 
     def __post_init__(self) -> None:
         for name in ("y", "weights"):  # a step that changed them in place would spoil every draw
@@ -50,6 +128,8 @@ class Panel:
 
     def __repr__(self) -> str:
         return f"<Panel of {self.n_entities:,} individuals and {len(self.y):,} rows>"
+
+    # What it holds
 
     @property
     def n_entities(self) -> int:
@@ -79,9 +159,14 @@ class Panel:
         return self.source.period[self.rows]
 
     @property
-    def copies(self) -> Array:
-        """How many times a resample counts each row: one, unless the panel was reweighted."""
-        return np.ones(len(self.y)) if self.multiples is None else self.multiples
+    def counts(self) -> Array:
+        """How many times a bootstrap draw counts each row: one, unless the panel was reweighted."""
+        return np.ones(len(self.y)) if self.multipliers is None else self.multipliers
+
+    @property
+    def original(self) -> "Panel":
+        """The same rows with the weights that they had before any reweighting."""
+        return self.base or self
 
     @cached_property
     def starts(self) -> Array:
@@ -100,6 +185,12 @@ class Panel:
         """Each row's position among its individual's rows, from 0."""
         return np.arange(len(self.y)) - self.starts[self.entity]
 
+    def column(self, name: str) -> Array:
+        """Any column of the user's data, in this panel's row order."""
+        if name in self.relabelled:
+            return self.relabelled[name]
+        return self.source.column(name)[self.rows]
+
     def per_entity(self, values: Hashable | pd.Series | Mapping[Any, Any]) -> Array:
         """One value per individual, from a column's name, or a Series or dict keyed by entity."""
         if isinstance(values, pd.Series | Mapping):
@@ -107,21 +198,28 @@ class Panel:
             if not series.index.is_unique:
                 raise DataError("Per-individual values must have one entry for each individual.")
             found = series.reindex(self.source.entity_labels).to_numpy()[self.origin]
-        elif isinstance(values, str):
-            found = _by_entity(self.source, values)[self.origin]
-        else:
+        elif not isinstance(values, str):
             raise DataError(
                 "Per-individual values need labels, so that they cannot be misaligned. Pass a "
                 "column's name, or a Series or dict keyed by the entity labels."
             )
+        elif values in self.relabelled:
+            found = self.relabelled[values][self.starts[:-1]]
+        else:
+            found = self.source.per_entity(values)[self.origin]
         if (missing := pd.isna(found)).any():
-            label, column = self.entities[missing].tolist()[0], self.entities.name or "individual"
-            raise DataError(f"No value for {column} = {label!r}. Give one for each.")
+            name, label = self.entities.name or "individual", self.entities[missing].tolist()[0]
+            raise DataError(f"No value for {name} = {label!r}. Give one for each.")
         return found
 
-    def column(self, name: str) -> Array:
-        """Any column of the user's data, in this panel's row order."""
-        return columns.column(self.source.frame, name).to_numpy()[self.source.positions[self.rows]]
+    def cached(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        """A quantity that depends on the design and the weights, computed once for all outcomes."""
+        known = self.cache.setdefault("design", {})
+        if key not in known:
+            known[key] = compute()
+        return known[key]
+
+    # Statistics by individual
 
     def sums(self, values: Array) -> Array:
         """Each individual's sum of the rows of ``values``."""
@@ -138,42 +236,64 @@ class Panel:
         """The rows of ``values``, less their individual's weighted mean."""
         return values - np.repeat(self.means(values), self.sizes, axis=0)
 
-    def individuals(self) -> Iterator["Panel"]:
-        """Each individual, as a panel of its own."""
-        return (self.take(np.array([i])) for i in range(self.n_entities))
+    # The same rows, with other values
 
     def with_outcome(self, y: Array) -> "Panel":
         """The same panel with another ``y``."""
         y = np.asarray(y, float)
         if y.shape != self.y.shape or not np.isfinite(y).all():
             raise DataError(f"An outcome must be {len(self.y):,} finite numbers, one for each row.")
-        other = replace(self, y=y, base=self.base and replace(self.base, y=y))
-        other.memo["design"] = self.memo.setdefault("design", {})  # the facts that ignore y
+        other = self._replace(y=y)
+        other.cache["design"] = self.cache.setdefault("design", {})
         return other
-
-    def remembered(self, key: Hashable, work: Callable[[], Any]) -> Any:
-        """A fact about the design and the weights, worked out once for all outcomes."""
-        known = self.memo.setdefault("design", {})
-        if key not in known:
-            known[key] = work()
-        return known[key]
 
     def with_design(self, X: Array, terms: Sequence[str]) -> "Panel":
         """The same panel with other regressors. Name a first column of ones "Intercept"."""
         if X.shape != (len(self.y), len(terms)):
             raise DataError(f"X must have {len(self.y):,} rows, and a column for each term.")
-        intercept = terms[0] == INTERCEPT
+        old, rows, intercept = self.source, self.rows, terms[0] == INTERCEPT
         design, basis = scaling.scaled(X, intercept)
-        described = {"terms": tuple(terms), "intercept": intercept, "endogenous": (), "spare": ()}
-        source = self.source.at(self.rows, X=X, basis=basis, noise=None, **described)
-        changes: dict[str, Any] = {"source": source, "design": design, "rows": np.arange(len(X))}
-        return replace(self, **changes, base=self.base and replace(self.base, **changes))
+        source = Source(  # of this panel's rows alone, since X has no others
+            frame=old.frame,
+            positions=old.positions[rows],
+            X=X,
+            basis=basis,
+            terms=tuple(terms),
+            intercept=intercept,
+            entity=old.entity[rows],
+            entity_labels=old.entity_labels,
+            chronological=old.chronological,
+            period=None if old.period is None else old.period[rows],
+            period_labels=old.period_labels,
+            factors=tuple(factor.at(rows) for factor in old.factors),
+            instruments=None if old.instruments is None else old.instruments[rows],
+        )
+        return self._replace(source=source, design=design, rows=np.arange(len(X)))
 
-    def reweighted(self, multiples: Array) -> "Panel":
+    def with_factors(self, factors: Sequence[Factor]) -> "Panel":
+        """The same panel with other terms after the bar."""
+        return self._replace(factors=tuple(factors))
+
+    def with_weights(self, weights: Array) -> "Panel":
+        """The same panel with other weights. Its ``counts`` and its ``original`` stay."""
+        return replace(self, weights=weights, base=self.original)
+
+    def reweighted(self, multipliers: Array) -> "Panel":
         """The same rows with their weights multiplied, as in a bootstrap draw."""
-        total = multiples if self.multiples is None else multiples * self.multiples
-        weights = self.weights * multiples
-        return replace(self, weights=weights, base=self.base or self, multiples=total)
+        counts = multipliers if self.multipliers is None else multipliers * self.multipliers
+        weights = self.weights * multipliers
+        return replace(self, weights=weights, base=self.original, multipliers=counts)
+
+    def _replace(self, **changes: Any) -> "Panel":
+        """``dataclasses.replace``, applied to the ``original`` too."""
+        original = self.base and replace(self.base, **changes)
+        return replace(self, **changes, base=original)
+
+    # Other rows, or other individuals
+
+    def individuals(self) -> Iterator["Panel"]:
+        """Each individual, as a panel of its own."""
+        return (self.take(np.array([i])) for i in range(self.n_entities))
 
     def take(self, individuals: Array, units: Array | None = None) -> "Panel":
         """The panel of these individuals, in this order. A repeat is a new individual.
@@ -181,14 +301,12 @@ class Panel:
         ``units`` numbers the drawn cluster that brought each one, if clusters were drawn.
         """
         sizes = self.sizes[individuals]
-        part = self._with(ranges(self.starts[individuals], sizes), sizes, self.origin[individuals])
+        rows = ranges(self.starts[individuals], sizes)
+        part = self._select(rows, sizes, self.origin[individuals])
         if not any(factor.nested for factor in self.factors):
             return part
         by_row = part.entity if units is None else units[part.entity]
-        factors = tuple(f.copied(by_row) if f.nested else f for f in part.factors)
-        return replace(
-            part, factors=factors, base=part.base and replace(part.base, factors=factors)
-        )
+        return part.with_factors([f.copied(by_row) if f.nested else f for f in part.factors])
 
     def keep(self, mask: Array) -> "Panel":
         """The panel of these rows, without any individual who has none left."""
@@ -196,46 +314,37 @@ class Panel:
         if mask.dtype != bool or mask.shape != self.y.shape:
             raise DataError(f"keep takes True or False for each of the {len(self.y):,} rows.")
         sizes = np.bincount(self.entity[mask], minlength=self.n_entities)
-        return self._with(np.flatnonzero(mask), sizes[sizes > 0], self.origin[sizes > 0])
+        return self._select(np.flatnonzero(mask), sizes[sizes > 0], self.origin[sizes > 0])
 
     def by(self, factor: Factor) -> "Panel":
         """The same rows, with each of a factor's levels as one individual."""
         (whole,) = (f for f in self.source.factors if f.name == factor.name)
-        source = replace(self.source, entity=whole.codes, entity_labels=factor.labels, timed=False)
+        source = replace(
+            self.source, entity=whole.codes, entity_labels=factor.labels, chronological=False
+        )
         sizes = np.bincount(factor.codes, minlength=len(factor.origin))
-        regrouped = self._with(np.argsort(factor.codes, kind="stable"), sizes, factor.origin)
+        regrouped = self._select(np.argsort(factor.codes, kind="stable"), sizes, factor.origin)
         return replace(regrouped, source=source)
 
     def merged(self, groups: Array) -> "Panel":
-        """The same rows, with each group of individuals as one. It goes by its first member."""
+        """The same rows, with each group of individuals as one, labelled as its first member."""
         order, members = groups.argsort(kind="stable"), np.bincount(groups)
         first, sizes = members.cumsum() - members, self.sizes[order]
-        at = ranges(self.starts[order], sizes)
-        return self._with(at, np.add.reduceat(sizes, first), self.origin[order[first]])
+        rows = ranges(self.starts[order], sizes)
+        return self._select(rows, np.add.reduceat(sizes, first), self.origin[order[first]])
 
-    def _with(self, at: Array, sizes: Array, origin: Array) -> "Panel":
+    def _select(self, rows: Array, sizes: Array, origin: Array) -> "Panel":
+        """These rows, as the individuals that ``sizes`` and ``origin`` describe."""
         return Panel(
             source=self.source,
-            y=self.y[at],
-            design=rows_of(self.design, at),
-            weights=self.weights[at],
+            y=self.y[rows],
+            design=rows_of(self.design, rows),
+            weights=self.weights[rows],
             sizes=sizes,
-            rows=self.rows[at],
+            rows=self.rows[rows],
             origin=origin,
-            factors=tuple(factor.at(at) for factor in self.factors),
-            base=self.base and self.base._with(at, sizes, origin),
-            multiples=None if self.multiples is None else self.multiples[at],
+            factors=tuple(factor.at(rows) for factor in self.factors),
+            base=self.base and self.base._select(rows, sizes, origin),
+            multipliers=None if self.multipliers is None else self.multipliers[rows],
+            relabelled={name: labels[rows] for name, labels in self.relabelled.items()},
         )
-
-
-def _by_entity(source: Source, name: str) -> Array:
-    """A column's one value for each of the source's individuals."""
-    if name not in source.by_entity:
-        values = columns.column(source.frame, name).to_numpy()[source.positions]
-        grouped = pd.Series(values).groupby(source.entity)
-        if (grouped.nunique() > 1).any():
-            within = source.entity_labels.name or "individuals"
-            raise DataError(f"{name} varies within {within}: it must be one value each.")
-        everyone = range(len(source.entity_labels))
-        source.by_entity[name] = grouped.first().reindex(everyone).to_numpy()
-    return source.by_entity[name]

@@ -45,6 +45,10 @@ class Sample:
     dropped_entities: int
     dropped_terms: tuple[str, ...] = ()
 
+    @property
+    def regressors(self) -> Encoder:
+        return self.recipe.regressors
+
     def to_rows(self, values: Array, labels: pd.Index) -> pd.DataFrame:
         """Values by panel row, laid on the user's rows. Dropped rows hold NaN."""
         source = self.panel.source
@@ -76,8 +80,8 @@ class Sample:
             terms=tuple(source.terms[j] for j in kept),
             intercept=intercept,
             endogenous=in_step(source.endogenous),
-            spare=in_step(source.spare),
-            noise=None if source.noise is None else source.noise[kept],
+            reference_columns=in_step(source.reference_columns),
+            rounding_error=None if source.noise is None else source.noise[kept],
         )
         return replace(
             self,
@@ -219,14 +223,14 @@ def _panel(
         intercept=right.intercept,
         entity=who.codes,
         entity_labels=who.labels,
-        timed=when is not None and chronological(when.labels),
+        chronological=when is not None and chronological(when.labels),
         period=when.codes if when else None,
         period_labels=when.labels if when else None,
         factors=factors,
         endogenous=tuple(range(p - instrumented, p)),
         instruments=dense(right.instruments.X) if right.instruments else None,
-        spare=right.spare,
-        noise=right.noise,
+        reference_columns=right.spare,
+        rounding_error=right.noise,
     )
     return Panel(
         source,

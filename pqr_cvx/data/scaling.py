@@ -1,21 +1,19 @@
-"""A design in the units that solvers need."""
+"""A design in the units that solvers need: Z = X T, with well-conditioned columns of unit size."""
 
 from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
 
-from pqr_cvx import arrays
-from pqr_cvx.arrays import Array
-from pqr_cvx.data.matrices import sums_of_squares
+from pqr_cvx.arrays import Array, dense
+from pqr_cvx.tolerances import ILL_CONDITIONED, MACHINE, SINGULAR
 
-ILL = 1e-7  # the smallest eigenvalue of a correlation matrix that is safe to work with
-SINGULAR = 1e-9  # what is left of a unit column after projection, below which it is dependent
+ILL = ILL_CONDITIONED  # SHIM
 SPARSE_BASIS = 1000  # columns beyond which T, being nearly diagonal, is held sparse
 
 
 def scaled(X: Any, intercept: bool) -> tuple[Any, Any]:
-    """Z = X T and T, with columns of unit size, made orthogonal if they are nearly collinear."""
+    """Z and T. The columns are standardised, and orthogonalised if they are nearly collinear."""
     if sparse.issparse(X):
         return _scaled_sparse(X, intercept)
     Z, T = standardise(X, intercept)
@@ -23,23 +21,23 @@ def scaled(X: Any, intercept: bool) -> tuple[Any, Any]:
         return Z, T
     Q, R = np.linalg.qr(Z)
     if np.abs(np.diag(R)).min() <= SINGULAR * np.sqrt(len(Z)):
-        return Z, T
+        return Z, T  # exactly collinear, which the fit will report
     size = np.sign(np.diag(R)) * np.sqrt(len(Z))  # the signs leave the first column as it is
     return np.asfortranarray(Q * size), T @ np.linalg.inv(R) * size
 
 
 def standardise(X: Array, intercept: bool) -> tuple[Array, Any]:
-    """Z = X T with columns of unit size, and T. Mostly-zero columns are not centred."""
+    """Z and T, for columns of unit mean square. Those that are mostly zero are not centred."""
     N, p = X.shape
     centre = np.zeros(p)
     if intercept:
-        full = (X != 0).sum(axis=0, dtype=np.int32) > N / 2
-        centre[1:] = (X.sum(axis=0) * full / N)[1:]
+        mostly_nonzero = (X != 0).sum(axis=0, dtype=np.int32) > N / 2
+        centre[1:] = (X.sum(axis=0) * mostly_nonzero / N)[1:]
     Z = np.subtract(X, centre, order="F")
     size = np.sqrt(sums_of_squares(Z) / N)
-    flat = size <= 1e-14 * np.abs(centre)  # a constant column leaves only rounding error
-    if flat.any():
-        Z[:, flat], size[flat] = 0.0, 1.0
+    constant = size <= MACHINE * np.abs(centre)  # centring has left only rounding error
+    if constant.any():
+        Z[:, constant], size[constant] = 0.0, 1.0
     Z /= size
     if p > SPARSE_BASIS:
         first_row = sparse.csr_array((centre / size, (np.zeros(p, int), np.arange(p))), (p, p))
@@ -49,12 +47,19 @@ def standardise(X: Array, intercept: bool) -> tuple[Array, Any]:
     return Z, T
 
 
+def sums_of_squares(X: Any) -> Array:
+    """By column of a dense or CSR matrix."""
+    if sparse.issparse(X):
+        return np.bincount(X.indices, X.data**2, X.shape[1])
+    return np.vecdot(X.T, X.T)
+
+
 def well_conditioned(Z: Array) -> bool:
-    return eigenvalues_exceed(Z.T @ Z, ILL * len(Z))
+    return eigenvalues_exceed(Z.T @ Z, ILL_CONDITIONED * len(Z))
 
 
 def eigenvalues_exceed(symmetric: Array, least: float) -> bool:
-    """Whether they all do, which is when the matrix less that much has a Cholesky factor."""
+    """Whether every eigenvalue exceeds ``least``: that is, A − least·I has a Cholesky factor."""
     shifted = symmetric.copy(order="F")
     shifted.flat[:: len(shifted) + 1] -= least
     _, failure = linalg.lapack.dpotrf(shifted, overwrite_a=True)
@@ -66,14 +71,14 @@ def _scaled_sparse(X: Any, intercept: bool) -> tuple[Any, Any]:
     N, p = X.shape
     full = np.bincount(X.indices[X.data != 0], minlength=p) > N / 2
     size = np.sqrt(sums_of_squares(X) / N)
-    rest = _diagonal(np.where(full, 0, 1 / np.where(size > 0, size, 1)))
-    pick = _diagonal(np.ones(p))[full]
-    Z_full, T_full = scaled(arrays.dense(X[:, full]), intercept)
-    Z = X @ rest + sparse.csr_array(Z_full) @ pick
-    T = rest + pick.T @ sparse.csr_array(T_full) @ pick
+    T_rest = _diagonal(np.where(full, 0, 1 / np.where(size > 0, size, 1)))
+    Z_full, T_full = scaled(dense(X[:, full]), intercept)
+    selection = _diagonal(np.ones(p))[full]
+    Z = X @ T_rest + sparse.csr_array(Z_full) @ selection
+    T = T_rest + selection.T @ sparse.csr_array(T_full) @ selection
     Z.sort_indices()
     return Z, sparse.csr_array(T)
 
 
 def _diagonal(values: Array) -> sparse.csr_array:
-    return sparse.csr_array(sparse.diags(values))
+    return sparse.diags_array(values, format="csr")
