@@ -16,7 +16,7 @@ from pqr_cvx.data.sample import build
 from pqr_cvx.errors import DataError, PenaltyError
 from pqr_cvx.fitting.estimate import Estimate, origins
 from pqr_cvx.fitting.method import Method, Specification
-from pqr_cvx.fitting.reweighting import minimise_in_steps
+from pqr_cvx.fitting.reweighted import minimise_in_steps
 from pqr_cvx.fitting.scales import with_default_bandwidth
 from pqr_cvx.identification import terms
 from pqr_cvx.model import blocks

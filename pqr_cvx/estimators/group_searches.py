@@ -21,7 +21,7 @@ class _Fusion:
         self.model, self.latest = model, model.free
         self.a = model.free.blocks[model.on]
         adaptive, levels = Fused(neighbours=neighbours, adaptive=2, on=model.on), model.block.levels
-        adaptive.require_room(levels, 1)
+        adaptive.check_size(levels, 1)
         self.graph = adaptive.graph(levels, self.a, model.copies)
         self.price = _price_of_a_group(model)
 

@@ -8,7 +8,7 @@ import numpy as np
 from pqr_cvx.arrays import Array, lies_within, renumbered, typical_size
 from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.fitting.midpoints import midpoints
+from pqr_cvx.fitting.tie_breaking import midpoints
 from pqr_cvx.identification import normalise
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
 from pqr_cvx.model.program import Program

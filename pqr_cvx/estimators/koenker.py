@@ -38,7 +38,7 @@ from pqr_cvx.errors import DataError, PenaltyError, PqrWarning
 from pqr_cvx.estimators.base import Effects, Model
 from pqr_cvx.fitting.convex import with_centring
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.fitting.reweighting import Steps, minimise_in_steps
+from pqr_cvx.fitting.reweighted import Steps, minimise_in_steps
 from pqr_cvx.identification import normalise
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Fused, Penalty
@@ -106,7 +106,7 @@ class PenalizedModel(Model):
         """How many steps the penalty took, if it has any."""
         if not isinstance(estimate.details, Steps):
             return {}
-        return {"Steps": f"a first fit, then {estimate.details.taken}"}
+        return {"Steps": f"a pilot fit, then {estimate.details.taken}"}
 
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
         """How the penalty was chosen, if it was."""

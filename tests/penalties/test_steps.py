@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize
 
 import pqr_cvx as pq
-from pqr_cvx.fitting.midpoints import midpoints
+from pqr_cvx.fitting.tie_breaking import midpoints
 
 CONCAVE = [
     pq.AdaptiveL1(0.31),
@@ -54,7 +54,7 @@ def test_orthogonal_least_squares_gives_the_thresholding_rule(kind, rule):
 def test_a_constant_weight_is_the_lasso(panel, lp):
     fit = model(panel).fit(pq.Reweighted(lambda size: 2, 0.3))
     assert fit.objective == pytest.approx(lp(panel, ["x", "v"], [0.3, 0.6], None, 0.6, "w")[0])
-    assert "a first fit, then 1" in str(fit.summary())
+    assert "a pilot fit, then 1" in str(fit.summary())
 
 
 def test_the_adaptive_lasso_weighs_by_the_free_fit():

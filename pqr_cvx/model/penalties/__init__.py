@@ -1,7 +1,7 @@
 """Penalties: one small class each, with one method that states it."""
 
+from pqr_cvx.model.penalties.adaptive import MCP, SCAD, AdaptiveL1, Reweighted
 from pqr_cvx.model.penalties.base import Custom, Penalty, Sum
-from pqr_cvx.model.penalties.concave import MCP, SCAD, AdaptiveL1, Reweighted
 from pqr_cvx.model.penalties.fused import Fused
 from pqr_cvx.model.penalties.norms import L1, L2, GroupLasso
 

@@ -1,4 +1,4 @@
-"""What a penalty is, how penalties add, and a user's function as a penalty."""
+"""The ``Penalty`` base class, sums of penalties, and a user's function as a penalty."""
 
 import copy
 import math
@@ -9,6 +9,8 @@ from numbers import Real
 from typing import Any, Self, TypeVar
 
 import cvxpy as cp
+import numpy as np
+import pandas as pd
 
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array
@@ -47,16 +49,16 @@ class Penalty(ABC):
         """P(effects) before λ, as a convex scalar. The effects are in the units of y."""
 
     def factored(self, panel: Panel) -> tuple["Penalty", Array | None]:
-        """A penalty that holds no data, and the weights by level (or entry) that make it this.
+        """This penalty without its weights, and those weights, by level or by entry.
 
-        The solver compiles the first once, and applies the second at no cost.
+        The unweighted penalty is canonicalized once, and then serves any weights.
         """
         return self, None
 
     def bound(self, pull: Array, panel: Panel) -> float | None:
-        """A multiple of this penalty past which the fit stops changing, if one is known.
+        """λ_max, the multiple of this penalty past which the fit stops changing, if it is known.
 
-        ``pull`` is the steepest slope that the loss can have in each individual's effect.
+        ``pull`` bounds the absolute subgradient of the loss in each individual's effect.
         """
         return None
 
@@ -67,7 +69,7 @@ class Penalty(ABC):
 
     @property
     def has_steps(self) -> bool:
-        """Whether it learns from a first fit, so that one convex program does not state it."""
+        """Whether it depends on a pilot estimate, so that no one convex program states it."""
         return False
 
     @property
@@ -171,7 +173,29 @@ class Custom(Penalty):
 
 
 def alike(one: Penalty, other: Penalty) -> bool:
-    """Whether two penalties are made of the very same objects, apart from λ."""
+    """Whether two penalties have the same type and identical fields, apart from λ."""
     if type(one) is not type(other) or vars(one).keys() != vars(other).keys():
         return False
     return all(value is vars(other)[name] for name, value in vars(one).items() if name != "lam")
+
+
+def aligned(values: Any, on: str, panel: Panel) -> Array:
+    """One value per individual or, for a penalty on the slopes, per slope."""
+    if on != "slopes":
+        return panel.per_entity(values)
+    slopes = panel.terms[panel.source.intercept :]
+    if not isinstance(values, dict | pd.Series):
+        raise PenaltyError("For a penalty on the slopes, give a dict or Series keyed by term.")
+    stated = [(validation.positions(str(term), slopes), value) for term, value in values.items()]
+    stated.sort(key=lambda pair: -len(pair[0]))  # one dummy's own value overrides its term's
+    found = {j: value for at, value in stated for j in at}
+    if missing := [term for j, term in enumerate(slopes) if j not in found]:
+        raise PenaltyError(f"The penalty has no value for {validation.listing(missing)}.")
+    return np.array([found[j] for j in range(len(slopes))])
+
+
+def level_positions(on: str, panel: Panel) -> Array:
+    """The position in the whole sample of each of a block's levels, or of each slope."""
+    if on == "slopes":
+        return np.arange(len(panel.terms) - panel.source.intercept)
+    return panel.origin

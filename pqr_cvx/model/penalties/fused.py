@@ -1,4 +1,4 @@
-"""The fusion penalty, which pulls effects towards one another."""
+"""The fused lasso on a graph (Tibshirani et al. 2005), which shrinks effects towards each other."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ from pqr_cvx import validation
 from pqr_cvx.arrays import Array, typical_size, weighted_median
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
-from pqr_cvx.model.penalties.base import Penalty
-from pqr_cvx.model.penalties.norms import aligned
-from pqr_cvx.model.penalties.stepped import Earlier, Stepped, positions
+from pqr_cvx.model.penalties.adaptive import Adaptive, Pilot
+from pqr_cvx.model.penalties.base import Penalty, aligned, level_positions
 
 MAX_DIFFERENCES = 2_000_000  # edges times quantiles. All pairs of 2,000 levels are just under it
+LEAST_GAP = 1e-5  # between initial values, relative to their scale: it caps the adaptive weights
 
 
 class Graph(NamedTuple):
@@ -49,7 +49,7 @@ class OnGraph(Penalty):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fused(Stepped):
+class Fused(Adaptive):
     """``lam / n * Σ_{i<j} v_ij |α_i - α_j|``: the convex relaxation of grouped effects.
 
     The sum runs over all pairs, for up to 2,000 individuals, unless a graph is given:
@@ -59,8 +59,8 @@ class Fused(Stepped):
       from pairs to v_ij.
 
     ``adaptive=γ`` divides v_ij by ``|a_i - a_j|**γ``, where a is ``initial``: a column's name, or a
-    Series or dict keyed by entity. By default a is a first fit with next to no penalty, which every
-    draw and fold repeats. With ``on=``, read a block's levels, or the slopes, for individuals.
+    Series or dict keyed by entity. By default a is an almost unpenalized pilot estimate, which
+    every draw and fold repeats. With ``on=``, a block's levels or the slopes replace individuals.
 
     >>> pq.Fused(5.0, neighbours=5)
     Fused(5, neighbours=5)
@@ -86,45 +86,46 @@ class Fused(Stepped):
 
     @property
     def has_steps(self) -> bool:
-        """Whether a first fit must order the neighbours or set the weights."""
+        """Whether a pilot estimate must order the neighbours or set the weights."""
         return self.initial is None and bool(self.neighbours or self.adaptive)
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
-        """The sum over the graph. If a first fit is to make the graph, the lasso stands in."""
-        self.require_room(panel, effects.size // effects.shape[0])
+        """The sum over the graph. If that needs a pilot estimate, only the pilot fit's lasso."""
+        self.check_size(panel, effects.size // effects.shape[0])
         if self.has_steps and self.edges is None:
             return cp.norm1(effects)
-        a = positions(self.on, panel).astype(float)  # any distinct values, if none are given
+        a = level_positions(self.on, panel).astype(float)  # any distinct values, if none are given
         if self.initial is not None:
             a = aligned(self.initial, self.on, panel).astype(float)
         return self.graph(panel, a, np.ones(len(a))).expression(effects)
 
-    def after(self, fit: Earlier) -> Penalty:
-        """Fusion along the graph that the first fit gives, averaged over its quantiles."""
-        graph = self.graph(fit.levels, fit.values @ fit.weights, fit.copies)
+    def given(self, pilot: Pilot) -> Penalty:
+        """Fusion along the graph of the pilot estimate, averaged over the quantiles."""
+        graph = self.graph(pilot.levels, pilot.values @ pilot.quantile_weights, pilot.counts)
         return OnGraph(self.lam, on=self.on, graph=graph)
 
-    def graph(self, panel: Panel, a: Array, copies: Array) -> Graph:
-        """The pairs and their weights, from the initial values a of the levels that have copies."""
-        present, v = np.flatnonzero(copies), np.ones(1)
-        size = typical_size(a - weighted_median(a, copies), copies)
+    def graph(self, panel: Panel, a: Array, counts: Array) -> Graph:
+        """The pairs and their weights, from initial values a. A count of zero omits a level."""
+        present, v = np.flatnonzero(counts), np.ones(1)
+        size = typical_size(a - weighted_median(a, counts), counts)
         if self.edges is not None:
-            i, j, v = self._listed(panel)
+            i, j, v = self._listed_edges(panel)
         elif self.neighbours:
-            keys = np.array([positions(self.on, panel), np.round(a / size, 6)])
+            # Rounding lets the sample's order, and not the solver's error, break ties in a.
+            keys = np.array([level_positions(self.on, panel), np.round(a / size, 6)])
             order = present[np.lexsort(keys[:, present])]
             gaps = range(1, min(self.neighbours, len(a)) + 1)
             i = np.concatenate([order[:-k] for k in gaps])
             j = np.concatenate([order[k:] for k in gaps])
         else:
             i, j = (present[ends] for ends in np.triu_indices(len(present), 1))
-        if self.adaptive:  # the floor gives tied individuals a huge weight, not an infinite one
-            v = v / np.maximum(np.abs(a[i] - a[j]), 1e-5 * size) ** self.adaptive
+        if self.adaptive:
+            v = v / np.maximum(np.abs(a[i] - a[j]), LEAST_GAP * size) ** self.adaptive
         return Graph(i, j, np.broadcast_to(v, i.shape))
 
-    def require_room(self, panel: Panel, columns: int) -> None:
+    def check_size(self, panel: Panel, columns: int) -> None:
         """Refuse more differences than memory can hold."""
-        n = len(positions(self.on, panel))
+        n = len(level_positions(self.on, panel))
         k = min(self.neighbours or n, n - 1)
         edges = k * n - k * (k + 1) // 2 if self.edges is None else len(self.edges)
         if edges * columns > MAX_DIFFERENCES:
@@ -135,14 +136,15 @@ class Fused(Stepped):
                 "Fused(lam, neighbours=5)."
             )
 
-    def _listed(self, panel: Panel) -> tuple[Array, Array, Array]:
+    def _listed_edges(self, panel: Panel) -> tuple[Array, Array, Array]:
+        """The user's edges and their weights, by position in this panel."""
         table, labels = self.edges, panel.source.entity_labels
         unknown = "an individual" if self.on == "effects" else f"a level of {self.on}"
         if self.on == "slopes":
             labels, unknown = pd.Index(panel.terms[panel.source.intercept :]), "a slope"
         i, j = (labels.get_indexer(pd.Index(table.iloc[:, k].tolist())) for k in (0, 1))
-        if len(strays := np.flatnonzero((i < 0) | (j < 0))):
-            edge = tuple(table.iloc[strays[0], :2].tolist())
+        if len(missing := np.flatnonzero((i < 0) | (j < 0))):
+            edge = tuple(table.iloc[missing[0], :2].tolist())
             raise PenaltyError(f"The edge {edge} names {unknown} that is not in the sample.")
         v = table.iloc[:, 2].to_numpy(float) if table.shape[1] == 3 else np.ones(len(i))
         if not (np.isfinite(v) & (v >= 0)).all():
@@ -153,7 +155,7 @@ class Fused(Stepped):
             raise PenaltyError("edges lists the same pair with two different weights.")
         upper = sparse.csr_array((pairs.v, (pairs.i, pairs.j)), shape=(len(labels),) * 2)
         # In a bootstrap draw, every copy of i is linked to every copy of j.
-        origin = positions(self.on, panel)
+        origin = level_positions(self.on, panel)
         drawn = sparse.triu((upper + upper.T)[origin][:, origin], 1).tocoo()
         return drawn.row, drawn.col, drawn.data
 

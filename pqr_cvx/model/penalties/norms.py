@@ -1,4 +1,4 @@
-"""Penalties that shrink towards zero."""
+"""Norms, which shrink towards zero: the lasso, ridge and the group lasso."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,26 +7,10 @@ import cvxpy as cp
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
-from pqr_cvx.model.penalties.base import Penalty
-
-
-def aligned(values: Any, on: str, panel: Panel) -> Array:
-    """One value per individual or, for a penalty on the slopes, per slope."""
-    if on != "slopes":
-        return panel.per_entity(values)
-    slopes = panel.terms[panel.source.intercept :]
-    if not isinstance(values, dict | pd.Series):
-        raise PenaltyError("For a penalty on the slopes, give a dict or Series keyed by term.")
-    stated = [(validation.positions(str(term), slopes), value) for term, value in values.items()]
-    stated.sort(key=lambda pair: -len(pair[0]))  # one dummy's own value overrides its term's
-    found = {j: value for at, value in stated for j in at}
-    if missing := [term for j, term in enumerate(slopes) if j not in found]:
-        raise PenaltyError(f"The penalty has no value for {validation.listing(missing)}.")
-    return np.array([found[j] for j in range(len(slopes))])
+from pqr_cvx.model.penalties.base import Penalty, aligned
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,7 +75,7 @@ class L2(Weighted):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GroupLasso(Penalty):
-    """``lam * Σ_g √(size of g) ‖α_g‖₂``, which sets whole groups of effects to zero.
+    """Yuan and Lin's (2006) ``lam * Σ_g √(size of g) ‖α_g‖₂``, which zeroes whole groups.
 
     ``groups`` is a column's name, or a Series or dict keyed by entity. Without it, each row of a
     matrix is a group: an individual's effects by quantile, or one slope across the quantiles.
@@ -112,7 +96,7 @@ class GroupLasso(Penalty):
         group = np.repeat(group, effects.size // len(group))
         members, sizes = np.argsort(group, kind="stable"), np.bincount(group)
         flat, total = cp.vec(effects, order="C"), 0
-        for size in np.unique(sizes):  # groups of one size make one cone block
+        for size in np.unique(sizes):  # the groups of one size are the rows of one matrix
             block = flat[members[sizes[group[members]] == size]]
             norms = cp.norm(cp.reshape(block, (block.size // size, size), order="C"), 2, axis=1)
             total += np.sqrt(size) * cp.sum(norms)

@@ -1,7 +1,8 @@
-"""Each level's best value given the rest of a fit: the middle of it, where it is an interval."""
+"""Tie-breaking: where an effect's optimal values form an interval, take its midpoint."""
 
 import numpy as np
 
+from pqr_cvx import tolerances
 from pqr_cvx.arrays import Array, order_within
 from pqr_cvx.model.blocks import Block
 from pqr_cvx.model.losses import Loss
@@ -25,7 +26,8 @@ def midpoints(block: Block, loss: Loss, values: Array, residuals: Array) -> Arra
 def _shifts(block: Block, loss: Loss, residuals: Array, quantiles: Array) -> Array:
     """By level, the middle of the shifts t that minimise Σ c w ℓ(r - z t) over these quantiles.
 
-    The sum's slope starts negative, and jumps wherever a row passes one of the loss's knots.
+    This is a weighted quantile of the kinks r / z. The sum's derivative starts at ``-descent``,
+    and jumps at each kink. The minimisers are where the jumps so far add up to ``descent``.
     """
     assert loss.pieces is not None
     knot, lo, hi = (part[quantiles] for part in loss.pieces[:3])
@@ -41,11 +43,14 @@ def _shifts(block: Block, loss: Loss, residuals: Array, quantiles: Array) -> Arr
     totals, descent = by_level(jumps), by_level(weights * np.where(z > 0, hi, -lo))
     kinks = ((residuals[rows][:, quantiles, None] - knot) / z).ravel()
     order = order_within(np.repeat(levels, knot.size), kinks)
-    # Scaled to sum to one, the jumps of the m-th level that has any run from m to m + 1.
-    reached = np.cumsum((jumps / totals[levels, None, None]).ravel()[order])
+    # Each level's jumps are scaled to sum to one. One cumulative sum then serves all the levels:
+    # it runs from m to m + 1 over the m-th of them.
+    cumulative = np.cumsum((jumps / totals[levels, None, None]).ravel()[order])
     used = totals > 0
-    level = np.arange(used.sum()) + descent[used] / totals[used]
-    ends = np.searchsorted(reached, [level - 1e-7, level + 1e-7]).clip(max=len(order) - 1)
+    target = np.arange(used.sum()) + descent[used] / totals[used]
+    ends = np.searchsorted(cumulative, [target - tolerances.TIE, target + tolerances.TIE]).clip(
+        max=len(order) - 1
+    )
     shifts = np.zeros(block.size)
     shifts[used] = kinks[order[ends]].mean(axis=0)
     return shifts

@@ -1,0 +1,246 @@
+"""Adaptive and concave penalties, which depend on a pilot estimate.
+
+A concave penalty is minimised by the local linear approximation (Zou and Li 2008): a sequence of
+weighted lassos, each tangent to the penalty at the last estimate. ``fitting.reweighted`` runs it.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, NamedTuple
+
+import cvxpy as cp
+import numpy as np
+
+from pqr_cvx import validation
+from pqr_cvx.arrays import Array
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import PenaltyError
+from pqr_cvx.model.penalties.base import Penalty, level_positions
+from pqr_cvx.model.penalties.norms import L1, Weighted
+
+
+class Pilot(NamedTuple):
+    """A pilot estimate of one block. Matrices are by level and quantile, or have one column."""
+
+    levels: Panel  # the panel whose individuals are the block's levels
+    values: Array
+    quantile_weights: Array  # by column
+    counts: Array  # how many times a bootstrap draw counts each level
+    regressor_sd: Array  # of the regressor that each value multiplies: one for a plain effect
+    curvature: Array  # the second derivative of the expected loss in each value
+    error_sd: float
+
+
+class Adaptive(Penalty):
+    """A penalty that is convex once a pilot estimate is given.
+
+    No one expression states it. ``expression`` is only its first step: the lasso of the pilot fit.
+    """
+
+    steps = 1  # the most fits that follow the pilot
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether it needs a pilot estimate."""
+        return True
+
+    def prior_weights(self, panel: Panel) -> Array:
+        """The weight of each level before any fit. Zero leaves a level unpenalized."""
+        return np.ones(len(level_positions(self.on, panel)))
+
+    def check_size(self, panel: Panel, columns: int) -> None:
+        """Refuse a block that is too large, before any work."""
+
+    @abstractmethod
+    def given(self, pilot: Pilot) -> Penalty:
+        """The convex penalty of the next step."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WeightedLasso(Penalty):
+    """``lam * Σ v |θ|``, with v by level and column, in the order of one particular panel."""
+
+    v: Array = field(kw_only=True)
+
+    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        v = np.broadcast_to(self.v, (len(self.v), effects.size // len(self.v)))
+        return cp.norm1(cp.multiply(v.reshape(effects.shape), effects))
+
+    def factored(self, panel: Panel) -> tuple[Penalty, Array]:
+        return L1(self.lam, on=self.on), self.v[:, 0] if self.v.shape[1] == 1 else self.v
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Concave(Weighted, Adaptive):
+    """A concave penalty p, minimised in steps of ``lam * Σ_j v_j p'(size_j) s_j |θ_j|``.
+
+    s_j is the standard deviation of the regressor that θ_j multiplies. size_j is s_j |θ_j| at the
+    last estimate, in multiples of ``unit``.
+    """
+
+    steps: int = field(default=5, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validation.count("steps", self.steps)
+
+    @abstractmethod
+    def derivative(self, size: Array) -> Array:
+        """p'(size)."""
+
+    def unit(self, pilot: Pilot) -> Any:
+        """The unit of a size: the standard deviation of the errors."""
+        return pilot.error_sd
+
+    def given(self, pilot: Pilot) -> Penalty:
+        """The weighted lasso that is tangent to this penalty at the pilot estimate."""
+        size = pilot.regressor_sd * np.abs(pilot.values) / self.unit(pilot)
+        v = self.prior_weights(pilot.levels)[:, None] * self.derivative(size) * pilot.regressor_sd
+        return WeightedLasso(self.lam if v.any() else 0.0, on=self.on, v=v)
+
+    def prior_weights(self, panel: Panel) -> Array:
+        """The user's weights v."""
+        return super().prior_weights(panel) if self.weights is None else self.v(panel)
+
+    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        """The first step only: the pilot fit's lasso. ``model.problem`` shows the last step."""
+        return cp.norm1(self.weigh(effects, panel))
+
+    def factored(self, panel: Panel) -> tuple[Penalty, Array | None]:
+        return L1(self.lam, on=self.on, weights=self.weights).factored(panel)
+
+
+class Reweighted(Concave):
+    """Any concave penalty, given by its derivative: ``function(size)`` weighs each |α_i|.
+
+    ``size`` is a NumPy array of the last estimate's |α_i|, in standard deviations of the errors.
+    The pilot fit is almost unpenalized, and up to ``steps`` weighted lassos follow it. Every draw,
+    fold and replication repeats them all. ``weights`` is as in ``L1``.
+
+    >>> pq.Reweighted(lambda size: 1 / (1 + size), 0.5, name="Log")
+    Log(0.5)
+    """
+
+    function: Callable[[Array], Any]
+    name: str
+
+    def __init__(
+        self,
+        function: Callable[[Array], Any],
+        lam: float = 1.0,
+        *,
+        on: str = "effects",
+        weights: Any = None,
+        steps: int = 5,
+        name: str | None = None,
+    ) -> None:
+        if not callable(function):
+            raise PenaltyError(
+                "Reweighted takes a function first: Reweighted(lambda size: 1 / (1 + size), 0.5)."
+            )
+        super().__init__(lam, on=on, weights=weights, steps=steps)
+        vars(self).update(
+            function=function, name=name or validation.name_of(function, "Reweighted")
+        )
+
+    def derivative(self, size: Array) -> Array:
+        """The function's weights, checked."""
+        try:
+            with np.errstate(all="ignore"):
+                v = np.broadcast_to(np.asarray(self.function(size), float), size.shape)
+        except (TypeError, ValueError) as error:
+            raise PenaltyError(
+                f"{self!r} must map a NumPy array of sizes to a weight for each. Write it with "
+                f"NumPy's functions, such as np.where. ({error})"
+            ) from error
+        if (wrong := ~(np.isfinite(v) & (v >= 0))).any():
+            raise PenaltyError(
+                f"{self!r} gave a weight of {v[wrong][0]:g} at a size of {size[wrong][0]:.3g}. "
+                "Weights must be finite and zero or more, as those of 1 / (size + 0.01) are."
+            )
+        return v
+
+    def __repr__(self) -> str:
+        return self.name + super().__repr__().removeprefix("Reweighted")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AdaptiveL1(Concave):
+    """Zou's (2006) adaptive lasso, ``lam * Σ |α_i| / (size_i + 0.01)**gamma``.
+
+    size_i is the pilot estimate's |α_i|, in standard deviations of the errors. See ``Reweighted``.
+
+    >>> pq.AdaptiveL1(0.1, gamma=2)
+    AdaptiveL1(0.1, gamma=2)
+    """
+
+    steps: int = field(default=1, kw_only=True)
+    gamma: float = field(default=1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_above("gamma", self.gamma, 0)
+
+    def derivative(self, size: Array) -> Array:
+        """The weight at each size."""
+        return (size + 0.01) ** -self.gamma
+
+
+class FoldedConcave(Concave):
+    """A folded concave penalty: the lasso near zero, and flat a few thresholds away from it."""
+
+    def unit(self, pilot: Pilot) -> Array:
+        """The soft threshold of the lasso at this λ: its slope over the loss's curvature."""
+        slope = self.lam * self.prior_weights(pilot.levels)[:, None] * pilot.regressor_sd**2
+        finite = (slope > 0) & (pilot.curvature > 0)
+        return np.where(finite, slope / np.where(finite, pilot.curvature, 1), np.inf)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SCAD(FoldedConcave):
+    """Fan and Li's (2001) penalty: its slope is ``lam`` up to a threshold c, and zero past ``a`` c.
+
+    c is how far ``L1(lam)`` would shrink that effect, so it follows the units of y. See
+    ``Reweighted`` for the steps.
+
+    >>> pq.SCAD(2.0) + pq.L2(0.1)
+    SCAD(2) + L2(0.1)
+    """
+
+    a: float = field(default=3.7, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_above("a", self.a, 2)
+
+    def derivative(self, size: Array) -> Array:
+        """p'(size), for a size in thresholds."""
+        return np.clip((self.a - size) / (self.a - 1), 0, 1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MCP(FoldedConcave):
+    """Zhang's (2010) penalty, whose slope falls from ``lam`` at zero to nothing at ``gamma`` c.
+
+    The threshold c is as in ``SCAD``.
+
+    >>> pq.MCP(2.0, on="slopes")
+    MCP(2, on='slopes')
+    """
+
+    gamma: float = field(default=3, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_above("gamma", self.gamma, 1)
+
+    def derivative(self, size: Array) -> Array:
+        """p'(size), for a size in thresholds."""
+        return np.maximum(1 - size / self.gamma, 0)
+
+
+def _require_above(name: str, value: Any, least: float) -> None:
+    if not isinstance(value, Real) or not least < float(value) < np.inf:
+        raise PenaltyError(f"{name} must be a number above {least}, not {value!r}.")
