@@ -1,1 +1,1 @@
-"""Tables and plots, from plain frames."""
+"""Rendering: tables from text cells, and plots from arrays. Nothing here reads a ``Result``."""

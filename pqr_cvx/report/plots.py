@@ -1,12 +1,17 @@
-"""Plots from plain frames. Each draws on the axes given, or on new ones, and returns them."""
+"""Plots with matplotlib. Each draws on the axes given, or on new ones, and returns them."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pqr_cvx.arrays import Array
+from pqr_cvx.tuning.candidates import Place
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -15,184 +20,400 @@ if TYPE_CHECKING:
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000", "#56B4E9")
 DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
 MARKERS = "os^DvP<>X"
-MOST_LINES = 1000  # more effects than this are thinned to evenly spaced ranks
-MOST_LEVELS = 30  # that can be labelled one by one
-MOST_TICKS = 12
+STAR: dict[str, Any] = {"marker": "*", "ms": 14, "color": "white", "mec": "black", "ls": ""}
+
+# What stays legible on a figure of the default size.
+MOST_LINES = 1000  # more paths than this are thinned to evenly spaced ranks
+MOST_LEVELS = 30  # labels of categories along the x-axis
+MOST_TICKS = 12  # labels of numbers or dates along the x-axis
+MOST_ROWS = 60  # labels along the y-axis
+AXIS_CHARACTERS = 70  # along the x-axis
+LEGEND_CHARACTERS_PER_INCH = 15
 
 
-def text(label: object) -> str:
-    """A user's name as a label that matplotlib neither typesets as mathematics nor hides."""
-    escaped = str(label).replace("$", r"\$")
-    return "\N{ZERO WIDTH SPACE}" + escaped if escaped.startswith("_") else escaped
+# Styles and axes
 
 
 def style(k: int) -> dict[str, Any]:
+    """The colour and dashes of the k-th line."""
     return {"color": COLOURS[k % len(COLOURS)], "linestyle": DASHES[k % len(DASHES)]}
 
 
 def marker(k: int) -> str:
+    """The marker of the k-th line."""
     return MARKERS[k % len(MARKERS)]
 
 
-def axes(ax: "Axes | None", xlabel: str, ylabel: str, size: tuple[float, float] = (6, 4)) -> "Axes":
+def _escaped(label: object) -> str:
+    """A user's name as a label. matplotlib would typeset $...$, and hide a leading underscore."""
+    text = str(label).replace("$", r"\$")
+    return "\N{ZERO WIDTH SPACE}" + text if text.startswith("_") else text
+
+
+def _axes(ax: Axes | None, xlabel: str, ylabel: str, size: tuple[float, float] = (6, 4)) -> Axes:
     if ax is None:
         import matplotlib.pyplot as plt  # slow to import, and most fits are never plotted
 
         ax = plt.subplots(figsize=size, layout="constrained")[1]
         ax.spines[["top", "right"]].set_visible(False)
-    ax.set_xlabel(text(xlabel))
-    ax.set_ylabel(text(ylabel))
+    ax.set_xlabel(_escaped(xlabel))
+    ax.set_ylabel(_escaped(ylabel))
     return ax
 
 
-def legend(ax: "Axes", where: Any = "best") -> None:
+def _legend(ax: Axes, where: Any = "best") -> None:
     ax.legend(loc=where, edgecolor="none", framealpha=0.85)
 
 
-def lambda_axis(ax: "Axes", lams: Any) -> None:
-    """A logarithmic axis for a geometric grid, with room for λ = 0."""
-    lams = np.sort(lams)
+def lambda_axis(ax: Axes, lams: Array) -> None:
+    """Make the x-axis logarithmic if the grid of λ is geometric, with a linear part for λ = 0."""
     positive = lams[lams > 0]
-    if len(positive) > 2 and np.median(positive) < positive[-1] / 6:
-        if lams[0] > 0:
-            ax.set_xscale("log")
-        else:
-            least = 10 ** np.floor(np.log10(positive[0]))
-            room = max(0.3, np.log10(positive[-1] / least) / 10)  # so that 0's label stands clear
-            ax.set_xscale("symlog", linthresh=least, linscale=room)
-            ax.set_xlim(0, positive[-1] * 1.1)
+    if len(positive) <= 2 or np.median(positive) >= positive.max() / 6:  # about evenly spaced
+        return
+    if len(positive) == len(lams):
+        ax.set_xscale("log")
+        return
+    threshold = 10 ** np.floor(np.log10(positive.min()))
+    decades = np.log10(positive.max() / threshold)
+    # The linear part is wide enough for the label of 0 to stand clear of the next.
+    ax.set_xscale("symlog", linthresh=threshold, linscale=max(0.3, decades / 10))
+    ax.set_xlim(0, positive.max() * 1.1)
+
+
+def mark(ax: Axes, chosen: float, where: str = "best") -> None:
+    """Mark the chosen λ with a vertical line, and put a legend at ``where``."""
+    ax.axvline(chosen, color="0.3", linestyle=":", label=f"chosen λ = {chosen:.3g}")
+    _legend(ax, where)
+
+
+# One coefficient against τ
 
 
 class Process(NamedTuple):
-    """One coefficient of one fit, by τ. A limit of its band is NaN where there is none."""
+    """One coefficient of one fit, by τ."""
 
     estimand: str  # such as "quantile"
     taus: Array | None  # None for a mean
-    estimate: Array
-    low: Array
-    high: Array
+    frame: pd.DataFrame  # estimate, conf_low and conf_high, which are NaN without a band
 
 
-def process(fits: Mapping[str, Process], term: str, ax: "Axes | None") -> "Axes":
-    """Coefficients against τ. A mean is a horizontal line."""
-    indexed = [(fit.estimand, fit.taus) for fit in fits.values() if fit.taus is not None]
-    estimands = " or ".join(dict.fromkeys(estimand for estimand, _ in indexed)) or "quantile"
-    ax = axes(ax, f"{estimands[0].upper()}{estimands[1:]} τ", f"Coefficient on {term}")
-    for k, (name, fit) in enumerate(fits.items()):
-        look = style(k)
-        if fit.taus is None:
-            dashes = look["linestyle"]
-            ax.axhline(fit.estimate[0], color="0.25", linestyle=dashes, lw=1, label=text(name))
-            if not np.isnan(fit.low[0]):
-                ax.axhspan(fit.low[0], fit.high[0], color="0.5", alpha=0.12, lw=0)
+def quantile_process(fits: Mapping[str, Process], term: str, ax: Axes | None) -> Axes:
+    """Each fit's coefficient against τ, with its band. A mean is a horizontal line."""
+    estimands = dict.fromkeys(fit.estimand for fit in fits.values() if fit.taus is not None)
+    xlabel = " or ".join(estimands) or "quantile"
+    ax = _axes(ax, f"{xlabel[0].upper()}{xlabel[1:]} τ", f"Coefficient on {term}")
+    ticks: set[float] = set()
+    for k, (name, (_, taus, frame)) in enumerate(fits.items()):
+        if taus is None:
+            _mean_line(ax, frame, name, k)
             continue
-        taus, estimate, low, high = np.array(fit[1:])[:, fit.taus.argsort()]
-        if len(taus) == 1:  # side by side, or one fit's interval would hide another's
-            taus = taus + 0.015 * (k - (len(fits) - 1) / 2)
-        ax.plot(taus, estimate, marker=marker(k), markersize=4, label=text(name), **look)
-        known = ~np.isnan(low)
-        if known.sum() > 1:
-            ax.fill_between(taus, low, high, color=look["color"], alpha=0.15, lw=0)
-        if (alone := _alone(known)).any():
-            ax.vlines(taus[alone], low[alone], high[alone], look["color"])
-    ticks = sorted({tau for _, own in indexed for tau in own})
+        ticks.update(taus)
+        x = np.sort(taus)
+        if len(x) == 1:  # side by side, or one fit's interval would hide another's
+            x += 0.015 * (k - (len(fits) - 1) / 2)
+        _banded_line(ax, x, frame.iloc[taus.argsort()], name, k)
     if 0 < len(ticks) <= 9:
-        ax.set_xticks(ticks, [f"{tau:g}" for tau in ticks])
+        ax.set_xticks(sorted(ticks), [f"{tau:g}" for tau in sorted(ticks)])
     if len(ticks) == 1:
         ax.set_xlim(0, 1)
     if len(fits) > 1:
-        legend(ax)
+        _legend(ax)
     return ax
 
 
-def _alone(known: Any) -> Any:
-    """Which intervals have no neighbour to form a band with."""
-    padded = np.pad(known, 1)
-    return known & ~padded[:-2] & ~padded[2:]
+def _mean_line(ax: Axes, frame: pd.DataFrame, name: str, k: int) -> None:
+    estimate, low, high = frame.iloc[0]
+    ax.axhline(estimate, color="0.25", linestyle=style(k)["linestyle"], lw=1, label=_escaped(name))
+    if not np.isnan(low):
+        ax.axhspan(low, high, color="0.5", alpha=0.12, lw=0)
 
 
-def by_quantile(values: pd.DataFrame, x: Any, xlabel: str, term: str, ax: "Axes | None") -> "Axes":
-    """One line per column of values, against x: a vector, or one column for each line."""
-    ax = axes(ax, xlabel, f"Coefficient on {term}")
-    places = np.broadcast_to(x.T, values.shape[::-1])
-    for k, (name, own, line) in enumerate(zip(values, places, values.to_numpy().T, strict=True)):
-        order = np.argsort(own)
-        ax.plot(own[order], line[order], label=name, **style(k))
-    legend(ax)
+def _banded_line(ax: Axes, x: Array, frame: pd.DataFrame, name: str, k: int) -> None:
+    """A line in a band. An interval with no neighbour to form a band with is a vertical bar."""
+    estimate, low, high = frame.to_numpy().T
+    colour = style(k)["color"]
+    ax.plot(x, estimate, marker=marker(k), markersize=4, label=_escaped(name), **style(k))
+    has_interval = ~np.isnan(low)
+    if has_interval.sum() > 1:
+        ax.fill_between(x, low, high, color=colour, alpha=0.15, lw=0)
+    padded = np.pad(has_interval, 1)
+    isolated = has_interval & ~padded[:-2] & ~padded[2:]
+    if isolated.any():
+        ax.vlines(x[isolated], low[isolated], high[isolated], colour)
+
+
+# Many coefficients, each with its interval
+
+
+class Points(NamedTuple):
+    """The coefficients of one fit at one quantile."""
+
+    fit: str
+    quantile: str  # its heading
+    frame: pd.DataFrame  # position (a term or a level), estimate, conf_low and conf_high
+    base: list[Any]  # the reference level, which is zero by construction, if there is one
+
+
+def intervals_by_term(series: Sequence[Points], labels: Mapping[str, str], ax: Axes | None) -> Axes:
+    """A row for each term, which leaves room for long names."""
+    height = 1.3 + len(labels) * (0.16 + 0.07 * len(series))
+    ax = _axes(ax, "Coefficient", "", size=(6, float(np.clip(height, 2.5, 11))))
+    rows = {term: k for k, term in enumerate(labels)}
+    ax.axvline(0, color="0.6", lw=0.8, zorder=0)
+    for (_, _, frame, _), offset, options in _dodged(series):
+        y = frame["position"].map(rows).to_numpy(float) + offset
+        ax.hlines(y, frame.conf_low, frame.conf_high, color=options["color"], lw=1.2)
+        ax.plot(frame.estimate, y, **options)
+    step = math.ceil(len(rows) / MOST_ROWS)
+    ax.set_yticks(range(len(rows))[::step], [*map(_escaped, labels.values())][::step])
+    ax.set_ylim(len(rows) - 0.5, -0.5)
+    if len(series) > 1:
+        _legend_in_top_strip(ax)
     return ax
 
 
-def effect_paths(
-    lams: Any, effects: Any, label: str, ax: "Axes | None", groups: Any = None
-) -> "Axes":
-    """One line per row of effects (individuals by λ), coloured by group if there are any."""
-    from matplotlib.collections import LineCollection
-
-    ax, order = axes(ax, "λ", label), np.argsort(lams)
-    ranks = np.linspace(0, len(effects) - 1, min(len(effects), MOST_LINES)).astype(int)
-    shown = np.argsort(effects[:, order[0]])[ranks]
-    lines = np.stack(np.broadcast_arrays(lams[order], effects[shown][:, order]), axis=-1)
-    colours = [COLOURS[0 if groups is None else groups[i] % len(COLOURS)] for i in shown]
-    alpha = float(np.clip(60 / len(shown), 0.2, 0.8))
-    ax.add_collection(LineCollection(list(lines), colors=colours, linewidths=0.7, alpha=alpha))
-    ax.autoscale_view()
-    lambda_axis(ax, lams)
+def intervals_by_level(
+    series: Sequence[Points], levels: Sequence[Any], xlabel: str, ylabel: str, ax: Axes | None
+) -> Axes:
+    """An event study: the levels from left to right, with the base as a hollow mark at zero."""
+    bases = list(dict.fromkeys(level for points in series for level in points.base))
+    used = set(bases).union(*(points.frame["position"] for points in series))
+    x_of = _coordinates([level for level in levels if level in used])
+    if len(bases) == 1 and all(points.base for points in series):
+        ylabel += f"\nrelative to {_level_label(bases[0])}"
+    ax = _axes(ax, xlabel, ylabel, size=(6.5, 4))
+    ax.axhline(0, color="0.6", lw=0.8, zorder=0)
+    gap = np.diff(list(x_of.values())).min() if len(x_of) > 1 else 1.0
+    for (_, _, frame, base), offset, options in _dodged(series):
+        x = np.array([x_of[level] for level in frame["position"]]) + offset * gap
+        ax.vlines(x, frame.conf_low, frame.conf_high, color=options["color"], lw=1.2)
+        ax.plot(x, frame.estimate, **options)
+        hollow: dict[str, Any] = options | {"markerfacecolor": "white", "label": None}
+        ax.plot([x_of[level] + offset * gap for level in base], np.zeros(len(base)), **hollow)
+    for k, level in enumerate(bases):
+        label = "" if k else _escaped(f"Base: {', '.join(map(_level_label, bases))}")
+        ax.axvline(x_of[level], color="0.5", linestyle=":", lw=1, zorder=0, label=label)
+    _level_ticks(ax, x_of, bases)
+    if len(series) > 1 or bases:
+        _legend_in_top_strip(ax)
     return ax
 
 
-def named_paths(lams: Any, values: Any, names: Sequence[str], ax: "Axes | None") -> "Axes":
-    """A colour for each name, and a line for each quantile. ``values`` is λ by name by quantile."""
-    ax, order = axes(ax, "λ", "Slope"), np.argsort(lams)
-    for k, name in enumerate(names):
-        first, *_ = ax.plot(lams[order], values[order, k], **style(k))
-        first.set_label(text(name))
-    legend(ax)
-    lambda_axis(ax, lams)
-    return ax
+def _coordinates(levels: list[Any]) -> dict[Any, float]:
+    """Numbers stand at their own values, unless a stray one such as -99 would crush the rest."""
+    if all(isinstance(level, Real) and math.isfinite(level) for level in levels):
+        levels = sorted(levels)
+        gaps = np.diff(np.array(levels, float))
+        if len(gaps) and gaps.sum() <= 3 * len(levels) * gaps.min():
+            return {level: float(level) for level in levels}
+    return {level: float(k) for k, level in enumerate(levels)}
 
 
-def criterion(curve: pd.Series, chosen: float, label: str, ax: "Axes | None") -> "Axes":
-    ax, curve = axes(ax, "λ", label), curve.sort_index()
-    ax.plot(curve.index, curve.to_numpy(), marker="o", markersize=3, **style(0))
-    mark(ax, chosen)
-    lambda_axis(ax, curve.index.to_numpy())
-    return ax
+def _level_label(level: Any) -> str:
+    if isinstance(level, pd.Timestamp) and level == level.normalize():
+        return str(level.date())
+    if isinstance(level, Real) and not isinstance(level, bool):
+        return f"{level:.10g}".replace("-", "−")
+    return str(level)
 
 
-def mark(ax: "Axes", chosen: float, where: str = "best") -> None:
-    ax.axvline(chosen, color="0.3", linestyle=":", label=f"chosen λ = {chosen:.3g}")
-    legend(ax, where)
+def _level_ticks(ax: Axes, x_of: Mapping[Any, float], bases: list[Any]) -> None:
+    """Label as many evenly spaced levels as can be read, with the base among them."""
+    levels = list(x_of)
+    longest = max(len(_level_label(level)) for level in levels)
+    slanted = longest > 5 and len(levels) * (longest + 2) > AXIS_CHARACTERS
+    step = math.ceil(len(levels) * (3 if slanted else longest + 2) / AXIS_CHARACTERS)
+    first = levels.index(bases[0]) % step if bases else 0
+    shown = levels[first::step]
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    texts = [_escaped(_level_label(level)) for level in shown]
+    ax.set_xticks([x_of[level] for level in shown], texts, **(slant if slanted else {}))
 
 
-def by_level(effects: pd.DataFrame, name: str, ax: "Axes | None") -> "Axes":
+def _dodged(series: Sequence[Points]) -> Iterator[tuple[Points, float, dict[str, Any]]]:
+    """Each series, an offset that keeps it clear of the others, and its options for ``plot``.
+
+    Colour tells fits apart, and the marker quantiles. If only one of those varies, it sets both.
+    """
+    fits = list(dict.fromkeys(points.fit for points in series))
+    quantiles = list(dict.fromkeys(points.quantile for points in series))
+    spacing = min(0.18, 0.75 / len(series))
+    for k, points in enumerate(series):
+        fit, quantile = fits.index(points.fit), quantiles.index(points.quantile)
+        names = [points.fit] if len(fits) > 1 else []
+        names += [points.quantile] if len(quantiles) > 1 else []
+        options = {
+            "color": style(fit if len(fits) > 1 else quantile)["color"],
+            "marker": marker(quantile if len(quantiles) > 1 else fit),
+            "markersize": 4.5 if len(series) * len(points.frame) < 60 else 3,
+            "linestyle": "none",
+            "label": _escaped(", ".join(names)),
+        }
+        yield points, spacing * (k - (len(series) - 1) / 2), options
+
+
+def _legend_in_top_strip(ax: Axes) -> None:
+    """Extend the y-axis by a strip for the legend, where it hides no interval and no title."""
+    longest = max(map(len, ax.get_legend_handles_labels()[1]))
+    characters = LEGEND_CHARACTERS_PER_INCH * ax.bbox.width / ax.figure.dpi
+    columns = int(np.clip(characters // (longest + 4), 1, 5))
+    spacing: dict[str, Any] = {"columnspacing": 1.0, "handletextpad": 0.4, "handlelength": 1.2}
+    box: dict[str, Any] = {"edgecolor": "none", "framealpha": 1, "borderaxespad": 0.2}
+    legend = ax.legend(loc="upper center", ncols=columns, fontsize="small", **spacing, **box)
+    fraction = min(1.2 * legend.get_window_extent().height / ax.bbox.height, 0.6)
+    bottom, top = ax.get_ylim()
+    top = bottom + (top - bottom) / (1 - fraction)
+    ax.update_datalim([(0, top)], updatex=False)  # so that autoscaling later keeps the strip
+    ax.set_ylim(bottom, top, auto=None)
+
+
+# Effects
+
+
+def effects_by_level(effects: pd.DataFrame, name: str, ax: Axes | None) -> Axes:
     """Each level's effect above its label. Numbers and dates have an order, and are joined."""
-    ax, levels = axes(ax, name, f"Effect of {name}"), effects.index
+    ax, levels = _axes(ax, name, f"Effect of {name}"), effects.index
     ordered = levels.dtype.kind in "iufM"
-    at = levels if ordered else np.arange(len(levels))
-    for k, heading in enumerate(effects):
-        look = style(k) if ordered else style(k) | {"linestyle": "none"}
-        ax.plot(
-            at, effects[heading].to_numpy(), marker=marker(k), markersize=4, label=heading, **look
-        )
+    x = levels if ordered else np.arange(len(levels))
+    for k, (heading, values) in enumerate(effects.items()):
+        line = style(k) if ordered else style(k) | {"linestyle": "none"}
+        ax.plot(x, values.to_numpy(), marker=marker(k), markersize=4, label=heading, **line)
     if not ordered or len(levels) <= MOST_TICKS:
-        every = -(-len(levels) // MOST_LEVELS)
-        parts = levels[::every].to_frame().astype(str).to_numpy()
-        labels = [text(", ".join(part)) for part in parts]
-        ax.set_xticks(at[::every], labels, rotation=90 if sum(map(len, labels)) > 50 else 0)
+        step = math.ceil(len(levels) / MOST_LEVELS)
+        parts = levels[::step].to_frame().astype(str).to_numpy()  # an interaction has several
+        labels = [_escaped(", ".join(part)) for part in parts]
+        ax.set_xticks(x[::step], labels, rotation=90 if sum(map(len, labels)) > 50 else 0)
     if effects.shape[1] > 1:
-        legend(ax)
+        _legend(ax)
     return ax
 
 
-def histogram(
-    effects: pd.DataFrame, bins: Any, titles: tuple[str, str], ax: "Axes | None"
-) -> "Axes":
-    ax = axes(ax, *titles)
+def histogram(effects: pd.DataFrame, bins: Any, xlabel: str, ylabel: str, ax: Axes | None) -> Axes:
+    """Filled bars for one column of effects, or an outline for each of several."""
+    ax = _axes(ax, xlabel, ylabel)
     if effects.shape[1] == 1:
         ax.hist(effects.iloc[:, 0], bins=bins, color=COLOURS[0], edgecolor="white", lw=0.4)
         return ax
     edges = np.histogram_bin_edges(effects, bins).tolist()
     for k, heading in enumerate(effects):
         ax.hist(effects[heading], bins=edges, histtype="step", label=heading, **style(k))
-    legend(ax)
+    _legend(ax)
+    return ax
+
+
+# Paths
+
+
+def lines_by_quantile(
+    values: pd.DataFrame, x: Array, xlabel: str, term: str, ax: Axes | None
+) -> Axes:
+    """A line for each column of values, against x: a vector, or a column for each line."""
+    ax = _axes(ax, xlabel, f"Coefficient on {term}")
+    for k, (heading, y) in enumerate(values.items()):
+        own_x = x if x.ndim == 1 else x[:, k]
+        order = own_x.argsort()
+        ax.plot(own_x[order], y.to_numpy()[order], label=heading, **style(k))
+    _legend(ax)
+    return ax
+
+
+def effect_paths(
+    lams: Array, effects: Array, label: str, ax: Axes | None, groups: Array | None = None
+) -> Axes:
+    """A line for each row of effects (individuals by λ), coloured by group if there are any."""
+    from matplotlib.collections import LineCollection
+
+    ax, order = _axes(ax, "λ", label), np.argsort(lams)
+    ranks = np.linspace(0, len(effects) - 1, min(len(effects), MOST_LINES)).astype(int)
+    shown = np.argsort(effects[:, order[0]])[ranks]
+    lines = [np.column_stack([lams[order], effects[i, order]]) for i in shown]
+    colours = [style(0 if groups is None else groups[i])["color"] for i in shown]
+    opacity = float(np.clip(60 / len(shown), 0.2, 0.8))
+    ax.add_collection(LineCollection(lines, colors=colours, linewidths=0.7, alpha=opacity))
+    ax.autoscale_view()
+    lambda_axis(ax, lams)
+    return ax
+
+
+def slope_paths(lams: Array, slopes: Array, names: Sequence[str], ax: Axes | None) -> Axes:
+    """A colour for each term, and a line for each quantile. ``slopes`` is λ by term by quantile."""
+    ax, order = _axes(ax, "λ", "Slope"), np.argsort(lams)
+    for k, name in enumerate(names):
+        first, *_ = ax.plot(lams[order], slopes[order, k], **style(k))
+        first.set_label(_escaped(name))
+    _legend(ax)
+    lambda_axis(ax, lams)
+    return ax
+
+
+# Selection criteria
+
+
+def criterion(curve: pd.Series, chosen: float, label: str, ax: Axes | None) -> Axes:
+    """A criterion against λ, with the chosen λ marked."""
+    ax, curve = _axes(ax, "λ", label), curve.sort_index()
+    ax.plot(curve.index, curve.to_numpy(), marker="o", markersize=3, **style(0))
+    mark(ax, chosen)
+    lambda_axis(ax, curve.index.to_numpy())
+    return ax
+
+
+def criterion_by_candidate(
+    places: Sequence[Place], curve: pd.DataFrame, chosen: int, label: str, ax: Axes | None
+) -> Axes:
+    """A heat map over two λs, a line for each family of penalties with one, or else dots."""
+    values = curve.criterion.replace(np.inf, np.nan).to_numpy()
+    families, dimensions = {p.family for p in places}, {len(p.numbers) for p in places}
+    distinct = len(set(places)) == len(places)
+    if distinct and dimensions == {2} and len(families) == 1:
+        return _heat_map(np.array([p.numbers for p in places]), values, chosen, label, ax)
+    if distinct and dimensions <= {0, 1} and len(families) < len(places):
+        return _lines_by_family(places, values, chosen, label, ax)
+    from_list = curve.index.equals(pd.RangeIndex(len(curve)))  # and so without names
+    return _dots([*(curve.penalty if from_list else curve.index)], values, chosen, label, ax)
+
+
+def _heat_map(points: Array, values: Array, chosen: int, label: str, ax: Axes | None) -> Axes:
+    ax = _axes(ax, "First λ", "Second λ")
+    (xs, x), (ys, y) = (np.unique(column, return_inverse=True) for column in points.T)
+    cells = np.full((len(ys), len(xs)), np.nan)
+    cells[y, x] = values
+    image = ax.imshow(cells, origin="lower", aspect="auto", cmap="viridis")
+    for axis, ticks in ((ax.xaxis, xs), (ax.yaxis, ys)):
+        shown = range(0, len(ticks), math.ceil(len(ticks) / 10))
+        axis.set_ticks(shown, [f"{ticks[k]:.3g}" for k in shown])
+    ax.plot(x[chosen], y[chosen], **STAR)
+    ax.figure.colorbar(image, ax=ax, label=label)
+    return ax
+
+
+def _lines_by_family(
+    places: Sequence[Place], values: Array, chosen: int, label: str, ax: Axes | None
+) -> Axes:
+    """A candidate without a λ, such as no penalty, is a horizontal line."""
+    ax = _axes(ax, "λ", label)
+    lams = np.array([p.numbers[0] if p.numbers else np.nan for p in places])
+    families = np.array([p.family for p in places])
+    for k, family in enumerate(dict.fromkeys(families)):
+        members = np.flatnonzero(families == family)
+        members = members[lams[members].argsort()]
+        options = {"label": _escaped(family), **style(k)}
+        if np.isnan(lams[members[0]]):
+            ax.axhline(values[members[0]], linewidth=1, **options)
+        else:
+            ax.plot(lams[members], values[members], marker="o", markersize=3, **options)
+    x = np.nanmin(lams) if np.isnan(lams[chosen]) else lams[chosen]
+    ax.plot(x, values[chosen], label="chosen", **STAR)
+    lambda_axis(ax, np.unique(lams[~np.isnan(lams)]))
+    _legend(ax)
+    return ax
+
+
+def _dots(names: Sequence[object], values: Array, chosen: int, label: str, ax: Axes | None) -> Axes:
+    ax, rows = _axes(ax, label, ""), np.arange(len(names))
+    ax.plot(values, rows, "o", color=COLOURS[0])
+    ax.plot(values[chosen], chosen, **STAR)
+    ax.set_yticks(rows, [_escaped(name) for name in names])
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    ax.grid(axis="y", color="0.9")
     return ax

@@ -6,48 +6,35 @@ import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pqr_cvx import validation
-from pqr_cvx.report import markup
-from pqr_cvx.report.numbers import STAR_NOTE, number
+from pqr_cvx.report import escaping
 
+STAR_LEVELS = (0.1, 0.05, 0.01)
+STAR_NOTE = "* p < 0.1, ** p < 0.05, *** p < 0.01."
 SMALL_PRINT = r"\footnotesize\raggedright"
+EMS_PER_CHARACTER = 0.43  # a little under the average in LaTeX's default font
 LEAST_NOTE_EMS = 13.0  # a LaTeX note in a narrower box would be a column of single words
 
 Row = Sequence[str | None]  # None extends the cell to its left
-Cell = tuple[str, int, int]  # its text, its first column, and how many it spans
 
 
-def _cells(row: Row) -> list[Cell]:
-    cells: list[Cell] = []
-    for k, text in enumerate(row):
-        if text is None:
-            left, start, width = cells[-1]
-            cells[-1] = left, start, width + 1
-        else:
-            cells.append((text, k, 1))
-    return cells
+def number(value: float, digits: int = 4) -> str:
+    """Fixed decimals, or scientific notation where those would hide the value."""
+    if math.isnan(value):
+        return "NaN"
+    if value == 0 or 10.0**-digits <= abs(value) < 1e9:
+        return f"{value + 0.0:.{digits}f}"  # adding zero turns -0.0 into 0.0
+    return f"{value:.2e}"
 
 
-def _merged(row: Row) -> Row:
-    """With each run of equal cells as one."""
-    return [None if k and text == row[k - 1] else text for k, text in enumerate(row)]
-
-
-def _is_heading(row: Row) -> bool:
-    """Whether the first cell is extended, as a panel's title is."""
-    return len(row) > 1 and row[1] is None
-
-
-def _unmerged(row: Row) -> list[str]:
-    """For formats without merged cells. A value is repeated under each column that it covers."""
-    if _is_heading(row):
-        return [text or "" for text in row]
-    return [text for text, _, width in _cells(row) for _ in range(width)]
+def stars(pvalue: float) -> str:
+    """A star for each significance level that the p-value is under."""
+    return "".join("*" for level in STAR_LEVELS if pvalue < level)
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,11 +80,12 @@ class Table:
 
     @property
     def _head(self) -> list[Row]:
+        """The header, with its upper rows merged."""
         return [*map(_merged, self.header[:-1]), self.header[-1]]
 
     @property
     def _sections(self) -> list[list[Row]]:
-        """The rows below the header, as rules part them: each panel, and then the footer."""
+        """The other rows, in the groups that rules divide: each panel, and the footer."""
         sections: list[list[Row]] = [[]]
         for row in self.body:
             if _is_heading(row):
@@ -117,7 +105,7 @@ class Table:
 
     def to_text(self) -> str:
         """Plain text, with the decimals in line."""
-        sections = [[*map(_text_cells, rows)] for rows in (self._head, *self._sections)]
+        sections = [[*map(_padded_cells, rows)] for rows in (self._head, *self._sections)]
         widths = _widths([cell for rows in sections for row in rows for cell in row])
         rule = "-" * (sum(widths) + len(widths) - 1)
         pad = max((len(label) for label, _ in self.facts), default=0)
@@ -125,7 +113,7 @@ class Table:
         lines += [f"{label:<{pad}}  {value}" for label, value in self.facts]
         for rows in sections:
             lines.append(rule)
-            lines += [_aligned(row, widths) for row in rows]
+            lines += [_text_row(row, widths) for row in rows]
         return "\n".join([*lines, rule, *self.notes])
 
     def to_html(self) -> str:
@@ -143,20 +131,20 @@ class Table:
 
     def to_markdown(self) -> str:
         """A pipe table, between its title and its notes."""
-        header, *rows = [[*map(markup.markdown, row)] for row in self._flat]
+        header, *rows = [[*map(escaping.markdown, row)] for row in self._flat]
         for row, stated in zip(rows, self.body, strict=False):
             if _is_heading(stated):
                 row[0] = f"**{row[0].strip()}**"
         alignment = [":--"] + ["--:"] * (len(header) - 1)
         table = "\n".join(f"| {' | '.join(row)} |" for row in (header, alignment, *rows))
-        above, below = (map(markup.markdown_paragraph, p) for p in (self._preamble, self.notes))
+        above, below = (map(escaping.markdown_paragraph, p) for p in (self._preamble, self.notes))
         return "\n\n".join([*above, table, *below])
 
     def to_csv(self) -> str:
         """The cells as CSV, without the notes. No cell can run as a spreadsheet's formula."""
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(
-            map(markup.spreadsheet, r) for r in self._flat
+            map(escaping.spreadsheet, r) for r in self._flat
         )
         return text.getvalue()
 
@@ -164,12 +152,12 @@ class Table:
         """A booktabs ``tabular``, to be placed inside your own ``table`` environment."""
         width = len(self.header[0])
         starred = any(text and text.endswith("*") for row in self.body for text in row[1:])
-        column = r"c@{\hspace{1.5em}}" if starred else "c"
-
-        box = rf"\multicolumn{{{width}}}{{@{{}}p{{{self._ems(starred):.1f}em}}@{{}}}}"
+        column = r"c@{\hspace{1.5em}}" if starred else "c"  # with space for the stars to hang in
+        box = rf"\multicolumn{{{width}}}{{@{{}}p{{{self._latex_width(starred):.1f}em}}@{{}}}}"
 
         def small_print(lines: Sequence[str]) -> list[str]:
-            paragraphs = (markup.latex(line) for line in lines if line)
+            """Each line as a paragraph that wraps to the table's width."""
+            paragraphs = (escaping.latex(line) for line in lines if line)
             return [
                 rf"{box}{{\parbox[t]{{\linewidth}}{{{SMALL_PRINT} {p}\strut}}}} \\"
                 for p in paragraphs
@@ -179,7 +167,7 @@ class Table:
         lines.append(r"\toprule")
         *upper, lowest = self._head
         for row in upper:
-            spans = [(start + 1, start + size) for text, start, size in _cells(row) if text]
+            spans = [(start + 1, start + span) for text, start, span in _cells(row) if text]
             rules = " ".join(rf"\cmidrule(lr){{{first}-{last}}}" for first, last in spans)
             lines += [_latex_row(row, column), rules]
         lines.append(_latex_row(lowest, column))
@@ -189,15 +177,12 @@ class Table:
         notes = small_print([remarks, STAR_NOTE] if STAR_NOTE in self.notes else [remarks])
         return "\n".join([*lines, r"\bottomrule", *notes, r"\end{tabular}", ""])
 
-    def _ems(self, starred: bool) -> float:
-        """A little under the LaTeX table's width, so that notes as wide cannot stretch it."""
-        rows = [*self._head, *self.body, *self.footer]
-        cells = [
-            (text.rstrip("*"), start, size) for row in rows for text, start, size in _cells(row)
-        ]
-        labels, *values = _widths(cells)
-        gaps = 1.0 + (2.0 if starred else 1.0) * len(values)
-        return max(0.43 * (labels + sum(values)) + gaps, LEAST_NOTE_EMS)
+    def _latex_width(self, starred: bool) -> float:
+        """A low estimate of the table's width in ems, so that notes as wide cannot stretch it."""
+        cells = [cell for row in (*self._head, *self.body, *self.footer) for cell in _cells(row)]
+        widths = _widths([cell._replace(text=cell.text.rstrip("*")) for cell in cells])
+        gaps = 1.0 + (2.0 if starred else 1.0) * (len(widths) - 1)
+        return max(EMS_PER_CHARACTER * sum(widths) + gaps, LEAST_NOTE_EMS)
 
     def __repr__(self) -> str:
         return self.to_text()
@@ -207,59 +192,95 @@ class Table:
         return f'<div class="tex2jax_ignore mathjax_ignore">\n{self.to_html()}</div>'
 
 
-def _text_cells(row: Row) -> list[Cell]:
-    """Each value has room for three stars after it, which keeps the decimals in line."""
+# Merged cells
+
+
+class Cell(NamedTuple):
+    text: str
+    start: int  # its first column
+    span: int  # how many columns it covers
+
+
+def _cells(row: Row) -> list[Cell]:
+    cells: list[Cell] = []
+    for k, text in enumerate(row):
+        if text is None:
+            cells[-1] = cells[-1]._replace(span=cells[-1].span + 1)
+        else:
+            cells.append(Cell(text, k, 1))
+    return cells
+
+
+def _merged(row: Row) -> Row:
+    """The row with each run of equal cells as one."""
+    return [None if k and text == row[k - 1] else text for k, text in enumerate(row)]
+
+
+def _unmerged(row: Row) -> list[str]:
+    """The row for a format without merged cells: a value is repeated in each of its columns."""
+    if _is_heading(row):
+        return [text or "" for text in row]
+    return [text for text, _, span in _cells(row) for _ in range(span)]
+
+
+def _is_heading(row: Row) -> bool:
+    """Whether the first cell is extended, as a panel's title is."""
+    return len(row) > 1 and row[1] is None
+
+
+# Rows in each format
+
+
+def _padded_cells(row: Row) -> list[Cell]:
+    """Each value with room for three stars after it, which keeps the decimals in line."""
     cells = []
-    for text, start, width in _cells(row):
-        room = 3 - (len(text) - len(text.rstrip("*)"))) if start else 0
-        cells.append((markup.line(text) + " " * room, start, width))
+    for text, start, span in _cells(row):
+        suffix = len(text) - len(text.rstrip("*)"))
+        padding = " " * (len(STAR_LEVELS) - suffix) if start else ""
+        cells.append(Cell(escaping.one_line(text) + padding, start, span))
     return cells
 
 
 def _widths(cells: list[Cell]) -> list[int]:
     """The least widths of columns that hold these cells. Merged ones widen theirs evenly."""
-    widths = [0] * max(start + width for _, start, width in cells)
-    for text, start, width in cells:
-        if width == 1 and len(text) > widths[start]:
-            widths[start] = len(text)
-    for text, start, width in sorted((c for c in cells if c[2] > 1), key=lambda cell: cell[2]):
-        lacking = len(text) - _room(widths, start, width)
-        for k in range(start, start + width):
-            widths[k] += max(math.ceil(lacking / width), 0)
+    widths = [0] * max(cell.start + cell.span for cell in cells)
+    for cell in sorted(cells, key=lambda cell: cell.span):
+        if (lacking := len(cell.text) - _width(cell, widths)) > 0:
+            for k in range(cell.start, cell.start + cell.span):
+                widths[k] += math.ceil(lacking / cell.span)
     return widths
 
 
-def _room(widths: list[int], start: int, width: int) -> int:
-    """The characters that some columns take, with the spaces between them."""
-    return sum(widths[start : start + width]) + width - 1
+def _width(cell: Cell, widths: list[int]) -> int:
+    """The characters in a cell's columns, with the spaces between them."""
+    return sum(widths[cell.start : cell.start + cell.span]) + cell.span - 1
 
 
-def _aligned(row: list[Cell], widths: list[int]) -> str:
-    (label, _, width), *values = row
-    parts = [label.ljust(_room(widths, 0, width))]
-    for text, start, width in values:
-        parts.append(
-            text.rjust(widths[start]) if width == 1 else text.center(_room(widths, start, width))
-        )
+def _text_row(row: list[Cell], widths: list[int]) -> str:
+    label, *values = row
+    parts = [label.text.ljust(_width(label, widths))]
+    for cell in values:
+        align = cell.text.rjust if cell.span == 1 else cell.text.center
+        parts.append(align(_width(cell, widths)))
     return " ".join(parts).rstrip()
 
 
 def _html_row(row: Row, tag: str) -> str:
     tag, cells = "th" if _is_heading(row) else tag, []
-    for text, start, width in _cells(row):
+    for text, start, span in _cells(row):
         style = "text-align:center" if start else "text-align:left"
-        cells.append(f'<{tag} colspan="{width}" style="{style}">{html.escape(text)}</{tag}>')
+        cells.append(f'<{tag} colspan="{span}" style="{style}">{html.escape(text)}</{tag}>')
     return f"<tr>{''.join(cells)}</tr>\n"
 
 
 def _latex_row(row: Row, column: str) -> str:
     cells = []
-    for text, start, width in _cells(row):
-        escaped = markup.latex(text)
-        if width == 1:
+    for text, start, span in _cells(row):
+        escaped = escaping.latex(text)
+        if span == 1:
             cells.append(escaped)
         elif start == 0:
-            cells.append(rf"\multicolumn{{{width}}}{{l}}{{\textit{{{escaped}}}}}")
+            cells.append(rf"\multicolumn{{{span}}}{{l}}{{\textit{{{escaped}}}}}")
         else:
-            cells.append(rf"\multicolumn{{{width}}}{{{column}}}{{{escaped}}}")
+            cells.append(rf"\multicolumn{{{span}}}{{{column}}}{{{escaped}}}")
     return " & ".join(cells) + r" \\"

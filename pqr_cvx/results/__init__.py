@@ -1,1 +1,1 @@
-"""Labelled, frozen views of fits."""
+"""What a fit returns: the ``Result`` class, and the functions behind its methods."""

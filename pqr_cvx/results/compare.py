@@ -1,13 +1,13 @@
-"""Several fits side by side."""
+"""``pq.table``, ``pq.plot`` and ``pq.plot_coefficients``: several fits side by side."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pqr_cvx import validation
 from pqr_cvx.errors import DataError
-from pqr_cvx.report import plots, tables
-from pqr_cvx.results import regression_table, side_by_side
-from pqr_cvx.results.labels import TermsShown
+from pqr_cvx.report import tables
+from pqr_cvx.results import figures, regression_table
+from pqr_cvx.results.labels import Terms
 from pqr_cvx.results.result import Result
 
 if TYPE_CHECKING:
@@ -16,15 +16,17 @@ if TYPE_CHECKING:
 Fits = Result | Sequence[Result] | Mapping[Any, Result]
 
 
-def _keyed(fits: Any) -> dict[str, Any]:
+def _by_name(fits: Any) -> dict[str, Any]:
+    """A dict by its keys as text, or one item or a list under the names (1), (2) and so on."""
     if isinstance(fits, Mapping):
         return validation.by_name(fits)
     listed = fits if isinstance(fits, Iterable) and not isinstance(fits, str) else [fits]
     return {f"({k})": fit for k, fit in enumerate(listed, 1)}
 
 
-def _named(fits: Any) -> dict[str, Result]:
-    named = _keyed(fits)
+def _results(fits: Any) -> dict[str, Result]:
+    """The fits by name, or an error if anything else is among them."""
+    named = _by_name(fits)
     if not named or not all(isinstance(fit, Result) for fit in named.values()):
         raise DataError(
             "Pass fitted results, such as model.fit() or choice.fit: one, a list, or a dict keyed "
@@ -35,7 +37,7 @@ def _named(fits: Any) -> dict[str, Result]:
 
 def table(
     fits: Fits | Mapping[Any, Fits],
-    terms: TermsShown = None,
+    terms: Terms = None,
     *,
     digits: int = 4,
     stars: bool = True,
@@ -43,22 +45,33 @@ def table(
 ) -> tables.Table:
     """A regression table with one column per fit and quantile.
 
-    ``terms`` picks and orders the rows; as a dict it also relabels them. ``"C(year)"`` stands for
-    all its dummies. ``panels=True`` stacks the fits one above another under their names, and each
-    may then be a dict of fits. The ``Table`` converts to text, HTML, Markdown, LaTeX and CSV.
+    Parameters
+    ----------
+    fits : Result, list or dict
+        The fits. A dict's keys are the names to show.
+    terms : str, list or dict, optional
+        The rows, in order. A dict relabels them. ``"C(year)"`` stands for all of its dummies.
+    digits : int
+        The number of decimals.
+    stars : bool
+        Whether to mark p-values under 0.1, 0.05 and 0.01.
+    panels : bool
+        Whether to stack the fits under their names. Each may then be a dict of fits.
 
+    Examples
+    --------
     >>> model = pq.PanelQR("lwage ~ union + exper", wages, entity="nr")
     >>> both = pq.table({"FE": model.fit(), "Lasso": model.fit(pq.L1(0.5))}, {"union": "Union"})
     >>> both.to_markdown().splitlines()[0]
     '|  | FE, τ = 0.5 | Lasso, τ = 0.5 |'
     """
     if not panels:
-        return regression_table.build({"": _named(fits)}, terms, digits, stars)
+        return regression_table.build({"": _results(fits)}, terms, digits, stars)
     stacked = {
-        title: {"": panel} if isinstance(panel, Result) else _named(panel)
-        for title, panel in _keyed(fits).items()
+        title: {"": panel} if isinstance(panel, Result) else _results(panel)
+        for title, panel in _by_name(fits).items()
     }
-    return regression_table.build(stacked or {"": _named(fits)}, terms, digits, stars)
+    return regression_table.build(stacked or {"": _results(fits)}, terms, digits, stars)
 
 
 def plot(
@@ -73,15 +86,12 @@ def plot(
     >>> pq.plot({"Quantiles": process.asymptotic(), "Least squares": mean}, "income").get_ylabel()
     'Coefficient on income'
     """
-    named = _named(fits)
-    bands = side_by_side.intervals_for(named, (level, method))
-    processes = {name: fit._process(term, *bands[name]) for name, fit in named.items()}
-    return plots.process(processes, term, ax)
+    return figures.quantile_process(_results(fits), term, level, method, ax)
 
 
 def plot_coefficients(
     fits: Fits,
-    terms: TermsShown = None,
+    terms: Terms = None,
     *,
     quantiles: Any = None,
     level: float = 0.95,
@@ -100,4 +110,4 @@ def plot_coefficients(
     >>> pq.plot_coefficients(fit, "year:black").get_ylabel()
     'Coefficient on black\\nrelative to 1983'
     """
-    return side_by_side.plot(_named(fits), terms, quantiles, (level, method), ax)
+    return figures.coefficients(_results(fits), terms, quantiles, level, method, ax)

@@ -1,23 +1,26 @@
 """Which coefficients a user asks to see, and what to call them."""
 
+from __future__ import annotations
+
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pqr_cvx import validation
 from pqr_cvx.data.contrasts import Contrasts
 from pqr_cvx.errors import DataError
-from pqr_cvx.results.point import PointEstimates
 
-TermsShown = str | Sequence[str] | Mapping[str, str] | None
+if TYPE_CHECKING:
+    from pqr_cvx.results.result import Result
+
+Terms = str | Sequence[str] | Mapping[str, str] | None
 
 
-def chosen(asked: TermsShown, fits: Iterable[PointEstimates]) -> dict[str, str]:
+def select(asked: Terms, fits: list[Result]) -> dict[str, str]:
     """Each coefficient to show, and its label. The dummies of a relabelled term add their level."""
-    fits = list(fits)
     known = dict.fromkeys(term for fit in fits for term in fit.panel.terms)
     if asked is None:
         return {term: term for term in known}
@@ -38,7 +41,7 @@ def chosen(asked: TermsShown, fits: Iterable[PointEstimates]) -> dict[str, str]:
     return labels
 
 
-def _coefficients(term: str, names: list[str], fits: list[PointEstimates]) -> list[str]:
+def _coefficients(term: str, names: list[str], fits: list[Result]) -> list[str]:
     """A term's coefficients. ``year:treated`` will do for ``C(year, Treatment(1983)):treated``."""
     try:
         return [names[j] for j in validation.positions(term, names)]
@@ -55,7 +58,7 @@ def _coefficients(term: str, names: list[str], fits: list[PointEstimates]) -> li
         return list(dict.fromkeys(found))
 
 
-def variables(fit: PointEstimates) -> dict[str, list[str]]:
+def variables(fit: Result) -> dict[str, list[str]]:
     """The variables that each coefficient's term multiplies, without any ``C()`` around them."""
     encoder = fit.sample.recipe.regressors
     return {
@@ -64,7 +67,7 @@ def variables(fit: PointEstimates) -> dict[str, list[str]]:
     }
 
 
-def readable(fit: PointEstimates, names: Collection[str]) -> dict[str, str]:
+def readable(fit: Result, names: Collection[str]) -> dict[str, str]:
     """For those of these coefficients that are dummies: "year = 1981" for ``C(year)[T.1981]``."""
     encoder, labels = fit.sample.recipe.regressors, dict[str, str]()
     for name, term in zip(encoder.terms, encoder.origins, strict=True):
@@ -76,7 +79,7 @@ def readable(fit: PointEstimates, names: Collection[str]) -> dict[str, str]:
     return labels
 
 
-def dummies(fit: PointEstimates) -> dict[str, list[str]]:
+def dummies(fit: Result) -> dict[str, list[str]]:
     """The coefficients of each term that is made of categories alone, by a name such as "year"."""
     encoder, present = fit.sample.recipe.regressors, set(fit.panel.terms)
     found: dict[str, list[str]] = {}
@@ -90,13 +93,13 @@ class Levels(NamedTuple):
     """Coefficients that differ only in the level of one category, as an event study's do."""
 
     variable: str
-    times: str  # what its dummies are multiplied by, if anything
+    multiplier: str  # what its dummies are multiplied by, if anything
     levels: list[Any]  # in order
     names: list[str]  # the coefficient that each level has, or would have
     base: int | None  # the position of the level that the others are measured from, if any
 
 
-def levels(fit: PointEstimates, names: Iterable[str]) -> Levels | None:
+def levels(fit: Result, names: Iterable[str]) -> Levels | None:
     """The category that these coefficients run over, if they are dummies of a single term."""
     encoder, names = fit.sample.recipe.regressors, list(names)
     origins = dict(zip(encoder.terms, encoder.origins, strict=True))
@@ -108,9 +111,11 @@ def levels(fit: PointEstimates, names: Iterable[str]) -> Levels | None:
         coding = encoder.contrasts.get((factor.text, reduced))
         spelt = _by_level(names[0], coding) if coding else []
         if coding and set(names) <= set(spelt):
-            times = " × ".join(other.subject for other in term if other is not factor)
+            multiplier = " × ".join(other.subject for other in term if other is not factor)
             base = spelt.index("") if reduced else _base(fit, factor.text, spelt, coding.base)
-            return Levels(factor.subject, times, encoder.levels[factor.text].tolist(), spelt, base)
+            return Levels(
+                factor.subject, multiplier, encoder.levels[factor.text].tolist(), spelt, base
+            )
     return None
 
 
@@ -126,9 +131,9 @@ def _by_level(name: str, coding: Contrasts) -> list[str]:
     return spelt
 
 
-def _base(fit: PointEstimates, factor: str, names: list[str], base: int | None) -> int | None:
+def _base(fit: Result, factor: str, names: list[str], base: int | None) -> int | None:
     """Where every level has a column, one is a base if the user named it or effects absorb it."""
     if base is None or "treatment(" in factor.lower():
         return base
-    centred = np.array(fit.panel.terms)[list(fit.method.centred)]
+    centred = np.array(fit.panel.terms)[list(fit.method.spec.centred)]
     return base if names[base] in (*centred, *fit.sample.dropped_terms) else None

@@ -46,7 +46,8 @@ class LocationScaleResult(Result):
     0.0856
     """
 
-    def _tested_quantiles(self) -> list[int]:
+    @property
+    def tested_quantiles(self) -> list[int]:
         """The outer two. Coefficients lie on a line in q, so the others would repeat them."""
         taus = self.loss.quantiles
         return sorted({int(taus.argmin()), int(taus.argmax())})

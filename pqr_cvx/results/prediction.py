@@ -1,41 +1,67 @@
-"""The fit on new rows."""
+"""Fitted quantiles: their values on new rows, and how well they fit the sample."""
 
-from collections.abc import Collection, Mapping
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.sample import NewRows
 from pqr_cvx.errors import DataError
-from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.identification import normalise
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
-from pqr_cvx.model.program import Program
+
+if TYPE_CHECKING:
+    from pqr_cvx.results.result import Result
 
 
-def require_blocks(estimate: Estimate, model: Program) -> None:
-    """Refuse to give a fit that would leave out some of the model's effects."""
-    if missing := [b.name for b in model.effect_blocks if b.name not in estimate.blocks]:
+def require_effects(fit: Result) -> None:
+    """Refuse fitted values that would leave out some of the model's effects."""
+    if missing := [name for name in fit.method.spec.sharing if name not in fit.estimate.blocks]:
         raise DataError(f"This estimator keeps no values for {missing}, so it cannot predict.")
 
 
-def predict(rows: NewRows, estimate: Estimate, model: Program, centred: Collection[int]) -> Array:
-    """By row and quantile, with NaN where a row is incomplete or the sample cannot tell its fit."""
-    require_blocks(estimate, model)
-    predicted = _fit(rows, {PARAMS: estimate.params, **estimate.blocks})
+def has_conditional_fit(fit: Result) -> bool:
+    """Whether x'β plus the effects is known on every row, and estimates a quantile of y given x."""
+    spec, blocks = fit.method.spec, fit.estimate.blocks
+    is_known = (name in blocks and not np.isnan(blocks[name]).any() for name in spec.sharing)
+    return spec.conditional and all(is_known)
+
+
+def predict(fit: Result, rows: NewRows) -> Array:
+    """The fit by row and quantile, with NaN where a row is incomplete or is not estimable."""
+    require_effects(fit)
+    estimate, program = fit.estimate, fit.program
+    predicted = _linear_predictor(rows, {PARAMS: estimate.params, **estimate.blocks})
     predicted[~rows.usable] = np.nan
-    if len(model.free) > 1 or np.isnan(estimate.reported).any():
+    if len(program.free) > 1 or np.isnan(estimate.reported).any():
         # A worker of one connected set at a firm of another, say, has no identified fit.
-        moved = _fit(rows, normalise.flat_move(model, centred))
+        moved = _linear_predictor(rows, normalise.flat_move(program, fit.method.spec.centred))
         predicted[np.abs(moved[:, 0]) > 1e-5] = np.nan
     return predicted
 
 
-def _fit(rows: NewRows, values: Mapping[str, Array]) -> Array:
-    fit = rows.X @ values[PARAMS]
+def _linear_predictor(rows: NewRows, values: Mapping[str, Array]) -> Array:
+    """x'β plus the effects. A level that is not in the sample has a negative code, and adds 0."""
+    total = rows.X @ values[PARAMS]
     for name, (codes, slope) in ({EFFECTS: (rows.who, None)} | rows.factors).items():
         if name in values:
             effects = values[name].reshape(len(values[name]), -1)[codes]
             effects[codes < 0] = 0
-            fit += effects if slope is None else effects * slope[:, None]
-    return fit
+            total += effects if slope is None else effects * slope[:, None]
+    return total
+
+
+def pseudo_r2(fit: Result) -> Array:
+    """By quantile, 1 - loss / the loss of the best constant (Koenker and Machado 1999)."""
+    panel, loss = fit.panel, fit.loss
+    if not has_conditional_fit(fit):
+        return np.full(len(loss.labels), np.nan)
+    constant = loss.best_constant(panel.y, panel.weights)
+    # Both are measured from the loss of a perfect fit, which is not zero for a smoothed loss.
+    perfect = panel.weights.sum() * loss.least()
+    model = panel.weights @ loss.pointwise(fit.estimate.residuals(panel)) - perfect
+    null = panel.weights @ loss.pointwise(panel.y[:, None] - constant) - perfect
+    return 1 - model / np.where(null > 0, null, np.nan)

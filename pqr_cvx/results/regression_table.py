@@ -1,208 +1,226 @@
-"""A referee's table: the coefficients, what else each model holds, and notes on its errors."""
+"""A regression table: the coefficients of several fits, rows that describe each, and notes."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pqr_cvx import validation
 from pqr_cvx.inference.jackknife import Jackknife, too_short
-from pqr_cvx.report import numbers, tables
+from pqr_cvx.report import tables
 from pqr_cvx.report.tables import Row
-from pqr_cvx.results import biases, caveats, labels
-from pqr_cvx.results.result import Result
-from pqr_cvx.validation import listing
+from pqr_cvx.results import labels, notes
 
-Key = tuple[str, Any]  # a column: a fit's name, and a quantile
-FitsByName = Mapping[str, Result]  # those of one panel of the table
-R2, EFFECTS_ROW = "(Pseudo-)R²", " effects"
-ON_THE_METHOD = [
-    "Instruments",
-    "Weights",
-    "Clusters",
-    "Loss",
-    "Penalty",
-    "Constraints",
-    "Jackknife",
-]
-LAST_ROWS = [*ON_THE_METHOD, "Observations", "Individuals", R2]
+if TYPE_CHECKING:
+    from pqr_cvx.results.result import Result
+
+Column = tuple[str, Any]  # a fit's name, and a quantile
+Cells = dict[str, tuple[str, str]]  # by term: the printed estimate and standard error
+R2 = "(Pseudo-)R²"
+# These rows close the table, in this order. The outcome and the effects come before them.
+LAST_ROWS = (
+    *("Instruments", "Weights", "Clusters", "Loss", "Penalty", "Constraints", "Jackknife"),
+    *("Observations", "Individuals", R2),
+)
 
 
 def build(
-    panels: Mapping[str, FitsByName], terms: labels.TermsShown, digits: int, stars: bool
+    panels: Mapping[str, Mapping[str, Result]], terms: labels.Terms, digits: int, stars: bool
 ) -> tables.Table:
-    """The panels one above another. A single one without a title is an ordinary table."""
+    """Panels of named fits, one above another. An ordinary table is one panel without a title."""
     fits = {
         ", ".join(filter(None, (title, name))): fit
         for title, panel in panels.items()
         for name, fit in panel.items()
     }
-    shown, keys = labels.chosen(terms, fits.values()), _columns(panels)
-    described = {title: _described(panel, keys, shown) for title, panel in panels.items()}
-    facts = dict.fromkeys(label for rows in described.values() for label in rows)
-    if len({fit.sample.outcome for fit in fits.values()}) == 1:  # the caption names a common one
-        del facts["Outcome"]
-    order = [label for label in facts if label not in LAST_ROWS]
-    order += [label for label in LAST_ROWS if label in facts]
-    for title, panel in panels.items():
-        for label in order:
-            if label not in described[title]:
-                described[title][label] = _across(dict.fromkeys(panel, _absent(label)), keys)
-    first, *others = described.values()
-    common = [label for label in order if all(rows[label] == first[label] for rows in others)]
+    shown, columns = labels.select(terms, list(fits.values())), _columns(panels)
+    row_labels = _descriptive_labels(list(fits.values()), shown)
+    descriptions = [_descriptive_rows(p, row_labels, columns, shown) for p in panels.values()]
+    # A descriptive row that is the same in every panel is printed once, at the foot.
+    footer = [row for row in descriptions[0] if all(row in rows for rows in descriptions)]
 
     body: list[Row] = []
-    for title, panel in panels.items():
+    for (title, panel), rows in zip(panels.items(), descriptions, strict=True):
         if title:
-            body.append([title, *[None for _ in keys]])
-        entries = {
-            (name, c.quantile): c.entries for name, fit in panel.items() for c in fit.to_list()
-        }
-        own = {term for fit in panel.values() for term in fit.panel.terms}
-        rows = {term: label for term, label in shown.items() if term in own}
-        body += numbers.coefficient_rows(
-            [entries.get(key, {}) for key in keys], rows, digits, stars
-        )
-        facts_here = [label for label in order if label not in common]
-        body += [
-            [label, *described[title][label]]
-            for label in facts_here
-            if any(described[title][label])
-        ]
-    headings = {c.quantile: c.name for fit in fits.values() for c in fit.to_list()}
-    header = [["", *(name for name, _ in keys)], ["", *(headings[tau] for _, tau in keys)]]
+            body.append([title, *[None] * len(columns)])
+        cells: dict[Column, Cells] = {}
+        for name, fit in panel.items():
+            own = [(name, tau) for tau in fit.loss.labels]
+            cells.update(zip(own, coefficient_columns(fit, digits, stars), strict=True))
+        body += coefficient_rows([cells.get(column, {}) for column in columns], shown)
+        body += [row for row in rows if row not in footer and any(row[1:])]
+
+    headings: dict[Any, str] = {}
+    for fit in fits.values():
+        headings.update(zip(fit.loss.labels, fit.loss.headings, strict=True))
+    header = [["", *(name for name, _ in columns)], ["", *(headings[tau] for _, tau in columns)]]
     return tables.Table(
-        header=[row for row in header if any(row)],
-        body=body,
-        footer=[[label, *first[label]] for label in common],
-        notes=_notes(fits, shown, stars),
+        [row for row in header if any(row)], body, footer, _notes(fits, shown, stars)
     )
 
 
-def _columns(panels: Mapping[str, FitsByName]) -> list[Key]:
-    """Each name's quantiles, over all the panels. Different sets are merged, numbers first."""
-    by_name: dict[str, list[Any]] = {}
+def _columns(panels: Mapping[str, Mapping[str, Result]]) -> list[Column]:
+    """Each name's quantiles. If they differ between panels, their union, with the mean last."""
+    quantiles: dict[str, list[Any]] = {}
     for panel in panels.values():
         for name, fit in panel.items():
             own = list(fit.loss.labels)
-            if by_name.setdefault(name, own) != own:
-                merged = {*by_name[name], *own}
-                by_name[name] = sorted(merged, key=lambda tau: (isinstance(tau, str), tau))
-    return [(name, tau) for name, taus in by_name.items() for tau in taus]
+            if quantiles.setdefault(name, own) != own:
+                union = {*quantiles[name], *own}
+                quantiles[name] = sorted(union, key=lambda tau: (isinstance(tau, str), tau))
+    return [(name, tau) for name, taus in quantiles.items() for tau in taus]
 
 
-def _absent(label: str) -> str:
-    return "No" if label.endswith(EFFECTS_ROW) or label in ("Constraints", "Jackknife") else ""
+# The coefficients
 
 
-def _across(by_name: Mapping[str, str], keys: list[Key]) -> list[str | None]:
-    """One cell for each fit, across its quantiles."""
-    return [
-        None if k and keys[k - 1][0] == name else by_name.get(name, "")
-        for k, (name, _) in enumerate(keys)
-    ]
+def coefficient_columns(fit: Result, digits: int, stars: bool) -> list[Cells]:
+    """For each quantile, every term's printed estimate and standard error."""
+    validation.count("digits", digits, 0)
+    estimates = fit.estimate.reported
+    errors = pvalues = np.full(estimates.shape, np.nan)
+    if fit.uncertainty:
+        errors = fit.uncertainty.coefficients.std_errors.reshape(estimates.shape)
+        pvalues = fit.uncertainty.coefficients.pvalues.reshape(estimates.shape)
+
+    def printed(j: int, k: int) -> tuple[str, str]:
+        estimate = tables.number(estimates[j, k], digits)
+        if math.isnan(errors[j, k]):
+            return estimate, ""
+        marks = tables.stars(pvalues[j, k]) if stars else ""
+        return estimate + marks, f"({tables.number(errors[j, k], digits)})"
+
+    terms, quantiles = fit.panel.terms, range(estimates.shape[1])
+    return [{term: printed(j, k) for j, term in enumerate(terms)} for k in quantiles]
 
 
-def _described(panel: FitsByName, keys: list[Key], shown: Mapping[str, str]) -> dict[str, Row]:
-    """The rows below the coefficients, by label."""
-    facts = {name: _facts(fit, shown) for name, fit in panel.items()}
-    rows: dict[str, Row] = {}
-    for label in dict.fromkeys(label for own in facts.values() for label in own):
-        rows[label] = _across({k: own.get(label, _absent(label)) for k, own in facts.items()}, keys)
-    r2 = {
-        (name, tau): f"{round(value, 3) + 0.0:.3f}"
-        for name, fit in panel.items()
-        for tau, value in zip(fit.loss.labels, fit._pseudo_r2.tolist(), strict=True)
-        if not np.isnan(value)
-    }
-    if r2:
-        rows[R2] = [r2.get(key, "") for key in keys]
+def coefficient_rows(columns: Sequence[Cells], shown: Mapping[str, str]) -> list[Row]:
+    """A row for each shown term that any column has, over a row of its standard errors."""
+    rows: list[Row] = []
+    for term, label in shown.items():
+        estimates, errors = zip(*(column.get(term, ("", "")) for column in columns), strict=True)
+        if any(estimates):
+            rows.append([label, *estimates])
+        if any(errors):
+            rows.append(["", *errors])
     return rows
 
 
-def _facts(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
-    facts = {"Outcome": fit.sample.outcome}
-    facts |= {name + EFFECTS_ROW: how for name, how in _effects(fit, shown).items()}
-    if fit.sample.instrument_terms:
-        facts["Instruments"] = ", ".join(fit.sample.instrument_terms)
-    if fit.sample.weights is not None:
-        facts["Weights"] = str(fit.sample.weights)
-    if fit.uncertainty and fit.uncertainty.clusters:
-        facts["Clusters"] = fit.uncertainty.clusters
-    if fit.loss.description:
-        facts["Loss"] = fit.loss.description
-    if fit.penalty is not None:
-        facts["Penalty"] = repr(fit.penalty)
-    if fit.method.constraints:
-        facts["Constraints"] = "Yes"
-    if isinstance(fit.method, Jackknife):
-        facts["Jackknife"] = "Yes"
-    facts["Observations"] = f"{fit.nobs:,}"
-    if fit.sample.entity is not None:
-        facts["Individuals"] = f"{fit.n_entities:,}"
-    return facts
+# The rows that describe each fit
+
+
+def _descriptive_labels(fits: Sequence[Result], shown: Mapping[str, str]) -> list[str]:
+    """The rows that at least one fit has an entry for, in the order in which they are printed."""
+    present = dict.fromkeys(label for fit in fits for label in _description(fit, shown))
+    if any(fit.pseudo_r2.notna().any() for fit in fits):
+        present[R2] = None
+    if len({fit.sample.outcome for fit in fits}) == 1:  # a common outcome belongs in the caption
+        del present["Outcome"]
+    first_rows = [label for label in present if label not in LAST_ROWS]
+    return first_rows + [label for label in LAST_ROWS if label in present]
+
+
+def _descriptive_rows(
+    panel: Mapping[str, Result], labels: list[str], columns: list[Column], shown: Mapping[str, str]
+) -> list[Row]:
+    """These rows for one panel. But for the R², a fit's entry spans all of its columns."""
+    descriptions = {name: _description(fit, shown) for name, fit in panel.items()}
+    r2 = {
+        (name, tau): tables.number(round(value, 3), 3)
+        for name, fit in panel.items()
+        for tau, value in fit.pseudo_r2.items()
+        if not math.isnan(value)
+    }
+
+    def cell(label: str, position: int) -> str | None:
+        name, tau = columns[position]
+        if label == R2:
+            return r2.get((name, tau), "")
+        if position > 0 and columns[position - 1][0] == name:
+            return None  # extends the cell to its left
+        if name not in panel:
+            return ""
+        is_yes_or_no = label.endswith(" effects") or label in ("Constraints", "Jackknife")
+        return descriptions[name].get(label, "No" if is_yes_or_no else "")
+
+    return [[label, *(cell(label, k) for k in range(len(columns)))] for label in labels]
+
+
+def _description(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
+    """A fit's entries by the row's label, without those that do not apply to it."""
+    sample = fit.sample
+    entries = {
+        "Outcome": sample.outcome,
+        **{f"{name} effects": kind for name, kind in _effects(fit, shown).items()},
+        "Instruments": ", ".join(sample.instrument_terms),
+        "Weights": "" if sample.weights is None else str(sample.weights),
+        "Clusters": fit.uncertainty.clusters if fit.uncertainty else "",
+        "Loss": fit.loss.description,
+        "Penalty": "" if fit.penalty is None else repr(fit.penalty),
+        "Constraints": "Yes" if fit.program.constraints else "",
+        "Jackknife": "Yes" if isinstance(fit.method, Jackknife) else "",
+        "Observations": f"{fit.nobs:,}",
+        "Individuals": "" if sample.entity is None else f"{fit.n_entities:,}",
+    }
+    return {label: entry for label, entry in entries.items() if entry}
 
 
 def _effects(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
-    """The effects in a model: its blocks, and any set of dummies that the table leaves out."""
-    found, several = {}, len(fit.loss.weights) > 1
-    for block in fit._model.effect_blocks:
-        name = block.title
-        found[name] = "Shared" if several and block.shared else "Yes"
-        if block.name in fit._model.penalized:
-            found[name] = "Shared, penalized" if several and block.shared else "Penalized"
-        if block.name == fit.method.grouped:
-            found[name] = "Grouped"
-    for name, dummies in labels.dummies(fit).items():
+    """The kind of each block of effects, and "Yes" for each set of dummies that is not shown."""
+    kinds = {}
+    for block in fit.program.effect_blocks:
+        shared = block.shared and len(fit.loss.labels) > 1
+        if block.name == fit.method.spec.grouped:
+            kinds[block.title] = "Grouped"
+        elif block.name in fit.program.penalized:
+            kinds[block.title] = "Shared, penalized" if shared else "Penalized"
+        else:
+            kinds[block.title] = "Shared" if shared else "Yes"
+    for variable, dummies in labels.dummies(fit).items():
         if not any(dummy in shown for dummy in dummies):
-            found.setdefault(name, "Yes")
-    return found
+            kinds.setdefault(variable, "Yes")
+    return kinds
+
+
+# The notes
 
 
 def _notes(fits: Mapping[str, Result], shown: Mapping[str, str], stars: bool) -> list[str]:
-    """Each remark once, after the names of the fits that it concerns unless it concerns all."""
+    """Each note once, after the names of the fits that it concerns unless it concerns them all."""
     any_errors = any(fit.uncertainty for fit in fits.values())
     concerned: dict[str, list[str]] = {}
-    for name, fit in fits.items():
-        if any_errors:
-            how = (
-                fit.uncertainty.description
-                if fit.uncertainty
-                else "no standard errors were computed, so no stars"
-            )
-            concerned.setdefault(f"{how}.", []).append(name)
-    for name, fit in fits.items():
-        for remark in _remarks(fit, shown):
-            concerned.setdefault(remark, []).append(name)
-    notes = []
-    for remark, names in concerned.items():
-        if len(names) == len(fits):
-            notes.append(remark[0].upper() + remark[1:])
-        else:
-            notes.append(f"{listing(names)}: {remark[0].lower()}{remark[1:]}")
     if any_errors:
-        notes.insert(0, "Standard errors in parentheses.")
-    sharing = [fit for fit in fits.values() if "Shared" in "".join(_effects(fit, shown).values())]
-    if sharing:
-        notes.append(sharing[0].loss.worded("Shared effects are the same at every quantile."))
-    return [*notes, numbers.STAR_NOTE] if stars and any_errors else notes
+        for name, fit in fits.items():
+            concerned.setdefault(_how_errors_were_made(fit), []).append(name)
+    for name, fit in fits.items():
+        for note in _notes_on(fit, shown):
+            concerned.setdefault(note, []).append(name)
+
+    lines = ["Standard errors in parentheses."] if any_errors else []
+    for note, names in concerned.items():
+        if len(names) == len(fits):
+            lines.append(note[0].upper() + note[1:])
+        else:
+            lines.append(f"{validation.listing(names)}: {note[0].lower()}{note[1:]}")
+    for fit in fits.values():
+        if any(kind.startswith("Shared") for kind in _effects(fit, shown).values()):
+            lines.append(fit.loss.worded("Shared effects are the same at every quantile."))
+            break
+    return [*lines, tables.STAR_NOTE] if stars and any_errors else lines
 
 
-def _remarks(fit: Result, shown: Mapping[str, str]) -> list[str]:
-    terms = np.array(fit.panel.terms)
-    kinds = {
-        "identified only by the penalty": fit.rests_on_penalty,
-        "not identified": terms[fit.estimate.unreported].tolist(),
-        "dropped as absorbed or collinear": fit.sample.dropped_terms,
-        f"given as differences from their mean over the {fit.loss.estimand}s, which the effects "
-        "absorb": (terms[list(fit.method.centred)].tolist()),
-    }
-    remarks = []
-    for kind, names in kinds.items():
-        if listed := [shown[name] for name in names if name in shown]:
-            remarks.append(f"{kind}: {listing(listed)}.")
+def _how_errors_were_made(fit: Result) -> str:
+    if fit.uncertainty is None:
+        return "No standard errors were computed, so no stars."
+    return f"{fit.uncertainty.description}."
+
+
+def _notes_on(fit: Result, shown: Mapping[str, str]) -> list[str]:
+    lines = notes.identification(fit, shown)
     if isinstance(fit.method, Jackknife) and (short := too_short(fit.panel)):
-        remarks.append(f"the slopes leave out {short:,} of the individuals, too short to split.")
-    remarks += [*biases.lagged_outcome(fit), *biases.unequal_spreads(fit, only_if_found=True)]
-    if fit.uncertainty:
-        remarks += [*caveats.on_terms(fit, shown), *caveats.on_model(fit, shown)]
-    return remarks
+        lines.append(f"The slopes leave out {short:,} of the individuals, too short to split.")
+    lines += notes.dynamic_bias(fit) + notes.unequal_spreads(fit, only_if_found=True)
+    return lines + notes.standard_errors(fit, shown)

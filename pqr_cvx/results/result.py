@@ -1,26 +1,45 @@
-"""A fit, with its inference and the ways to show it."""
+"""A fitted model: its estimates under the user's labels, its inference, and its output.
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+The methods are thin. The work is done in ``inference``, and in the other modules of this package.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import validation
-from pqr_cvx.model.losses import MEAN
-from pqr_cvx.report import numbers, plots, tables
-from pqr_cvx.results import caveats, combinations, restrictions, side_by_side, summary
-from pqr_cvx.results.column import Column, stacked
-from pqr_cvx.results.labels import TermsShown
-from pqr_cvx.results.tested import TestedEstimates
+from pqr_cvx import tolerances
+from pqr_cvx.arrays import Array, median, typical_size
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.data.sample import Sample
+from pqr_cvx.errors import DataError
+from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.method import Method
+from pqr_cvx.identification import normalise
+from pqr_cvx.inference import asymptotic, jackknife
+from pqr_cvx.inference.bootstrap import Plan, bootstrap
+from pqr_cvx.inference.clusters import Cluster
+from pqr_cvx.inference.margins import Margins
+from pqr_cvx.inference.uncertainty import Uncertainty
+from pqr_cvx.inference.wald import TestResult
+from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, named
+from pqr_cvx.model.losses import Loss
+from pqr_cvx.model.penalties import Penalty, Sum
+from pqr_cvx.model.program import SLOPES, Program
+from pqr_cvx.report.tables import Table
+from pqr_cvx.results import contrasts, figures, maketables, prediction, summary
+from pqr_cvx.results.labels import Terms
+from pqr_cvx.solvers import SolverStats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result(TestedEstimates):
+class Result:
     """A fitted model. It is frozen: ``bootstrap`` and ``asymptotic`` return new results.
 
     >>> fit = pq.PanelQR("lwage ~ union + exper", wages, entity="nr").fit(pq.L1(0.5))
@@ -30,19 +49,345 @@ class Result(TestedEstimates):
     ['term', 'quantile', 'estimate', 'std_error']
     """
 
+    method: Method  # the estimator, with every step that a resample repeats
+    sample: Sample
+    estimate: Estimate
+    uncertainty: Uncertainty | None = None  # set by ``bootstrap`` or ``asymptotic``
+
+    # The model and the sample
+
+    @property
+    def loss(self) -> Loss:
+        """The loss, with its ``quantiles`` and their ``weights``."""
+        return self.method.spec.loss
+
+    @property
+    def penalty(self) -> Penalty | None:
+        """The penalty, at the λ of this fit."""
+        return self.method.spec.penalty
+
+    @cached_property
+    def program(self) -> Program:
+        """The model as declared: its loss, blocks of effects, penalty and constraints."""
+        return self.method.program(self.panel)
+
+    @property
+    def panel(self) -> Panel:
+        """The cleaned data behind this fit."""
+        return self.sample.panel
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows used."""
+        return len(self.panel.y)
+
+    @property
+    def n_entities(self) -> int:
+        """The number of individuals used. Without ``entity``, each row is one."""
+        return self.panel.n_entities
+
+    @property
+    def dropped_rows(self) -> int:
+        """The number of rows left out for a missing value or lag, or a zero weight."""
+        sample = self.sample
+        return sample.missing_rows + sample.lagless_rows + sample.weightless_rows
+
+    # Estimates
+
+    @property
+    def params(self) -> pd.DataFrame:
+        """The coefficients, terms by quantiles. One that the data do not identify is NaN."""
+        return self._wide(self.estimate.reported)
+
+    @property
+    def effects(self) -> Any:
+        """The effects by entity label: a Series, or a frame if they vary by quantile."""
+        return self._by_level(*self.block(EFFECTS))
+
+    @property
+    def blocks(self) -> dict[str, Any]:
+        """The values of each block of effects, and of each named variable in a penalty.
+
+        A block is a Series by level, or a frame if it varies by quantile. The individual effects
+        appear both as "effects" and under the entity's name. A variable with the shape of a
+        penalized block takes that block's labels.
+        """
+        blocks = {name: self._by_level(*self.block(name)) for name in self.estimate.blocks}
+        if EFFECTS in blocks:
+            blocks[str(self.sample.entity)] = blocks[EFFECTS]
+        targets = {SLOPES: self.params.iloc[int(self.panel.source.intercept) :]} | blocks
+        names = [named(term.on, list(targets), self.panel) for term in self.program.active]
+        penalized = [targets[name] for name in names if name]
+        for name, values in self.estimate.variables.items():
+            blocks[name] = _labelled_like(penalized, name, values)
+        return blocks
+
+    def block(self, name: str) -> tuple[Block, Array]:
+        """A block of effects, by any name that ``on=`` takes, and its unlabelled values."""
+        _, *effects = self.estimate.laid_out(self.panel)
+        known = {block.name: (block, values) for block, values in effects}
+        if found := named(name, list(known), self.panel):
+            return known[found]
+        if name == EFFECTS:
+            raise DataError("This fit has no individual effects: it is pooled, or keeps none.")
+        raise DataError(f"This fit has no block {name!r}. Its blocks are {[*known]}.")
+
+    @property
+    def objective(self) -> float:
+        """The minimised loss plus penalty."""
+        return float(self.estimate.objective)
+
+    @property
+    def solver(self) -> str:
+        """The solver that gave the answer, or "none" if the estimate is not a solver's."""
+        return self.solver_stats.solver if self.solver_stats else "none"
+
+    @property
+    def solver_stats(self) -> SolverStats | None:
+        """The solvers tried, iterations, duality gap and seconds, or None if no solver ran.
+
+        For an estimator with several steps, they describe the last solve.
+
+        >>> pq.QuantReg("foodexp ~ income", engel).fit().solver_stats.route
+        ('structured',)
+        """
+        return self.estimate.solution.stats if self.estimate.solution else None
+
+    # Fitted values
+
+    @property
+    def fitted_values(self) -> pd.DataFrame:
+        """x'β plus the effects on the user's rows, by quantile. Dropped rows hold NaN."""
+        prediction.require_effects(self)
+        return self.sample.to_rows(self.estimate.fitted(self.panel), self._quantile_index())
+
+    @property
+    def resids(self) -> pd.DataFrame:
+        """y less the fitted values, on the user's rows."""
+        prediction.require_effects(self)
+        return self.sample.to_rows(self.estimate.residuals(self.panel), self._quantile_index())
+
+    def predict(self, data: Any, unseen: str = "raise") -> pd.DataFrame:
+        """The fitted quantiles for new rows.
+
+        A row gets NaN if it has a missing value, or if the sample does not identify its fit.
+
+        Parameters
+        ----------
+        data : DataFrame
+            The new rows.
+        unseen : {"raise", "zero", "nan"}
+            What to do with an individual, level or category that is not in the sample. "zero" gives
+            a new individual or level an effect of zero, and "nan" leaves the row unpredicted.
+        """
+        rows = self.sample.new_rows(data, unseen, EFFECTS in self.estimate.blocks)
+        predicted = prediction.predict(self, rows)
+        return pd.DataFrame(predicted, rows.index, self._quantile_index(), copy=False)
+
+    # Diagnostics
+
+    @property
+    def pseudo_r2(self) -> pd.Series:
+        """Koenker and Machado's (1999) 1 - loss / loss of a constant. For least squares, R².
+
+        It is NaN for an estimator that gives no conditional fit for each row.
+        """
+        return pd.Series(self._pseudo_r2, self._quantile_index(), copy=True)
+
+    @cached_property
+    def _pseudo_r2(self) -> Array:
+        return prediction.pseudo_r2(self)
+
+    @property
+    def crossing_share(self) -> float:
+        """The share of rows in which a higher quantile's fit lies below a lower one's."""
+        fitted = self.estimate.fitted(self.panel)[:, self.loss.quantiles.argsort()]
+        return float((np.diff(fitted, axis=1) < -self._tolerance).any(axis=1).mean())
+
+    @property
+    def zero_effects(self) -> int:
+        """How many individuals' effects are zero, to a millionth of y's typical deviation."""
+        return self.zero_levels(EFFECTS) if EFFECTS in self.estimate.blocks else 0
+
+    def zero_levels(self, name: str) -> int:
+        """How many levels of this block have an effect of zero at every quantile."""
+        block, values = self.block(name)
+        is_zero = np.abs(values.reshape(block.size, -1)) <= self._tolerance
+        return int(is_zero.all(axis=1).sum())
+
+    @property
+    def zero_slopes(self) -> int:
+        """How many slopes are exactly zero at every quantile."""
+        slopes = self.estimate.reported[int(self.panel.source.intercept) :]
+        return int((slopes == 0).all(axis=1).sum())
+
+    @property
+    def _tolerance(self) -> float:
+        """The size below which an effect, or a gap between two fitted values, counts as zero."""
+        y = self.panel.y
+        # A closed form reports no tolerance, but has rounding error all the same.
+        return self.estimate.tolerance or tolerances.SOLVER * typical_size(y - median(y))
+
+    @property
+    def rests_on_penalty(self) -> list[str]:
+        """The terms that fixed effects would absorb, so that only the penalty identifies them."""
+        program = self.program
+        if program.penalized <= {PARAMS}:
+            return []
+        fixed_effects = replace(program, penalty=Sum(terms=tuple(program.on_slopes)))
+        absorbed = normalise.unidentified(fixed_effects, self.method.spec.centred)
+        absorbed &= ~self.estimate.unreported
+        # The intercept trades off against the mean effect in any model, so it is not listed.
+        absorbed[[b.anchor for b in program.effect_blocks if b.anchor is not None]] = False
+        return [self.panel.terms[j] for j in np.flatnonzero(absorbed)]
+
+    # Adding inference
+
+    def bootstrap(
+        self,
+        reps: int = 499,
+        *,
+        seed: int = 0,
+        n_jobs: int | None = None,
+        cluster: Cluster = None,
+        block: int | None = None,
+        scheme: str = "auto",
+        progress: bool = True,
+    ) -> Self:
+        """Add standard errors from resampling individuals, jointly across the quantiles.
+
+        Parameters
+        ----------
+        reps : int
+            The number of draws.
+        seed : int
+            One seed gives the same draws for any ``n_jobs``, joblib backend and row order.
+        n_jobs : int, optional
+            The number of workers, or -1 for every core.
+        cluster : str or pair of str, optional
+            A column of other units to resample, or two columns for two-way errors.
+        block : int, optional
+            How many consecutive periods to keep together.
+        scheme : {"auto", "pairs", "weights"}
+            "pairs" draws the clusters with replacement, and "weights" gives each an Exp(1) weight.
+            "auto" is pairs, unless the clusters split individuals or the penalty has a fixed graph.
+        progress : bool
+            Whether to show a progress bar.
+        """
+        plan = Plan(
+            reps, seed, n_jobs, cluster=cluster, block=block, scheme=scheme, progress=progress
+        )
+        return replace(self, uncertainty=bootstrap(self.method, self.panel, self.estimate, plan))
+
+    def asymptotic(
+        self, kind: str | None = None, *, cluster: Cluster = None, independent: bool = False
+    ) -> Self:
+        """Add standard errors from the asymptotic covariance, where one is known.
+
+        Parameters
+        ----------
+        kind : str, optional
+            "nid", "iid" or "kernel" for pooled quantiles; "iid" or "robust" for least squares;
+            "robust" for other smooth losses and estimators; and "cluster" for any of them. The
+            default is "cluster" if individuals have several rows, and otherwise the first listed
+            ("robust" for weighted least squares).
+        cluster : str or pair of str, optional
+            One column of clusters, or two. The default is the individuals.
+        independent : bool
+            States that the errors are independent over time. Quantile regression with fixed effects
+            needs this, and a single quantile. Otherwise it needs ``bootstrap``.
+        """
+        request = asymptotic.Request(kind, cluster, independent)
+        uncertainty = asymptotic.asymptotic(self.method, self.panel, self.estimate, request)
+        return replace(self, uncertainty=uncertainty)
+
+    def jackknife(self) -> Self:
+        """Correct the bias of order 1/T by the split-panel jackknife, 2b - (b₁ + b₂) / 2.
+
+        Bootstrapping the corrected result repeats the correction. A term that one half does not
+        identify, such as a year dummy, is NaN. Individuals with under four rows are left out.
+        """
+        method = jackknife.checked(self.method, self.panel)
+        return replace(self, method=method, estimate=method(self.panel), uncertainty=None)
+
+    # Reading inference
+
+    @property
+    def _coefficients(self) -> Margins:
+        return contrasts.uncertainty_of(self).coefficients
+
+    @property
+    def std_errors(self) -> pd.DataFrame:
+        """Standard errors, laid out like ``params``. ``withheld`` explains any that is NaN."""
+        return self._wide(self._coefficients.std_errors)
+
+    @property
+    def pvalues(self) -> pd.DataFrame:
+        """Two-sided p-values against zero, laid out like ``params``."""
+        return self._wide(self._coefficients.pvalues)
+
+    @property
+    def degrees_of_freedom(self) -> pd.DataFrame:
+        """The degrees of freedom of each p-value and interval, laid out like ``params``."""
+        return self._wide(self._coefficients.df)
+
+    @property
+    def withheld(self) -> pd.Series:
+        """The reason, by term and quantile, for each standard error that is not given."""
+        reasons = self._coefficients.reasons
+        return pd.Series(reasons, self._long_index(), name="reason")[reasons != ""]
+
+    @property
+    def draws(self) -> pd.DataFrame:
+        """The bootstrap's coefficients: one row per draw, and a column per term and quantile."""
+        draws = self._coefficients.covariance.draws
+        return pd.DataFrame(draws, columns=self._long_index(), copy=True)
+
+    @property
+    def failed_draws(self) -> int:
+        """How many bootstrap draws no solver could certify. They are left out, not redrawn."""
+        return contrasts.uncertainty_of(self).failed
+
+    def cov_params(self) -> pd.DataFrame:
+        """The joint covariance over terms and quantiles."""
+        return pd.DataFrame(self._coefficients.cov(), self._long_index(), self._long_index())
+
+    def conf_int(self, level: float = 0.95, method: str = "normal") -> pd.DataFrame:
+        """``lower`` and ``upper`` limits by term and quantile.
+
+        ``method`` is "normal", "percentile", or "uniform" for a band that covers all of a term's
+        quantiles at once.
+        """
+        lower, upper = self._coefficients.interval(level, method, band=len(self.loss.labels))
+        return pd.DataFrame({"lower": lower, "upper": upper}, self._long_index())
+
+    def tidy(self, level: float = 0.95, method: str = "normal") -> pd.DataFrame:
+        """One row per term and quantile, with its inference if the result carries any."""
+        terms, quantiles = self.panel.terms, self.loss.labels
+        columns = {
+            "term": np.repeat(terms, len(quantiles)),
+            "quantile": np.tile(quantiles, len(terms)),
+            "estimate": self.estimate.reported.ravel(),
+        }
+        if contrasts.wants_inference(self, level, method):
+            columns |= self._coefficients.columns(level, method, band=len(quantiles))
+        return pd.DataFrame(columns)
+
+    # Contrasts and tests
+
     def lincom(
-        self, expressions: combinations.Expressions, level: float = 0.95, method: str = "normal"
+        self, expressions: contrasts.Expressions, level: float = 0.95, method: str = "normal"
     ) -> pd.DataFrame:
         """Linear combinations of the coefficients, as a frame like ``tidy()``'s.
 
-        Names are as in ``wald_test``: a bare one gives a row for each quantile, and ``x[0.25]``
-        fixes it. A list gives several combinations, and a dict names them.
+        Names are as in ``wald_test``: ``x`` gives a row for each quantile, and ``x[0.25]`` picks
+        one. A list gives several combinations, and a dict names them.
 
         >>> fit = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5]).fit().asymptotic()
         >>> fit.lincom("Intercept + 1000*income").estimate.round(1).tolist()
         [569.6, 641.7]
         """
-        return combinations.linear(self, expressions, level, method)
+        return contrasts.lincom(self, expressions, level, method)
 
     def nlcom(
         self,
@@ -54,28 +399,68 @@ class Result(TestedEstimates):
     ) -> pd.DataFrame:
         """A smooth function of the coefficients, as a frame like ``tidy()``'s.
 
-        It receives each quantile's coefficients as a Series or, ``across_quantiles``, all of
-        ``params`` at once. It returns a number, or a dict of them. Errors come from applying it to
-        every bootstrap draw or, after ``asymptotic``, from the delta method.
+        The function receives each quantile's coefficients as a Series or, ``across_quantiles``,
+        all of ``params`` at once. It returns a number, or a dict of them. Standard errors come from
+        applying it to every bootstrap draw or, after ``asymptotic``, from the delta method.
 
         >>> fit = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5]).fit().asymptotic()
         >>> fit.nlcom(lambda b: b["Intercept"] / b["income"]).estimate.round(1).tolist()
         [201.4, 145.5]
         """
-        return combinations.nonlinear(self, function, across_quantiles, level, method)
+        return contrasts.nlcom(self, function, level, method, across_quantiles)
 
-    def summary(self, digits: int = 4) -> tables.Table:
+    @property
+    def tested_quantiles(self) -> list[int]:
+        """The positions of the quantiles that a joint test restricts.
+
+        A subclass leaves out any quantile whose coefficients follow from those of the others.
+        """
+        return list(range(len(self.loss.labels)))
+
+    def wald_test(self, hypothesis: str) -> TestResult:
+        """Test linear equations in the coefficients, separated by commas.
+
+        ``"union = 0"`` is tested at all quantiles jointly, and ``"union[0.25] = union[0.75]"``
+        names them. ``"C(year) = 0"`` is tested for all of that term's dummies jointly.
+        """
+        return contrasts.wald_test(self, hypothesis)
+
+    def test_equal_slopes(self, terms: str | Sequence[str] | None = None) -> TestResult:
+        """Test that these slopes are the same at every quantile: by default, all testable ones."""
+        return contrasts.equal_slopes_test(self, terms)
+
+    def test_shrinkage_bias(
+        self,
+        terms: str | Sequence[str] | None = None,
+        *,
+        reps: int = 499,
+        seed: int = 0,
+        n_jobs: int | None = None,
+        cluster: Cluster = None,
+        progress: bool = True,
+    ) -> TestResult:
+        """A Hausman test that shrinking the effects leaves the slopes where fixed effects put them.
+
+        A small p-value says that the effects correlate with x. By default it takes every slope that
+        fixed effects identify. Both fits are repeated on the same bootstrap draws, and both leave
+        out any penalty on the slopes.
+        """
+        plan = Plan(reps, seed, n_jobs, cluster=cluster, progress=progress)
+        return contrasts.shrinkage_bias_test(self, terms, plan)
+
+    def test_shared_effects(self, terms: str | Sequence[str] | None = None) -> TestResult:
+        """Test that individuals differ in level only, as effects shared by the quantiles assume.
+
+        It looks for a spread that follows an individual's mean of these terms (by default all)
+        and, given ``time=``, for one that persists for any reason. It needs no bootstrap.
+        """
+        return contrasts.shared_effects_test(self, terms)
+
+    # Tables and plots
+
+    def summary(self, digits: int = 4) -> Table:
         """The estimates and how they were made, as text or, in a notebook, as HTML."""
-        on_errors = ["For standard errors, call .bootstrap() on this result."]
-        if self.uncertainty:
-            stated = f"Standard errors in parentheses: {self.uncertainty.description}."
-            on_errors = [
-                stated,
-                *caveats.on_terms(self),
-                *caveats.on_model(self),
-                numbers.STAR_NOTE,
-            ]
-        return summary.table(self, self.to_list(), on_errors, digits)
+        return summary.build(self, digits)
 
     def __repr__(self) -> str:
         return repr(self.summary())
@@ -83,26 +468,15 @@ class Result(TestedEstimates):
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
-    def _process(self, term: str, level: float, method: str) -> plots.Process:
-        """One term's estimates across the quantiles, with their band if there is one."""
-        j, estimates = validation.position(term, self.panel.terms), self.estimate.reported
-        K = len(self.loss.labels)
-        low = high = np.full(K, np.nan)
-        if self._wants_errors(level, method):
-            R = restrictions.matrix(({j * K + k: 1.0} for k in range(K)), estimates.size)
-            low, high = self._inference.contrasts(R).interval(level, method, band=K)
-        taus = None if self.loss.estimand == MEAN else self.loss.quantiles
-        return plots.Process(self.loss.estimand, taus, estimates[j], low, high)
-
     def plot(
         self, term: str, *, level: float = 0.95, method: str = "normal", ax: "Axes | None" = None
     ) -> "Axes":
         """One coefficient across the quantiles, with its band. ``pq.plot`` overlays fits."""
-        return plots.process({self.method.name: self._process(term, level, method)}, term, ax)
+        return figures.quantile_process({self.method.spec.name: self}, term, level, method, ax)
 
     def plot_coefficients(
         self,
-        terms: TermsShown = None,
+        terms: Terms = None,
         *,
         quantiles: Any = None,
         level: float = 0.95,
@@ -110,12 +484,62 @@ class Result(TestedEstimates):
         ax: "Axes | None" = None,
     ) -> "Axes":
         """Many coefficients side by side, or an event study: see ``pq.plot_coefficients``."""
-        return side_by_side.plot({"This fit": self}, terms, quantiles, (level, method), ax)
+        return figures.coefficients({"This fit": self}, terms, quantiles, level, method, ax)
 
-    def to_list(self) -> list[Column]:
+    def plot_effects(
+        self, bins: Any = None, ax: "Axes | None" = None, *, on: str = EFFECTS
+    ) -> "Axes":
+        """A histogram of the individual effects, or of the block named by ``on``.
+
+        Without ``bins``, period effects and any block with few levels are drawn level by level.
+        """
+        return figures.effects(self, on, bins, ax)
+
+    def to_list(self) -> list[maketables.Column]:
         """One object per quantile, each of which ``maketables.ETable`` accepts."""
-        return [Column(self, k) for k in range(len(self.loss.labels))]
+        return [maketables.Column(self, k) for k in range(len(self.loss.labels))]
 
     @property
     def __maketables_coef_table__(self) -> pd.DataFrame:
-        return stacked(self.to_list())
+        return maketables.stacked(self.to_list())
+
+    # Labels. Each frame gets indexes of its own, so that editing one leaves the others alone.
+
+    def _term_index(self) -> pd.Index:
+        return pd.Index(self.panel.terms, name="term")
+
+    def _quantile_index(self) -> pd.Index:
+        return pd.Index(self.loss.labels, name="quantile")
+
+    def _long_index(self) -> pd.MultiIndex:
+        """Every (term, quantile). ``from_product`` would sort the levels, and so ``unstack``."""
+        codes = np.indices(self.estimate.params.shape).reshape(2, -1)
+        levels = [self._term_index(), self._quantile_index()]
+        return pd.MultiIndex(levels, list(codes), names=["term", "quantile"])
+
+    def _wide(self, values: Array) -> pd.DataFrame:
+        """A value for each coefficient, as terms by quantiles."""
+        values = values.reshape(self.estimate.params.shape)
+        return pd.DataFrame(values, self._term_index(), self._quantile_index(), copy=True)
+
+    def _by_level(self, block: Block, values: Array) -> Any:
+        """A block's values: a Series if the quantiles share them, or else levels by quantiles."""
+        if values.ndim == 2:
+            return pd.DataFrame(values, block.labels, self._quantile_index(), copy=True)
+        name = block.name if block.factor else "effect"
+        return pd.Series(values, block.labels, name=name, copy=True)
+
+    _block = block  # SHIM
+    _quantiles = property(_quantile_index)  # SHIM
+
+
+def _labelled_like(blocks: list[Any], name: str, values: Array) -> Any:
+    """A penalty's own variable, with the labels of the first of these blocks that has its shape."""
+    if np.ndim(values) == 0:
+        return float(values)
+    if values.ndim > 2:
+        return values.copy()
+    axes = next((block.axes for block in blocks if block.shape == values.shape), [])
+    if values.ndim == 1:
+        return pd.Series(values, *axes, name=name, copy=True)
+    return pd.DataFrame(values, *axes, copy=True)

@@ -1,4 +1,4 @@
-"""A cell's text, made safe for each format, so that a user's names stay text."""
+"""Escaping a table's text for each format, so that a user's names stay text."""
 
 import html
 import re
@@ -27,19 +27,22 @@ for _signs, _names in SYMBOLS.items():
     LATEX |= {sign: f"$\\{name}$" for sign, name in zip(_signs, _names.split(), strict=True)}
 LATEX |= {chr(ord("₀") + k): f"$_{k}$" for k in range(10)}
 LATEX_SIGNS = str.maketrans(LATEX)
+# A printed number, in groups: "(", the minus sign, the digits, the exponent, ")" and the stars.
 NUMBER = re.compile(r"(\(?)(-?)(\d+\.\d+|\d+)(?:e([-+]\d+))?(\)?)(\**)")
-BREAKS = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
 DASHES = re.compile("-(?=-)")
 MARKDOWN_SIGNS = str.maketrans({sign: "\\" + sign for sign in "\\`*_[]|$~"})
+# Where a backslash must go at the start of a paragraph: after the 1 of "1.", or before "-" or "#".
 BLOCK_START = re.compile(r"\d+(?=[.)](?: |$))|(?=[-+#=:])")
 
 
-def line(cell: str) -> str:
-    """Without the line breaks and tabs that would tear a table."""
-    return cell if cell.isprintable() else BREAKS.sub(" ", cell)
+def one_line(cell: str) -> str:
+    """The text with a space for each line break, tab or other control character."""
+    return cell if cell.isprintable() else CONTROL_CHARACTERS.sub(" ", cell)
 
 
 def latex(cell: str) -> str:
+    """A number set with a true minus and raised stars, or any other text escaped."""
     if found := NUMBER.fullmatch(cell):
         before, minus, digits, exponent, after, stars = found.groups()
         # Signs and stars hang outside the number, which keeps centred decimals in line.
@@ -49,28 +52,29 @@ def latex(cell: str) -> str:
             stars = rf"\rlap{{$^{{{stars}}}$}}"
         power = rf"$\times 10^{{{int(exponent)}}}$" if exponent else ""
         return before + minus + digits + power + after + stars
-    return DASHES.sub("-{}", line(cell).translate(LATEX_SIGNS))  # or TeX would set a dash
+    return DASHES.sub("-{}", one_line(cell).translate(LATEX_SIGNS))  # or TeX would set a dash
 
 
 def markdown(cell: str) -> str:
-    return html.escape(line(cell), quote=False).translate(MARKDOWN_SIGNS)
+    """Text in which no character starts emphasis, a link, mathematics, HTML or a new cell."""
+    return html.escape(one_line(cell), quote=False).translate(MARKDOWN_SIGNS)
 
 
 def markdown_paragraph(text: str) -> str:
-    """Text whose first signs start no heading, list, rule or block of code."""
+    """Text whose first characters also start no heading, list, rule or block of code."""
     escaped = markdown(text).strip()
     start = BLOCK_START.match(escaped)
     return f"{start[0]}\\{escaped[start.end() :]}" if start else escaped
 
 
 def spreadsheet(cell: str) -> str:
-    """With an apostrophe before what a spreadsheet would run as a formula, or misread.
+    """The text, after an apostrophe if a spreadsheet would run it as a formula or misread it.
 
-    It takes a number in parentheses, such as a standard error, to be negative.
+    A spreadsheet reads a number in parentheses, such as a standard error, as negative.
     """
     if found := NUMBER.fullmatch(cell):
         before, minus, _, _, after, stars = found.groups()
         misread = bool(before or (minus and (after or stars)))
     else:
         misread = cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{line(cell)}" if misread else line(cell)
+    return f"'{one_line(cell)}" if misread else one_line(cell)

@@ -1,0 +1,303 @@
+"""Contrasts of a fit's coefficients: their estimates, intervals and tests.
+
+A linear contrast is R b, where b is ``params.ravel()``. This module builds R from what the user
+asks for, and ``inference`` supplies the standard errors and the tests.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from pqr_cvx import validation
+from pqr_cvx.arrays import Array
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import DataError, InferenceError, PqrWarning
+from pqr_cvx.fitting.method import Method
+from pqr_cvx.inference import shared_effects
+from pqr_cvx.inference.bootstrap import Plan, Statistic, bootstrap
+from pqr_cvx.inference.effective_clusters import Support
+from pqr_cvx.inference.margins import Margins
+from pqr_cvx.inference.uncertainty import Uncertainty
+from pqr_cvx.inference.wald import TestResult, wald, wald_where_possible
+from pqr_cvx.model.blocks import PARAMS
+from pqr_cvx.model.penalties import Sum
+from pqr_cvx.results import restrictions
+from pqr_cvx.results.restrictions import Combination, Weights
+
+if TYPE_CHECKING:
+    from pqr_cvx.results.result import Result
+
+Expressions = str | Sequence[str] | Mapping[Any, str]
+DEFAULT_INTERVAL = (0.95, "normal")  # its level and method
+
+
+def uncertainty_of(fit: Result) -> Uncertainty:
+    """The fit's sampling uncertainty, or an error that says how to add it."""
+    if fit.uncertainty is None:
+        raise InferenceError(
+            "This result has no standard errors yet. Use fit = fit.bootstrap() or "
+            "fit = fit.asymptotic()."
+        )
+    return fit.uncertainty
+
+
+def wants_inference(fit: Result, level: float, method: str) -> bool:
+    """Whether to give intervals: the fit has standard errors, or the user chose an interval."""
+    return fit.uncertainty is not None or (level, method) != DEFAULT_INTERVAL
+
+
+def band(fit: Result, rows: Sequence[Weights], level: float, method: str) -> pd.DataFrame:
+    """Linear contrasts with their limits, which are NaN if the fit has no standard errors.
+
+    With ``method="uniform"``, the limits cover all the rows at once.
+    """
+    R = restrictions.matrix(rows, fit.estimate.params.shape)
+    low = high = np.full(len(rows), np.nan)
+    if rows and wants_inference(fit, level, method):
+        low, high = uncertainty_of(fit).contrasts(R).interval(level, method, band=len(rows))
+    estimate = R @ fit.estimate.reported.ravel()
+    return pd.DataFrame({"estimate": estimate, "conf_low": low, "conf_high": high})
+
+
+# Linear and nonlinear combinations
+
+
+def lincom(fit: Result, expressions: Expressions, level: float, method: str) -> pd.DataFrame:
+    """R b + c, for the combinations that the user wrote."""
+    rows, quantiles = _combinations(fit, expressions), fit.loss.labels
+    R = restrictions.matrix([row.weights for row in rows], fit.estimate.params.shape)
+    c = np.array([row.constant for row in rows])
+    columns: dict[str, Any] = {
+        "term": [row.label for row in rows],
+        "quantile": [np.nan if row.quantile is None else quantiles[row.quantile] for row in rows],
+        "estimate": R @ fit.estimate.reported.ravel() + c,
+    }
+    if not wants_inference(fit, level, method):
+        return pd.DataFrame(columns)
+
+    # A uniform band covers the rows of one label, which are its quantiles.
+    band_sizes = set(Counter(columns["term"]).values())
+    if method == "uniform" and len(band_sizes) > 1:
+        raise DataError('method="uniform" needs every combination at the same quantiles.')
+    table = uncertainty_of(fit).contrasts(R)
+    _warn_of_withheld(table, columns["term"])
+    # The draws are of R b alone, so c is added to the limits afterwards.
+    low, high = table.interval(level, method, band=band_sizes.pop())
+    columns |= replace(table, estimate=columns["estimate"]).columns(level)
+    return pd.DataFrame(columns | {"conf_low": low + c, "conf_high": high + c})
+
+
+def _combinations(fit: Result, expressions: Expressions) -> list[Combination]:
+    """The combinations in one text, a list of them, or a dict whose keys become their labels."""
+    named: list[tuple[str, Any]]
+    if isinstance(expressions, Mapping):
+        named = list(validation.by_name(expressions).items())
+    elif isinstance(expressions, Sequence) and not isinstance(expressions, str):
+        named = [("", text) for text in expressions]
+    else:
+        named = [("", expressions)]
+    if not named:
+        raise DataError('Give at least one linear combination, such as "x + 2*z".')
+
+    combinations = []
+    for name, text in named:
+        rows = restrictions.combinations(text, fit.panel.terms, fit.loss.labels)
+        if name:
+            one_label = len({row.label for row in rows}) == 1
+            rows = [r._replace(label=name if one_label else f"{name}: {r.label}") for r in rows]
+        combinations += rows
+    return combinations
+
+
+def nlcom(
+    fit: Result, function: Callable[[Any], Any], level: float, method: str, across_quantiles: bool
+) -> pd.DataFrame:
+    """The user's function of the coefficients, with a row for each of its values and quantile."""
+    if not callable(function):
+        raise DataError('nlcom takes a function, such as lambda b: -b["x"] / (2 * b["I(x ** 2)"]).')
+    terms, quantiles = fit.params.axes
+
+    def evaluate(params: Array) -> list[dict[str, float]]:
+        """The function's values by name: at each quantile, or once across them."""
+        if across_quantiles:
+            return [_named_values(function, pd.DataFrame(params, terms, quantiles))]
+        columns = zip(params.T, quantiles, strict=True)
+        return [_named_values(function, _Coefficients(b, terms, name=tau)) for b, tau in columns]
+
+    with np.errstate(all="ignore"):
+        at_estimate = evaluate(fit.estimate.reported)
+    names = list(dict.fromkeys(name for values in at_estimate for name in values))
+
+    def flattened(results: list[dict[str, float]]) -> Array:
+        """Values are matched by name, as their order may differ between quantiles and draws."""
+        return np.array([values.get(name, np.nan) for name in names for values in results])
+
+    def statistic(params: Array) -> Array:
+        """The flattened values on a draw, with NaN where the function is undefined."""
+        try:
+            values = flattened(evaluate(params))
+        except (ArithmeticError, ValueError):  # as math.log raises for a negative draw
+            return np.full(len(names) * len(at_estimate), np.nan)
+        return np.where(np.isfinite(values), values, np.nan)
+
+    columns: dict[str, Any] = {
+        "term": np.repeat(names, len(at_estimate)),
+        "quantile": np.nan if across_quantiles else np.tile(quantiles, len(names)),
+        "estimate": flattened(at_estimate),
+    }
+    if not wants_inference(fit, level, method):
+        return pd.DataFrame(columns)
+    uncertainty = uncertainty_of(fit)
+    table = uncertainty.function(statistic, by_quantile=not across_quantiles)
+    _warn_of_withheld(table, columns["term"])
+    _warn_of_undefined_draws(table, draws=uncertainty.covariance.counts.max())
+    return pd.DataFrame(columns | table.columns(level, method, band=len(at_estimate)))
+
+
+class _Coefficients(pd.Series):
+    """One quantile's coefficients, in which ``b["I(x**2)"]`` finds ``I(x ** 2)``."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self.index:
+            at = validation.positions(key, self.index.tolist())
+            return self.iloc[at[0] if len(at) == 1 else at]
+        return super().__getitem__(key)
+
+
+def _named_values(function: Callable[[Any], Any], coefficients: Any) -> dict[str, float]:
+    """What the user's function returns, as numbers by name."""
+    result, name = function(coefficients), validation.name_of(function, "function")
+    if isinstance(result, Mapping | pd.Series):
+        pairs = [(str(key), value) for key, value in result.items()]
+    elif np.ndim(result) == 1:
+        pairs = [(f"{name}[{k}]", value) for k, value in enumerate(result)]
+    else:
+        pairs = [(name, result)]
+    try:
+        values = {key: float(value) for key, value in pairs}
+    except (TypeError, ValueError):
+        raise DataError(
+            f"The function must return a number, or a dict, Series or list of them, not {result!r}."
+        ) from None
+    if not values or len(values) < len(pairs):
+        raise DataError(f"The function must return values with distinct names, not {result!r}.")
+    return values
+
+
+def _warn_of_withheld(table: Margins, labels: Iterable[str]) -> None:
+    """Give the reason for each standard error that is NaN, as a tidy frame has no place for it."""
+    for reason in filter(None, dict.fromkeys(table.reasons)):
+        rows = [label for label, own in zip(labels, table.reasons, strict=True) if own == reason]
+        names = validation.listing(dict.fromkeys(rows))
+        warnings.warn(f"No standard error for {names}, because {reason}.", PqrWarning, stacklevel=4)
+
+
+def _warn_of_undefined_draws(table: Margins, draws: float) -> None:
+    fewest = table.covariance.counts[table.reasons == ""].min(initial=draws)
+    if fewest < draws:
+        warnings.warn(
+            f"The function has no value in {draws - fewest:.0f} of {draws:.0f} draws. They are "
+            "left out, so its standard error may be too small.",
+            PqrWarning,
+            stacklevel=4,
+        )
+
+
+# Tests
+
+
+def wald_test(fit: Result, hypothesis: str) -> TestResult:
+    """The Wald test of the equations that the user wrote."""
+    terms, quantiles = fit.panel.terms, fit.loss.labels
+    R, r = restrictions.equations(hypothesis, terms, quantiles, fit.tested_quantiles)
+    return wald(hypothesis, uncertainty_of(fit), R, r)
+
+
+def equal_slopes_test(fit: Result, terms: str | Sequence[str] | None) -> TestResult:
+    """Koenker and Bassett's (1982) test that slopes do not change between quantiles."""
+    if len(fit.loss.labels) < 2:
+        raise InferenceError("Comparing slopes across quantiles needs two or more quantiles.")
+    rows = [
+        {(j, first): -1.0, (j, second): 1.0}
+        for j in _slope_positions(fit.panel, terms)
+        for first, second in pairwise(fit.tested_quantiles)
+    ]
+    null = fit.loss.worded("Equal slopes across quantiles")
+    return _test_zero(null, fit, uncertainty_of(fit), rows, skip_untestable=terms is None)
+
+
+def shrinkage_bias_test(fit: Result, terms: str | Sequence[str] | None, plan: Plan) -> TestResult:
+    """Hausman's (1978) contrast of the slopes under shrunken and under fixed effects.
+
+    Its covariance is bootstrapped. A penalty on the slopes is left out of both fits: it would
+    shrink the two by different amounts, even if the effects were independent of x.
+    """
+    program, panel = fit.program, fit.panel
+    on_effects = [term for term in program.active if program.block(term.on).name != PARAMS]
+    if not on_effects:
+        raise InferenceError("This fit does not shrink effects, so it has no such bias.")
+    shrunken, shrunken_estimate = fit.method, fit.estimate
+    if program.on_slopes:
+        shrunken = fit.method.replace(penalty=Sum(terms=tuple(on_effects)))
+        shrunken_estimate = shrunken(panel)
+    fixed = fit.method.replace(penalty=None, solver="auto")
+    fixed_estimate = fixed(panel)
+    difference = shrunken_estimate.reported - fixed_estimate.reported
+
+    slopes = _slope_positions(panel, terms)
+    absorbed = [j for j in slopes if np.isnan(difference[j]).any()]
+    if absorbed and (terms is not None or absorbed == slopes):
+        names = validation.listing(panel.terms[j] for j in absorbed)
+        raise InferenceError(f"Fixed effects absorb {names}, so they give no benchmark.")
+
+    refit_both = partial(
+        _difference, shrunken.replace(start=shrunken_estimate), fixed.replace(start=fixed_estimate)
+    )
+    statistic = Statistic(refit_both, difference, weighted=True)
+    uncertainty = bootstrap(shrunken, panel, shrunken_estimate, plan, statistic)
+    # Fixed effects use only the variation within individuals, so their effective clusters count.
+    uncertainty = replace(uncertainty, support=Support(fixed.program(panel), uncertainty.ways))
+    rows = [{(j, k): 1.0} for j in slopes if j not in absorbed for k in fit.tested_quantiles]
+    return _test_zero("No shrinkage bias", fit, uncertainty, rows, skip_untestable=terms is None)
+
+
+def _difference(first: Method, second: Method, panel: Panel) -> Array:
+    return first(panel).reported - second(panel).reported
+
+
+def shared_effects_test(fit: Result, terms: str | Sequence[str] | None) -> TestResult:
+    """The test of ``inference.shared_effects``, along the means of these terms."""
+    if not fit.method.spec.location_shift:
+        raise InferenceError("This fit does not share individual effects between quantiles.")
+    others = np.delete(fit.panel.terms, _slope_positions(fit.panel, terms))
+    skipped = {*others, *fit.sample.lagged_outcome}
+    return shared_effects.moments(fit.panel, fit.estimate, skipped).test()
+
+
+def _slope_positions(panel: Panel, terms: str | Sequence[str] | None) -> list[int]:
+    """The positions of these terms' coefficients: by default, of all but the intercept."""
+    if terms is None:
+        return list(range(panel.source.intercept, len(panel.terms)))
+    names = [terms] if isinstance(terms, str) else terms
+    return [j for name in names for j in validation.positions(name, panel.terms)]
+
+
+def _test_zero(
+    null: str, fit: Result, uncertainty: Uncertainty, rows: Sequence[Weights], skip_untestable: bool
+) -> TestResult:
+    """The Wald test that these contrasts, each within one term, are all zero."""
+    R = restrictions.matrix(rows, fit.estimate.params.shape)
+    if not skip_untestable:
+        return wald(null, uncertainty, R)
+    first_coefficients = (next(iter(row)) for row in rows)
+    terms = np.array([fit.panel.terms[j] for j, _ in first_coefficients])
+    return wald_where_possible(null, uncertainty, R, terms)
