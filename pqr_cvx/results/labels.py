@@ -60,7 +60,7 @@ def _coefficients(term: str, names: list[str], fits: list[Result]) -> list[str]:
 
 def variables(fit: Result) -> dict[str, list[str]]:
     """The variables that each coefficient's term multiplies, without any ``C()`` around them."""
-    encoder = fit.sample.recipe.regressors
+    encoder = fit.sample.regressors
     return {
         name: [factor.subject for factor in term]
         for name, term in zip(encoder.terms, encoder.origins, strict=True)
@@ -69,7 +69,7 @@ def variables(fit: Result) -> dict[str, list[str]]:
 
 def readable(fit: Result, names: Collection[str]) -> dict[str, str]:
     """For those of these coefficients that are dummies: "year = 1981" for ``C(year)[T.1981]``."""
-    encoder, labels = fit.sample.recipe.regressors, dict[str, str]()
+    encoder, labels = fit.sample.regressors, dict[str, str]()
     for name, term in zip(encoder.terms, encoder.origins, strict=True):
         for factor in term if name in names else ():
             if factor.text in encoder.levels:
@@ -81,7 +81,7 @@ def readable(fit: Result, names: Collection[str]) -> dict[str, str]:
 
 def dummies(fit: Result) -> dict[str, list[str]]:
     """The coefficients of each term that is made of categories alone, by a name such as "year"."""
-    encoder, present = fit.sample.recipe.regressors, set(fit.panel.terms)
+    encoder, present = fit.sample.regressors, set(fit.panel.terms)
     found: dict[str, list[str]] = {}
     for name, term in zip(encoder.terms, encoder.origins, strict=True):
         if term and name in present and all(factor.text in encoder.levels for factor in term):
@@ -101,7 +101,7 @@ class Levels(NamedTuple):
 
 def levels(fit: Result, names: Iterable[str]) -> Levels | None:
     """The category that these coefficients run over, if they are dummies of a single term."""
-    encoder, names = fit.sample.recipe.regressors, list(names)
+    encoder, names = fit.sample.regressors, list(names)
     origins = dict(zip(encoder.terms, encoder.origins, strict=True))
     terms = {origins.get(name) for name in names}
     term = terms.pop() if len(terms) == 1 else None

@@ -28,7 +28,7 @@ def test_the_summary_states_how_the_fit_was_made(fit):
         "Outcome": "y",
         "Rows": "117: n = 24 (id), T = 2 to 7 (mean 4.9)",
         "Dropped": "1 row with missing values",
-        "Penalty": "L1(0.7), λ = 0.7",
+        "Penalty": "L1(0.7)",
         "Zero effects": f"{(fit.effects.abs() < 1e-6).sum()} of 24",
         "Quantile weights": "0.25, 0.5, 0.25",
         "Crossing quantiles": f"{crossing:.2%} of rows",
