@@ -1,152 +1,203 @@
-"""The one check of every solver's answer. It reads the primal and dual points, and no status.
+"""The test of every solver's answer: its KKT residuals, each relative to the size of the data.
 
-With each d in its box and y in the dual cones, the objective exceeds the optimum by at most
+It reads the primal point z and the multipliers d and y, and never a solver's status. In the
+notation of ``problem.py``, with r = b - a'z for each row of the loss or of A, and s = h - Gz:
 
-    Σ_rows [ f(r) - d r + κ d² / 2 ] + y's,     where r = b - a'z and s = h - G z,
+    feasibility     each constraint holds, s lies in the cones, and y in the dual cones
+    stationarity    g = Pz + q - Σ a d + G'y  is zero
+    duality gap     Σ [ f(r) - d r + κ d² / 2 ] + y's + g'z  is zero
 
-provided that Pz + q - Σ_rows a d + G'y = 0. The first is the gap, and the second the balance.
+See Boyd and Vandenberghe (2004), section 5.5. If g were exactly zero, the gap would bound the
+excess over the optimum. It is only nearly zero, so this is a scaled test of optimality and not a
+proven bound. The scales are our own. They keep outliers and large multipliers from hiding an error.
 """
 
-from functools import cache
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers import cones, design
-from pqr_cvx.solvers.problem import Answer, Problem
+from pqr_cvx.solvers.problem import Answer, Problem, Terms
 
-GAP = 1e-7  # relative to the objective that the problem would have without outliers
-BALANCE = 1e-7  # in each column, relative to the forces on it
-INSIDE = 1e-7  # how far outside a cone a point may lie, relative to its size
-SOME = 1000  # rows
+TOLERANCE = 1e-7  # of the gap, of stationarity and of the cones. Linear constraints get a tenth.
+EPSILON = float(np.finfo(float).eps)
+ROUNDING = 1e-14  # the rounding error of a residual, relative to the terms in it
+TINY = 1e-150  # stands in for κ = 0, so that one formula serves kinks and squares
+
+# These are in the problem's own units, where a typical residual, unknown or slope is one.
+TYPICAL = 5.0  # the most that one residual counts for in the size of the objective
+LARGE = 1e3  # a residual, row, unknown or slope beyond this is treated as an outlier
+EXACT_FIT = 1e-5  # the least size of the objective, per row
 
 
 class Certificate(NamedTuple):
     objective: float
-    gap: float  # relative
+    gap: float  # relative to the size of the objective
+    tolerance: float  # at which the answer passed
 
 
-class Tally(NamedTuple):
-    """What one part of the problem adds to the objective and to the gap."""
+class _Part(NamedTuple):
+    """What one part of the problem adds to the objective and to the KKT residuals."""
 
     value: float
-    size: float  # the value without outliers
+    size: float  # the value with its outliers winsorised, which is the scale of the gap
     gap: float
+    gradient: Array  # by unknown: its terms in g
+    magnitude: Array  # by unknown: the sum of those terms' absolute values
 
 
-def certify(problem: Problem, answer: Answer) -> Certificate | None:
-    """The objective and the gap, if the answer proves itself optimal."""
-    # Most answers pass without any allowance for the size of z or of the design.
-    return _checked(problem, answer, reach=0.0) or _checked(problem, answer, _reach(problem))
-
-
-def _checked(problem: Problem, answer: Answer, reach: float) -> Certificate | None:
-    """Each part adds to ``sums``: by column, the balance, and the size of the forces in it."""
-    z, sums, N = answer.z, np.zeros((2, len(answer.z))), len(problem.y)
-    largest = float(np.abs(z).max())
-    if not largest < np.inf:
+def certify(problem: Problem, answer: Answer, tolerance: float = TOLERANCE) -> Certificate | None:
+    """The objective and the gap, if the answer meets the KKT conditions to this tolerance."""
+    if not all(np.isfinite(part).all() for part in (answer.z, answer.row_dual, answer.cone_dual)):
         return None
-    loss, d = _loss(problem, answer, reach, sums)
-    rows, rest = _rows(problem, answer, reach, sums), _rest(problem, answer, reach, sums)
-    size = max(
-        loss.size + rows.size + rest.size, 1e-5 * N
-    )  # an exact fit has no objective to go by
-    balance, forces = sums[0], sums[1] + min(size, 1.0)
-    drift = abs(float(balance.dot(z)))  # a small imbalance counts if z has gone far along it
-    if reach:
-        forces += _forces(problem, d)
-        drift -= min(1e-4 * BALANCE * float(forces @ np.minimum(np.abs(z), reach)), drift)
-    gap = loss.gap + rows.gap + rest.gap + drift
-    # Where z is huge, a better one may lie as far away, and a slighter imbalance would lead there.
-    imbalance = np.abs(balance) * (min(max(largest / 1e3, 1.0), 1e4) / BALANCE)
-    is_balanced = (imbalance <= forces).all()
-    if not is_balanced and not reach:  # the forces in some rows are a floor, and usually enough
-        some = _forces(design.first_rows(problem, SOME), d[:, :SOME])
-        is_balanced = (imbalance <= forces + some).all()
-    if gap <= GAP * size and is_balanced:
-        return Certificate(loss.value + rows.value + rest.value, max(gap, 0.0) / size)
+    # Allowing for rounding error takes further passes over the design. Most answers need none.
+    strict = _test(problem, answer, tolerance, z_size=None)
+    return strict or _test(problem, answer, tolerance, _plausible_size(problem, answer.z))
+
+
+def _test(
+    problem: Problem, answer: Answer, tolerance: float, z_size: Array | None
+) -> Certificate | None:
+    """``z_size``, if it is given, sets the rounding error that is allowed in products with z."""
+    z, terms = answer.z, problem.terms
+    loss, loss_dual = _loss(problem, answer, z_size)
+    rows = _rows(terms, answer, tolerance, z_size)
+    rest = _costs_and_cones(problem, answer, tolerance)
+    size = max(loss.size + rows.size + rest.size, EXACT_FIT * len(problem.y))
+    gradient = loss.gradient + rows.gradient + rest.gradient
+
+    # Multipliers that cancel can be of any size, so they count only as far as the data need them.
+    multipliers = rows.magnitude + rest.magnitude
+    needed = len(problem.y) + size + np.abs(loss.gradient) + np.abs(terms.q)
+    scale = min(size, 1.0) + np.minimum(multipliers, needed)
+    rounding = 0.0
+    if z_size is not None:
+        scale += _loss_magnitude(problem, loss_dual) + _penalty_rounding(terms, z) / tolerance
+        rounding = LARGE * ROUNDING * float(scale @ z_size)
+
+    # If z is huge, a better point may be as far away, and a smaller gradient would lead there.
+    distance = np.clip(np.abs(z).max() / LARGE, 1.0, 1e4)
+    error = np.abs(gradient) * distance + EPSILON * multipliers
+    gap = loss.gap + rows.gap + rest.gap + max(abs(float(gradient @ z)) - rounding, 0.0)
+    if gap <= tolerance * size and (error <= tolerance * scale).all():
+        return Certificate(loss.value + rows.value + rest.value, max(gap, 0.0) / size, tolerance)
     return None
 
 
-def _loss(problem: Problem, answer: Answer, reach: float, sums: Array) -> tuple[Tally, Array]:
-    """The loss's tally, and its duals by quantile and row."""
-    kkt, c, pieces = _kkt(), problem.weights, problem.pieces
-    r = design.residuals(problem, answer.z)
-    if reach:
-        sizes = design.fitted(design.absolute(problem), np.minimum(np.abs(answer.z), reach))
-        for knot in pieces.knot.T[:, :, None]:
-            r = np.where(np.abs(r - knot) <= kkt.ROUNDING * sizes, knot, r)
-    d = np.zeros(r.shape)
-    value, size, gap = kkt.of_loss(r, np.ascontiguousarray(answer.loss_dual), c, pieces[:4], d)
-    sums[0] -= design.column_sums(problem, d)
-    if constant := sum(pieces.constant.tolist()):
-        value += constant * float(c.sum())
-    return Tally(value, size, gap), d
+def _loss(problem: Problem, answer: Answer, z_size: Array | None) -> tuple[_Part, Array]:
+    """The loss's part without its magnitude, and its multipliers by quantile and row."""
+    c, pieces = problem.weights, problem.pieces
+    knot, lo, hi, kappa = (part[:, :, None] for part in pieces[:4])
+    r = design.residuals(problem, answer.z)[:, None] - knot
+    if z_size is not None:
+        r[np.abs(r) <= ROUNDING * design.fitted(design.absolute(problem), z_size)[:, None]] = 0
+    value, gap, d = _fenchel_young(r, answer.loss_dual / (c + TINY), lo, hi, kappa)
+    # An outlier counts in full if the loss has a quadratic tail, since it then moves the optimum.
+    most = np.where(np.isfinite(hi - lo), TYPICAL, 1 / TINY)
+    size = np.minimum(np.abs(value), most * np.abs(d))
+    loss_dual = d.sum(axis=1) * c
+    part = _Part(
+        value=float((value @ c).sum() + pieces.constant.sum() * c.sum()),
+        size=float((size @ c).sum()),
+        gap=float((gap @ c).sum()),
+        gradient=-design.column_sums(problem, loss_dual),
+        magnitude=np.zeros(0),
+    )
+    return part, loss_dual
 
 
-def _forces(problem: Problem, d: Array) -> Array | float:
-    """By column, the size of the loss's forces.
+def _rows(terms: Terms, answer: Answer, tolerance: float, z_size: Array | None) -> _Part:
+    """The part of the penalty's and the constraints' rows. A violation makes the gap huge."""
+    A, (b, lo, hi, kappa), n = terms.A, terms.rows, len(answer.z)
+    if not len(b):
+        return _Part(0.0, 0.0, 0.0, np.zeros(n), np.zeros(n))
+    row_size = 1 + np.abs(b) + (0 if z_size is None else abs(A) @ z_size)
+    r = b - A @ answer.z
+    r -= np.clip(r, -ROUNDING * row_size, ROUNDING * row_size)
 
-    Outlying rows that cancel must not hide what the others say, unless they can give way.
+    # A constraint may be violated slightly. A steep kink acts as a constraint, with less slack.
+    slope = np.where(r > 0, hi, -lo)
+    is_steep = (kappa == 0) & (slope > LARGE * (1 + np.abs(answer.row_dual)))
+    slack = tolerance / 10 * row_size / np.where(slope == np.inf, 1, LARGE)
+    violation = np.where(is_steep & (np.abs(r) <= slack), r, 0.0)
+
+    value, gap, d = _fenchel_young(r - violation, answer.row_dual, lo, hi, kappa)
+    products = A.data * d.repeat(np.diff(A.indptr))
+    return _Part(
+        value=float(value.sum()),
+        size=float(np.minimum(np.abs(value), TYPICAL * np.abs(d)).sum()),
+        gap=float(gap.sum() + np.abs(answer.row_dual * violation).sum()),
+        gradient=-np.bincount(A.indices, products, n),
+        magnitude=np.bincount(A.indices, np.abs(products), n),
+    )
+
+
+def _costs_and_cones(problem: Problem, answer: Answer, tolerance: float) -> _Part:
+    """The part of z'Pz / 2 + q'z and of the cones. A point outside them makes the gap infinite."""
+    terms, z, y = problem.terms, answer.z, answer.cone_dual
+    value, gap, gradient, magnitude = float(terms.q @ z), 0.0, terms.q, np.abs(terms.q)
+    if terms.P.nnz:
+        Pz = terms.P @ z
+        value, gradient = value + float(z @ Pz) / 2, gradient + Pz
+    if len(y):
+        s = terms.h - terms.G @ z
+        mapped = cones.from_dual(terms.cones) @ y if terms.cones.other else y
+        if all(cones.contain(terms.cones, point, tolerance) for point in (s, mapped)):
+            complementarity = np.abs(cones.totals(terms.cones, s * y)).sum()
+            gap = max(float(complementarity - ROUNDING * np.abs(s) @ np.abs(y)), 0.0)
+        else:
+            gap = np.inf
+        gradient, magnitude = gradient + y @ terms.G, magnitude + np.abs(y) @ abs(terms.G)
+    return _Part(value + terms.offset, min(abs(value), len(problem.y)), gap, gradient, magnitude)
+
+
+def _fenchel_young(
+    r: Array, d: Array, lo: Array, hi: Array, kappa: Array
+) -> tuple[Array, Array, Array]:
+    """f(r), the gap f(r) - d r + κ d² / 2, and the multiplier d for which that gap is measured.
+
+    That d is clipped to [lo, hi]. At an outlier it is f'(r), since r would magnify any error in it.
     """
-    kkt, c, pieces = _kkt(), problem.weights, problem.pieces
+    derivative = np.clip(r / (kappa + TINY), lo, hi)
+    d = np.clip(d, lo, hi)
+    is_outlier = np.abs(r) > LARGE
+    if is_outlier.any():
+        is_violated = np.abs(derivative) * TINY >= 1  # a constraint, where f(r) is infinite
+        d = np.where(is_outlier & ~is_violated, derivative, d)
+    if not kappa.any():
+        return derivative * r, (derivative - d) * r, d
+    value = derivative * (r - kappa * derivative / 2)
+    return value, (derivative - d) * (r - kappa * (derivative + d) / 2), d
+
+
+def _loss_magnitude(problem: Problem, loss_dual: Array) -> Array | float:
+    """By unknown, Σ |a d| over the rows of the loss, with the rows of high leverage cut down.
+
+    Two such rows could cancel, and hide the gradient of all the others. So each counts as a row of
+    norm ``LARGE``, plus the room that its multiplier has in [lo, hi] to take up an error.
+    """
+    c, pieces = problem.weights, problem.pieces
     if not pieces.knot.size:
         return 0.0
-    absolute = design.absolute(problem)
-    leverage, slope = (
-        design.fitted(absolute, np.ones(len(absolute.terms.q))),
-        d / (c + kkt.TINY),
-    )
+    absolute, d = design.absolute(problem), loss_dual / (c + TINY)
+    norm = design.fitted(absolute, np.ones(len(problem.terms.q)))
     lo, hi = pieces.lo.sum(axis=1, keepdims=True), pieces.hi.sum(axis=1, keepdims=True)
-    ordinary = np.abs(slope) * (kkt.FAR / (leverage + 1) + 10 * kkt.ROUNDING / BALANCE)
-    force = np.minimum(np.abs(slope), np.abs(np.minimum(slope - lo, hi - slope)) + ordinary)
-    return design.column_sums(absolute, force * c)
+    room = np.abs(np.minimum(d - lo, hi - d))
+    cut_down = np.abs(d) * (LARGE / (norm + 1) + 10 * ROUNDING / TOLERANCE)
+    return design.column_sums(absolute, c * np.minimum(np.abs(d), cut_down + room))
 
 
-def _rows(problem: Problem, answer: Answer, reach: float, sums: Array) -> Tally:
-    """The tally of the penalty's and the constraints' rows."""
-    A, rows = problem.terms.A, problem.terms.rows
-    if not len(rows.b):
-        return Tally(0.0, 0.0, 0.0)
-    stored = A.indptr.astype(np.int64, copy=False), A.indices.astype(np.int64, copy=False), A.data
-    d, z = np.ascontiguousarray(answer.row_dual), np.ascontiguousarray(answer.z)
-    return Tally(*_kkt().of_rows(stored, rows[:], d, z, reach, sums))
+def _penalty_rounding(terms: Terms, z: Array) -> Array:
+    """By unknown, the rounding error that a huge λ leaves in the gradient."""
+    slopes = np.abs([terms.rows.lo, terms.rows.hi])
+    steepest = np.where(np.isfinite(slopes), slopes, 0.0).max(axis=0)
+    return ROUNDING * (steepest @ abs(terms.A) + abs(terms.P) @ np.abs(z))
 
 
-def _rest(problem: Problem, answer: Answer, reach: float, sums: Array) -> Tally:
-    """The tally of the linear and quadratic costs, and of the cones."""
-    terms, z, y, rounding = problem.terms, answer.z, answer.cone_dual, _kkt().ROUNDING
-    value, gap = float(terms.q.dot(z)), 0.0
-    sums[0] += terms.q
-    if len(terms.P.data):
-        pull = terms.P @ z
-        value += float(z @ pull) / 2
-        sums[0] += pull
-    if len(y):
-        slack = terms.h - terms.G @ z
-        dual = cones.from_dual(terms.cones) @ y if terms.cones.other else y
-        inside = all(cones.contain(terms.cones, point, INSIDE) for point in (slack, dual))
-        gap = float(np.abs(cones.totals(terms.cones, slack * y)).sum()) if inside else np.inf
-        gap -= min(rounding * np.abs(slack) @ np.abs(y), gap)
-        sums[0] += y @ terms.G
-    if reach:
-        sums[1] += np.abs(terms.q) + np.abs(y) @ abs(terms.G)
-        sums[1] += rounding / BALANCE * (abs(terms.P) @ np.abs(z))
-    return Tally(value + terms.offset, min(abs(value), len(problem.y)), gap)
-
-
-def _reach(problem: Problem) -> float:
-    """The largest entry of z that is believable. Beyond it, z earns no allowance for rounding."""
-    terms = problem.terms
-    binding = terms.rows.b[(terms.rows.b < 0) | (terms.rows.hi > 0)]
-    return 100 * max(float(np.abs(v).max(initial=1.0)) for v in (problem.y, binding, terms.h))
-
-
-@cache
-def _kkt() -> ModuleType:
-
-    from pqr_cvx.solvers import kkt  # numba loads on the first solve
-
-    return kkt
+def _plausible_size(problem: Problem, z: Array) -> Array:
+    """|z|, capped at 100 times the largest outcome or bound: a runaway z earns no allowance."""
+    b, _, hi, _ = problem.terms.rows
+    binding = b[(b < 0) | (hi > 0)]  # all but the inequalities that z = 0 meets
+    largest = max(np.abs(data).max(initial=1.0) for data in (problem.y, binding, problem.terms.h))
+    return np.minimum(np.abs(z), 100 * largest)
