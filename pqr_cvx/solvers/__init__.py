@@ -1,7 +1,17 @@
-"""The only code that solves. It returns plain arrays with a certificate, or raises."""
+"""The only code that solves. ``solve`` returns a checked optimum as plain arrays, or raises.
+
+    stage           modules
+    scale           scaling, preconditioning
+    canonicalize    canonicalize/ and prepare, which give the form in problem (with design, cones)
+    solve           structured/ or backends/, on a problem whose outliers winsorising has clipped
+    certify         certificate
+
+``dispatch`` runs the stages. ``solution`` holds the result, and ``uniqueness`` examines it.
+"""
 
 from pqr_cvx.solvers.canonicalize.separability import Reach
-from pqr_cvx.solvers.dispatch import SOLVERS, costless, reach, solve, solver_name
+from pqr_cvx.solvers.dispatch import SOLVERS, solve, solver_name
+from pqr_cvx.solvers.prepare import costless, reach
 from pqr_cvx.solvers.solution import Solution, SolverStats
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The cones that cvxpy compiles to: their layout in the rows of G, and who lies inside them."""
+"""The cones that cvxpy compiles to: their layout in the rows of G, and membership tests."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class Family(NamedTuple):
 
     - "exponential": y exp(x / y) <= z;
     - "power": Π x_i ** exponents_i >= |z|;
-    - "semidefinite": a triangle, with √2 times each entry that is off the diagonal.
+    - "semidefinite": the lower triangle row by row, with √2 times each off-diagonal entry.
     """
 
     kind: str
@@ -46,7 +46,7 @@ class Family(NamedTuple):
             return sparse.diags_array(1 / np.r_[self.exponents, 1.0])
         return sparse.eye_array(self.size)
 
-    def holds(self, points: Array) -> bool:
+    def contains(self, points: Array) -> bool:
         """Whether each row of ``points`` lies in the cone."""
         if self.kind == "semidefinite":
             i, j = np.tril_indices(self.side)
@@ -86,7 +86,7 @@ def from_dual(cones: Cones) -> Any:
 
 
 def contain(cones: Cones, point: Array, tolerance: float) -> bool:
-    """Whether the point lies in each cone, to within this share of its size there."""
+    """Whether the point lies in each cone, to a tolerance relative to its entries in that cone."""
     lengths = sizes(cones)
     size = 1 + np.maximum.reduceat(np.abs(point), np.cumsum(lengths) - lengths)
     nudged = point + tolerance * np.repeat(size, lengths) * centre(cones)
@@ -95,10 +95,11 @@ def contain(cones: Cones, point: Array, tolerance: float) -> bool:
         squares[heads] = 0
         if (nudged[heads] < np.sqrt(np.add.reduceat(squares, heads))).any():
             return False
-    return all(family.holds(points) for family, points in _by_family(cones, nudged))
+    return all(family.contains(points) for family, points in _by_family(cones, nudged))
 
 
 def _heads(cones: Cones) -> Array:
+    """The first row of each second-order cone, which bounds the norm of its other rows."""
     return np.cumsum(cones.second_order) - cones.second_order
 
 

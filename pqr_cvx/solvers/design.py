@@ -1,4 +1,4 @@
-"""The loss's design, which is a problem's blocks side by side: products with it, and its rows."""
+"""Products with the loss's design matrix, which is stored block by block and never formed."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,6 +23,7 @@ def fitted(problem: Problem, z: Array) -> Array:
 
 
 def residuals(problem: Problem, z: Array) -> Array:
+    """y less the fit, by quantile and row."""
     fit = fitted(problem, z)
     return np.subtract(problem.y, fit, out=fit)
 
@@ -42,21 +43,6 @@ def column_sums(problem: Problem, d: Array) -> Array:
     return sums
 
 
-def first_rows(problem: Problem, count: int) -> Problem:
-    """The problem with only this many of the loss's observations."""
-    columns = [block._replace(matrix=_first(block.matrix, count)) for block in problem.columns]
-    return Problem(
-        problem.y[:count], problem.weights[:count], problem.pieces, tuple(columns), problem.terms
-    )
-
-
-def _first(matrix: Any, count: int) -> Any:
-    if not isinstance(matrix, Indicators):
-        return matrix[:count]
-    values = None if matrix.values is None else matrix.values[:count]
-    return Indicators(matrix.codes[:count], matrix.size, values)
-
-
 def absolute(problem: Problem) -> Problem:
     """The problem with the absolute values of its design."""
     columns = [block._replace(matrix=_absolute(block.matrix)) for block in problem.columns]
@@ -71,7 +57,7 @@ def _absolute(matrix: Any) -> Any:
 
 
 def rows(problem: Problem, chosen: Array) -> sparse.csr_array:
-    """The rows of the design that a mask, by quantile and row, chooses. They are as wide as z."""
+    """The chosen rows of the design, as a sparse matrix. ``chosen`` is by quantile and row."""
     quantile, at = np.nonzero(chosen)
     triplets = []
     for matrix, shared, start in problem.columns:

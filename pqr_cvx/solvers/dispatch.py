@@ -1,176 +1,187 @@
-"""From a program to a solution: prepare it, try the solvers that suit, and certify the answer."""
+"""``solve``, which takes a program through every stage, and the choice of a solver."""
 
 import time
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterator
+from functools import partial
 
 from pqr_cvx import validation
-from pqr_cvx.arrays import Array
-from pqr_cvx.errors import PenaltyError, SolverError
-from pqr_cvx.model.penalties import Penalty
-from pqr_cvx.model.penalties.base import alike
+from pqr_cvx.errors import DataError, SolverError
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers import attempts
-from pqr_cvx.solvers.canonicalize.null_space import free_shifts, unnoticed
-from pqr_cvx.solvers.canonicalize.separability import Reach, Shares
-from pqr_cvx.solvers.canonicalize.terms import compiled
-from pqr_cvx.solvers.problem import Problem
-from pqr_cvx.solvers.scaling import Scaled, typical_weight
-from pqr_cvx.solvers.solution import Prepared, Solution, SolverStats
+from pqr_cvx.solvers import structured, winsorising
+from pqr_cvx.solvers.backends import cvxpy_solvers, native, refinement, sweeping
+from pqr_cvx.solvers.certificate import TOLERANCE, Certificate, certify
+from pqr_cvx.solvers.prepare import Prepared, level_free, prepare, same_terms
+from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
+from pqr_cvx.solvers.scaling import Scaled, scale
+from pqr_cvx.solvers.solution import Solution, SolverStats
 
-SOLVERS = ("auto", "structured", "clarabel", "highs")
+SOLVERS = ("auto", "structured", "clarabel", "highs")  # those that are not called through cvxpy
+# A solver that is called through cvxpy may be a first-order method, which seldom reaches the
+# certificate's tolerance. Its answer takes the same test at each of these in turn.
+CVXPY_TOLERANCES = (TOLERANCE, 1e-6, 1e-5, 1e-4)
+# Clarabel's time grows as the sixth power of a semidefinite cone's order, and SCS's as the third.
+LARGEST_FOR_CLARABEL = 50
 
 
 def solve(program: Program, solver: str = "auto", start: Solution | None = None) -> Solution:
-    """A certified optimum, or a ``SolverError``. A similar program's ``start`` only saves time."""
-    began, solver = time.perf_counter(), solver_name(solver)
-    prepared = _prepared(program, start)
-    problem, unit = _problem(program, prepared)
-    guess = start.guess(program, prepared) if start else None
-    failures = []
-    route = attempts.suitable(program, problem, prepared.scaled, solver)
-    for name in route:
-        try:
-            answer, certificate = attempts.certified(program, problem, prepared.scaled, name, guess)
-        except SolverError as failure:
-            failures.append(failure)
-            continue
-        scaled, objective = prepared.scaled, certificate.objective
-        # Zero is a millionth of y's scale, and less where the fit leaves next to none of it.
-        left = (abs(objective) / len(problem.y)) ** (1 / scaled.degree)
-        level_free, level_shared = _level_free(program, prepared)
-        return Solution(
-            program=program,
-            values=scaled.values(program, answer.z),
-            variables=_variables(prepared, answer.z),
-            objective=objective * unit,
-            stats=SolverStats(
-                solver=name,
-                route=tuple(route[: len(failures) + 1]),
-                iterations=answer.iterations,
-                gap=certificate.gap,
-                seconds=time.perf_counter() - began,
-                certified=True,
-                accuracy=1e-7,
-            ),
-            scale=scaled.scale,
-            tolerance=scaled.scale * min(max(1e-4 * left, 1e-10), 1e-6),
-            level_free=level_free,
-            level_shared=level_shared,
-            prepared=prepared,
-            problem=problem,
-            answer=answer,
-        )
-    raise failures[-1]
+    """A checked optimum, or a ``SolverError``. A similar program's ``start`` only saves time."""
+    began = time.perf_counter()
+
+    # 1. Scale the data, so that typical values are near one.
+    scaled = scale(program)
+
+    # 2. Canonicalize the penalty and the constraints.
+    prepared = _prepared(program, scaled, start)
+    problem, objective_unit = prepared.problem(program)
+
+    # 3. Solve and 4. certify, with each suitable solver in turn until an answer passes.
+    route = _route(solver_name(solver), program, problem, scaled)
+    warm_start = start.warm_start(program, scaled, problem) if start else None
+    tried, answer, certificate = _first_certified(route, program, problem, scaled, warm_start)
+
+    # 5. Return to the user's units.
+    values, variables = prepared.unscale(program, answer.z)
+    objective = certificate.objective * objective_unit
+
+    free, shared = level_free(program, prepared)
+    stats = SolverStats(
+        solver=tried[-1],
+        route=tried,
+        iterations=answer.iterations,
+        gap=certificate.gap,
+        seconds=time.perf_counter() - began,
+        certified=certificate.tolerance == TOLERANCE,
+        accuracy=certificate.tolerance,
+    )
+    return Solution(
+        program=program,
+        values=values,
+        variables=variables,
+        objective=objective,
+        stats=stats,
+        tolerance=_zero_tolerance(scaled, certificate),
+        level_free=free,
+        level_shared=shared,
+        prepared=prepared,
+        problem=problem,
+        answer=answer,
+        interior_answer=partial(_interior_answer, program, problem, scaled, tried[-1], answer),
+    )
 
 
 def solver_name(solver: str) -> str:
-    """The solver's name in lower case, or an error that lists those that can be used."""
-    validation.choice("solver", str(solver).lower(), SOLVERS)
-    return solver.lower()
+    """A solver's name in lower case, or an error that lists the solvers that can be used."""
+    name = str(solver).lower()
+    if name in SOLVERS or name in cvxpy_solvers.installed():
+        return name
+    usable = list(dict.fromkeys([*SOLVERS, *cvxpy_solvers.installed()]))
+    raise DataError(
+        f"solver must be one of {', '.join(map(repr, usable))}, not {solver!r}."
+        f"{validation.nearest(name, usable)} Any other solver of cvxpy's has to be installed first."
+    )
 
 
-def reach(program: Program, block: str) -> Reach:
-    """How the penalty and the constraints tie this block's levels together."""
-    found = program.block(block)
-    summands = _prepared(program, None).compiled.summands
-    return summands.reach(program.layout.slices[found.name], found.size)
-
-
-def costless(program: Program, moves: Array) -> Array:
-    """Which combinations of these orthonormal moves, laid out as its blocks, a penalty ignores."""
-    return unnoticed(_prepared(program, None).compiled.without_weightless(_shares(program)), moves)
-
-
-def _prepared(program: Program, start: Solution | None) -> Prepared:
-    """The scaled data and the compiled terms, taken from the start wherever they are the same."""
-    if start is None or not _same_data(program, start.program):
-        scaled = Scaled.of(program)
-    elif _same_terms(program, start.program):
+def _prepared(program: Program, scaled: Scaled, start: Solution | None) -> Prepared:
+    if start and start.prepared.scaled is scaled and same_terms(program, start.program):
         return start.prepared
+    return prepare(program, scaled)
+
+
+def _route(solver: str, program: Program, problem: Problem, scaled: Scaled) -> tuple[str, ...]:
+    """The solvers to try, in order."""
+    if solver != "auto":
+        _refuse_unsuitable(solver, program, problem)
+        return (solver,)
+    other_cones = problem.terms.cones.other
+    if any(f.kind == "semidefinite" and f.side > LARGEST_FOR_CLARABEL for f in other_cones):
+        return ("scs",)
+    if other_cones or program.loss.pieces is None:
+        return ("clarabel",)
+    if sweeping.suits(program, scaled):
+        return "sweeping", "structured", "clarabel"
+    if problem.is_quadratic or len(problem.terms.h):
+        return "structured", "clarabel"
+    return "structured", "clarabel", "highs"
+
+
+def _refuse_unsuitable(solver: str, program: Program, problem: Problem) -> None:
+    """Raise if the structured solver or HiGHS is named for a problem that it cannot take."""
+    takes, culprit = "piecewise-linear and quadratic terms", f"the penalty ({program.penalty})"
+    if solver in ("structured", "highs") and program.loss.pieces is None:
+        reason = f"the loss {program.loss!r} is neither"
+    elif solver == "structured" and problem.terms.cones.other:
+        takes += ", and second-order cones"
+        reason = f"{culprit} or a constraint needs other cones"
+    elif solver == "highs" and len(problem.terms.h):
+        reason = f"{culprit} or a constraint needs cones"
     else:
-        scaled = start.prepared.scaled
-    return Prepared(scaled, *compiled(program, scaled))
+        return
+    raise SolverError(
+        f'solver="{solver}" takes only {takes}, and {reason}. Use "clarabel" or "auto".'
+    )
 
 
-def _same_data(one: Program, other: Program) -> bool:
-    """Whether two programs have one loss and one set of blocks, on reweightings of one panel."""
-    same_panel = (one.panel.base or one.panel) is (other.panel.base or other.panel)
-    return same_panel and one.loss is other.loss and one.layout.shapes == other.layout.shapes
+def _first_certified(
+    route: tuple[str, ...],
+    program: Program,
+    problem: Problem,
+    scaled: Scaled,
+    warm_start: WarmStart | None,
+) -> tuple[tuple[str, ...], Answer, Certificate]:
+    """The solvers that were tried, and the first answer to pass the certificate."""
+    for count, solver in enumerate(route, 1):
+        tolerances = (TOLERANCE,) if solver in (*SOLVERS, "sweeping") else CVXPY_TOLERANCES
+        answers_to = partial(_answers, solver, program, scaled, warm_start)
+        try:
+            # The solver may see outliers winsorised. The certificate sees the data as they are.
+            for answer in winsorising.answers(problem, scaled, answers_to):
+                for tolerance in tolerances:
+                    if certificate := certify(problem, answer, tolerance):
+                        return route[:count], answer, certificate
+        except SolverError as error:
+            failure = error
+    raise failure
 
 
-def _same_terms(one: Program, other: Program) -> bool:
-    """Whether two programs on the same data differ only in their λs and shares."""
-    if one.constraints != other.constraints or len(one.active) != len(other.active):
-        return False
-    if one.loss.pieces is None and one.panel is not other.panel:  # it is compiled with its weights
-        return False
-    pairs = zip(one.factored, other.factored, strict=True)
-    return all(alike(first, second) for (first, _), (second, _) in pairs)
+def _answers(
+    solver: str, program: Program, scaled: Scaled, warm_start: WarmStart | None, problem: Problem
+) -> Iterator[Answer]:
+    """One solver's answers, each more accurate than the last, and then a ``SolverError``."""
+    if solver == "sweeping":
+        yield sweeping.solve(program, problem, scaled)
+        raise SolverError("Sweeping out the effects did not certify an optimum.")
+    if solver == "structured":
+        yield from structured.answers(problem, warm_start)
+        raise SolverError('The structured solver did not certify an optimum. Try solver="auto".')
+    if solver == "clarabel":
+        yield from refinement.answers(problem, native.by_clarabel, "Clarabel")
+    elif solver == "highs":
+        yield from refinement.answers(problem, native.by_highs, "HiGHS")
+    else:
+        backend = partial(cvxpy_solvers.by_cvxpy, solver)
+        yield from refinement.answers(problem, backend, solver.upper())
 
 
-def _problem(program: Program, prepared: Prepared) -> tuple[Problem, float]:
-    """The scaled problem, and the unit of its objective."""
-    scaled, weights = prepared.scaled, program.panel.weights
-    weight = typical_weight(weights)
-    unit = scaled.loss_unit * weight
-    lams = [part.lam / unit for part in program.active]
-    if program.loss.pieces is None:
-        lams.append(1 / unit)
-    terms = prepared.compiled.weighted(lams, _shares(program), scaled.scale)
-    problem = Problem(scaled.y, weights / weight, scaled.pieces, scaled.columns, terms, scaled.memo)
-    return problem, unit
+def _interior_answer(
+    program: Program, problem: Problem, scaled: Scaled, solver: str, answer: Answer
+) -> Answer | None:
+    """An answer from inside the set of optima, or None if Clarabel would be too slow to find it.
 
-
-def _shares(program: Program) -> list[Shares | None]:
-    pairs = zip(program.active, program.factored, strict=True)
-    return [_placed(program, part, values) for part, (_, values) in pairs]
-
-
-def _placed(program: Program, part: Penalty, shares: Array | None) -> Shares | None:
-    """Where a term's block lies in z, and a share for each of its entries."""
-    if shares is None:
+    A simplex or a first-order method can end on the boundary of that set, so we solve again.
+    """
+    if solver in ("sweeping", "structured", "clarabel"):
+        return answer
+    route = _route("auto", program, problem, scaled)
+    if "clarabel" not in route:
         return None
-    block = program.block(part.on)
-    shape = program.layout.shapes[block.name]
-    if shares.shape not in (shape, shape[:1]) or not 0 <= shares.min() <= shares.max() < np.inf:
-        raise PenaltyError(
-            f"{part!r} needs a finite weight, zero or more, for each of the {shape[0]} levels that "
-            "it is on."
-        )
-    if shares.shape != shape:
-        shares = np.broadcast_to(shares[:, None], shape)
-    return Shares(program.layout.slices[block.name], shares, block.shares)
+    return _first_certified(route[: route.index("clarabel") + 1], program, problem, scaled, None)[1]
 
 
-def _variables(prepared: Prepared, z: Array) -> dict[str, Array]:
-    if not any(prepared.names):
-        return {}
-    scaled, terms, _ = prepared
-    return _named(prepared, z * terms.sizes * (scaled.scale / terms.unit))
+def _zero_tolerance(scaled: Scaled, certificate: Certificate) -> float:
+    """The size below which an effect or a residual counts as zero, in the units of y.
 
-
-def _level_free(
-    program: Program, prepared: Prepared
-) -> tuple[dict[str, dict[str, Array]], set[str]]:
-    even, K = all(shares is None for _, shares in program.factored), len(program.loss.weights)
-    free, shared = {}, set()
-    for block in program.effect_blocks:
-        shifts = free_shifts(program, prepared.compiled, block, even)
-        if shifts is None:
-            continue
-        if not block.shared and shifts.shape[1] < K:
-            shared.add(block.name)
-            shifts = np.tile(shifts / K, K)
-        free[block.name] = _named(prepared, shifts[:, 0] if block.shared else shifts)
-    return free, shared
-
-
-def _named(prepared: Prepared, x: Array) -> dict[str, Any]:
-    """The named variables' entries, from a vector or from the rows of a matrix."""
-    return {
-        name: x[at].reshape(shape + x.shape[1:], order="F")
-        for name, (at, shape) in zip(prepared.names, prepared.compiled.own, strict=True)
-        if name
-    }
+    It is 1e-6 of the scale of y, less if the fit is nearly exact, and more if the solve is rough.
+    """
+    typical_residual = (abs(certificate.objective) / len(scaled.y)) ** (1 / scaled.degree)
+    relative = min(max(1e-4 * typical_residual, 1e-10), 1e-6)
+    return scaled.scale * relative * (certificate.tolerance / TOLERANCE)

@@ -1,12 +1,25 @@
-"""The one form in which every solver, and the certificate, sees a program:
+"""The canonical form, in which every solver and the certificate see a program:
 
     minimise    Σ_k Σ_j c_j Σ_m f_km( y_j - fit_jk(z) - knot_km )        the loss
               + Σ_i f_i( b_i - a_i'z ) + z'Pz / 2 + q'z + offset         the penalty and constraints
     such that   h - G z lies in the cones
 
-    f(r) = max of d r - κ d² / 2 over lo <= d <= hi
+The loss sums over quantiles k, observations j with weights c_j, and pieces m. z holds the blocks,
+in the order of the program's ``Layout``, and then any other unknowns. Every f has the form
 
-z holds the blocks, in the order of the program's ``Layout``, then the penalty's own variables.
+    f(r) = max of d r - κ d² / 2 over lo <= d <= hi,
+
+which is a scalar piecewise linear-quadratic function (Rockafellar and Wets 1998):
+
+    f(r)              lo       hi      κ
+    the check loss    τ - 1    τ       0
+    λ |r|             -λ       λ       0
+    r² / 2            -∞       ∞       1
+    Huber's loss      -M       M       1
+    r >= 0            -∞       0       0
+    r = 0             -∞       ∞       0
+
+The d that attains the maximum is the row's multiplier.
 """
 
 from collections.abc import Callable
@@ -28,7 +41,7 @@ class Columns(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A kink has a finite box, an inequality lo = -∞ and hi = 0, an equality no box, a square κ."""
+    """For each row of A, its constant b and the parameters of its f."""
 
     b: Array
     lo: Array
@@ -37,7 +50,7 @@ class Rows(NamedTuple):
 
 
 class Cones(NamedTuple):
-    """The rows of G: second-order cones of these sizes, then any that only Clarabel takes."""
+    """The rows of G: second-order cones of these sizes, then each other ``cones.Family``."""
 
     second_order: Array
     other: tuple[Any, ...] = ()
@@ -57,21 +70,29 @@ class Terms:
     cones: Cones
     memo: dict[Any, Any] = field(default_factory=dict)  # shared by terms of one sparsity pattern
 
+    @property
+    def is_quadratic(self) -> bool:
+        return bool(self.P.data.any() or self.rows.kappa.any())
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Scaled so that typical residuals, unknowns and weights are near one."""
+    """The loss and the terms, scaled so that typical residuals, unknowns and weights are one."""
 
     y: Array
     weights: Array  # c, which may be zero
-    pieces: Pieces  # with the quantile weights in them
+    pieces: Pieces  # multiplied by the quantile weights
     columns: tuple[Columns, ...]
     terms: Terms
     memo: dict[Any, Any] = field(default_factory=dict)  # shared by problems with these columns
 
+    @property
+    def is_quadratic(self) -> bool:
+        return self.terms.is_quadratic or bool(self.pieces.kappa.any())
+
 
 class Answer(NamedTuple):
-    """A primal point, and the duals that would prove it optimal."""
+    """A primal point and its multipliers, as a solver returns them."""
 
     z: Array
     loss_dual: Array  # d by quantile, piece and row, between c lo and c hi
@@ -81,11 +102,11 @@ class Answer(NamedTuple):
 
 
 class WarmStart(NamedTuple):
-    """What a similar problem's optimum suggests. It may steer the work, and never the answer."""
+    """A similar problem's optimum. It may save work, and never changes what is certified."""
 
-    z: Array | None  # where the two problems have the same unknowns
-    loss_dual: Array | None = None  # where they have the same rows and weights too
-    residuals: Callable[[], Array] | None = None  # or else these, by quantile and row
+    z: Array | None  # if the two problems have the same unknowns
+    loss_dual: Array | None = None  # if they have the same rows and weights too
+    residuals: Callable[[], Array] | None = None  # by quantile and row, if there is no z
 
 
 Guess = WarmStart  # SHIM

@@ -1,82 +1,53 @@
-"""A program's data in the units that solvers need, and the way back to the user's."""
+"""The first stage of a solve: put the data in units where typical values are near one.
+
+A solver's tolerances are partly absolute, so it can call a wrong answer optimal if y is near 1e-8
+or 1e8. The scales are medians, so that one miscoded value cannot set them.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
-from pqr_cvx.arrays import Array, Indicators, median, typical_size
+from pqr_cvx import tolerances
+from pqr_cvx.arrays import Array, Indicators, largest_by_column, median, typical_size
+from pqr_cvx.data import scaling
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.errors import DataError
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.piecewise import Pieces
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers.leverage import robust_basis
+from pqr_cvx.solvers.preconditioning import WeakDirection, weak_directions
 from pqr_cvx.solvers.problem import Columns
 
-UNEVEN = 100.0  # the ratio of the largest weight to the median, past which the mean is not typical
+OUTLYING = 1e3  # typical deviations of a regressor, beyond which a value is an outlier
+SAMPLE = 1000  # rows that are enough to estimate a typical deviation
+SKEWED = 100.0  # the ratio of the largest row weight to the median, beyond which the mean misleads
+# A quantile's coefficients lose one digit for each factor of ten by which its weight is lighter.
+LIGHTEST = 1e-4  # the least quantile weight, relative to the largest
 
 
 @dataclass(frozen=True, eq=False)
 class Scaled:
-    """All that does not depend on the rows' weights, or on the penalty.
+    """A program's data in the solvers' units. It depends on neither row weights nor the penalty.
 
     Solvers see (y - centre) / scale, every unknown / scale, and the loss / ``loss_unit``.
     """
 
     y: Array
-    widest: float  # the largest absolute value in that y
+    largest: float  # the largest absolute value in that y
     centre: float
     scale: float
     loss_unit: float
     degree: int  # 1 if the loss has linear tails, and otherwise 2
-    pieces: Pieces  # none at all, if the loss is among the compiled terms
+    pieces: Pieces  # empty if the loss has none, and is canonicalized with the penalty instead
     columns: tuple[Columns, ...]
     basis: Any  # the user's coefficients are basis @ b, plus the centre in the intercepts
     slope_sizes: dict[str, float]  # for a block g[x], the typical x, by which its design is divided
+    weak_directions: list[WeakDirection]
     memo: dict[Any, Any] = field(default_factory=dict)  # what solvers work out from the columns
-
-    @classmethod
-    def of(cls, program: Program) -> "Scaled":
-        """The same object for one loss and set of blocks, on a panel and any reweighting of it."""
-        memo, shapes = (program.panel.base or program.panel).memo, program.layout.shapes
-        loss, known, scaled = memo.get("scaled", (None, None, None))
-        if loss is not program.loss or known != shapes:
-            scaled = cls._anew(program)
-            memo["scaled"] = program.loss, shapes, scaled
-        return scaled
-
-    @classmethod
-    def _anew(cls, program: Program) -> "Scaled":
-        panel, loss = program.panel, program.loss
-        centre = median(panel.y) if panel.source.intercept else 0.0
-        y = panel.y - centre
-        scale = typical_size(y)
-        y /= scale
-        design, basis = robust_basis(panel)
-        matrices, slope_sizes = {PARAMS: design}, {}
-        for block in program.effect_blocks:
-            matrix: Indicators = block.design
-            if matrix.values is not None:
-                slope_sizes[block.name] = typical_size(matrix.values)
-                matrix = replace(matrix, values=matrix.values / slope_sizes[block.name])
-            matrices[block.name] = matrix
-        slices = program.layout.slices
-        columns = [
-            Columns(matrices[b.name], b.shared, slices[b.name].start) for b in program.blocks
-        ]
-        loss_unit, degree, pieces = _scaled_loss(loss, scale)
-        return cls(
-            y=y,
-            widest=max(y.max(), -y.min()),
-            centre=centre,
-            scale=scale,
-            loss_unit=loss_unit,
-            degree=degree,
-            pieces=pieces,
-            columns=tuple(columns),
-            basis=basis,
-            slope_sizes=slope_sizes,
-        )
 
     def values(self, program: Program, z: Array) -> dict[str, Array]:
         """Each block in the user's units."""
@@ -88,33 +59,145 @@ class Scaled:
         return values
 
 
+def scale(program: Program) -> Scaled:
+    """The program's scaled data. The fits along a path, and reweighted draws, share one object."""
+    panel, shapes = program.panel.original, program.layout.shapes
+    cached_loss, cached_shapes, scaled = panel.cache.get("scaled", (None, None, None))
+    if cached_loss is not program.loss or cached_shapes != shapes:
+        scaled = _scale(program if panel is program.panel else program.on(panel))
+        panel.cache["scaled"] = program.loss, shapes, scaled
+    return scaled
+
+
+def _scale(program: Program) -> Scaled:
+    panel, slices = program.panel, program.layout.slices
+    centre = median(panel.y) if panel.source.intercept else 0.0
+    y = panel.y - centre
+    y_scale = typical_size(y)
+    y /= y_scale
+    loss_unit, degree, pieces = _scaled_loss(program.loss, y_scale)
+
+    design, basis = _scaled_design(panel)
+    columns, slope_sizes = [Columns(design, False, slices[PARAMS].start)], {}
+    for block in program.effect_blocks:
+        matrix: Indicators = block.design
+        if matrix.values is not None:
+            slope_sizes[block.name] = typical_size(matrix.values)
+            matrix = replace(matrix, values=matrix.values / slope_sizes[block.name])
+        columns.append(Columns(matrix, block.shared, slices[block.name].start))
+    return Scaled(
+        y=y,
+        largest=max(y.max(), -y.min()),
+        centre=centre,
+        scale=y_scale,
+        loss_unit=loss_unit,
+        degree=degree,
+        pieces=pieces,
+        columns=tuple(columns),
+        basis=basis,
+        slope_sizes=slope_sizes,
+        weak_directions=weak_directions(program, design, slope_sizes),
+    )
+
+
 def typical_weight(weights: Array) -> float:
-    """The mean of the rows' weights, with the heaviest tenth cut down if they would swamp it."""
-    heaviest = weights.max()
-    if np.count_nonzero(weights * UNEVEN < heaviest) * 2 > len(weights):
-        heaviest = np.quantile(weights[weights > 0], 0.9, method="lower")
-        weights = np.minimum(weights, heaviest)
+    """The mean row weight, winsorised at the 90th percentile if a few rows would dominate it."""
+    is_skewed = np.count_nonzero(weights * SKEWED < weights.max()) > len(weights) / 2
+    if is_skewed:
+        weights = np.minimum(weights, np.quantile(weights[weights > 0], 0.9, method="lower"))
     return float(weights.sum()) / len(weights)
 
 
-def _scaled_loss(loss: Loss, scale: float) -> tuple[float, int, Pieces]:
-    """How much a typical residual costs, the loss's degree, and its pieces in those units."""
-    typical = np.array([[-scale], [0.0], [scale]]).repeat(len(loss.weights), axis=1)
-    below, at, above = loss.pointwise(typical) @ loss.weights
-    bend = float(below - 2 * at + above)
-    unit = bend if 1e-12 * abs(at) < bend < np.inf else scale
+def _scaled_loss(loss: Loss, y_scale: float) -> tuple[float, int, Pieces]:
+    """The cost of a typical residual, the loss's degree, and its pieces in units of that cost."""
+    if loss.weights.min() < LIGHTEST * loss.weights.max() * (1 - tolerances.ROUNDING):
+        raise DataError(
+            f"quantile_weights must lie within a factor of {1 / LIGHTEST:,.0f} of each other, or "
+            "the lightest quantile cannot be solved accurately. Raise its weight, or leave it out."
+        )
+    # The second difference ignores any constant or linear term in the loss.
+    typical = np.array([[-y_scale], [0.0], [y_scale]]).repeat(len(loss.weights), axis=1)
+    below, at_zero, above = loss.pointwise(typical) @ loss.weights
+    difference = float(below - 2 * at_zero + above)
+    unit = difference if tolerances.ROUNDING * abs(at_zero) < difference < np.inf else y_scale
     if loss.pieces is None:
         none = np.zeros((len(loss.weights), 0))
         return unit, 2, Pieces(none, none, none, none, np.zeros(len(none)))
     knot, lo, hi, kappa, constant = map(np.ascontiguousarray, loss.pieces)
     degree = 1 if np.isfinite(hi - lo).all() else 2
-    # A quantile with no weight keeps a trace of one, so that an infinite side stays defined.
-    slope = np.maximum(loss.weights[:, None], 1e-100) * (scale / unit)
+    slope = loss.weights[:, None] * (y_scale / unit)
     pieces = Pieces(
-        knot / scale,
+        knot / y_scale,
         lo * slope,
         hi * slope,
-        kappa / (slope * scale),
+        kappa / (slope * y_scale),
         constant * loss.weights / unit,
     )
     return unit, degree, pieces
+
+
+def _scaled_design(panel: Panel) -> tuple[Any, Any]:
+    """A design Z = X T in which the ordinary rows are of size one, and its T.
+
+    That is the panel's standardised design, unless a regressor has outliers. Standardised, a column
+    with one value of 1e9 is a spike and a constant, and the other rows are left in its ninth digit.
+    """
+    source = panel.source
+    if "robust design" not in source.cache:
+        has_outliers = _has_outliers(source.X, source.intercept)
+        robust = _robust_design(source.X, source.intercept) if has_outliers else None
+        source.cache["robust design"] = robust
+    if source.cache["robust design"] is None:
+        return panel.design, source.basis
+    Z, T = source.cache["robust design"]
+    return (np.asfortranarray(Z[panel.rows]) if isinstance(Z, np.ndarray) else Z[panel.rows]), T
+
+
+def _has_outliers(X: Any, intercept: bool) -> bool:
+    """Whether some column's largest deviation is ``OUTLYING`` times most of its nonzero ones."""
+    if sparse.issparse(X):
+        return bool((largest_by_column(X) > OUTLYING * _typical_entries(X)).any())
+    sample = np.sort(X[:: len(X) // SAMPLE + 1], axis=0)
+    centre = sample[len(sample) // 2] if intercept else 0.0
+    largest = np.maximum(X.max(axis=0) - centre, centre - X.min(axis=0))
+    deviations = np.abs(sample - centre)
+    is_small = deviations * OUTLYING < largest
+    return bool(((is_small & (deviations > 0)).sum(axis=0) > (~is_small).sum(axis=0)).any())
+
+
+def _robust_design(X: Any, intercept: bool) -> tuple[Any, Any]:
+    """Z = X T and T, from medians and median absolute deviations."""
+    if sparse.issparse(X):
+        T = sparse.diags_array(1 / _typical_entries(X), format="csr")
+        return X @ T, T
+    centre = np.zeros(X.shape[1])
+    if intercept:
+        centre[1:] = [median(column) for column in X.T[1:]]
+    size = np.array([typical_size(column) for column in (X - centre).T])
+    Z, T = (X - centre) / size, np.diag(1 / size)
+    T[0] -= centre / size
+
+    # Orthogonalise nearly collinear columns. For this, outlying rows shrink to an ordinary size.
+    ordinary = Z / np.maximum(np.abs(Z).max(axis=1, keepdims=True) / 10, 1)
+    if len(Z) >= Z.shape[1] and not scaling.well_conditioned(ordinary):
+        R = np.linalg.qr(ordinary, mode="r") / np.sqrt(len(Z))
+        if np.abs(np.diag(R)).min() > tolerances.SINGULAR:
+            inverse = np.linalg.inv(R * np.sign(np.diag(R))[:, None])
+            Z, T = Z @ inverse, T @ inverse
+
+    # A row that is huge in two columns hides their difference. Rotate them to the outliers'
+    # principal axes, so that the difference has a column of its own.
+    is_huge = np.abs(Z) > OUTLYING
+    rows = is_huge.sum(axis=1) > 1
+    if rows.any():
+        columns = is_huge[rows].any(axis=0)
+        R = np.linalg.qr(Z[is_huge.any(axis=1)][:, columns], mode="r")
+        axes = np.linalg.svd(R)[2].T
+        Z[:, columns], T[:, columns] = Z[:, columns] @ axes, T[:, columns] @ axes
+    return Z, T
+
+
+def _typical_entries(X: Any) -> Array:
+    """The median size of each sparse column's nonzero entries."""
+    by_column = X.tocsc()
+    return np.array([typical_size(v) for v in np.split(by_column.data, by_column.indptr[1:-1])])

@@ -1,25 +1,17 @@
-"""What a solve returns."""
+"""What a solve returns: the optimum, and how it was found."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers import attempts, design, uniqueness
-from pqr_cvx.solvers.canonicalize.weighting import Compiled
-from pqr_cvx.solvers.problem import Answer, Guess, Problem
+from pqr_cvx.solvers import design, uniqueness
+from pqr_cvx.solvers.prepare import Prepared
+from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 from pqr_cvx.solvers.scaling import Scaled
-
-
-class Prepared(NamedTuple):
-    """The work that a program shares with any that differs only in its weights, λs and shares."""
-
-    scaled: Scaled
-    compiled: Compiled
-    names: list[str | None]  # of the penalty's own variables
 
 
 @dataclass(frozen=True)
@@ -61,7 +53,7 @@ class SolverStats:
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """A certified optimum, in the user's units.
+    """A checked optimum, in the user's units.
 
     ``level_free`` has each block to which a constant can be added, and taken from its anchor, at no
     cost. It maps to each named variable's move for a constant of one. If the block is not shared,
@@ -74,13 +66,13 @@ class Solution:
     variables: dict[str, Array]  # the named variables of the penalty and the constraints
     objective: float
     stats: SolverStats
-    scale: float  # the typical deviation of y from its median
-    tolerance: float  # the one rule for zero: effects, residuals and differences below this
+    tolerance: float  # effects, residuals and differences below this count as zero
     level_free: dict[str, dict[str, Array]]
     level_shared: set[str]
     prepared: Prepared = field(repr=False)
     problem: Problem = field(repr=False)
     answer: Answer = field(repr=False)
+    interior_answer: Callable[[], Answer | None] = field(repr=False)  # inside the set of optima
 
     @property
     def solver(self) -> str:
@@ -88,17 +80,16 @@ class Solution:
 
     @cached_property
     def not_unique(self) -> Array:
-        """By term: whether its coefficient differs between optima that have different fits.
+        """By term: whether its coefficient is known to differ between optima with different fits.
 
         Beside effects the intercept does not count, since its level is a convention in any case.
         """
-        asked = np.ones(len(self.program.panel.terms), bool)
-        asked[0] = not self.program.effect_blocks
-        answer = self.answer
-        if self.solver == "highs":  # a vertex does not show the other optima
-            scaled = self.prepared.scaled
-            answer, _ = attempts.certified(self.program, self.problem, scaled, "clarabel", None)
-        return uniqueness.moving_terms(self.problem, answer, self.prepared.scaled.basis, asked)
+        candidates = np.ones(len(self.program.panel.terms), bool)
+        candidates[0] = not self.program.effect_blocks
+        answer = self.interior_answer()
+        if answer is None:
+            return np.zeros_like(candidates)
+        return uniqueness.not_unique(self.problem, answer, self.prepared.scaled, candidates)
 
     @property
     def scores(self) -> Array:
@@ -107,27 +98,27 @@ class Solution:
         widths = (problem.pieces.hi - problem.pieces.lo).T * problem.weights[:, None]
         return self.answer.loss_dual[:, 0].T / np.where(widths > 0, widths, np.inf)
 
-    def guess(self, program: Program, prepared: Prepared) -> Guess | None:
-        """What this optimum suggests for another program on rows of the same source."""
-        own, panel = self.program.panel, program.panel
-        if own.source is not panel.source or len(self.answer.loss_dual) != len(
-            program.loss.weights
-        ):
+    def warm_start(self, program: Program, scaled: Scaled, problem: Problem) -> WarmStart | None:
+        """As much of this optimum as applies to another program, given with its canonical form."""
+        own, other = self.program.panel, program.panel
+        same_quantiles = len(self.program.loss.weights) == len(program.loss.weights)
+        if own.source is not other.source or not same_quantiles:
             return None
-        if prepared.scaled is not self.prepared.scaled:
-            ratio = self.scale / prepared.scaled.scale
-            return Guess(None, None, lambda: self._residuals_by_source.take(panel.rows, 1) * ratio)
-        if len(prepared.compiled.sizes) != len(self.answer.z):
-            return Guess(None, None, lambda: self._residuals)
-        return Guess(self.answer.z, self.answer.loss_dual if panel.weights is own.weights else None)
+        if scaled is not self.prepared.scaled:  # other rows, as in a fold or a draw
+            ratio = self.prepared.scaled.scale / scaled.scale
+            return WarmStart(None, None, lambda: self._source_residuals.take(other.rows, 1) * ratio)
+        if len(problem.terms.q) != len(self.answer.z):  # other unknowns, under another penalty
+            return WarmStart(None, None, lambda: self._residuals)
+        same_weights = other.weights is own.weights
+        return WarmStart(self.answer.z, self.answer.loss_dual if same_weights else None)
 
     @cached_property
     def _residuals(self) -> Array:
         return design.residuals(self.problem, self.answer.z)
 
     @cached_property
-    def _residuals_by_source(self) -> Array:
-        """Zero, which promises neither sign, for the rows that this panel does not have."""
+    def _source_residuals(self) -> Array:
+        """The residuals by row of the source. A row outside this panel gets zero: no known sign."""
         panel = self.program.panel
         residuals = np.zeros((len(self._residuals), len(panel.source.positions)))
         residuals[:, panel.rows] = self._residuals

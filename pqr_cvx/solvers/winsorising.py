@@ -1,48 +1,71 @@
-"""Pulling in wild outcomes and far bounds, which would swamp a solver's duality gap.
+"""Winsorising extreme outcomes and distant bounds, which would dominate a solver's duality gap.
 
-Where a row is linear, its residual's size does not move the optimum. So an outcome can move in for
-as long as its residuals stay on the loss's linear tail, and a bound for as long as it stays slack.
+On a linear tail of the loss, the optimum depends only on a residual's sign (Koenker 2005, section
+2.3). So we may clip an outcome whose residuals stay on that tail, or a bound that stays slack.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from pqr_cvx.arrays import Array
+from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers import design
-from pqr_cvx.solvers.problem import Problem
+from pqr_cvx.solvers.problem import Answer, Problem
 from pqr_cvx.solvers.scaling import Scaled
 
-WILD = 100.0  # typical deviations of y, beyond which an outcome is pulled in
+LIMIT = 100.0  # typical deviations of y: the first limit, and the factor by which it widens
+MARGIN = 1e-3  # of the limit: how far a clipped row must stay from its kink
 
 
-def pulled_in(problem: Problem, scaled: Scaled, limit: float) -> Problem:
-    """The problem with nothing beyond the limit. It is the same object if nothing was."""
-    if scaled.degree == 1 and scaled.widest > limit:
-        reach = limit + _bend(problem)
-        if scaled.widest > reach:
-            problem = replace(problem, y=np.clip(problem.y, -reach, reach))
+def answers(
+    problem: Problem, scaled: Scaled, solver: Callable[[Problem], Iterator[Answer]]
+) -> Iterator[Answer]:
+    """The solver's answers to the winsorised problem. The limit widens if it alters the optimum.
+
+    The solver must raise a ``SolverError`` after its last answer, and that ends these too.
+    """
+    limit = LIMIT
+    while True:
+        clipped = _winsorised(problem, scaled, limit)
+        try:
+            for answer in solver(clipped):
+                yield answer
+                if not _is_equivalent(problem, clipped, answer.z, MARGIN * limit):
+                    break
+        except SolverError:
+            has_clipped_bounds = clipped.terms is not problem.terms  # they can leave no feasible z
+            if not has_clipped_bounds:
+                raise
+        limit *= LIMIT
+
+
+def _winsorised(problem: Problem, scaled: Scaled, limit: float) -> Problem:
+    """The problem with nothing beyond the limit. What needs no clipping stays the same object."""
+    if scaled.degree == 1 and scaled.largest > limit:
+        largest = limit + _start_of_tails(problem)
+        problem = replace(problem, y=np.clip(problem.y, -largest, largest))
     b, _, hi, kappa = problem.terms.rows
-    if len(b) and b.max() > limit:
-        far = (b > limit) & (hi == 0) & (kappa == 0)
-        if far.any():
-            rows = problem.terms.rows._replace(b=np.where(far, limit, b))
-            problem = replace(problem, terms=replace(problem.terms, rows=rows))
+    is_distant_bound = (b > limit) & (hi == 0) & (kappa == 0)
+    if is_distant_bound.any():
+        rows = problem.terms.rows._replace(b=np.where(is_distant_bound, limit, b))
+        problem = replace(problem, terms=replace(problem.terms, rows=rows))
     return problem
 
 
-def is_harmless(problem: Problem, pulled: Problem, z: Array, limit: float) -> bool:
-    """Whether every row that was pulled in is, at z, still well on its linear side."""
-    margin, moved = 1e-3 * limit, np.sign(problem.y - pulled.y) * (problem.weights > 0)
-    if moved.any():
-        at = np.flatnonzero(moved)
-        if (design.residuals(pulled, z)[:, at] * moved[at] <= margin + _bend(problem)).any():
+def _is_equivalent(problem: Problem, clipped: Problem, z: Array, margin: float) -> bool:
+    """Whether, at z, each clipped outcome is on its linear tail and each clipped bound is slack."""
+    side = np.sign(problem.y - clipped.y) * (problem.weights > 0)
+    if side.any():
+        outward = (design.residuals(clipped, z) * side)[:, side != 0]
+        if (outward <= margin + _start_of_tails(problem)).any():
             return False
-    terms = pulled.terms
-    return bool(((terms.rows.b - terms.A @ z)[problem.terms.rows.b > terms.rows.b] > margin).all())
+    slack = clipped.terms.rows.b - clipped.terms.A @ z
+    return bool((slack[problem.terms.rows.b > clipped.terms.rows.b] > margin).all())
 
 
-def _bend(problem: Problem) -> float:
-    """The size of residual past which the loss is linear."""
+def _start_of_tails(problem: Problem) -> float:
+    """The size of residual beyond which the loss is linear."""
     knot, lo, hi, kappa, _ = problem.pieces
     return float((np.abs(knot) + kappa * np.maximum(-lo, hi)).max())

@@ -14,7 +14,7 @@ from cvxpy.transforms.partial_optimize import partial_optimize
 
 import pqr_cvx as pq
 from pqr_cvx.solvers import structured
-from pqr_cvx.solvers.backends import general
+from pqr_cvx.solvers.backends import native
 
 SOLVERS = ["structured", "clarabel", "highs"]
 
@@ -75,7 +75,7 @@ def test_an_atom_that_holds_a_problem_is_refused_by_name(data, name):
 
 @pytest.mark.parametrize("solver", ["clarabel", "highs"])
 def test_ctrl_c_stops_a_general_solver_at_its_next_iteration(data, solver, monkeypatch):
-    polls, interruptible = [], general._interruptible
+    polls, interruptible = [], native._interruptible
 
     @contextmanager
     def pressing():
@@ -88,7 +88,7 @@ def test_ctrl_c_stops_a_general_solver_at_its_next_iteration(data, solver, monke
 
             yield poll
 
-    monkeypatch.setattr(general, "_interruptible", pressing)
+    monkeypatch.setattr(native, "_interruptible", pressing)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

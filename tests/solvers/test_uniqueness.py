@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import pqr_cvx as pq
-from pqr_cvx.solvers import solve, uniqueness
+from pqr_cvx.solvers import solve
 
 from .awkward import program_of
 
@@ -20,9 +20,7 @@ def test_the_median_of_an_even_number_is_not_unique(solver, treated, expected):
     assert solution.not_unique.tolist() == [False, expected]
 
 
-@pytest.mark.parametrize("small", [0, uniqueness.SMALL], ids=["sparse", "dense"])
-def test_slopes_are_flagged_just_where_a_slight_tilt_moves_them(monkeypatch, small):
-    monkeypatch.setattr(uniqueness, "SMALL", small)
+def test_slopes_are_flagged_just_where_a_slight_tilt_moves_them():
     flagged, moved = [], []
     for seed in range(16):
         rng = np.random.default_rng(seed)

@@ -1,1 +1,1 @@
-"""The general-purpose solvers, and the forms in which they take a problem."""
+"""Every solver but the structured one: Clarabel, HiGHS, cvxpy's, and least squares."""

@@ -1,59 +1,89 @@
-"""Showing a problem to Clarabel or HiGHS, as often as it takes.
+"""Iterative refinement around a general solver, for badly scaled problems.
 
-Their tolerances follow the largest number that they see. So each look solves for a correction to
-the last, in finer units, with far residuals and steep slopes cut down to keep the numbers small.
+A solver's tolerances are relative to the largest number in its input. So each round solves for a
+correction to the last answer, in finer units, as Gleixner, Steffy and Wolter (2016) do for linear
+programs. To keep that input small, we also clip residuals that lie far along a linear piece, and
+slopes that are steeper than their multipliers need.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array
+from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers import design
-from pqr_cvx.solvers.backends.general import Point
 from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms
 
-REACH = 1e3  # the largest residual, and at first the steepest slope, that a solver is shown
-RETRIES = 5  # looks beyond those that the size of the data calls for
+LARGEST = 1e3  # the largest residual that a solver is given, and at first the steepest slope
+ATTEMPTS = 6  # rounds at the finest unit, each with other settings and scaling
+ORDINARY = 10.0  # the largest entry that needs no equilibration
+
+
+class Output(NamedTuple):
+    """What a general solver returned for some terms."""
+
+    z: Array
+    d: Array  # by row of A
+    y: Array  # by row of G
+    iterations: int
+    no_optimum: bool  # its claim that the problem is infeasible or unbounded
 
 
 def answers(
-    problem: Problem, solver: Callable[[Terms, int], Point]
-) -> Iterator[tuple[Answer, Point]]:
-    """Ever closer answers, each with the solver's own report."""
-    everything = _all_rows(problem)
-    live = np.flatnonzero(everything.rows.lo < everything.rows.hi)
-    terms = algebra.with_rows(everything, live)
-    z, steep, effort = np.zeros(len(terms.q)), REACH, 0
-    unit = max(np.abs(terms.rows.b).max(initial=0), np.abs(terms.h).max(initial=0), REACH) / REACH
-    while effort <= RETRIES:
-        rows, columns = _sizes(terms, effort)
-        step = _rescaled(_moved(terms, z), rows, columns, unit)
-        point = solver(_cut_down(step, steep, unit), effort)
-        if _is_cut_short(step.rows, point, steep):
-            steep *= REACH
+    problem: Problem, solver: Callable[[Terms, int], Output], name: str
+) -> Iterator[Answer]:
+    """Ever more accurate answers, and then a ``SolverError``.
+
+    ``solver`` takes terms and the number of the attempt, from zero, to choose its settings by.
+    """
+    stacked = _with_loss_rows(problem)
+    has_weight = np.flatnonzero(stacked.rows.lo < stacked.rows.hi)
+    terms = algebra.with_rows(stacked, has_weight)
+    z, d = np.zeros(len(terms.q)), np.zeros(len(stacked.rows.b))
+    unit = np.abs(np.r_[terms.rows.b, terms.h, LARGEST]).max() / LARGEST
+    attempt, iterations, steepest = 0, 0, LARGEST
+    while attempt < ATTEMPTS:
+        row_sizes, column_sizes = _equilibration(terms, by_columns=attempt % 2 == 1)
+        correction = _rescaled(_centred_at(terms, z), row_sizes, column_sizes, unit)
+        output = solver(_clipped(correction, steepest, unit), attempt)
+        iterations += output.iterations
+        if _needs_steeper_slopes(correction.rows, output, steepest):
+            steepest *= LARGEST
             continue
-        d = np.zeros(len(everything.rows.b))
-        d[live] = point.d / rows
-        yield _answer(problem, z + unit * point.z / columns, d, point.y), point
-        if point.hopeless and effort > 1:
-            return
-        usable = not point.hopeless and np.isfinite(point.z).all()
-        if usable:
-            z = z + unit * point.z / columns
-        if unit > 1 and usable:
-            unit = max(unit / REACH, 1.0)
+        corrected = z + unit * output.z / column_sizes
+        d[has_weight] = output.d / row_sizes
+        yield _answer(problem, corrected, d.copy(), output.y, iterations)
+
+        if output.no_optimum and attempt > 1:
+            break
+        is_usable = not output.no_optimum and np.isfinite(corrected).all()
+        if is_usable:
+            z = corrected
+        if is_usable and unit > 1:  # the large residuals are now placed, so go on to smaller ones
+            unit = max(unit / LARGEST, 1.0)
             continue
-        effort, steep = effort + 1, REACH
-        if usable and effort > 1 and not len(terms.h):  # a cone's far points cannot be cut down
-            unit = 1 / REACH
+        attempt, steepest = attempt + 1, LARGEST
+        # Finer units still, unless there are cones, whose slacks cannot be clipped.
+        if is_usable and attempt > 1 and not len(terms.h):
+            unit = 1 / LARGEST
+    raise SolverError(f"{name} did not certify an optimum. {_advice(name, terms, output)}")
 
 
-def _all_rows(problem: Problem) -> Terms:
-    """The terms with the loss's rows before their own: by piece, then quantile, then row."""
+def _advice(name: str, terms: Terms, output: Output) -> str:
+    if name == "HiGHS" and terms.is_quadratic:
+        return 'Its method for quadratic terms is fragile: use solver="auto".'
+    if output.no_optimum:
+        return "Check that the constraints can all hold, and that the penalty is bounded below."
+    return "Look for miscoded values and for weights or a λ of extreme size, or try another solver."
+
+
+def _with_loss_rows(problem: Problem) -> Terms:
+    """The whole problem as terms, with the loss's rows first: by piece, quantile and row."""
     terms, pieces, has_weight = problem.terms, problem.pieces, problem.weights > 0
     c, (K, count) = np.where(has_weight, problem.weights, 1), pieces.knot.shape
     matrices = [design.rows(problem, np.ones((K, len(c)), bool))] * count if count else []
@@ -65,27 +95,38 @@ def _all_rows(problem: Problem) -> Terms:
     return replace(terms, A=A, rows=algebra.joined([*rows, terms.rows]))
 
 
-def _sizes(terms: Terms, effort: int) -> tuple[Array, Array]:
-    """What each row and each column is divided by. The looks take turns at the two.
+def _answer(problem: Problem, z: Array, d: Array, y: Array, iterations: int) -> Answer:
+    """The answer, with d split again between the loss's rows and the others."""
+    shape = (*problem.pieces.knot.T.shape, len(problem.y))
+    loss_dual, row_dual = np.split(d, [np.prod(shape)])
+    return Answer(z, loss_dual.reshape(shape).swapaxes(0, 1), row_dual, y, iterations)
 
-    An outlying row that the fit passes through is best scaled down, and weighted up. If several
-    disagree, it is their column's unknown that must be tiny.
+
+def _equilibration(terms: Terms, by_columns: bool) -> tuple[Array, Array]:
+    """The divisors of A's rows and columns that bring its outlying entries down.
+
+    Scaling rows suits a high-leverage row that the fit passes through. Scaling columns suits
+    several such rows that disagree, since they force their column's unknown to be tiny.
     """
     rows, columns = np.ones(len(terms.rows.b)), np.ones(len(terms.q))
-    if effort % 2:
-        columns = np.maximum(algebra.unit_rows(terms.A.T.tocsr())[1] / 10, 1)
-        return np.minimum(algebra.unit_rows(algebra.divided(terms.A, rows, columns))[1], 1), columns
-    return np.maximum(algebra.unit_rows(terms.A)[1] / 10, 1), columns
+    if not by_columns:
+        return np.maximum(_largest_by_row(terms.A) / ORDINARY, 1), columns
+    columns = np.maximum(_largest_by_row(terms.A.T.tocsr()) / ORDINARY, 1)
+    return np.minimum(_largest_by_row(algebra.divided(terms.A, rows, columns)), 1), columns
 
 
-def _moved(terms: Terms, z: Array) -> Terms:
-    """The problem of the step from z."""
+def _largest_by_row(A: sparse.csr_array) -> Array:
+    return algebra.unit_rows(A)[1]
+
+
+def _centred_at(terms: Terms, z: Array) -> Terms:
+    """The terms as a function of the step from z."""
     rows = terms.rows._replace(b=terms.rows.b - terms.A @ z)
     return replace(terms, rows=rows, q=terms.q + terms.P @ z, h=terms.h - terms.G @ z)
 
 
 def _rescaled(terms: Terms, rows: Array, columns: Array, unit: float) -> Terms:
-    """The problem over ``unit``, in the variables z × columns / unit, with its rows divided."""
+    """The terms over ``unit``, in the variables z × columns / unit, with A divided by ``rows``."""
     b, lo, hi, kappa = terms.rows
     return replace(
         terms,
@@ -98,31 +139,26 @@ def _rescaled(terms: Terms, rows: Array, columns: Array, unit: float) -> Terms:
     )
 
 
-def _cut_down(terms: Terms, steep: float, unit: float) -> Terms:
-    """The terms with no residual far along a linear side, and no finite slope beyond ``steep``."""
+def _clipped(terms: Terms, steepest: float, unit: float) -> Terms:
+    """The terms with far residuals clipped, and with finite slopes clipped to ``steepest``."""
     b, lo, hi, kappa = terms.rows
     if len(terms.h) == 0 or unit > 1:
-        b = np.clip(b, _bend(lo, kappa) - 2 * REACH, _bend(hi, kappa) + 2 * REACH)
-    lo = np.where(np.isfinite(lo), np.maximum(lo, np.minimum(hi, 0) - steep), lo)
-    hi = np.where(np.isfinite(hi), np.minimum(hi, np.maximum(lo, 0) + steep), hi)
+        b = np.clip(b, _linear_from(lo, kappa) - 2 * LARGEST, _linear_from(hi, kappa) + 2 * LARGEST)
+    lo = np.where(np.isfinite(lo), np.maximum(lo, np.minimum(hi, 0) - steepest), lo)
+    hi = np.where(np.isfinite(hi), np.minimum(hi, np.maximum(lo, 0) + steepest), hi)
     return replace(terms, rows=Rows(b, lo, hi, kappa))
 
 
-def _bend(side: Array, kappa: Array) -> Array:
-    """The residual past which a row is linear on this side."""
-    return side * np.where(np.isfinite(side), kappa, 1)
+def _linear_from(slope: Array, kappa: Array) -> Array:
+    """The residual at which a row reaches this slope, and becomes linear. It may be infinite."""
+    return slope * np.where(np.isfinite(slope), kappa, 1)
 
 
-def _is_cut_short(rows: Rows, point: Point, steep: float) -> bool:
-    """Whether a slope that was cut down may have been too gentle to hold its row."""
-    side = np.where(point.d > 0, rows.hi, rows.lo)
-    if point.hopeless:
-        sides = np.abs(np.r_[rows.lo, rows.hi])
-        return bool((np.isfinite(sides) & (sides > steep)).any())
-    return bool((np.isfinite(side) & (np.abs(side) > steep) & (np.abs(point.d) > steep / 2)).any())
-
-
-def _answer(problem: Problem, z: Array, d: Array, y: Array) -> Answer:
-    shape = (*problem.pieces.knot.T.shape, len(problem.y))
-    loss_dual, row_dual = np.split(d, [np.prod(shape)])
-    return Answer(z, loss_dual.reshape(shape).swapaxes(0, 1), row_dual, y)
+def _needs_steeper_slopes(rows: Rows, output: Output, steepest: float) -> bool:
+    """Whether clipping the slopes may have changed the optimum, or left none."""
+    if output.no_optimum:
+        slopes = np.abs(np.r_[rows.lo, rows.hi])
+        return bool((np.isfinite(slopes) & (slopes > steepest)).any())
+    slopes = np.abs(np.where(output.d > 0, rows.hi, rows.lo))
+    was_clipped = np.isfinite(slopes) & (slopes > steepest)
+    return bool((was_clipped & (np.abs(output.d) > steepest / 2)).any())

@@ -1,4 +1,4 @@
-"""Least squares with no penalty, by sweeping the effects out. It is certified like any answer."""
+"""Unpenalized least squares in closed form, by sweeping out the effects (Frisch-Waugh-Lovell)."""
 
 import numpy as np
 
@@ -11,16 +11,18 @@ from pqr_cvx.solvers.scaling import Scaled
 
 
 def suits(program: Program, scaled: Scaled) -> bool:
-    """Whether this is plain least squares, on the dense design that identification has swept."""
+    """Whether this is plain least squares, on the panel's own dense design."""
     if type(program.loss) is not Squared or program.active or program.constraints:
         return False
     panel = program.panel
-    return isinstance(panel.design, np.ndarray) and scaled.basis is panel.source.basis
+    is_own_design = scaled.basis is panel.source.basis and not scaled.weak_directions
+    return is_own_design and isinstance(panel.design, np.ndarray)
 
 
 def solve(program: Program, problem: Problem, scaled: Scaled) -> Answer:
+    """The optimum, with the loss's derivative at each residual as its multiplier."""
     coefficients, levels, residuals = SweptRegression(program).fit(problem.y[:, None])
     values = levels | {PARAMS: coefficients}
     z = [values[b.name][:, 0] * scaled.slope_sizes.get(b.name, 1) for b in program.blocks]
-    slopes = residuals[:, 0] * problem.weights / problem.pieces.kappa.item()
-    return Answer(np.concatenate(z), slopes[None, None], np.zeros(0), np.zeros(0))
+    loss_dual = residuals[:, 0] * problem.weights / problem.pieces.kappa.item()
+    return Answer(np.concatenate(z), loss_dual[None, None], np.zeros(0), np.zeros(0))
