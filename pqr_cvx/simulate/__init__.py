@@ -1,14 +1,16 @@
-"""Monte Carlo studies: data generators that know the truth, and one runner."""
+"""Monte Carlo studies: data-generating processes that know the truth, and one runner."""
 
-from pqr_cvx.simulate.designs import CanayDesign, Design
+from pqr_cvx.simulate.checkpoint import load, versions
+from pqr_cvx.simulate.designs import CanayDesign, Design, frame
 from pqr_cvx.simulate.koenker import koenker_designs, koenker_estimators, koenker_quartiles
 from pqr_cvx.simulate.runner import run
-from pqr_cvx.simulate.simulation import Simulation, load, versions
+from pqr_cvx.simulate.scores import Simulation
 
 __all__ = [
     "CanayDesign",
     "Design",
     "Simulation",
+    "frame",
     "koenker_designs",
     "koenker_estimators",
     "koenker_quartiles",

@@ -1,4 +1,4 @@
-"""Finished batches on disk, as JSON: ``settings.json``, and one file for each batch.
+"""A study on disk, as JSON: ``settings.json``, and one file for each finished batch.
 
 docs/simulation.md describes both formats. Format 1 is read, and format 2 is read and written.
 """
@@ -7,35 +7,105 @@ import hashlib
 import json
 import math
 import os
+import platform
 import re
+import warnings
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pqr_cvx.errors import CheckpointError
-from pqr_cvx.simulate.scoring import NAN, Outcome, Outcomes, Row
+from pqr_cvx.errors import CheckpointError, PqrWarning
+from pqr_cvx.simulate.scores import Outcome, Row, Simulation, tabulate
+from pqr_cvx.validation import listing
 
-VERSION = 2
-SETTINGS = {"seed": int, "reps": int, "designs": dict, "estimators": list, "versions": dict}
+FORMAT = 2
+BATCH_SIZE = 20  # replications; part of the format
 BATCH_NAME = re.compile(r"design(\d+)-reps(\d+)-(\d+)\.json")
-MEND = "Restore it from a copy, or move it out of the folder so that the next run computes it."
+SETTINGS = {"seed": int, "reps": int, "designs": dict, "estimators": list, "versions": dict}
+PACKAGES = ("pqr_cvx", "numpy", "scipy", "pandas", "numba", "cvxpy", "clarabel", "highspy")
+BATCH_REMEDY = (
+    "Restore it from a copy, or move it out of the folder so that the next run computes it."
+)
+
+Cell = tuple[int, str]  # a replication and an estimator's name
+Outcomes = dict[Cell, Outcome]
+
+_installed_version = cache(version)  # which would read the disk each time
+
+
+def versions() -> dict[str, str]:
+    """The versions of Python and of the packages that a study's numbers depend on.
+
+    >>> "cvxpy" in pq.simulate.versions()
+    True
+    """
+    packages = {name: _installed_version(name) for name in PACKAGES}
+    return {"python": platform.python_version()} | packages
 
 
 @dataclass
 class Batch:
-    """Consecutive replications of one design."""
+    """Consecutive replications of one design, which is given by its position."""
 
     design: int
     reps: range
     outcomes: Outcomes = field(default_factory=dict)
-    code: dict[str, str] = field(default_factory=dict)  # each estimator's fingerprint, if known
-    # Format 1 has no record of an estimator that returned {}, so a lost record looks the same.
-    blank: list[tuple[int, str]] = field(default_factory=list)
+    fingerprints: dict[str, str] = field(default_factory=dict)  # by estimator; none in format 1
+    # Format 1 wrote nothing when an estimator returned {}. These cells are either that, or lost.
+    unrecorded: list[Cell] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         return f"design{self.design}-reps{self.reps.start}-{self.reps.stop}.json"
+
+
+def assemble(batches: Iterable[Batch], settings: dict[str, Any]) -> Simulation:
+    """The study made of the first ``settings["reps"]`` replications in these batches."""
+    designs = list(settings["designs"])
+    outcomes = (
+        ((designs[batch.design], rep, name), batch.outcomes[rep, name])
+        for batch in batches
+        for rep, name in product(batch.reps, settings["estimators"])
+        if rep < settings["reps"]
+    )
+    return tabulate(outcomes, settings)
+
+
+def load(folder: str | os.PathLike[str]) -> Simulation:
+    """Read the study in a checkpoint folder, made by any release, without its estimators.
+
+    It computes nothing and changes nothing. An unfinished study comes back as far as it got, with
+    a warning.
+
+    >>> from tempfile import TemporaryDirectory
+    >>> with TemporaryDirectory() as folder:
+    ...     study = pq.simulate.run(pq.simulate.Design(), {"L2": pq.L2()}, 2, checkpoint=folder)
+    ...     pq.simulate.load(folder).draws.equals(study.draws)
+    True
+    """
+    checkpoint = Checkpoint(folder)
+    settings = checkpoint.settings
+    if not settings:
+        raise CheckpointError(f"{folder} holds no study: it has no settings.json.")
+    batches = checkpoint.batches().values()
+    # Format 1 keeps the number that was first asked for, even after a study is extended.
+    reps = max([settings["reps"], *(batch.reps.stop for batch in batches)])
+    saved, planned = sum(len(batch.reps) for batch in batches), reps * len(settings["designs"])
+    if saved < planned:
+        message = f"The study in {folder} is unfinished: it has {saved} of {planned} samples."
+        warnings.warn(message, PqrWarning, stacklevel=2)
+    if doubtful := [batch.name for batch in batches if batch.unrecorded]:
+        message = (
+            f"Some replications have no measures in {listing(doubtful)}. Unless an estimator "
+            "returned an empty dict, records have been lost."
+        )
+        warnings.warn(message, PqrWarning, stacklevel=2)
+    return assemble(batches, settings | {"reps": reps})
 
 
 class Checkpoint:
@@ -44,10 +114,10 @@ class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
         self.settings: dict[str, Any] = {}
-        self.version, self.study = VERSION, ""
-        path = self.folder / "settings.json"
+        self.format, self.study_id = FORMAT, ""
         if self.folder.is_file():
             raise CheckpointError(f"{self.folder} is a file. A checkpoint is a folder.")
+        path = self.folder / "settings.json"
         if not path.exists():
             if any(self.folder.glob("design*-reps*.json")):
                 raise CheckpointError(f"{path} is missing. Restore it from a copy.")
@@ -57,96 +127,95 @@ class Checkpoint:
             if not isinstance(saved.get(key), kind):
                 raise CheckpointError(f"{path} is damaged: it has no {key}. Restore a copy.")
         self.settings = {key: saved[key] for key in SETTINGS}
-        self.version, self.study = saved["version"], saved.get("study", "")
+        self.format, self.study_id = saved["version"], saved.get("study", "")
 
-    @property
-    def how_to_read(self) -> str:
-        return f"pq.simulate.load({str(self.folder)!r}) reads it as it was saved."
-
-    def begin(self, settings: dict[str, Any], code: list[dict[str, str]]) -> None:
+    def save_settings(self, settings: dict[str, Any], fingerprints: list[dict[str, str]]) -> None:
         """Record the settings of a run that is about to save batches."""
         settings = settings | {"reps": max(settings["reps"], self.settings.get("reps", 0))}
-        if (self.version, self.settings) == (VERSION, settings):
+        if (self.format, self.settings) == (FORMAT, settings):
             return
-        self.study = self.study or _checksum([settings["seed"], settings["designs"], code])
-        self.version, self.settings = VERSION, settings
+        if not self.study_id:
+            self.study_id = _checksum([settings["seed"], settings["designs"], fingerprints])
+        self.format, self.settings = FORMAT, settings
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._write("settings.json", {"study": self.study} | settings)
+        self._write("settings.json", settings)
 
     def save(self, batch: Batch) -> None:
-        records = [
-            [rep, name, error, [[row.term, *map(_plain, row[1:])] for row in rows], _plains(scores)]
-            for (rep, name), (rows, scores, error) in batch.outcomes.items()
-        ]
-        content = {"study": self.study, "name": batch.name, "code": batch.code, "records": records}
-        self._write(batch.name, content | {"checksum": _checksum([batch.code, records])})
+        records = _to_format_2(batch.outcomes)
+        content = {"name": batch.name, "code": batch.fingerprints, "records": records}
+        self._write(batch.name, content | {"checksum": _checksum([batch.fingerprints, records])})
+
+    def _write(self, name: str, content: dict[str, Any]) -> None:
+        """Write beside the target and rename, so that a killed run leaves no half of a file."""
+        header = {"version": FORMAT, "study": self.study_id}
+        partial = self.folder / f"{name}.{os.getpid()}.partial"
+        try:
+            partial.write_text(json.dumps(header | content, allow_nan=False))
+            partial.replace(self.folder / name)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def batches(self) -> dict[tuple[int, int], Batch]:
-        """The saved batches, by design and first replication. An extended one counts once."""
+        """The saved batches, by design and first replication. Of two, the longer counts."""
         names = (BATCH_NAME.fullmatch(path.name) for path in self.folder.glob("design*.json"))
         longest = {}
         for design, start, stop in sorted([*map(int, name.groups())] for name in names if name):
             longest[design, start] = Batch(design, range(start, stop))
         for batch in longest.values():
-            self._fill(batch)
+            self._read_into(batch)
+            self._check_cells(batch)
         return longest
 
-    def damaged(self, batch: Batch, how: str) -> CheckpointError:
-        return CheckpointError(f"{self.folder / batch.name} {how}. {MEND}")
-
-    def incomplete(self, batch: Batch, cell: tuple[int, str]) -> CheckpointError:
-        return self.damaged(batch, f"is incomplete at replication {cell[0]} of {cell[1]!r}")
-
-    def _fill(self, batch: Batch) -> None:
-        saved = _read(self.folder / batch.name, MEND)
+    def _read_into(self, batch: Batch) -> None:
+        saved = _read(self.folder / batch.name, BATCH_REMEDY)
         if batch.design >= len(self.settings["designs"]):
-            raise self.damaged(batch, "belongs to no design of this study")
+            raise self.bad_batch(batch, "belongs to no design of this study")
         try:
             if saved["version"] == 1:
                 batch.outcomes = _from_format_1(saved["records"])
-            elif saved["study"] != self.study:
-                raise self.damaged(batch, "was copied from another study")
-            elif saved["name"] != batch.name:
-                raise self.damaged(batch, f"is a copy of {saved['name']}")
-            elif saved["checksum"] != _checksum([saved["code"], saved["records"]]):
-                raise self.damaged(batch, "is damaged: its records are not those that were saved")
-            else:
-                batch.outcomes, batch.code = _from_format_2(saved["records"]), saved["code"]
-        except CheckpointError:
-            raise
-        except (KeyError, TypeError, ValueError):
-            raise self.damaged(batch, "is damaged: its records cannot be read") from None
-        expected = {(rep, name) for rep in batch.reps for name in self.settings["estimators"]}
+                return
+            study_id, name, checksum = saved["study"], saved["name"], saved["checksum"]
+            batch.outcomes, batch.fingerprints = _from_format_2(saved["records"]), saved["code"]
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise self.bad_batch(batch, "is damaged: its records cannot be read") from None
+        if study_id != self.study_id:
+            raise self.bad_batch(batch, "was copied from another study")
+        if name != batch.name:
+            raise self.bad_batch(batch, f"is a copy of {name}")
+        if checksum != _checksum([saved["code"], saved["records"]]):
+            raise self.bad_batch(batch, "is damaged: its records are not those that were saved")
+
+    def _check_cells(self, batch: Batch) -> None:
+        """Check that the batch has each of its cells, and no other."""
+        expected = set(product(batch.reps, self.settings["estimators"]))
         if batch.outcomes.keys() - expected:
-            raise self.damaged(batch, "holds the records of another batch")
-        missing = expected - batch.outcomes.keys()
-        if saved["version"] == 1:
-            fitted = {name for (_, name), outcome in batch.outcomes.items() if outcome.has_fit}
-            batch.blank = sorted(cell for cell in missing if cell[1] not in fitted)
-            batch.outcomes |= {cell: Outcome([], {}) for cell in batch.blank}
-            missing = missing.difference(batch.blank) | _short_of_a_quantile(batch.outcomes)
-        if missing:
+            raise self.bad_batch(batch, "holds the records of another batch")
+        if not batch.fingerprints:  # format 1, which has no checksum to show a lost record
+            gave_fits = {name for (_, name), saved in batch.outcomes.items() if saved.coefficients}
+            absent = sorted(expected - batch.outcomes.keys())
+            batch.unrecorded = [(rep, name) for rep, name in absent if name not in gave_fits]
+            batch.outcomes |= {cell: Outcome([], {}) for cell in batch.unrecorded}
+            if short := _lacking_a_quantile(batch.outcomes):
+                raise self.incomplete(batch, min(short))
+        if missing := expected - batch.outcomes.keys():
             raise self.incomplete(batch, min(missing))
 
-    def _write(self, name: str, content: dict[str, Any]) -> None:
-        """Write beside the target and rename, so that a killed run leaves no half of a file."""
-        partial = self.folder / f"{name}.{os.getpid()}.partial"
-        try:
-            partial.write_text(json.dumps({"version": VERSION} | content, allow_nan=False))
-            partial.replace(self.folder / name)
-        finally:
-            partial.unlink(missing_ok=True)
+    def bad_batch(self, batch: Batch, fault: str) -> CheckpointError:
+        return CheckpointError(f"{self.folder / batch.name} {fault}. {BATCH_REMEDY}")
+
+    def incomplete(self, batch: Batch, cell: Cell) -> CheckpointError:
+        return self.bad_batch(batch, f"is incomplete at replication {cell[0]} of {cell[1]!r}")
 
 
 def _read(path: Path, remedy: str) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-        version = content["version"]
+        found = content["version"]
     except (ValueError, KeyError, TypeError):
         raise CheckpointError(f"{path} is damaged. {remedy}") from None
-    if version not in (1, VERSION):
+    if found not in (1, FORMAT):
         raise CheckpointError(
-            f"{path} has format {version}, and this release reads 1 and {VERSION}. Upgrade pqr_cvx."
+            f"{path} has format {found}, and this release reads 1 and {FORMAT}. Upgrade pqr_cvx."
         )
     return content
 
@@ -155,33 +224,39 @@ def _checksum(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _plain(number: float) -> float | str | None:
+def _encode(number: float) -> float | str | None:
     """JSON has neither NaN nor infinity."""
     if math.isfinite(number):
         return number
     return None if math.isnan(number) else str(number)
 
 
-def _plains(scores: dict[str, float]) -> dict[str, Any]:
-    return {name: _plain(score) for name, score in scores.items()}
+def _decode(stored: Any) -> float:
+    return math.nan if stored is None else float(stored)
 
 
-def _number(plain: Any) -> float:
-    return NAN if plain is None else float(plain)
-
-
-def _row(stored: list[Any]) -> Row:
+def _decode_row(stored: list[Any]) -> Row:
     term, *numbers = stored
     if not isinstance(term, str) or len(stored) != len(Row._fields):
-        raise ValueError
-    return Row(term, *map(_number, numbers))
+        raise ValueError(f"{stored} is not a row")
+    return Row(term, *map(_decode, numbers))
+
+
+def _to_format_2(outcomes: Outcomes) -> list[Any]:
+    records = []
+    for (rep, name), outcome in outcomes.items():
+        rows = [[term, *map(_encode, numbers)] for term, *numbers in outcome.rows]
+        scores = {key: _encode(value) for key, value in outcome.scores.items()}
+        records.append([rep, name, outcome.error, rows, scores])
+    return records
 
 
 def _from_format_2(records: list[Any]) -> Outcomes:
-    return {
-        (rep, name): Outcome([*map(_row, rows)], {k: _number(v) for k, v in scores.items()}, error)
-        for rep, name, error, rows, scores in records
-    }
+    outcomes = {}
+    for rep, name, error, rows, stored in records:
+        scores = {key: _decode(value) for key, value in stored.items()}
+        outcomes[rep, name] = Outcome([_decode_row(row) for row in rows], scores, error)
+    return outcomes
 
 
 def _from_format_1(records: list[Any]) -> Outcomes:
@@ -189,20 +264,20 @@ def _from_format_1(records: list[Any]) -> Outcomes:
     for rep, name, error, *row in records:
         outcome = outcomes.setdefault((rep, name), Outcome([], {}, error))
         if not error:
-            outcome.rows.append(_row(row))
+            outcome.rows.append(_decode_row(row))
     return outcomes
 
 
-def _short_of_a_quantile(outcomes: Outcomes) -> set[tuple[int, str]]:
-    """The fits that lack a quantile which all the others have. Format 1 has no checksum."""
+def _lacking_a_quantile(outcomes: Outcomes) -> set[Cell]:
+    """The cells in which a term has fewer quantiles than in every other replication."""
     quantiles: dict[tuple[str, str], dict[int, set[float]]] = defaultdict(lambda: defaultdict(set))
     for (rep, name), outcome in outcomes.items():
-        for row in outcome.rows:
-            if not math.isnan(row.quantile):
-                quantiles[name, row.term][rep].add(row.quantile)
-    return {
-        (rep, name)
-        for (name, _), by_rep in quantiles.items()
-        for rep, own in by_rep.items()
-        if len(by_rep) > 1 and all(own < other for k, other in by_rep.items() if k != rep)
-    }
+        for row in outcome.coefficients:
+            quantiles[name, row.term][rep].add(row.quantile)
+    lacking = set()
+    for (name, _), by_rep in quantiles.items():
+        for rep, own in by_rep.items():
+            others = [taus for other, taus in by_rep.items() if other != rep]
+            if others and all(own < taus for taus in others):
+                lacking.add((rep, name))
+    return lacking

@@ -1,4 +1,4 @@
-"""Data generators. A design has ``draw(seed)``, which makes a frame, and ``truth(quantile)``."""
+"""Data-generating processes. A design has ``draw(seed)``, for a frame, and ``truth(quantile)``."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,8 +12,8 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
 
 Seed = int | np.random.Generator
-# Each law by its quantile function, so that one Gaussian copula gives them all serial correlation.
-LAWS = {
+# The distributions, by their quantile functions, which give the true slopes and the copula.
+DISTRIBUTIONS = {
     "normal": special.ndtri,
     "t3": lambda p: special.stdtrit(3, p),
     "chi2": lambda p: special.chdtri(3, 1 - p),
@@ -26,14 +26,19 @@ class DataGenerator(Protocol):
     def truth(self, quantile: float) -> dict[str, float]: ...
 
 
-def _iid(law: str, rng: np.random.Generator, size: Any) -> Array:
-    if law == "normal":
+def _iid(distribution: str, rng: np.random.Generator, size: Any) -> Array:
+    if distribution == "normal":
         return rng.standard_normal(size)
-    return rng.standard_t(3, size) if law == "t3" else rng.chisquare(3, size)
+    return rng.standard_t(3, size) if distribution == "t3" else rng.chisquare(3, size)
 
 
 def frame(y: Array, **columns: Any) -> pd.DataFrame:
-    """A panel with ``id`` and ``t``, from arrays that broadcast to y's individuals by periods."""
+    """A long frame with ``id`` and ``t``, from arrays that broadcast to y's individuals by periods.
+
+    >>> import numpy as np
+    >>> pq.simulate.frame(np.zeros((2, 3)), effect=[[5], [7]]).effect.tolist()
+    [5, 5, 5, 7, 7, 7]
+    """
     n, T = y.shape
     arrays = {"id": np.arange(n)[:, None], "t": np.arange(T), "y": y, **columns}
     flat = {name: np.full((n, T), values).ravel() for name, values in arrays.items()}
@@ -48,12 +53,12 @@ class Design:
         scale:     y = α + βx + (1 + γx) u,     x ~ χ²₃
 
     errors
-        The law of u: "normal", "t3" or "chi2" (χ²₃, not centred).
+        The distribution of u: "normal", "t3" or "chi2" (χ²₃, not centred).
     effects
-        The law of α: by default the errors' own, or "normal", "t3", "chi2", "sparse" (one in ten
-        is N(0, 10), the rest zero) or "grouped" (1, 2 and 3 in equal shares).
+        The distribution of α: by default the errors' own, or "normal", "t3", "chi2", "sparse" (one
+        in ten is N(0, 10), the rest zero) or "grouped" (1, 2 and 3 in equal shares).
     serial
-        The lag-one correlation of the Gaussian copula behind u. Its marginal law stays the same.
+        The AR(1) coefficient of a Gaussian copula for u, whose marginal distribution is unchanged.
     rho, beta, gamma
         ρ, β and γ above. A nonzero ρ correlates the effects with x.
     invariant
@@ -81,8 +86,8 @@ class Design:
         validation.count("n", self.n)
         validation.count("T", self.T)
         validation.choice("model", self.model, ["location", "scale"])
-        validation.choice("errors", self.errors, list(LAWS))
-        validation.choice("effects", self.effects, [None, *LAWS, "sparse", "grouped"])
+        validation.choice("errors", self.errors, list(DISTRIBUTIONS))
+        validation.choice("effects", self.effects, [None, *DISTRIBUTIONS, "sparse", "grouped"])
         if not -1 < self.serial < 1 or self.gamma < 0:
             raise DataError("serial must lie strictly between -1 and 1, and gamma be zero or more.")
         stray_rho = self.model == "scale" and self.rho != 0
@@ -104,8 +109,10 @@ class Design:
 
     def truth(self, quantile: float) -> dict[str, float]:
         """The true slopes at a quantile."""
-        tilt = self.gamma * float(LAWS[self.errors](quantile)) if self.model == "scale" else 0.0
-        return {"x": self.beta + tilt} | ({"z": 1.0} if self.invariant else {})
+        slope = float(self.beta)
+        if self.model == "scale":
+            slope += self.gamma * float(DISTRIBUTIONS[self.errors](quantile))
+        return {"x": slope, "z": 1.0} if self.invariant else {"x": slope}
 
     def _effects(self, rng: np.random.Generator) -> Array:
         if self.effects == "grouped":
@@ -120,7 +127,7 @@ class Design:
         e = rng.standard_normal((self.n, self.T))
         for t in range(1, self.T):
             e[:, t] = self.serial * e[:, t - 1] + np.sqrt(1 - self.serial**2) * e[:, t]
-        return e if self.errors == "normal" else LAWS[self.errors](special.ndtr(e))
+        return e if self.errors == "normal" else DISTRIBUTIONS[self.errors](special.ndtr(e))
 
 
 @dataclass(frozen=True)

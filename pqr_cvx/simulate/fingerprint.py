@@ -1,7 +1,9 @@
-"""A digest of what a function would do: its code, and the functions and values that it reaches.
+"""A hash of an estimator or a design: its bytecode, and the functions and values that it uses.
 
-Comments, layout and file names do not count. A change only means that saved results need checking,
-so it is safe for the digest to change needlessly.
+It tells a resumed study whether it must replay every saved cell or only a few (see replay.py). A
+needless change of hash so costs time, and never a result. Comments, layout and file names do not
+count. A hash of the pickle would not serve: it omits the code of imported functions, and differs
+between two runs of one script.
 """
 
 import hashlib
@@ -15,46 +17,49 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
+SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def fingerprint(value: Any) -> str:
+    """Hash every object that can be reached from the value, by depth-first search."""
     digest = hashlib.sha256()
     seen: dict[int, tuple[int, Any]] = {}  # holding each object keeps its id from being reused
-    waiting = [value]
-    while waiting:
-        item = waiting.pop()
-        if isinstance(item, PLAIN):
+    stack = [value]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, SCALARS):
             digest.update(f"{item!r},".encode())
         elif id(item) in seen:
             digest.update(f"@{seen[id(item)][0]},".encode())
         else:
-            if not isinstance(item, tuple | frozenset):  # Python shares equal ones as it likes
+            # Python may or may not merge equal constants, so their identity must not count.
+            if not isinstance(item, tuple | frozenset):
                 seen[id(item)] = len(seen), item
             parts = list(_parts(item))
             digest.update(f"{type(item).__name__}[{len(parts)}],".encode())
-            waiting += parts
+            stack += parts
     return digest.hexdigest()[:16]
 
 
 def _parts(item: Any) -> Iterable[Any]:
+    """The objects that determine this one's behaviour."""
     match item:
         case FunctionType():
-            return _function(item)
+            return _function_parts(item)
         case CodeType():
             return item.co_code, item.co_consts, item.co_names
         case ModuleType():
             return [item.__name__]
         case type():
-            return _class(item)
+            return _class_parts(item)
         case property():
             return [item.fget]
         case cached_property():
             return [item.func]
         case staticmethod() | classmethod():
             return [item.__func__]
-        case np.ndarray() | pd.DataFrame() | pd.Series() | pd.Index() if _holds_data(item):
+        case np.ndarray() | pd.DataFrame() | pd.Series() | pd.Index() if _holds_no_functions(item):
             import joblib  # it is slow to load
 
             return [joblib.hash(item)]
@@ -64,16 +69,15 @@ def _parts(item: Any) -> Iterable[Any]:
             return item.items()
         case list() | tuple():
             return item
-    return _state(item)
+    return _pickled_state(item)
 
 
-def _holds_data(item: Any) -> bool:
-    """Whether an array or frame is free of objects such as functions, which need following."""
+def _holds_no_functions(item: Any) -> bool:
     values = np.asarray(item)
     return values.dtype != object or not any(map(callable, values.flat))
 
 
-def _state(item: Any) -> list[Any]:
+def _pickled_state(item: Any) -> list[Any]:
     """What a pickle would keep of an object, or just its class if it cannot be pickled."""
     try:
         recipe = item.__reduce_ex__(4)
@@ -84,31 +88,33 @@ def _state(item: Any) -> list[Any]:
     return [*recipe[:3], *(list(entries or ()) for entries in recipe[3:5])]
 
 
-def _function(function: FunctionType) -> list[Any]:
+def _function_parts(function: FunctionType) -> list[Any]:
+    """Its code, defaults and closure, and for a user's function the globals that it names."""
     reached = []
     for cell in function.__closure__ or ():
         try:
             reached.append(cell.cell_contents)
         except ValueError:  # a variable that has no value yet
             continue
-    names = _names(function.__code__)
+    names = _names_used(function.__code__)
     if _is_users(function.__module__):
-        reached += _named(names, function.__globals__)
+        reached += _look_up(names, function.__globals__)
     modules = [m for m in reached if isinstance(m, ModuleType) and _is_users(m.__name__)]
-    reached += [_named(names, vars(module)) for module in modules]
+    reached += [_look_up(names, vars(module)) for module in modules]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, *reached]
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+def _names_used(code: CodeType) -> list[str]:
+    inner = (_names_used(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return sorted(set(code.co_names).union(*inner))
 
 
-def _named(names: list[str], namespace: Mapping[str, Any]) -> list[Any]:
+def _look_up(names: list[str], namespace: Mapping[str, Any]) -> list[Any]:
     return [namespace[name] for name in names if name in namespace]
 
 
-def _class(kind: type) -> list[Any]:
+def _class_parts(kind: type) -> list[Any]:
+    """A library's class is known by its name, and a user's by its bases and members."""
     if not _is_users(kind.__module__):
         return [kind.__qualname__]
     members = [

@@ -14,7 +14,7 @@ from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.penalties import L1, L2, Penalty
 from pqr_cvx.model.program import SLOPES
 from pqr_cvx.results.result import Result
-from pqr_cvx.simulate.designs import LAWS, Design
+from pqr_cvx.simulate.designs import DISTRIBUTIONS, Design
 from pqr_cvx.validation import LEVEL
 
 
@@ -36,7 +36,7 @@ def koenker_designs(**changes: Any) -> dict[str, Design]:
     return {
         f"{model}, {errors}": Design(model=model, errors=errors, **changes)
         for model in ("location", "scale")
-        for errors in LAWS
+        for errors in DISTRIBUTIONS
     }
 
 
@@ -52,11 +52,11 @@ class Regression:
 
     def __call__(self, data: pd.DataFrame) -> Result:
         terms = self.terms or [name for name in ("x", "z") if name in data.columns]
-        spelt = [_spelt(term, data) for term in terms]
-        return self.fit(f"y ~ {' + '.join(dict.fromkeys(spelt))}", data)
+        right_side = [_formula_term(term, data) for term in terms]
+        return self.fit(f"y ~ {' + '.join(dict.fromkeys(right_side))}", data)
 
 
-def _spelt(coefficient: str, data: pd.DataFrame) -> str:
+def _formula_term(coefficient: str, data: pd.DataFrame) -> str:
     """The term of a formula that gives a coefficient: ``C(g)`` for ``C(g)[T.1]``."""
     if coefficient == INTERCEPT:
         return "1"

@@ -1,12 +1,11 @@
-"""The Monte Carlo runner."""
+"""The Monte Carlo runner: every estimator on the same samples, in batches that can be saved."""
 
 import copy
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -15,17 +14,22 @@ import pandas as pd
 from pqr_cvx import parallel, validation
 from pqr_cvx.errors import DataError, PqrWarning
 from pqr_cvx.model.penalties import Penalty
-from pqr_cvx.simulate import koenker, resume
-from pqr_cvx.simulate.checkpoint import Batch, Checkpoint
+from pqr_cvx.simulate import koenker
+from pqr_cvx.simulate.checkpoint import (
+    BATCH_SIZE,
+    Batch,
+    Cell,
+    Checkpoint,
+    Outcomes,
+    assemble,
+    versions,
+)
 from pqr_cvx.simulate.designs import DataGenerator
 from pqr_cvx.simulate.fingerprint import fingerprint
-from pqr_cvx.simulate.resume import Work
-from pqr_cvx.simulate.scoring import Outcome, Outcomes, scored
-from pqr_cvx.simulate.simulation import Simulation, assembled, versions
+from pqr_cvx.simulate.replay import Replay, Task
+from pqr_cvx.simulate.scores import Outcome, Simulation, score
 
 Function = Callable[[pd.DataFrame], Any]
-
-BATCH = 20  # replications; part of the checkpoint format
 
 
 def run(
@@ -52,24 +56,20 @@ def run(
     >>> pq.simulate.run(pq.simulate.koenker_designs(), mine, reps=2).table("rmse").shape
     (6, 1)
     """
-    reps, seed = validation.count("reps", reps), validation.count("seed", seed, 0)
-    named, functions = _designs(designs), _estimators(estimators)
-    study = _Study(list(named.values()), functions, seed)
-    settings = {
-        "seed": seed,
-        "reps": reps,
-        "designs": {name: repr(design).partition(" at 0x")[0] for name, design in named.items()},
-        "estimators": list(functions),
-        "versions": versions(),
-    }
-    label = "simulation" if progress else None
-    compute = partial(parallel.run, study.perform, n_jobs=n_jobs, label=label, prefer="processes")
-    batches = [Batch(k, some) for k in range(len(named)) for some in parallel.batches(reps, BATCH)]
+    experiment = Experiment(
+        designs=_named_designs(designs),
+        estimators=_named_estimators(estimators),
+        reps=validation.count("reps", reps),
+        seed=validation.count("seed", seed, 0),
+        n_jobs=n_jobs,
+        progress=progress,
+    )
     if checkpoint is None:
-        _complete(batches, settings, compute, save=lambda batch: None)
-        simulation = assembled(batches, settings)
+        batches = experiment.empty_batches()
+        experiment.complete(batches)
+        simulation = assemble(batches, experiment.settings)
     else:
-        simulation = _resumed(Checkpoint(checkpoint), study, batches, settings, compute)
+        simulation = _run_from(Checkpoint(checkpoint), experiment)
     if len(simulation.failures):
         count, first = len(simulation.failures), simulation.failures.iloc[0]
         message = f"{count} fits failed, the first in {first.estimator}: {first.error}"
@@ -77,7 +77,7 @@ def run(
     return simulation
 
 
-def _designs(designs: Any) -> dict[str, DataGenerator]:
+def _named_designs(designs: Any) -> dict[str, DataGenerator]:
     named = validation.by_name(designs) if isinstance(designs, Mapping) else {"design": designs}
     if not named or not all(hasattr(d, "draw") and hasattr(d, "truth") for d in named.values()):
         raise DataError("designs must be a Design, or a dict of them by name.")
@@ -86,106 +86,132 @@ def _designs(designs: Any) -> dict[str, DataGenerator]:
     return named
 
 
-def _estimators(estimators: Any) -> dict[str, Function]:
+def _named_estimators(estimators: Any) -> dict[str, Function]:
     named = validation.by_name(estimators) if isinstance(estimators, Mapping) else {}
     if not named or not all(callable(e) or isinstance(e, Penalty) for e in named.values()):
         raise DataError(
             "estimators must be a dict of penalties or of functions of a frame, such as "
             '{"Ridge": pq.L2(0.5)}.'
         )
-    for kind in named.values():
-        if isinstance(kind, type) and issubclass(kind, Penalty):
-            name = kind.__name__
+    for estimator in named.values():
+        if isinstance(estimator, type) and issubclass(estimator, Penalty):
+            name = estimator.__name__
             raise DataError(f"{name} is a class. Give it its λ, as in {name}(0.5).")
     return {k: koenker.penalized(e) if isinstance(e, Penalty) else e for k, e in named.items()}
 
 
 @dataclass(frozen=True)
-class _Study:
-    """All that a worker needs."""
+class Experiment:
+    """The checked arguments of ``run``, and the work that they call for."""
 
-    designs: list[DataGenerator]
+    designs: dict[str, DataGenerator]
     estimators: dict[str, Function]
+    reps: int
     seed: int
+    n_jobs: int | None
+    progress: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        # A default repr ends in a memory address, which differs from run to run.
+        designs = {name: repr(d).partition(" at 0x")[0] for name, d in self.designs.items()}
+        return {
+            "seed": self.seed,
+            "reps": self.reps,
+            "designs": designs,
+            "estimators": list(self.estimators),
+            "versions": versions(),
+        }
+
+    def fingerprints(self) -> list[dict[str, str]]:
+        """One for each design and estimator."""
+        estimators = {name: fingerprint(estimator) for name, estimator in self.estimators.items()}
+        return [
+            {name: f"{design}-{estimator}" for name, estimator in estimators.items()}
+            for design in map(fingerprint, self.designs.values())
+        ]
+
+    def empty_batches(self) -> list[Batch]:
+        ranges = parallel.batches(self.reps, BATCH_SIZE)
+        return [Batch(design, reps) for design in range(len(self.designs)) for reps in ranges]
+
+    def complete(
+        self, batches: list[Batch], save: Callable[[Batch], None] = lambda batch: None
+    ) -> None:
+        """Compute the cells that each batch lacks or holds as failures, and ``save`` it."""
+        tasks = []
+        for batch in batches:
+            reps = range(batch.reps.start, min(batch.reps.start + BATCH_SIZE, self.reps))
+            batch.reps = max(batch.reps, reps, key=len)  # an earlier run may have asked for more
+            done = {cell for cell, outcome in batch.outcomes.items() if not outcome.error}
+            tasks.append((batch, [c for c in product(reps, self.estimators) if c not in done]))
+        with closing(self.compute(tasks)) as computed:
+            for batch, outcomes in computed:
+                batch.outcomes |= outcomes
+                save(batch)
+
+    def compute(self, tasks: list[Task]) -> Generator[tuple[Batch, Outcomes], None, None]:
+        """The outcomes of each task that has cells, in order. Closing it stops the workers."""
+        tasks = [(batch, cells) for batch, cells in tasks if cells]
+        items = [(batch.design, cells) for batch, cells in tasks]
+        label = "simulation" if self.progress else None
+        results = parallel.run(self._outcomes, items, self.n_jobs, label, prefer="processes")
+        with closing(results):
+            yield from zip((batch for batch, _ in tasks), results, strict=True)
 
     def draw(self, design: int, rep: int) -> pd.DataFrame:
-        return self.designs[design].draw(parallel.generator(self.seed, rep))
+        return list(self.designs.values())[design].draw(parallel.generator(self.seed, rep))
 
-    def perform(self, work: Work) -> Outcomes:
-        design, outcomes = self.designs[work.design], {}
-        for rep in sorted({rep for rep, _ in work.cells}):
-            data = self.draw(work.design, rep)
+    def _outcomes(self, item: tuple[int, list[Cell]]) -> Outcomes:
+        """A worker's job: these cells of one design, with each sample drawn once."""
+        position, cells = item
+        design, outcomes = list(self.designs.values())[position], {}
+        for rep in sorted({rep for rep, _ in cells}):
+            data = self.draw(position, rep)
             for name, estimator in self.estimators.items():
-                if (rep, name) in work.cells:
+                if (rep, name) in cells:
                     outcomes[rep, name] = _attempt(estimator, data, design)
         return outcomes
 
-    def code(self) -> list[dict[str, str]]:
-        """A fingerprint for each design and estimator."""
-        own = {name: fingerprint(estimator) for name, estimator in self.estimators.items()}
-        return [
-            {name: f"{design}-{code}" for name, code in own.items()}
-            for design in map(fingerprint, self.designs)
-        ]
-
 
 def _attempt(estimator: Function, data: pd.DataFrame, design: DataGenerator) -> Outcome:
+    """One estimator on one sample. An exception is an outcome too, but Ctrl-C is not."""
     try:
         with parallel.interruptible(), warnings.catch_warnings():
-            # A study scores how often that happens, in place of a warning for each replication.
+            # The score "at_edge" counts these, in place of a warning for each replication.
             warnings.filterwarnings("ignore", "The choice is at the edge", PqrWarning)
             if isinstance(estimator, koenker.Regression):
                 estimator = estimator.on(list(design.truth(0.5)))
-            # Each gets a copy, so that none can change what the next one sees.
-            return scored(estimator(copy.deepcopy(data)), design, list(data.columns))
+            # Each estimator gets a copy, so that none can change what the next one sees.
+            return score(estimator(copy.deepcopy(data)), design, list(data.columns))
     except Exception as error:
         return Outcome([], {}, f"{type(error).__name__}: {error}")
 
 
-def _complete(
-    batches: list[Batch], settings: dict[str, Any], compute: Any, save: Callable[[Batch], None]
-) -> None:
-    """Compute whatever each batch lacks, or holds as a failure."""
-    unfinished, work = [], []
-    for batch in batches:
-        reps = range(batch.reps.start, min(batch.reps.start + BATCH, settings["reps"]))
-        sound = {cell for cell, outcome in batch.outcomes.items() if not outcome.error}
-        cells = [cell for cell in product(reps, settings["estimators"]) if cell not in sound]
-        if cells:
-            batch.reps = max(batch.reps, reps, key=len)
-            unfinished.append(batch)
-            work.append(Work(batch.design, cells))
-    with closing(compute(work)) as computed:
-        for batch, outcomes in zip(unfinished, computed, strict=True):
-            batch.outcomes |= outcomes
-            save(batch)
-
-
-def _resumed(
-    store: Checkpoint, study: _Study, wanted: list[Batch], settings: dict[str, Any], compute: Any
-) -> Simulation:
+def _run_from(checkpoint: Checkpoint, experiment: Experiment) -> Simulation:
     """The study, from the saved batches as far as they go. New ones are saved as they finish."""
-    code, batches = study.code(), wanted
-    if store.settings:
-        resume.require_same_study(store, settings)
-        saved = store.batches()
-        batches = [saved.get((new.design, new.reps.start), new) for new in wanted]
-        old = [batch for batch in batches if batch.outcomes]
-        finished = len(old) == len(wanted) and all(
-            len(have.reps) >= len(want.reps) for have, want in zip(old, wanted, strict=True)
+    settings, fingerprints = experiment.settings, experiment.fingerprints()
+    batches = planned = experiment.empty_batches()
+    if checkpoint.settings:
+        replay = Replay(checkpoint, fingerprints, experiment.draw, experiment.compute)
+        replay.require_same_settings(settings)
+        saved = checkpoint.batches()
+        batches = [saved.get((batch.design, batch.reps.start), batch) for batch in planned]
+        finished = all(
+            batch.outcomes and batch.reps.stop >= plan.reps.stop
+            for batch, plan in zip(batches, planned, strict=True)
         )
-        resume.require_no_twins(store, old, study.draw)
-        agrees = resume.Audit(store, settings["versions"], code, compute).passes(old, finished)
-        if finished and (store.version == 1 or not agrees):
-            return assembled(batches, store.settings | {"reps": settings["reps"]})
+        reproduced = replay.reproduces([batch for batch in batches if batch.outcomes], finished)
+        if finished and (checkpoint.format == 1 or not reproduced):  # its files stay as they are
+            return assemble(batches, checkpoint.settings | {"reps": experiment.reps})
 
     def save(batch: Batch) -> None:
-        batch.code = code[batch.design]
-        store.save(batch)
+        batch.fingerprints = fingerprints[batch.design]
+        checkpoint.save(batch)
 
-    store.begin(settings, code)
+    checkpoint.save_settings(settings, fingerprints)
     for batch in batches:
-        if batch.code and batch.code != code[batch.design]:  # edited, and found to be the same
-            save(batch)
-    _complete(batches, settings, compute, save)
-    return assembled(batches, settings)
+        if batch.fingerprints and batch.fingerprints != fingerprints[batch.design]:
+            save(batch)  # the edit changed no number, so it need not be replayed again
+    experiment.complete(batches, save)
+    return assemble(batches, settings)

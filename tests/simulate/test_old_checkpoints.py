@@ -1,6 +1,7 @@
-"""Checkpoints that release 0.1.0 made, in format 1, open whole."""
+"""Checkpoints made by release 0.1.0 (format 1) and 0.2.0 (format 2) open whole, and resume."""
 
 import json
+import platform
 import runpy
 import shutil
 import warnings
@@ -12,10 +13,10 @@ from pandas.testing import assert_frame_equal
 
 import pqr_cvx as pq
 from pqr_cvx.simulate import Design, load, run
-from pqr_cvx.simulate.scoring import Row
 
 HERE = Path(__file__).parent
 MADE = runpy.run_path(str(HERE / "make_checkpoint_0_1.py"))
+MADE_0_2 = runpy.run_path(str(HERE / "make_checkpoint_0_2.py"))
 pytestmark = pytest.mark.filterwarnings("ignore:.*fits failed")
 
 
@@ -50,6 +51,16 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def assert_is_the_stored_study(study, folder):
+    """Each CSV file holds a frame of the study, as the release that made it returned it."""
+    for path in folder.glob("*.csv"):
+        # Python's own float() is the one reader that recovers every digit.
+        numbers = pd.read_csv(path).select_dtypes(float).columns
+        exact = dict.fromkeys(numbers, lambda text: float(text or "nan"))
+        theirs = pd.read_csv(path, converters=exact)
+        assert_frame_equal(getattr(study, path.stem), theirs, check_exact=True)
+
+
 def test_a_finished_study_comes_back_exactly_as_stored(stored):
     before = contents(stored)
     with pytest.warns(pq.PqrWarning, match=r"as it was saved, with .*pqr_cvx 0\.1\.0"):
@@ -57,11 +68,7 @@ def test_a_finished_study_comes_back_exactly_as_stored(stored):
     with warnings.catch_warnings(action="error"):
         loaded = load(stored)
     for study in (rerun, loaded):
-        for part in ("draws", "failures"):
-            # Python's own float() is the one reader that recovers every digit.
-            exact = dict.fromkeys(Row._fields[1:], lambda text: float(text or "nan"))
-            theirs = pd.read_csv(stored / f"{part}.csv", converters=exact)
-            assert_frame_equal(getattr(study, part), theirs, check_exact=True)
+        assert_is_the_stored_study(study, stored)
         assert study.settings["versions"]["pqr_cvx"] == "0.1.0"
         assert study.table("coverage", quantile=0.25).Bootstrap.between(0.5, 1).all()
     assert contents(stored) == before
@@ -113,3 +120,57 @@ def test_absent_measures_are_lost_only_if_the_estimator_gives_them(stored):
     with pytest.warns(pq.PqrWarning, match="as it was saved"):
         rerun = run(MADE["DESIGNS"], estimators, 24, seed=3, checkpoint=stored)
     assert_frame_equal(rerun.draws, loaded.draws)
+
+
+@pytest.fixture
+def format_2(tmp_path):
+    return shutil.copytree(HERE / "checkpoint_0_2", tmp_path / "copy")
+
+
+def study_0_2(reps, checkpoint=None, **changed):
+    estimators = MADE_0_2["ESTIMATORS"] | changed
+    return run(MADE_0_2["DESIGNS"], estimators, reps, seed=3, checkpoint=checkpoint)
+
+
+def test_format_2_opens_whole(format_2):
+    with warnings.catch_warnings(action="error"):
+        loaded = load(format_2)
+    assert len(loaded.failures) > 0 and len(loaded.scores) > 0
+    assert loaded.settings["versions"]["pqr_cvx"] == "0.2.0"
+    assert_is_the_stored_study(loaded, format_2)
+    assert_is_the_stored_study(study_0_2(24, format_2), format_2)
+
+
+def test_format_2_resumes_and_extends_to_the_numbers_of_a_fresh_run(format_2):
+    (format_2 / "design1-reps20-24.json").unlink()
+    resumed, fresh = study_0_2(42, format_2), study_0_2(42)
+    for part in ("draws", "failures", "scores"):
+        assert_frame_equal(getattr(resumed, part), getattr(fresh, part), atol=1e-6)
+    assert_frame_equal(load(format_2).draws, resumed.draws, check_exact=True)
+
+
+@pytest.mark.skipif(not platform.python_version().startswith("3.11."), reason="other bytecode")
+def test_format_2_is_not_replayed_past_its_first_batches(format_2, monkeypatch):
+    """The fingerprints that release 0.2.0 saved are still those of the same estimators."""
+    before = contents(format_2)
+    ridge_fits, fit = [], pq.PanelQR.fit
+
+    def counted(model, penalty):
+        ridge_fits.append(penalty)
+        return fit(model, penalty)
+
+    monkeypatch.setattr(pq.PanelQR, "fit", counted)
+    study_0_2(24, format_2)
+    assert 2 <= len(ridge_fits) <= 2 * 20
+    assert contents(format_2).items() >= {i for i in before.items() if i[0] != "settings.json"}
+
+
+def test_format_2_with_numbers_that_an_upgrade_changed_is_read_but_not_continued(format_2):
+    settings = format_2 / "settings.json"
+    settings.write_text(settings.read_text().replace('"0.2.0"', '"0.1.9"'))
+    before = contents(format_2)
+    with pytest.warns(pq.PqrWarning, match=r"as it was saved, with .*pqr_cvx 0\.1\.9"):
+        assert_is_the_stored_study(study_0_2(24, format_2, Ridge=pq.L2(0.6)), format_2)
+    with pytest.raises(pq.CheckpointError, match=r"pqr_cvx 0\.1\.9.*simulate\.load"):
+        study_0_2(25, format_2, Ridge=pq.L2(0.6))
+    assert contents(format_2) == before

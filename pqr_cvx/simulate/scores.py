@@ -1,0 +1,302 @@
+"""Scores against the truth: of one fit (``Outcome``), and over replications (``Simulation``)."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pqr_cvx import validation
+from pqr_cvx.arrays import Array, distinct_ranks
+from pqr_cvx.errors import DataError
+from pqr_cvx.results.result import Result
+from pqr_cvx.results.sequences import Choice
+from pqr_cvx.simulate.designs import DataGenerator
+
+# The columns that identify an entry of a table, a fit, and a row of the summary.
+ENTRY = ["design", "estimator"]
+FIT = ["design", "rep", "estimator"]
+KEYS = [*ENTRY, "term", "quantile"]
+
+
+class Row(NamedTuple):
+    """One coefficient at one quantile, or one of the user's measures, which has no quantile."""
+
+    term: str
+    quantile: float = np.nan
+    truth: float = np.nan
+    estimate: float = np.nan
+    std_error: float = np.nan
+    conf_low: float = np.nan
+    conf_high: float = np.nan
+
+
+class Outcome(NamedTuple):
+    """One estimator on one sample."""
+
+    rows: list[Row]
+    scores: dict[str, float]  # of the fit as a whole: its λ, and the accuracy of its effects
+    error: str = ""  # what it raised, if it did
+
+    @property
+    def coefficients(self) -> list[Row]:
+        return [row for row in self.rows if not np.isnan(row.quantile)]
+
+
+def score(returned: Any, design: DataGenerator, columns: list[str]) -> Outcome:
+    """Score what an estimator returned for a sample of the design, which has these columns."""
+    fit, measures = _fit_and_measures(returned)
+    rows, tuning, effects = [], {}, {}
+    if isinstance(fit, Choice):
+        if not np.isnan(fit.lam):
+            tuning["lam"] = float(fit.lam)
+        tuning["at_edge"] = float(fit.at_edge)
+        fit = fit.fit
+    if fit is not None:
+        rows, effects = _coefficient_rows(fit, design), _block_scores(fit, columns)
+    terms = {row.term for row in rows}
+    for name, value in measures.items():
+        if str(name) in terms:
+            raise DataError(f"The measure {name!r} has the name of a term. Give it another.")
+        rows.append(Row(str(name), estimate=_measure(name, value)))
+    if fit is not None and not rows and not effects:
+        raise DataError("The fit has none of the terms whose truth the design knows.")
+    return Outcome(rows, tuning | effects)
+
+
+def _fit_and_measures(returned: Any) -> tuple[Result | Choice | None, Mapping[Any, Any]]:
+    match returned:
+        case Result() | Choice():
+            return returned, {}
+        case Mapping():
+            return None, returned
+        case (Result() | Choice() as fit, Mapping() as measures):
+            return fit, measures
+    raise DataError(
+        "An estimator must return a Result, a Choice, a dict of numbers, or a pair such as "
+        f"(fit, measures), not {type(returned).__name__}."
+    )
+
+
+def _measure(name: Any, value: Any) -> float:
+    if value is None or value is pd.NA:
+        return np.nan
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise DataError(
+            f"The measure {name!r} must be one number, not {type(value).__name__}. To return a fit "
+            "as well, write: return fit, measures."
+        ) from None
+
+
+def _coefficient_rows(fit: Result, design: DataGenerator) -> list[Row]:
+    """The rows of ``fit.tidy()`` whose truth is known, taken from arrays for speed."""
+    estimates, taus = fit.estimate.reported.ravel(), fit.loss.quantiles.tolist()
+    values = np.full((len(estimates), 4), np.nan)
+    values[:, 0] = estimates
+    if fit.uncertainty is not None:
+        inference = fit.uncertainty.coefficients
+        values[:, 1:] = np.column_stack([inference.std_errors, *inference.interval(0.95)])
+    values[~np.isfinite(values)] = np.nan
+    by_term = dict(zip(fit.panel.terms, values.reshape(-1, len(taus), 4).tolist(), strict=True))
+    for j in fit.method.spec.centred:  # identified only as differences across quantiles
+        del by_term[fit.panel.terms[j]]
+    return [
+        Row(term, tau, float(truth), *by_term[term][k])
+        for k, tau in enumerate(taus)
+        for term, truth in design.truth(tau).items()
+        if term in by_term
+    ]
+
+
+def _block_scores(fit: Result, columns: list[str]) -> dict[str, float]:
+    """Scores for each block whose true values are in the column "effect", or "effect: NAME"."""
+    scores: dict[str, float] = {}
+    if not fit.estimate.blocks:
+        return scores
+    _coefficients, *blocks = fit.estimate.laid_out(fit.panel)
+    for block, values in blocks:
+        suffix = f": {block.name}" if block.factor else ""
+        if f"effect{suffix}" not in columns:
+            continue
+        try:
+            truth_by_row = fit.panel.column(f"effect{suffix}").astype(float)
+        except ValueError:  # the estimator left that column out, or it holds no numbers
+            continue
+        levels, first_row, level_of_row = np.unique(
+            block.design.codes, return_index=True, return_inverse=True
+        )
+        truth, estimates = truth_by_row[first_row], values.reshape(block.size, -1)[levels]
+        constant_within_levels = (truth[level_of_row] == truth_by_row).all()
+        if constant_within_levels and np.isfinite(estimates).all():
+            found = _effect_scores(truth, estimates, fit.estimate.tolerance)
+            scores |= {name + suffix: float(value) for name, value in found.items()}
+    return scores
+
+
+def _effect_scores(truth: Array, estimates: Array, tolerance: float) -> dict[str, Any]:
+    """``estimates`` is levels by quantiles, or has one column if the quantiles share it."""
+    errors = estimates - truth[:, None]
+    # A common shift is no error, since the intercept absorbs it.
+    scores: dict[str, Any] = {"effects_rmse": np.sqrt(errors.var(axis=0).mean())}
+    is_zero, estimated_zero = truth == 0, np.abs(estimates).max(axis=1) <= tolerance
+    if is_zero.any():
+        scores["zeros_found"] = estimated_zero[is_zero].mean()
+    if is_zero.any() and not is_zero.all():
+        scores["nonzeros_found"] = 1 - estimated_zero[~is_zero].mean()
+    true_groups = distinct_ranks(truth, 0.0)
+    if true_groups.max() + 1 < len(truth):
+        groups = np.zeros(len(truth), int)
+        for column in estimates.T:  # two levels form a group if they agree at every quantile
+            groups = _intersection(groups, distinct_ranks(column, tolerance))
+        scores["groups"] = groups.max() + 1
+        scores["rand_index"] = _adjusted_rand_index(true_groups, groups)
+    return scores
+
+
+def _intersection(one: Array, other: Array) -> Array:
+    """The partition in which two items are together if they are together in both of these."""
+    return np.unique(one * len(other) + other, return_inverse=True)[1]
+
+
+def _adjusted_rand_index(one: Array, other: Array) -> float:
+    """Hubert and Arabie's (1985) agreement of two partitions: 1 if equal, and 0 for chance."""
+
+    def pairs_together(groups: Array) -> float:
+        sizes = np.bincount(groups)
+        return float(sizes @ (sizes - 1) / 2)
+
+    all_pairs = len(one) * (len(one) - 1) / 2
+    expected = pairs_together(one) * pairs_together(other) / all_pairs
+    largest = (pairs_together(one) + pairs_together(other)) / 2
+    if largest == expected:
+        return 1.0
+    return (pairs_together(_intersection(one, other)) - expected) / (largest - expected)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Simulation:
+    """A finished study: its tidy ``draws``, its ``failures``, and its ``settings``.
+
+    >>> study = pq.simulate.run(pq.simulate.Design(), {"Ridge": pq.L2(0.5)}, reps=5)
+    >>> study.table("rmse").shape, len(study.failures)
+    ((1, 1), 0)
+    """
+
+    draws: pd.DataFrame  # one row per design, replication, estimator, term and quantile
+    failures: pd.DataFrame  # one row per estimator that raised, with its message
+    settings: dict[str, Any]  # the seed, the designs and the package versions
+    # One row per fit that has a chosen λ, or effects whose truth is known.
+    scores: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=FIT))
+
+    def summary(self) -> pd.DataFrame:
+        """Mean, bias, RMSE and 95% coverage, each with its Monte Carlo standard error ``_se``.
+
+        ``sd`` is the standard deviation of the estimates, and ``mean_std_error`` the mean of their
+        standard errors. ``reps`` counts the replications with an estimate, and ``failures`` those
+        that raised. ``coverage`` and ``rejection`` (of zero, at 5%) are shares of the
+        ``intervals``: the replications that have one. ``zero`` is the share of estimates that are
+        exactly zero. The mean of each of the ``scores`` follows, on all of its estimator's rows.
+        """
+        # Every entry is listed, since an estimator that always failed has no draws.
+        entries = product(self.settings["designs"], self.settings["estimators"])
+        table = pd.DataFrame(entries, columns=ENTRY)
+        table = table.merge(self._by_term().reset_index(), how="left", on=ENTRY)
+        table = table.join(self.failures.groupby(ENTRY).size().rename("failures"), on=ENTRY)
+        for count in ("intervals", "reps", "failures"):
+            table[count] = table[count].fillna(0).astype(int)
+        by_entry = self.scores.groupby(ENTRY)
+        for name in self.scores.columns.drop(FIT):
+            averages = {name: by_entry[name].mean(), f"{name}_se": by_entry[name].sem()}
+            table = table.join(pd.DataFrame(averages), on=ENTRY)
+        return table
+
+    def _by_term(self) -> pd.DataFrame:
+        draws = self.draws
+        error, low, high = draws.estimate - draws.truth, draws.conf_low, draws.conf_high
+        has_interval = low.notna() & high.notna()
+        by_term = draws.assign(
+            error=error,
+            squared_error=error**2,
+            covered=np.where(has_interval, draws.truth.between(low, high), np.nan),
+            rejected=np.where(has_interval, (low > 0) | (high < 0), np.nan),
+            zero=np.where(error.notna(), draws.estimate == 0, np.nan),
+        ).groupby(KEYS, sort=False, dropna=False)
+        rmse = np.sqrt(by_term.squared_error.mean())
+        statistics = {
+            "truth": by_term.truth.first(),
+            "mean": by_term.estimate.mean(),
+            "mean_se": by_term.estimate.sem(),
+            "bias": by_term.error.mean(),
+            "bias_se": by_term.error.sem(),
+            "rmse": rmse,
+            "rmse_se": by_term.squared_error.sem() / (2 * rmse),  # by the delta method
+            "coverage": by_term.covered.mean(),
+            "coverage_se": by_term.covered.sem(),
+            "rejection": by_term.rejected.mean(),
+            "rejection_se": by_term.rejected.sem(),
+            "zero": by_term.zero.mean(),
+            "sd": by_term.estimate.std(),
+            "mean_std_error": by_term.std_error.mean(),
+            "intervals": by_term.covered.count(),
+            "reps": by_term.estimate.count(),
+        }
+        return pd.DataFrame(statistics)
+
+    def table(
+        self, statistic: str = "rmse", term: str = "x", quantile: float = 0.5
+    ) -> pd.DataFrame:
+        """One column of the summary as designs by estimators, like Koenker's tables.
+
+        ``failures`` and the scores belong to a whole fit, and so need no term or quantile.
+        """
+        rows = self.summary()
+        validation.choice("statistic", statistic, rows.columns.drop(KEYS).tolist())
+        if statistic in rows.loc[:, "failures":]:
+            rows = rows.drop_duplicates(ENTRY)
+        else:
+            for key, wanted in {"term": term, "quantile": quantile}.items():
+                if offered := rows[key].dropna().unique().tolist():
+                    validation.choice(key, wanted, offered)
+                # A measure has no quantile, and an estimator that always failed has no term.
+                rows = rows[(rows[key] == wanted) | rows[key].isna()]
+        wide = rows.pivot(index="design", columns="estimator", values=statistic)
+        return wide.reindex(
+            index=list(self.settings["designs"]), columns=self.settings["estimators"]
+        )
+
+    def __repr__(self) -> str:
+        summary = self.summary()
+        shown = [*KEYS, "mean", "bias", "rmse", "coverage", "reps", "failures"]
+        if summary.intervals.between(0, summary.reps, inclusive="neither").any():
+            shown.insert(-2, "intervals")
+        return summary[shown].dropna(axis=1, how="all").round(4).to_string(index=False)
+
+
+def tabulate(
+    outcomes: Iterable[tuple[tuple[str, int, str], Outcome]], settings: dict[str, Any]
+) -> Simulation:
+    """The study made of these outcomes, each given with its design, replication and estimator."""
+    draws, failures, scores = [], [], []
+    for fit, outcome in outcomes:
+        draws += [(*fit, *row) for row in outcome.rows]
+        if outcome.error:
+            failures.append((*fit, outcome.error))
+        if outcome.scores:
+            scores.append(dict(zip(FIT, fit, strict=True)) | outcome.scores)
+    score_names = [name for row in scores for name in row if name not in FIT]
+    return Simulation(
+        draws=_typed_frame(draws, {"term": str} | dict.fromkeys(Row._fields[1:], float)),
+        failures=_typed_frame(failures, {"error": str}),
+        settings=settings,
+        scores=_typed_frame(scores, dict.fromkeys(score_names, float)),
+    )
+
+
+def _typed_frame(rows: list[Any], dtypes: dict[str, Any]) -> pd.DataFrame:
+    """A frame with the columns ``FIT`` and then these, which keep their types even if empty."""
+    dtypes = {"design": str, "rep": int, "estimator": str} | dtypes
+    return pd.DataFrame(rows, columns=list(dtypes)).astype(dtypes)
