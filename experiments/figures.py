@@ -1,4 +1,4 @@
-"""The look that the studies' figures share, without pyplot or any global style."""
+"""The style that the studies' figures share, without pyplot or any global style."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from pqr_cvx.report.plots import COLOURS, marker, style
-
-__all__ = ["COLOURS", "both_scales", "canvas", "line"]
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000")
+DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
+MARKERS = "os^DvP"
 
 
 def canvas(
@@ -26,8 +27,9 @@ def canvas(
 
 
 def line(k: int, marked: bool = False) -> dict[str, Any]:
-    """The style of a figure's k-th line."""
-    return style(k) | ({"marker": marker(k), "markersize": 4} if marked else {})
+    """The style of a figure's k-th line, of at most six."""
+    style = {"color": COLOURS[k], "linestyle": DASHES[k]}
+    return style | {"marker": MARKERS[k], "markersize": 4} if marked else style
 
 
 def both_scales(ax: Axes) -> None:

@@ -16,11 +16,11 @@ from pqr_cvx.experiments.benchmark.inputs import LASSO, QUARTILES
 
 def _solve(panel: pq.Panel, penalty: Callable[[Any], Any], solver: str, form: str) -> float:
     X, N = sparse.csr_array(panel.X), len(panel.y)
-    owner = sparse.csr_array((np.ones(N), (np.arange(N), panel.entity)))
+    dummies = sparse.csr_array((np.ones(N), (np.arange(N), panel.entity)))
     alpha, loss, constraints = cp.Variable(panel.n_entities), 0, []
     weights = np.array(QUARTILES["quantile_weights"])
     for tau, w in zip(QUARTILES["quantiles"], weights / weights.sum(), strict=True):
-        r = panel.y - owner @ alpha - X @ cp.Variable(X.shape[1])
+        r = panel.y - dummies @ alpha - X @ cp.Variable(X.shape[1])
         if form == "pos":
             loss += w * cp.sum(cp.pos(r) + (tau - 1) * r)
         else:

@@ -63,14 +63,14 @@ def _fits(n: int, T: int) -> dict[str, Call]:
 
 def _estimators(n: int, T: int) -> dict[str, Call]:
     formula, data = _data(n, T)
-    planted = pq.simulate.Design(n, 30, effects="grouped", beta=1).draw(7)
+    grouped = pq.simulate.Design(n, 30, effects="grouped", beta=1).draw(7)
     instrumented = "y ~ x1 + x2 + x3 + [x0 ~ z]"
     kinds = (pq.QuantReg, pq.Canay, pq.LocationScale, pq.UnconditionalQR)
     return {kind.__name__: kind(formula, data, "id", quantiles=TAUS).fit for kind in kinds} | {
         "PanelLS": pq.PanelLS(formula, data, "id").fit,
         "InstrumentalQR, the median": pq.InstrumentalQR(instrumented, data, "id").fit,
-        "GroupedQR, T = 30": pq.GroupedQR("y ~ x", planted, "id").fit,
-        "GroupedQR, n_groups=3, T = 30": pq.GroupedQR("y ~ x", planted, "id", n_groups=3).fit,
+        "GroupedQR, T = 30": pq.GroupedQR("y ~ x", grouped, "id").fit,
+        "GroupedQR, n_groups=3, T = 30": pq.GroupedQR("y ~ x", grouped, "id", n_groups=3).fit,
     }
 
 
@@ -93,22 +93,22 @@ def _repeats(n: int, T: int) -> dict[str, Call]:
 def _reports(n: int, T: int) -> dict[str, Call]:
     formula, data = _data(n, T)
     model = pq.PanelQR(formula, data, "id", "t", **QUARTILES)
-    booted, path = model.fit(LASSO).bootstrap(20), model.path(pq.L1())
+    bootstrapped, path = model.fit(LASSO).bootstrap(20), model.path(pq.L1())
 
     def drawn(plot: Callable[..., Any]) -> Call:
         return lambda: plot(ax=Figure().subplots()).figure.draw_without_rendering()
 
     return {
         "asymptotic, cluster": pq.QuantReg(formula, data, "id", quantiles=TAUS).fit().asymptotic,
-        "wald_test": partial(booted.wald_test, "x0 = x1"),
-        "test_equal_slopes": booted.test_equal_slopes,
-        "lincom": partial(booted.lincom, "x0 + 2*x1"),
-        "conf_int, uniform": partial(booted.conf_int, method="uniform"),
-        "predict": partial(booted.predict, data),
-        "resids": lambda: booted.resids,
-        "summary": lambda: str(booted.summary()),
-        "table, as LaTeX": lambda: pq.table([booted, booted]).to_latex(),
-        "plot": drawn(partial(booted.plot, "x0")),
+        "wald_test": partial(bootstrapped.wald_test, "x0 = x1"),
+        "test_equal_slopes": bootstrapped.test_equal_slopes,
+        "lincom": partial(bootstrapped.lincom, "x0 + 2*x1"),
+        "conf_int, uniform": partial(bootstrapped.conf_int, method="uniform"),
+        "predict": partial(bootstrapped.predict, data),
+        "resids": lambda: bootstrapped.resids,
+        "summary": lambda: str(bootstrapped.summary()),
+        "table, as LaTeX": lambda: pq.table([bootstrapped, bootstrapped]).to_latex(),
+        "plot": drawn(partial(bootstrapped.plot, "x0")),
         "path.plot_effects": drawn(path.plot_effects),
     }
 

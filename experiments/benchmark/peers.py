@@ -84,8 +84,8 @@ def _large(quick: bool) -> Iterator[Job]:
     long_formula, wide = inputs.wide(N, p)
     W, outcome = wide.drop(columns="y").to_numpy(), wide.y.to_numpy()
     model = pq.QuantReg(long_formula, wide)
-    top = np.abs(W.T @ np.sign(outcome - np.median(outcome))).max() / 2  # every slope is zero here
-    lams = np.geomspace(top, top / 10, 50)
+    lam_max = np.abs(W.T @ np.sign(outcome - np.median(outcome))).max() / 2
+    lams = np.geomspace(lam_max, lam_max / 10, 50)
     yield Job(
         f"A 50-point lasso path, {N:,} × {p:,} (the peer smooths the loss)",
         lambda: model.path(pq.L1(on="slopes"), lams),

@@ -31,9 +31,9 @@ panel <- function(y, X, id, firm, lam, repeats, K) {
   w <- if (K == 1) 1 else c(0.25, 0.5, 0.25)
   X <- cbind(Matrix(X, sparse = TRUE), sparseMatrix(seq_along(y), firm, x = 1)[, -1, drop = FALSE])
   n <- max(id)
-  owner <- sparseMatrix(seq_along(y), id, x = 1)
+  dummies <- sparseMatrix(seq_along(y), id, x = 1)
   design <- rbind(
-    cbind(kronecker(Diagonal(x = w), X), kronecker(w, owner)),
+    cbind(kronecker(Diagonal(x = w), X), kronecker(w, dummies)),
     cbind(Matrix(0, n, K * ncol(X), sparse = TRUE), Diagonal(n, 2 * lam))
   )
   rows <- as(as(design, "CsparseMatrix"), "RsparseMatrix")
@@ -42,8 +42,8 @@ panel <- function(y, X, id, firm, lam, repeats, K) {
   outcome <- c(w %x% y, rep(0, n))
   rhs <- as.vector(crossprod(design, 1 - tau))
   # The default work space is too small for a wide design.
-  room <- 6 * ncol(design) + (K * ncol(X))^2
-  control <- list(tmpmax = room, nnzlmax = 4 * length(rows@x) + room, nsubmax = 4 * length(rows@x) + room)
+  workspace <- 6 * ncol(design) + (K * ncol(X))^2
+  control <- list(tmpmax = workspace, nnzlmax = 4 * length(rows@x) + workspace, nsubmax = 4 * length(rows@x) + workspace)
   fit <- fastest(repeats, function() rq.fit.sfn(csr, outcome, rhs = rhs, control = control))
   c(fit$seconds, check_loss(outcome - as.vector(design %*% fit$coefficients), tau))
 }

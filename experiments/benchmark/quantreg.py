@@ -26,12 +26,23 @@ def installed() -> bool:
     return loaded.returncode == 0
 
 
+def _matrix(panel: pq.Panel, firm: str | None = None) -> np.ndarray:
+    """A panel as quantreg.R reads it: the individual and the firm, both from 1, then y and X."""
+    firms = pd.factorize(panel.column(firm))[0] if firm else np.zeros(len(panel.y))
+    return np.column_stack([panel.entity + 1, firms + 1, panel.y, panel.X])
+
+
+def _resampled(panel: pq.Panel, rng: np.random.Generator) -> np.ndarray:
+    """The matrix of a bootstrap draw of individuals, in which each copy is a new individual."""
+    individuals = np.split(_matrix(panel), np.cumsum(panel.sizes)[:-1])
+    drawn = rng.integers(panel.n_entities, size=panel.n_entities)
+    matrix = np.vstack([individuals[i] for i in drawn])
+    matrix[:, 0] = np.repeat(np.arange(len(drawn)), panel.sizes[drawn]) + 1
+    return matrix
+
+
 def solve(
-    panels: Sequence[pq.Panel],
-    lams: Sequence[float],
-    repeats: int = 1,
-    firm: str | None = None,
-    quantiles: int = 3,
+    panels: Sequence[np.ndarray], lams: Sequence[float], repeats: int = 1, quantiles: int = 3
 ) -> tuple[float, list[float]]:
     """The total seconds of R's solves alone, and the objectives, for every panel at every λ.
 
@@ -43,8 +54,7 @@ def solve(
             np.r_[matrix.shape, matrix.ravel(order="F")].astype(float).tofile(Path(folder, name))
 
         for k, panel in enumerate(panels):
-            firms = pd.factorize(panel.column(firm))[0] if firm else np.zeros(len(panel.y))
-            write(str(k), np.column_stack([panel.entity + 1, firms + 1, panel.y, panel.X]))
+            write(str(k), panel)
         problems = [(k, lam, repeats, quantiles) for k in range(len(panels)) for lam in lams]
         write("problems", np.array(problems))
         command = ["Rscript", str(Path(__file__).with_suffix(".R")), folder]
@@ -62,7 +72,7 @@ def rows(quick: bool) -> Iterator[Timing]:
 
 def _one_fit(work: str, model: pq.PanelQR) -> Timing:
     ours, fit = fastest(partial(model.fit, LASSO), 5)
-    peer, objectives = solve([model.panel], [LASSO.lam], 3 if fit.nobs <= 20_000 else 1)
+    peer, objectives = solve([_matrix(model.panel)], [LASSO.lam], 3 if fit.nobs <= 20_000 else 1)
     return compared(f"One fit, {work}", ours, peer, gap([fit], objectives))
 
 
@@ -88,7 +98,7 @@ def _firms(quick: bool) -> Iterator[Timing]:
     workers, firms = (500, 90) if quick else (5000, 900)
     formula, data = inputs.matched(workers, firms)
     without_firms = pq.PanelQR(formula, data, "id").panel
-    peer, objectives = solve([without_firms], [LASSO.lam], 2, firm="firm", quantiles=1)
+    peer, objectives = solve([_matrix(without_firms, "firm")], [LASSO.lam], 2, quantiles=1)
     for term in ("| firm", "+ C(firm)"):
         ours, fit = fastest(partial(pq.PanelQR(f"{formula} {term}", data, "id").fit, LASSO))
         work = f"Median, {workers:,} workers and {firms} firms, {term}"
@@ -96,11 +106,11 @@ def _firms(quick: bool) -> Iterator[Timing]:
 
 
 def _bootstrap(work: str, model: pq.PanelQR, reps: int) -> Timing:
-    """The peer's time is that of its first draws, multiplied up."""
-    fit, n, rng = model.fit(LASSO), model.panel.n_entities, np.random.default_rng(0)
+    """The peer's time is that of its first draws, extrapolated."""
+    fit, rng = model.fit(LASSO), np.random.default_rng(0)
     ours, _ = fastest(partial(fit.bootstrap, reps, n_jobs=1, progress=False), 2)
     timed = int(np.clip(100_000 // fit.nobs, 1, reps))
-    drawn = [model.panel.take(rng.integers(n, size=n)) for _ in range(timed)]
+    drawn = [_resampled(model.panel, rng) for _ in range(timed)]
     peer, _ = solve(drawn, [LASSO.lam])
     return compared(f"{reps} bootstrap draws, {work}", ours, peer * reps / timed)
 
@@ -108,7 +118,7 @@ def _bootstrap(work: str, model: pq.PanelQR, reps: int) -> Timing:
 def _path(work: str, model: pq.PanelQR, points: int, timed_every: int) -> Timing:
     lams = np.linspace(0.01, 6, points).tolist()  # the peer is singular at λ = 0
     ours, path = fastest(partial(model.path, pq.L1(), lams, n_jobs=1))
-    peer, objectives = solve([model.panel], lams[::timed_every])
+    peer, objectives = solve([_matrix(model.panel)], lams[::timed_every])
     difference = gap(list(path)[::timed_every], objectives)
     return compared(f"A {points}-point path, {work}", ours, peer * timed_every, difference)
 
@@ -129,7 +139,7 @@ def _repeated_fits(quick: bool) -> Iterator[Timing]:
     models = [inputs.panel_model(50, 5, 1, seed) for seed in range(reps)]
     yield _bootstrap("50 × 5", models[0], reps)
     ours, fits = fastest(lambda: [model.fit(LASSO) for model in models])
-    peer, objectives = solve([model.panel for model in models], [LASSO.lam])
+    peer, objectives = solve([_matrix(model.panel) for model in models], [LASSO.lam])
     yield compared(f"{reps} simulated panels, 50 × 5", ours, peer, gap(fits, objectives))
 
 
@@ -137,5 +147,5 @@ def _pooled(quick: bool) -> Iterator[Timing]:
     for size in [100_000] if quick else [100_000, 1_000_000]:
         model = pq.QuantReg(*inputs.synthetic(size, 1, 10))
         ours, fit = fastest(model.fit, 5)
-        peer, objectives = solve([model.panel], [np.nan], 3)
+        peer, objectives = solve([_matrix(model.panel)], [np.nan], 3)
         yield compared(f"Pooled median, {size:,} rows, pfn", ours, peer, gap([fit], objectives))

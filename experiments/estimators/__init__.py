@@ -27,8 +27,8 @@ def run(study: Study) -> None:
         label = f"{name}: {setting}" if setting else name
         ax.plot(rows["quantile"], rows.estimate, label=label, **line(k, marked=True))
     band = frame.dropna(subset="conf_low")
-    look: dict[str, Any] = {"facecolor": "0.5", "alpha": 0.15, "label": "Fixed effects, 95% band"}
-    ax.fill_between(band["quantile"], band.conf_low, band.conf_high, **look)
+    style: dict[str, Any] = {"facecolor": "0.5", "alpha": 0.15, "label": "Fixed effects, 95% band"}
+    ax.fill_between(band["quantile"], band.conf_low, band.conf_high, **style)
     ax.set(xlabel="Quantile τ", ylabel=PREMIUM, xticks=quantiles)
     figure.legend(loc="outside lower center", ncols=2, frameon=False, handlelength=3.5)
     study.save_figure("union_premium", figure, frame)

@@ -16,7 +16,7 @@ STATISTICS = {
 
 
 def _scores(data: pd.DataFrame) -> dict[str, float]:
-    """One sample's share of each statistic: an indicator, or a squared error for an RMSE."""
+    """One sample's contribution to each statistic: an indicator, or a squared error for an RMSE."""
     grouped = pq.GroupedQR("y ~ x", data, "id", "t").fit()
     free = pq.PanelQR("y ~ x", data, "id", "t").fit()
     # The paper's interval takes the groups as known, which the library's bootstrap does not.
@@ -60,7 +60,7 @@ def run(study: Study) -> None:
             _verdict(table, reps),
             "Our search adapts theirs. Its grid of λ follows the units of y, "
             "a first-step effect that is an interval is taken at its midpoint, and exactly fitted "
-            "rows are left out of the sparsity that prices a group. Coverage is that of the "
+            "rows are left out of the criterion's sparsity estimate. Coverage is that of the "
             'refit\'s 95% "nid" interval, which takes the groups as known.',
         ],
         digits=3,
@@ -68,10 +68,12 @@ def run(study: Study) -> None:
 
 
 def _verdict(table: pd.DataFrame, reps: int) -> str:
-    # A share of exactly one has no spread of its own, so shares are judged by the published one's.
+    # A share of exactly one has a standard error of zero, so shares take the published one's.
     binomial = np.sqrt(table.published * (1 - table.published) / reps)
-    noise = table.ours_se.where(table.statistic.str.startswith("rmse"), binomial)
-    far = table[(table.ours - table.published).abs() > 2 * noise + 5e-4]  # printed to 3 decimals
+    std_error = table.ours_se.where(table.statistic.str.startswith("rmse"), binomial)
+    far = table[
+        (table.ours - table.published).abs() > 2 * std_error + 5e-4
+    ]  # printed to 3 decimals
     cells = "; ".join(
         f"{STATISTICS[row.statistic]} at T = {row['T']} ({row.ours:.3f} against "
         f"{row.published:.3f})"

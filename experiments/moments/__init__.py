@@ -51,7 +51,7 @@ RIVALS: dict[str, Fit] = {
 def _scores(
     study: Study, name: str, designs: dict[tuple[str, int], Any], fits: dict[str, Fit], reps: int
 ) -> tuple[pd.DataFrame, str]:
-    """Bias, spread and RMSE at the lowest quantile, by case, T and estimator, with a note."""
+    """Bias, SD and RMSE at the lowest quantile, by case, T and estimator, with a note."""
     named = {f"{case}, T={T}": design for (case, T), design in designs.items()}
     simulation = study.simulate(name, named, fits, reps)
     summary = simulation.summary()
@@ -73,15 +73,15 @@ def _side_by_side(table: pd.DataFrame) -> pd.DataFrame:
 def _paper(study: Study) -> Blocks:
     theirs = published(__file__).rename(columns={"errors": "case"})
     designs = {
-        (law, T): MomentsDesign(500, T, law)
-        for law, T in zip(theirs.case, theirs["T"], strict=True)
+        (errors, T): MomentsDesign(500, T, errors)
+        for errors, T in zip(theirs.case, theirs["T"], strict=True)
     }
     reps = study.replications(1000, 20)
     table, note = _scores(study, "paper", designs, _with_jackknife(MOMENTS), reps)
     table = table.merge(theirs)
     headings = {"case": "U", "T": "T", "estimator": "Estimator", "bias": "Bias"}
-    headings |= {"published_bias": "Published bias", "sd": "Spread"}
-    headings |= {"published_sd": "Published spread"}
+    headings |= {"published_bias": "Published bias", "sd": "SD"}
+    headings |= {"published_sd": "Published SD"}
     shown = table[list(headings)].rename(columns=headings).round(3)
     study.save_table("paper", table, pq.Table.from_frame(shown, 3, notes=[note]))
     about = f"y = a + x + (1 + x) U, with n = 500 and τ = {QUANTILE}."

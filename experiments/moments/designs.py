@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from pqr_cvx.simulate.designs import frame
+from pqr_cvx.simulate import frame
 
-LAWS = {"normal": stats.norm(), "chi2": stats.chi2(5), "t5": stats.t(5)}
+DISTRIBUTIONS = {"normal": stats.norm(), "chi2": stats.chi2(5), "t5": stats.t(5)}
 BURN_IN = 30
 
 
@@ -26,15 +26,19 @@ class MomentsDesign:
     kappa: float = 0.0
 
     def draw(self, seed: Any = 0) -> pd.DataFrame:
-        rng, law, shape = np.random.default_rng(seed), LAWS[self.errors], (self.n, self.T)
+        rng, errors, shape = (
+            np.random.default_rng(seed),
+            DISTRIBUTIONS[self.errors],
+            (self.n, self.T),
+        )
         a = rng.chisquare(1, (self.n, 1))
         x = (a + rng.chisquare(1, shape)) / 2
-        U = (law.rvs(shape, random_state=rng) - law.mean()) / law.std()
+        U = (errors.rvs(shape, random_state=rng) - errors.mean()) / errors.std()
         return frame(a + x + (1 + x + self.kappa * a) * U, x=x)
 
     def truth(self, quantile: float) -> dict[str, float]:
-        law = LAWS[self.errors]
-        return {"x": 1 + float((law.ppf(quantile) - law.mean()) / law.std())}
+        errors = DISTRIBUTIONS[self.errors]
+        return {"x": 1 + float((errors.ppf(quantile) - errors.mean()) / errors.std())}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which penalty wins: on the effects under each of four laws, and on the slopes."""
+"""Which penalty wins: on the effects, under four distributions of them, and on the slopes."""
 
 import warnings
 

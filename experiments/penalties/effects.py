@@ -11,7 +11,12 @@ import pqr_cvx as pq
 from pqr_cvx.experiments.figures import canvas, line
 from pqr_cvx.experiments.study import Study, failure_note
 
-LAWS = {"normal": "Gaussian", "t3": "Heavy-tailed", "sparse": "Sparse", "grouped": "Grouped"}
+DISTRIBUTIONS = {
+    "normal": "Gaussian",
+    "t3": "Heavy-tailed",
+    "sparse": "Sparse",
+    "grouped": "Grouped",
+}
 PERIODS = (5, 20)
 TARGETS = {"slope": "Median slope", "effects": "Effects"}
 BASELINE, CHOSEN = "No penalty", "chosen"
@@ -47,7 +52,11 @@ def _squared_errors(name: str, lams: np.ndarray, data: pd.DataFrame) -> dict[str
 
 def blocks(study: Study) -> list[str | pd.DataFrame]:
     reps = study.replications(40, 4)
-    designs = {f"{law} {T}": pq.simulate.Design(T=T, effects=law) for T in PERIODS for law in LAWS}
+    designs = {
+        f"{kind} {T}": pq.simulate.Design(T=T, effects=kind)
+        for T in PERIODS
+        for kind in DISTRIBUTIONS
+    }
     grid = 2.0 ** (np.arange(-2, 3, 2) if study.quick else np.arange(-5, 6))
     estimators = {name: partial(_squared_errors, name, grid) for name in [BASELINE, *PENALTIES]}
     simulation = study.simulate("penalties", designs, estimators, reps)
@@ -60,8 +69,8 @@ def blocks(study: Study) -> list[str | pd.DataFrame]:
 
     found: list[str | pd.DataFrame] = [
         "Koenker's location model (n = 50, normal errors, the quartiles weighted 1:2:1) under "
-        "four laws of the effects: N(0, 1); t₃; one in ten N(0, 10) and the rest zero; and 1, "
-        f"2 and 3 in equal shares. {reps:,} replications. {failure_note(simulation)}",
+        "four distributions of the effects: N(0, 1); t₃; one in ten N(0, 10) and the rest zero; "
+        f"and 1, 2 and 3 in equal shares. {reps:,} replications. {failure_note(simulation)}",
         f"{KEY} The best fixed λ needs the truth: it is picked on the even replications and scored "
         "on the odd ones, and the reverse.",
     ]
@@ -86,12 +95,12 @@ def _compare(draws: pd.DataFrame) -> pd.DataFrame:
         lams[name] = float(wide.mean().idxmin())
     squared = pd.DataFrame(chosen)
     rmse = np.sqrt(squared.mean())
-    behind = squared.sub(squared[rmse.idxmin()], axis=0)
+    excess = squared.sub(squared[rmse.idxmin()], axis=0)
     columns = {
         "rmse": rmse,
         "rmse_se": squared.sem() / (2 * rmse),
         "relative_rmse": rmse / rmse[BASELINE],
-        "tied_for_best": behind.mean() <= 2 * behind.sem(),
+        "tied_for_best": excess.mean() <= 2 * excess.sem(),
         "best_lam": pd.Series(lams),
         "fixed_rmse": np.sqrt(pd.Series(fixed)),
         "fixed_relative_rmse": np.sqrt(pd.Series(fixed)) / rmse[BASELINE],
@@ -107,9 +116,9 @@ def _cell(row: pd.Series) -> str:
 
 def _ranking(table: pd.DataFrame) -> pd.DataFrame:
     rows = [
-        {"Effects": LAWS[str(law)], "T": T}
+        {"Effects": DISTRIBUTIONS[str(kind)], "T": T}
         | {row.penalty: _cell(row) for _, row in cell.iterrows()}
-        for (T, law), cell in table.groupby(["T", "effects"], sort=False)
+        for (T, kind), cell in table.groupby(["T", "effects"], sort=False)
     ]
     return pd.DataFrame(rows)
 
@@ -120,15 +129,15 @@ def _figure(table: pd.DataFrame) -> Figure:
         cell = table[(table.target == target) & (table["T"] == T)].set_index(["penalty", "effects"])
         ax.axhline(1, color="0.4", linewidth=0.8)
         for k, name in enumerate(PENALTIES):
-            x = np.arange(len(LAWS)) + 0.13 * (k - 2.5)
-            own = cell.loc[name].reindex(list(LAWS))
-            look = line(k, marked=True) | {"linestyle": "", "markersize": 5}
-            ax.vlines(x, own.relative_rmse, own.fixed_relative_rmse, color=look["color"], lw=0.8)
-            ax.plot(x, own.fixed_relative_rmse, markerfacecolor="white", **look)
-            ax.plot(x, own.relative_rmse, label=name, **look)
-        ax.set_xticks(range(len(LAWS)), LAWS.values())
+            x = np.arange(len(DISTRIBUTIONS)) + 0.13 * (k - 2.5)
+            own = cell.loc[name].reindex(list(DISTRIBUTIONS))
+            style = line(k, marked=True) | {"linestyle": "", "markersize": 5}
+            ax.vlines(x, own.relative_rmse, own.fixed_relative_rmse, color=style["color"], lw=0.8)
+            ax.plot(x, own.fixed_relative_rmse, markerfacecolor="white", **style)
+            ax.plot(x, own.relative_rmse, label=name, **style)
+        ax.set_xticks(range(len(DISTRIBUTIONS)), DISTRIBUTIONS.values())
         ax.set_title(f"{TARGETS[target]}, T = {T}")
-    label = "Law of the effects. Filled: λ by cross-validation. Hollow: the best fixed λ"
+    label = "Distribution of the effects. Filled: λ by cross-validation. Hollow: the best fixed λ"
     figure.supxlabel(label, fontsize="medium")
     figure.supylabel("RMSE relative to no penalty", fontsize="medium")
     handles, names = axes[0, 0].get_legend_handles_labels()

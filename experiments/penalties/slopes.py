@@ -9,7 +9,7 @@ import pandas as pd
 
 import pqr_cvx as pq
 from pqr_cvx.experiments.study import Study, failure_note
-from pqr_cvx.simulate.designs import frame
+from pqr_cvx.simulate import frame
 
 SIGNAL = np.array([2, -1.5, 1, 1, 0.7])
 PENALTIES = {"ℓ1": pq.L1, "Adaptive ℓ1": pq.AdaptiveL1, "SCAD": pq.SCAD}
@@ -52,11 +52,11 @@ class ThreeSlopes:
 def _selected(name: str, by: str, data: pd.DataFrame) -> dict[str, Any]:
     model = pq.QuantReg("y ~ " + " + ".join(data.columns.drop("y")), data)
     slopes = model.select(PENALTIES[name](on="slopes"), by, n_jobs=1).fit.params[0.5].to_numpy()[1:]
-    real, idle = np.split(slopes, [len(SIGNAL)])
+    signal, noise = np.split(slopes, [len(SIGNAL)])
     return {
-        "True slopes kept": np.count_nonzero(real),
-        "False slopes kept": np.count_nonzero(idle),
-        "Error": float(np.linalg.norm(np.r_[real - SIGNAL, idle])),
+        "True slopes kept": np.count_nonzero(signal),
+        "False slopes kept": np.count_nonzero(noise),
+        "Error": float(np.linalg.norm(np.r_[signal - SIGNAL, noise])),
     }
 
 

@@ -1,12 +1,11 @@
 """The wage study's two tables, beside the published ones."""
 
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx import parallel
 from pqr_cvx.experiments.study import Study, published
 from pqr_cvx.experiments.wages.model import (
     FORMULA,
@@ -18,28 +17,41 @@ from pqr_cvx.experiments.wages.model import (
 )
 
 
-def _loss_only_draw(data: pd.DataFrame, seed: int, number: int) -> np.ndarray:
-    man, men = pd.factorize(data.nr)
-    weighted = data.assign(weight=parallel.generator(seed, number).exponential(size=len(men))[man])
-    fit = quartile_model(weighted, weights="weight").fit(PENALTY)
-    return fit.params.to_numpy().ravel()
+@dataclass(frozen=True)
+class _ExponentialWeights:
+    """A design whose samples are the wage data with one Exp(1) weight for each man."""
+
+    data: pd.DataFrame
+
+    def draw(self, seed: int | np.random.Generator = 0) -> pd.DataFrame:
+        man, men = pd.factorize(self.data.nr)
+        weights = np.random.default_rng(seed).exponential(size=len(men))
+        return self.data.assign(weight=weights[man])
+
+    def truth(self, quantile: float) -> dict[str, float]:
+        """The terms to record. Their true values are unknown."""
+        return dict.fromkeys(LABELS, np.nan)
 
 
-def loss_only_std_errors(study: Study, data: pd.DataFrame, reps: int) -> np.ndarray:
-    """rqpd's bootstrap: one Exp(1) weight for each man on the loss, and none on the penalty.
+def _weighted_fit(data: pd.DataFrame) -> pq.Result:
+    return quartile_model(data, weights="weight").fit(PENALTY)
 
-    It is too narrow, so the library does not offer it. It is here to explain Table 1.
+
+def loss_only_std_errors(study: Study, data: pd.DataFrame, reps: int) -> pd.DataFrame:
+    """rqpd's bootstrap, which weights each man's loss and not his term of the penalty.
+
+    Its standard errors are too small, so the library does not offer it. It explains Table 1.
     """
-    draw = partial(_loss_only_draw, data, study.seed)
-    done = list(parallel.run(draw, range(reps), study.n_jobs, "rqpd's bootstrap"))
-    return np.std(done, axis=0, ddof=1)
+    design, estimators = _ExponentialWeights(data), {"rqpd": _weighted_fit}
+    draws = pq.simulate.run(design, estimators, reps, seed=study.seed, n_jobs=study.n_jobs)
+    return draws.summary()[["term", "quantile", "sd"]].rename(columns={"sd": "rqpd_std_error"})
 
 
 def table1(study: Study, data: pd.DataFrame, fit: pq.Result, reps: int) -> pd.DataFrame:
     """The printed coefficients, with standard errors from our bootstrap and from rqpd's."""
     ours = fit.bootstrap(reps, seed=study.seed, n_jobs=study.n_jobs)
     frame = ours.tidy()[["term", "quantile", "estimate", "std_error"]]
-    frame = frame.assign(rqpd_std_error=loss_only_std_errors(study, data, reps))
+    frame = frame.merge(loss_only_std_errors(study, data, reps), on=["term", "quantile"])
     frame = frame.merge(published(__file__, "table1"), on=["term", "quantile"])
     body = []
     for term, rows in frame.groupby("term", sort=False):

@@ -11,8 +11,8 @@ import pandas as pd
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array, distinct_ranks
 from pqr_cvx.errors import DataError
+from pqr_cvx.results.paths import Choice
 from pqr_cvx.results.result import Result
-from pqr_cvx.results.sequences import Choice
 from pqr_cvx.simulate.designs import DataGenerator
 
 # The columns that identify an entry of a table, a fit, and a row of the summary.

@@ -55,7 +55,7 @@ def test_grouped_finds_three_groups_in_long_panels(reproduce):
 
 def test_lasso_beats_ridge_on_sparse_effects(reproduce):
     table = pd.read_csv(reproduce("penalties", "--reps", "2") / "penalties.csv")
-    assert len(table) == 2 * 2 * 4 * 7  # targets, T, laws, penalties
+    assert len(table) == 2 * 2 * 4 * 7  # targets, T, distributions, penalties
     rmse = table.query("target == 'effects' and effects == 'sparse'").pivot(
         index="T", columns="penalty", values="rmse"
     )

@@ -1,4 +1,4 @@
-"""Each design draws from the law that it states, and knows its true slopes."""
+"""Each design draws from the distribution that it states, and knows its true slopes."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from scipy import stats
 import pqr_cvx as pq
 from pqr_cvx.simulate import CanayDesign, Design
 
-LAWS = {"normal": stats.norm(), "t3": stats.t(3), "chi2": stats.chi2(3)}
+DISTRIBUTIONS = {"normal": stats.norm(), "t3": stats.t(3), "chi2": stats.chi2(3)}
 DESIGNS = [
     *pq.simulate.koenker_designs(n=4000, beta=0.5, invariant=True).values(),
     Design(n=4000, model="scale", errors="t3", serial=0.5, gamma=0.4),
@@ -34,13 +34,13 @@ def test_published_truths():
 
 
 @pytest.mark.parametrize("serial", [0, 0.6])
-@pytest.mark.parametrize("errors", LAWS)
-def test_errors_keep_their_law_under_serial_correlation(errors, serial):
+@pytest.mark.parametrize("errors", DISTRIBUTIONS)
+def test_errors_keep_their_distribution_under_serial_correlation(errors, serial):
     data = Design(n=3000, T=3, errors=errors, serial=serial).draw(1)
     u = (data.y - data.effect).to_numpy().reshape(-1, 3)
     for values in (u[:, 2], data.effect[::3]):
-        assert stats.kstest(values, LAWS[errors].cdf).pvalue > 0.001
-    scores = stats.norm.ppf(LAWS[errors].cdf(u))
+        assert stats.kstest(values, DISTRIBUTIONS[errors].cdf).pvalue > 0.001
+    scores = stats.norm.ppf(DISTRIBUTIONS[errors].cdf(u))
     assert_allclose(np.corrcoef(scores.T)[0], [1, serial, serial**2], atol=0.05)
 
 
