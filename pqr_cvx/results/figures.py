@@ -72,7 +72,6 @@ def coefficients(
     }
     if empty := [name for name in fits if not drawn[name]]:
         raise DataError(f"{validation.listing(empty)} has none of these coefficients.")
-    relabelled = isinstance(terms, Mapping)
     # Coefficients that the user has labelled one by one are not drawn as an event study.
     levels = {} if isinstance(terms, Mapping) and len(terms) > 1 else _levels(fits, drawn)
 
@@ -86,7 +85,7 @@ def coefficients(
         return _by_horizon(series, next(iter(shown.values())), ax)
     if levels:
         return _event_study(series, list(levels.values()), terms, ax)
-    if not relabelled:
+    if not isinstance(terms, Mapping):
         for fit in fits.values():
             shown |= labels.readable(fit, shown)
     return plots.intervals_by_term(series, shown, ax)

@@ -1,4 +1,8 @@
-"""Which coefficients a user asks to see, and what to call them."""
+"""Which coefficients a table or a plot shows, and what it calls them.
+
+A formula's term, such as ``C(year):treated``, is a product of factors. If one of those is
+categorical, the term has several coefficients, such as ``C(year)[T.1981]:treated``.
+"""
 
 from __future__ import annotations
 
@@ -7,133 +11,133 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from pqr_cvx import validation
-from pqr_cvx.data.contrasts import Contrasts
 from pqr_cvx.errors import DataError
 
 if TYPE_CHECKING:
+    from pqr_cvx.data.contrasts import Contrasts
+    from pqr_cvx.data.formula import Interaction
     from pqr_cvx.results.result import Result
 
-Terms = str | Sequence[str] | Mapping[str, str] | None
+Terms = str | Sequence[str] | Mapping[str, str] | None  # what a user gives as terms=
 
 
-def select(asked: Terms, fits: list[Result]) -> dict[str, str]:
-    """Each coefficient to show, and its label. The dummies of a relabelled term add their level."""
-    known = dict.fromkeys(term for fit in fits for term in fit.panel.terms)
-    if asked is None:
-        return {term: term for term in known}
-    if not isinstance(asked, Iterable):
+def select(terms: Terms, fits: Sequence[Result]) -> dict[str, str]:
+    """The label of each coefficient to show. The dummies of a relabelled term add their level."""
+    known = list(dict.fromkeys(name for fit in fits for name in fit.panel.terms))
+    if terms is None:
+        return {name: name for name in known}
+    if not isinstance(terms, Iterable):
         raise DataError("terms names coefficients. Several fits go together, in a list or a dict.")
-    names, labels = list(known), {}
-    for term in [asked] if isinstance(asked, str) else asked:
-        found = [term] if term in known else _coefficients(term, names, fits)
-        for name in found:
-            if not isinstance(asked, Mapping):
-                labels[name] = name if len(found) > 1 else term
-            elif len(found) > 1:
-                labels[name] = f"{asked[term]}: {', '.join(validation.LEVEL.findall(name))}"
+    labels = {}
+    for term in [terms] if isinstance(terms, str) else terms:
+        names = _coefficients_of(term, known, fits)
+        label = str(terms[term]) if isinstance(terms, Mapping) else term
+        for name in names:
+            if len(names) == 1:
+                labels[name] = label
+            elif isinstance(terms, Mapping):
+                labels[name] = f"{label}: {', '.join(validation.LEVEL.findall(name))}"
             else:
-                labels[name] = str(asked[term])
+                labels[name] = name
     if not labels:
         raise DataError("terms is empty. Name at least one, or leave it out to show them all.")
     return labels
 
 
-def _coefficients(term: str, names: list[str], fits: list[Result]) -> list[str]:
-    """A term's coefficients. ``year:treated`` will do for ``C(year, Treatment(1983)):treated``."""
+def _coefficients_of(term: str, known: list[str], fits: Sequence[Result]) -> list[str]:
+    """A term's coefficients. ``treated:year`` will do for ``C(year, Treatment(1983)):treated``."""
     try:
-        return [names[j] for j in validation.positions(term, names)]
+        return [known[j] for j in validation.positions(term, known)]
     except DataError:
-        wanted = sorted(str(term).replace(" ", "").split(":"))
-        found = [
+        variables = sorted(str(term).replace(" ", "").split(":"))
+        names = [
             name
             for fit in fits
-            for name, parts in variables(fit).items()
-            if sorted(part.replace(" ", "") for part in parts) == wanted and name in fit.panel.terms
+            for name, factors in _factors(fit).items()
+            if sorted(factor.subject.replace(" ", "") for factor in factors) == variables
         ]
-        if not found:
+        if not names:
             raise
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(names))
 
 
-def variables(fit: Result) -> dict[str, list[str]]:
-    """The variables that each coefficient's term multiplies, without any ``C()`` around them."""
-    encoder = fit.sample.regressors
-    return {
-        name: [factor.subject for factor in term]
-        for name, term in zip(encoder.terms, encoder.origins, strict=True)
-    }
+def _factors(fit: Result) -> dict[str, Interaction]:
+    """The factors of each coefficient that comes from the formula and has not been dropped."""
+    design, kept = fit.sample.regressors, set(fit.panel.terms)
+    columns = zip(design.terms, design.origins, strict=True)
+    return {name: factors for name, factors in columns if name in kept}
 
 
 def readable(fit: Result, names: Collection[str]) -> dict[str, str]:
-    """For those of these coefficients that are dummies: "year = 1981" for ``C(year)[T.1981]``."""
-    encoder, labels = fit.sample.regressors, dict[str, str]()
-    for name, term in zip(encoder.terms, encoder.origins, strict=True):
-        for factor in term if name in names else ():
-            if factor.text in encoder.levels:
+    """Labels for the dummies among these coefficients: "year = 1981" for ``C(year)[T.1981]``."""
+    categorical, labels = fit.sample.regressors.levels, dict[str, str]()
+    for name, factors in _factors(fit).items():
+        for factor in factors:
+            if name in names and factor.text in categorical:
                 dummy = rf"{re.escape(factor.text)}\[(?:T\.)?(.*?)\](?=:|$)"
-                subject = factor.subject.replace("\\", r"\\")
-                labels[name] = re.sub(dummy, rf"{subject} = \g<1>", labels.get(name, name))
+                variable = factor.subject.replace("\\", r"\\")  # re.sub would read an escape
+                labels[name] = re.sub(dummy, rf"{variable} = \g<1>", labels.get(name, name))
     return labels
 
 
 def dummies(fit: Result) -> dict[str, list[str]]:
-    """The coefficients of each term that is made of categories alone, by a name such as "year"."""
-    encoder, present = fit.sample.regressors, set(fit.panel.terms)
-    found: dict[str, list[str]] = {}
-    for name, term in zip(encoder.terms, encoder.origins, strict=True):
-        if term and name in present and all(factor.text in encoder.levels for factor in term):
-            found.setdefault(":".join(factor.subject for factor in term), []).append(name)
-    return found
+    """The coefficients of each wholly categorical term, by a name such as "year"."""
+    categorical, by_term = fit.sample.regressors.levels, dict[str, list[str]]()
+    for name, factors in _factors(fit).items():
+        if factors and all(factor.text in categorical for factor in factors):
+            by_term.setdefault(":".join(factor.subject for factor in factors), []).append(name)
+    return by_term
 
 
 class Levels(NamedTuple):
-    """Coefficients that differ only in the level of one category, as an event study's do."""
+    """Coefficients that differ only in the level of one factor, as an event study's do."""
 
     variable: str
     multiplier: str  # what its dummies are multiplied by, if anything
     levels: list[Any]  # in order
-    names: list[str]  # the coefficient that each level has, or would have
+    names: list[str]  # each level's coefficient, or "" for a level that the coding omits
     base: int | None  # the position of the level that the others are measured from, if any
 
 
-def levels(fit: Result, names: Iterable[str]) -> Levels | None:
-    """The category that these coefficients run over, if they are dummies of a single term."""
-    encoder, names = fit.sample.regressors, list(names)
-    origins = dict(zip(encoder.terms, encoder.origins, strict=True))
-    terms = {origins.get(name) for name in names}
-    term = terms.pop() if len(terms) == 1 else None
-    if not term:
+def levels(fit: Result, names: Sequence[str]) -> Levels | None:
+    """The factor whose levels these coefficients run over, if they are dummies of one term."""
+    design, factors_of = fit.sample.regressors, _factors(fit)
+    factors = factors_of.get(names[0])
+    if not factors or any(factors_of.get(name) != factors for name in names):
         return None
-    for factor, reduced in itertools.product(term, (True, False)):
-        coding = encoder.contrasts.get((factor.text, reduced))
-        spelt = _by_level(names[0], coding) if coding else []
-        if coding and set(names) <= set(spelt):
-            multiplier = " × ".join(other.subject for other in term if other is not factor)
-            base = spelt.index("") if reduced else _base(fit, factor.text, spelt, coding.base)
-            return Levels(
-                factor.subject, multiplier, encoder.levels[factor.text].tolist(), spelt, base
-            )
+    # A factor's coding is reduced if it omits the reference level, and full otherwise.
+    for factor, reduced in itertools.product(factors, (True, False)):
+        coding = design.contrasts.get((factor.text, reduced))
+        by_level = _names_by_level(names[0], coding) if coding else []
+        if not coding or not set(names) <= set(by_level):
+            continue
+        base = (
+            by_level.index("") if reduced else _full_coding_base(fit, factor.text, coding, by_level)
+        )
+        multiplier = " × ".join(other.subject for other in factors if other is not factor)
+        in_order = design.levels[factor.text].tolist()
+        return Levels(factor.subject, multiplier, in_order, by_level, base)
     return None
 
 
-def _by_level(name: str, coding: Contrasts) -> list[str]:
-    """A coefficient's name with each level in place of its own, or "" for one with no column."""
-    own = next((dummy for dummy in coding.names if dummy in name), None)
+def _names_by_level(name: str, coding: Contrasts) -> list[str]:
+    """The name with each level in place of its own, or [] if it is no dummy of this coding."""
+    own_dummy = next((dummy for dummy in coding.names if dummy in name), None)
     # Other codings, such as Sum or Poly, give no level a coefficient of its own.
-    if own is None or coding.table.nnz != len(coding.names) or (coding.table.data != 1).any():
+    are_dummies = coding.table.nnz == len(coding.names) and (coding.table.data == 1).all()
+    if own_dummy is None or not are_dummies:
         return []
-    spelt = [""] * coding.table.shape[0]
+    names = [""] * coding.table.shape[0]
     for level, column in zip(*coding.table.nonzero(), strict=True):
-        spelt[level] = name.replace(own, coding.names[column])
-    return spelt
+        names[level] = name.replace(own_dummy, coding.names[column])
+    return names
 
 
-def _base(fit: Result, factor: str, names: list[str], base: int | None) -> int | None:
-    """Where every level has a column, one is a base if the user named it or effects absorb it."""
-    if base is None or "treatment(" in factor.lower():
-        return base
-    centred = np.array(fit.panel.terms)[list(fit.method.spec.centred)]
-    return base if names[base] in (*centred, *fit.sample.dropped_terms) else None
+def _full_coding_base(fit: Result, factor: str, coding: Contrasts, names: list[str]) -> int | None:
+    """The reference level, if the user named it or the effects absorb it. Else there is no base."""
+    reference = coding.base
+    if reference is None or "treatment(" in factor.lower():
+        return reference
+    centred = [fit.panel.terms[j] for j in fit.method.spec.centred]
+    return reference if names[reference] in (*centred, *fit.sample.dropped_terms) else None

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # Our own thresholds. Each trades a missed warning against a needless one.
 FEW_ROWS = 10  # beyond a quantile, below which normal approximations are poor
 FEW_DF = 10  # below which the t distribution is far from the normal
-LONG_PANEL = 30  # periods, from which a bias of order 1/T is a few hundredths at most
+LONG_PANEL = 30  # periods, from which the bias in a lagged outcome is under 0.07
 MOST_LISTED = 50  # terms that a note on identification names, before it counts the rest
 
 Labels = Mapping[str, str]
@@ -95,14 +95,17 @@ def extreme_quantiles(fit: Result) -> list[str]:
 def dynamic_bias(fit: Result) -> list[str]:
     """Nickell's (1981) bias in a lagged outcome beside fixed effects, unless it is instrumented.
 
-    It is of order 1/T, and of order √(n/T) relative to the standard error. The note is left out
-    where both are small.
+    For a coefficient ρ, the bias is about (1 + ρ) / T (Hahn and Kuersteiner 2002). Under normal
+    errors, the median's standard error is about √(π/2 × (1 - ρ²) / nT). Our rule leaves the note
+    out of a long panel in which the bias is the smaller.
     """
     instrumented = [fit.panel.terms[j] for j in fit.panel.source.endogenous]
     lagged = [term for term in fit.sample.lagged_outcome if term not in instrumented]
     if not lagged or not fit.program.has_free_effects:
         return []
-    if _typical_length(fit) >= max(LONG_PANEL, fit.n_entities):
+    n, T = fit.n_entities, _typical_length(fit)
+    rho = fit.params.loc[lagged].sum(skipna=False).max()  # at the most persistent quantile
+    if T >= LONG_PANEL and ((1 + rho) / T) ** 2 < np.pi / 2 * (1 - rho**2) / (n * T):
         return []
     remedy = "Use .jackknife(), or InstrumentalQR with a lagged regressor."
     if isinstance(fit.method, Jackknife):

@@ -146,3 +146,39 @@ def test_renaming_one_frames_axes_leaves_the_next_alone(fit):
 def test_one_frames_labels_share_no_memory_with_the_next(panel):
     first, second = (pq.QuantReg("y ~ x", panel, quantiles=[0.25, 0.5]).fit().params for _ in "12")
     assert not np.shares_memory(first.columns.to_numpy(), second.columns.to_numpy())
+
+
+def test_solver_stats_describe_the_solve_and_a_closed_form_has_none(panel):
+    fit = pq.PanelQR("y ~ x", panel, "id").fit(pq.L1(0.5), solver="clarabel")
+    stats = fit.solver_stats
+    assert (stats.solver, stats.route, stats.certified) == ("clarabel", ("clarabel",), True)
+    assert stats.iterations > 0 and stats.seconds > 0 and stats.gap < 1e-7
+    assert fit.bootstrap(2).solver_stats == stats
+    assert pq.LocationScale("y ~ x", panel, "id").fit().solver_stats is None
+
+
+@pytest.mark.parametrize(("unit", "level"), [(1, 0), (1e-9, 0), (1e9, 0), (1, 1e6)])
+@pytest.mark.parametrize("formula", ["y ~ x + v | id", "y ~ x + v | id + t"])
+def test_a_singletons_rounding_error_is_not_a_crossing(panel, formula, unit, level):
+    singletons = panel.assign(id=-1 - np.arange(len(panel)))
+    data = pd.concat([panel, singletons], ignore_index=True)
+    data["y"] = unit * data.y + level
+    fit = pq.LocationScale(formula, data, quantiles=[0.9, 0.1, 0.5]).fit()
+    scales = fit.scale.fitted_values["mean"][: len(panel)]  # a singleton's is zero
+    assert fit.crossing_share * fit.nobs == pytest.approx((scales < 0).sum())
+
+
+def test_an_estimator_without_a_solver_counts_rounding_error_as_zero(panel):
+    class Rounded(pq.Estimator):
+        def estimate(self, panel):
+            effects = np.full(panel.n_entities, 0.1 + 0.2 - 0.3)
+            effects[:4] = 1
+            return pq.Estimate([0.0, 1.0], {"effects": effects})
+
+    assert Rounded("y ~ x", panel, "id").fit().zero_effects == 20
+
+
+def test_unstacking_keeps_the_order_of_terms_and_quantiles(fit):
+    lower = fit.bootstrap(3).conf_int().lower.unstack()
+    assert lower.index.equals(fit.params.index)
+    assert lower.columns.equals(fit.params.columns)

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
@@ -40,7 +41,8 @@ def test_signs_and_awkward_names_are_read(named, hypothesis, weights, value):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "x +", "x, ", "3", "x / 0", "x ^ 2", "x * x", "x = 1", "(x", 3]
+    "text",
+    ["", "x +", "x, ", "3", "x / 0", "x ^ 2", "x * x", "x = 1", "(x", 3, "x * 1" + "0" * 400],
 )
 def test_what_is_no_linear_combination_is_refused(named, text):
     with pytest.raises(pq.DataError):
@@ -108,3 +110,46 @@ def test_the_delta_method_on_sums_is_lincom_at_every_quantile(panel):
     delta = fit.nlcom(lambda b: {"a": b["x"] + 2 * b["z"], "b": b["Intercept"] - b["x"]})
     exact = fit.lincom({"a": "x + 2*z", "b": "Intercept - x"})
     assert delta.std_error.tolist() == pytest.approx(exact.std_error.tolist(), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "inference", [lambda f: f, pq.Result.asymptotic, lambda f: f.bootstrap(19)]
+)
+def test_a_functions_values_are_matched_by_name_in_any_order(fit, inference):
+    fit = inference(fit)
+    # The two differences change sign between the quantiles, and in some draws.
+    middle = fit.params.loc["x"].mean()
+
+    def in_order(b):
+        return pd.Series({"up": b["x"] - middle, "down": middle - b["x"]})
+
+    fixed, by_size = (
+        fit.nlcom(function).sort_values(["term", "quantile"], ignore_index=True)
+        for function in (in_order, lambda b: in_order(b).sort_values())
+    )
+    assert_frame_equal(by_size, fixed)
+
+
+def test_a_value_that_one_quantile_lacks_is_nan_there(fit):
+    frame = fit.nlcom(lambda b: {"low": b["x"]} if b.name < 0.5 else {"high": b["v"]})
+    assert frame.term.tolist() == ["low", "low", "high", "high"]
+    assert_allclose(frame.estimate, [fit.params[0.3].x, np.nan, np.nan, fit.params[0.7].v])
+
+
+@pytest.mark.parametrize("returned", [{}, pd.Series([1, 2], ["a", "a"]), {1: 1, "1": 2}, "a", None])
+def test_values_that_cannot_be_labelled_are_refused(fit, returned):
+    with pytest.raises(pq.DataError, match="The function must return"):
+        fit.nlcom(lambda b: returned)
+
+
+@pytest.mark.parametrize("on_slopes", [pq.L1(40, on="slopes"), pq.L2(50, on="slopes")])
+@pytest.mark.parametrize(("correlation", "rejected"), [(0, False), (2, True)])
+def test_shrinkage_bias_is_that_of_the_effects_penalty_alone(on_slopes, correlation, rejected):
+    rng = np.random.default_rng(0)
+    individual = np.arange(100).repeat(8)
+    effect, (x, u) = rng.normal(size=100)[individual], rng.normal(size=(2, 800))
+    x += correlation * effect
+    model = pq.PanelQR("y ~ x", pd.DataFrame({"id": individual, "x": x, "y": effect + x + u}), "id")
+    test = model.fit(pq.L1(0.5) + on_slopes).test_shrinkage_bias(reps=39)
+    assert (test.pvalue < 0.05) == rejected
+    assert test.pvalue == pytest.approx(model.fit(pq.L1(0.5)).test_shrinkage_bias(reps=39).pvalue)
