@@ -45,7 +45,8 @@ def equations(
     """
     if not isinstance(text, str):
         raise DataError('A hypothesis is one text, with commas between equations: "x = 0, z = 1".')
-    parser, rows = _Parser(text, terms, quantiles), []
+    parser = _Parser(text, terms, quantiles)
+    rows: list[Combination] = []
     for chain in parser.arithmetic.split(","):
         differences = [f"({left}) - ({right})" for left, right in pairwise(EQUALS.split(chain))]
         for expression in differences or [chain]:  # an expression alone is equated to zero

@@ -539,7 +539,7 @@ def _labelled_like(blocks: list[Any], name: str, values: Array) -> Any:
         return float(values)
     if values.ndim > 2:
         return values.copy()
-    axes = next((block.axes for block in blocks if block.shape == values.shape), [])
+    axes: list[pd.Index] = next((block.axes for block in blocks if block.shape == values.shape), [])
     if values.ndim == 1:
         return pd.Series(values, *axes, name=name, copy=True)
     return pd.DataFrame(values, *axes, copy=True)

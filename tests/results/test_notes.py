@@ -96,8 +96,10 @@ def test_each_lambda_is_printed_once(panel):
 
 
 def test_a_summary_and_a_table_give_the_same_notes_on_identification(panel):
-    model = pq.PanelQR("y ~ x + z", panel, "id", drop_absorbed=True)
-    fits = {"A": model.fit(), "B": model.fit(pq.L1(1))}
+    fits = {
+        "A": pq.PanelQR("y ~ x + z", panel, "id", drop_absorbed=True).fit(),
+        "B": pq.PanelQR("y ~ x + z", panel, "id").fit(pq.L1(1)),
+    }
     expected = {
         "A": "dropped as absorbed or collinear: z.",
         "B": "identified only by the penalty: z.",
