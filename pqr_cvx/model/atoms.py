@@ -1,8 +1,12 @@
-"""Every name of cvxpy's that is not public. Only this module imports from inside that package."""
+"""The parts of cvxpy that are not public: its atoms' classes and settings, and its compiled form.
+
+No other module reads them, and pyproject.toml bounds cvxpy's version from above for their sake.
+"""
 
 import operator
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cvxpy as cp
 from cvxpy.atoms.affine.add_expr import AddExpression as Addition
@@ -18,20 +22,9 @@ from cvxpy.atoms.affine.vstack import Vstack
 from cvxpy.atoms.elementwise.power import Power
 from cvxpy.atoms.quad_form import QuadForm
 from cvxpy.constraints import Equality, Inequality
+from scipy import sparse
 
-Huber = type(cp.huber(0))
-Transpose = type(cp.Variable((2, 2)).T)
-BROADCASTS = (Promote, cp.broadcast_to)
-RESHAPES = (*BROADCASTS, cp.reshape)
-STACKS = (Hstack, Vstack, Concatenate)
-REARRANGEMENTS = (*RESHAPES, *STACKS, Transpose, index, special_index)  # they only move entries
-# By module: atoms that hold a problem of their own, which a walk over their arguments cannot see.
-NESTED = {
-    "cvxpy.transforms.indicator": "cp.transforms.indicator",
-    "cvxpy.atoms.suppfunc": "cp.suppfunc",
-    "cvxpy.atoms.perspective": "cp.perspective",
-    "cvxpy.transforms.partial_optimize": "partial_optimize",
-}
+from pqr_cvx.arrays import Array
 
 __all__ = [
     "Addition",
@@ -44,6 +37,20 @@ __all__ = [
     "Quotient",
     "Sum",
 ]
+
+Huber = type(cp.huber(0))
+Transpose = type(cp.Variable((2, 2)).T)
+BROADCASTS = (Promote, cp.broadcast_to)
+RESHAPES = (*BROADCASTS, cp.reshape)
+STACKS = (Hstack, Vstack, Concatenate)
+REARRANGEMENTS = (*RESHAPES, *STACKS, Transpose, index, special_index)  # they only move entries
+# By module: atoms that contain an inner problem, which a walk over their arguments cannot see.
+NESTED = {
+    "cvxpy.transforms.indicator": "cp.transforms.indicator",
+    "cvxpy.atoms.suppfunc": "cp.suppfunc",
+    "cvxpy.atoms.perspective": "cp.perspective",
+    "cvxpy.transforms.partial_optimize": "partial_optimize",
+}
 
 
 def rebuilt(node: Any, args: Sequence[Any]) -> Any:
@@ -62,6 +69,67 @@ def settings(node: Any) -> Any:
     return data, getattr(node, "axis", None), getattr(node, "alpha", None)
 
 
-def placement(data: dict[str, Any], inverse: Any) -> tuple[dict[int, int], float]:
-    """From ``Problem.get_problem_data``: each variable's first column, and the constant cost."""
-    return data["param_prob"].var_id_to_col, float(inverse[-1]["offset"])
+def axis(node: Sum) -> Any:
+    return node.axis
+
+
+def exponent(node: Power) -> float:
+    return float(node.p.value)
+
+
+def huber_threshold(node: Any) -> float:
+    return float(node.M.value)
+
+
+def attributes(variable: cp.Variable) -> dict[str, Any]:
+    """The attributes that a variable was given, such as nonneg=True or bounds."""
+    given = variable.attributes.items()
+    return {name: value for name, value in given if value is not None and value is not False}
+
+
+def given_name(leaf: cp.Variable | cp.Constant) -> str | None:
+    """The name that a variable or a constant was given, if any."""
+    return None if leaf._name == f"var{getattr(leaf, 'id', '')}" else leaf._name
+
+
+class ConeProgram(NamedTuple):
+    """Minimise x'Px / 2 + q'x + offset, with b - Ax in the cones, whose rows come in this order."""
+
+    P: sparse.csr_array
+    q: Array
+    offset: float
+    A: sparse.csr_array
+    b: Array
+    first_column: dict[int, int]  # of each variable, by its id
+    zero: int  # rows
+    nonnegative: int  # rows
+    second_order: list[int]  # each cone's rows
+    semidefinite: list[int]  # the order of each cone's matrix
+    exponential: int  # cones
+    power: list[tuple[float, ...]]  # each cone's exponents
+
+
+def cone_program(problem: cp.Problem) -> ConeProgram:
+    """A problem as cvxpy compiles it for Clarabel.
+
+    That interface takes no bounds on variables, so the wrong ones that cvxpy infers for a dense
+    product stay out.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(backend|encountered in)")
+        data, _, inverse = problem.get_problem_data(cp.CLARABEL, ignore_dpp=True)
+    dims, size = data["dims"], len(data["c"])
+    return ConeProgram(
+        P=sparse.csr_array(data.get("P", (size, size)), dtype=float),
+        q=data["c"],
+        offset=float(inverse[-1]["offset"]),
+        A=sparse.csr_array(data["A"]),
+        b=data["b"],
+        first_column=data["param_prob"].var_id_to_col,
+        zero=dims.zero,
+        nonnegative=dims.nonneg,
+        second_order=dims.soc,
+        semidefinite=dims.psd,
+        exponential=dims.exp,
+        power=[(a, 1 - a) for a in dims.p3d] + [tuple(exponents) for exponents in dims.pnd],
+    )

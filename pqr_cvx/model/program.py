@@ -1,9 +1,23 @@
 """The optimisation problem, stated once:
 
-minimise  Σ_k w_k Σ_rows c ℓ_τk( y - x'β_k - Σ_b (Z_b θ_b)_k )  +  Σ_j λ_j P_j( P_j's block )
+    minimise    Σ_k w_k Σ_j c_j ℓ_τk(r_jk)  +  Σ_m λ_m P_m(the block that P_m is on)
+    where       r_k = y - X β_k - Σ_b Z_b θ_bk
+    subject to  the user's constraints
+
+Here k runs over the quantiles, j over the rows, b over the blocks of effects, and m over the terms
+of the penalty. With the check loss, one block of shared effects and P = ‖·‖₁, it is the problem of
+Koenker (2004), "Quantile regression for longitudinal data".
+
+A ``Program`` holds the ingredients, and ``declare`` writes them down in cvxpy. That one
+``Declaration`` has three readers:
+
+- ``Program.problem`` assembles it into a ``cvxpy.Problem``;
+- ``solvers.canonicalize`` compiles it to the solvers' standard form;
+- ``Program.evaluate_at`` evaluates it at a solver's answer, to check that answer.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,16 +28,216 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx import validation
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError, PqrError
-from pqr_cvx.model import atoms
+from pqr_cvx.model import atoms, expressions
 from pqr_cvx.model import blocks as kinds
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, Layout
+from pqr_cvx.model.expressions import Point
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty
+from pqr_cvx.model.penalties.base import alike
 
 SLOPES = "slopes"
+
+Constraints = Callable[["Variables"], Sequence[cp.Constraint]]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A loss, a penalty and constraints, over blocks of unknowns. The coefficients come first."""
+
+    loss: Loss
+    blocks: Sequence[Block]
+    penalty: Penalty | None = None
+    constraints: Constraints | None = None
+
+    def __post_init__(self) -> None:
+        # A loss may depend on the number of rows, as a mean does.
+        object.__setattr__(self, "loss", self.loss.for_rows(len(self.panel.y)))
+
+    # The problem
+
+    def declare(self) -> "Declaration":
+        """The program in cvxpy, on new variables. A faulty term is refused by name."""
+        v = self.variables()
+        penalties = [self._penalty_term(unweighted, v) for unweighted, _ in self.factored]
+        return Declaration(v, penalties, self.constraints_on(v))
+
+    def problem(self) -> cp.Problem:
+        """The whole problem in the user's units, to read, extend or solve."""
+        declaration = self.declare()
+        objective = _exported(cp.sum(declaration.loss)).set_label(self._loss_label())
+        for m, (lam, term, weights) in enumerate(self._weighted_terms(declaration), 1):
+            name = "lambda" if len(self.active) == 1 else f"lambda_{m}"
+            objective += cp.Constant(lam, name=name) * _exported(term.weighted(weights))
+        constraints = [_exported(constraint) for constraint in declaration.constraints]
+        return expressions.LabelledProblem(cp.Minimize(objective), constraints)
+
+    def evaluate_at(
+        self, declaration: "Declaration", values: Mapping[str, Array], own: Sequence[Array] = ()
+    ) -> "Evaluation":
+        """The declared objective and constraints at an answer, with this program's weights and λs.
+
+        ``values`` has each block, and ``own`` each of the declaration's ``own_variables``.
+        """
+        point = declaration.point(values, own)
+        fitted = sum(block.fitted(values[block.name]) for block in self.blocks)
+        loss = self.loss.value(self.panel.y[:, None] - fitted, self.panel.weights)
+        terms = self._weighted_terms(declaration)
+        penalty = sum(lam * term.value_at(point, weights) for lam, term, weights in terms)
+        return Evaluation(loss, penalty, declaration.violation_at(point))
+
+    # Its parts, as cvxpy expressions
+
+    def variables(self) -> "Variables":
+        """New variables in the user's units, each named after its block."""
+        shapes = self.layout.shapes
+        return Variables(self, {name: cp.Variable(shapes[name], name=name) for name in shapes})
+
+    def residuals(self, v: "Variables") -> cp.Expression:
+        """y - X β - Σ_b Z_b θ_b, by row and quantile."""
+        fitted = v.fitted
+        for block in self.effect_blocks:
+            if block.shared:
+                at_each_quantile = cp.vstack([v.blocks[block.name]] * fitted.shape[1]).T
+                fitted += _design(block) @ at_each_quantile
+        y = np.broadcast_to(self.panel.y[:, None], fitted.shape)
+        return cp.Constant(y, name="y") - fitted
+
+    def argument(self, part: Penalty, v: "Variables") -> cp.Expression:
+        """What a term of the penalty is a function of: the unknowns that its ``on=`` names."""
+        name = self.block(part.on).name
+        return v.slopes if name == PARAMS else v.blocks[name]
+
+    def expression(self, part: Penalty, v: "Variables") -> cp.Expression:
+        """A term of the penalty, before its λ."""
+        return self._penalty_term(part, v).expression
+
+    def constraints_on(self, v: "Variables") -> list[cp.Constraint]:
+        """The user's constraints on these variables, or an error that names a faulty one."""
+        if not self.constraints:
+            return []
+        try:
+            stated: Any = self.constraints(replace(v, blocks=_BlocksByAnyName(self, v.blocks)))
+        except NotImplementedError as error:
+            raise PenaltyError(f"Write constraints with >=, <= or ==. ({error})") from error
+        constraints = list(stated) if isinstance(stated, Iterable) else [stated]
+        for k, constraint in enumerate(constraints, 1):
+            if not isinstance(constraint, cp.Constraint) or not constraint.is_dcp():
+                raise PenaltyError(f"Constraint {k} is not a convex cvxpy constraint.")
+            expressions.refuse_nested(constraint, f"Constraint {k}")
+        return constraints
+
+    def _penalty_term(self, part: Penalty, v: "Variables") -> "PenaltyTerm":
+        argument = self.argument(part, v)
+        return PenaltyTerm(_checked_penalty(part, argument, self.block(part.on).levels), argument)
+
+    def _loss_label(self) -> str:
+        """The loss as a printed problem shows it."""
+        fitted = ["X @ params[:, k]"]
+        for block in self.effect_blocks:
+            column = "" if block.shared else "[:, k]"
+            fitted.append(f"{_design_name(block)} @ {block.name}{column}")
+        name = repr(self.loss).removesuffix("()")
+        return f"sum_k w[k] * weights @ {name}(y - {' - '.join(fitted)}, tau[k])"
+
+    # The penalty's terms and their weights
+
+    @cached_property
+    def active(self) -> list[Penalty]:
+        """The penalty's terms that have a positive λ."""
+        return [part for part in self.penalty.parts if part.lam > 0] if self.penalty else []
+
+    @property
+    def on_slopes(self) -> list[Penalty]:
+        """The active terms that penalize the slopes."""
+        return [part for part in self.active if self.block(part.on).name == PARAMS]
+
+    @cached_property
+    def factored(self) -> list[tuple[Penalty, Array | None]]:
+        """Each active term without its weights, and its weights by level if it has any.
+
+        They are the term's own (``weights=``), times the levels' weights in a bootstrap draw. With
+        them apart, one declaration serves every draw, and every step of an adaptive penalty.
+        """
+        factored = []
+        for part in self.active:
+            block = self.block(part.on)
+            unweighted, weights = part.factored(block.levels)
+            if weights is not None and block.name == PARAMS and self.panel.source.intercept:
+                weights = np.concatenate([np.ones_like(weights[:1]), weights])
+            if block.shares is not None:
+                weights = block.shares if weights is None else (weights.T * block.shares).T
+            factored.append((unweighted, weights))
+        return factored
+
+    def penalty_at(self, part: Penalty, values: Mapping[str, Array]) -> float:
+        """A term with its λ at these blocks. Any variables of its own get arbitrary values."""
+        v = Variables(self, {name: cp.Constant(value) for name, value in values.items()})
+        expression, rng = self.expression(part, v), np.random.default_rng(0)
+        point = {x.id: rng.uniform(1, 2, x.shape) for x in expression.variables()}
+        return part.lam * float(np.sum(expressions.value_at(expression, point)))
+
+    def _weighted_terms(
+        self, declaration: "Declaration"
+    ) -> list[tuple[float, "PenaltyTerm", Array | None]]:
+        """Each term's λ, declared expression, and weights."""
+        terms = zip(self.active, declaration.penalties, self.factored, strict=True)
+        return [(part.lam, term, weights) for part, term, (_, weights) in terms]
+
+    # The data and the blocks
+
+    @property
+    def panel(self) -> Panel:
+        return self.blocks[0].panel
+
+    def on(self, panel: Panel) -> "Program":
+        """The same program on other data."""
+        sharing = {block.name: block.shared for block in self.effect_blocks}
+        return replace(self, blocks=kinds.declared(panel, sharing))
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.blocks, len(self.loss.weights))
+
+    @property
+    def effect_blocks(self) -> Sequence[Block]:
+        """The blocks other than the coefficients."""
+        return self.blocks[1:]
+
+    def block(self, name: str) -> Block:
+        """A block, by any name that ``on=`` takes."""
+        if name == SLOPES and len(self.panel.terms) == self.panel.source.intercept:
+            raise PenaltyError("This model has no slopes to penalize.")
+        named = {SLOPES: self.blocks[0]} | {b.name: b for b in self.effect_blocks}
+        if found := kinds.named(name, list(named), self.panel):
+            return named[found]
+        missing = "no effects" if name == EFFECTS else f"no block {name!r}"
+        choices = " or ".join(f'on="{known}"' for known in named)
+        raise PenaltyError(f"This model has {missing}. Use {choices}.")
+
+    @cached_property
+    def penalized(self) -> set[str]:
+        """The names of the penalized blocks."""
+        return {self.block(part.on).name for part in self.active}
+
+    @cached_property
+    def free(self) -> list[Block]:
+        """The blocks of effects that are not penalized."""
+        return [block for block in self.effect_blocks if block.name not in self.penalized]
+
+    @property
+    def has_free_effects(self) -> bool:
+        """Whether each individual has an effect that is not penalized."""
+        return any(block.name == EFFECTS for block in self.free)
+
+    restrict = constraints_on  # SHIM
+    evaluate = penalty_at  # SHIM
+
+    def terms(self, v: "Variables") -> Any:  # SHIM
+        return self.declare()
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +253,7 @@ class Variables:
     0.5
     """
 
-    program: "Program"
+    program: Program
     blocks: Mapping[str, Any]
 
     @property
@@ -69,172 +283,168 @@ class Variables:
     @property
     def fitted(self) -> cp.Expression:
         """The fit by row and quantile, without the blocks that the quantiles share."""
-        panel = self.panel
-        own = [block for block in self.program.effect_blocks if not block.shared]
-        return sum(
-            (block.design.tocsr() @ self.blocks[block.name] for block in own),
-            start=sparse.csr_array(panel.source.X[panel.rows]) @ self.params,
-        )
+        by_quantile = [block for block in self.program.blocks if not block.shared]
+        first, *rest = (_design(block) @ self.blocks[block.name] for block in by_quantile)
+        return sum(rest, start=first)
 
 
-Constraints = Callable[[Variables], Sequence[cp.Constraint]]
+class Declaration:
+    """A program's cvxpy expressions, apart from the λs and the penalty's weights.
 
+    Building them takes longer than solving a small problem, so a path or a bootstrap declares its
+    program once, and reuses the declaration wherever it ``serves``.
+    """
 
-class Term(NamedTuple):
-    """λ times a convex expression in one block, whose levels carry the weights ``shares``."""
+    def __init__(
+        self, v: Variables, penalties: list["PenaltyTerm"], constraints: list[cp.Constraint]
+    ) -> None:
+        self.program = v.program
+        self.variables = v
+        self.penalties = penalties
+        self.constraints = constraints
+        nodes = [term.expression for term in penalties] + constraints
+        self.parameters = expressions.ParameterValues(nodes)
+        # The variables that a penalty or a constraint created, such as a free centre.
+        blocks = {x.id for x in v.blocks.values()}
+        own = {x.id: x for node in nodes for x in node.variables() if x.id not in blocks}
+        self.own_variables: list[cp.Variable] = list(own.values())
 
-    penalty: Penalty
-    block: str
-    expression: cp.Expression
-    shares: Array | None  # by level, or by level and quantile
+    @cached_property
+    def loss(self) -> cp.Expression:
+        """Σ_k w_k Σ_j c_j ℓ_τk(r_jk).
+
+        It is built on first use. A piecewise loss reaches the solvers as ``Loss.pieces``, which is
+        read off the same ``Loss.expression``, so most fits never put the design into cvxpy.
+        """
+        program = self.program
+        return program.loss.total(program.residuals(self.variables), program.panel.weights)
+
+    def serves(self, program: Program) -> bool:
+        """Whether a program on a reweighting of the same data has the same expressions."""
+        declared = self.program
+        if program.loss is not declared.loss or program.constraints != declared.constraints:
+            return False
+        if program.loss.pieces is None and program.panel is not declared.panel:
+            return False  # such a loss is compiled together with the rows' weights
+        if len(program.active) != len(declared.active) or self.parameters.changed():
+            return False
+        pairs = zip(program.factored, declared.factored, strict=True)
+        return all(alike(one, other) for (one, _), (other, _) in pairs)
+
+    @cached_property
+    def names(self) -> list[str | None]:
+        """The name that the user gave each own variable. A second "centre" is "centre (2)"."""
+        names: list[str | None] = []
+        counts: Counter[str | None] = Counter()
+        for name in map(atoms.given_name, self.own_variables):
+            counts[name] += 1
+            names.append(f"{name} ({counts[name]})" if name and counts[name] > 1 else name)
+        return names
+
+    def point(self, values: Mapping[str, Array], own: Sequence[Array]) -> Point:
+        """The values of the blocks and of the own variables, by variable."""
+        point = {x.id: values[name] for name, x in self.variables.blocks.items()}
+        return point | {x.id: value for x, value in zip(self.own_variables, own, strict=True)}
+
+    def violation_at(self, point: Point) -> float:
+        """The largest relative violation of a constraint, or of the domain of a penalty."""
+        constraints = self.constraints + self._domain
+        if not constraints:
+            return 0.0
+        nearby = self._typical_move_from(point)
+        return max(expressions.relative_violation(c, point, nearby) for c in constraints)
+
+    @cached_property
+    def _domain(self) -> list[cp.Constraint]:
+        return [constraint for term in self.penalties for constraint in term.expression.domain]
+
+    def _typical_move_from(self, point: Point) -> Point:
+        """A point at which each unknown has moved by its own size, and by the scale of y."""
+        panel, rng = self.variables.panel, np.random.default_rng(0)
+        steps = dict.fromkeys(point, typical_size(panel.y - median(panel.y)))
+        # The basis takes a coefficient from the units of y to its own.
+        steps[self.variables.params.id] *= abs(panel.source.basis) @ np.ones((len(panel.terms), 1))
+        return {
+            key: value + (np.abs(value) + steps[key]) * rng.uniform(0.5, 1.5, np.shape(value))
+            for key, value in point.items()
+        }
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
-    """Loss + penalty over blocks of unknowns, under constraints. The coefficients are first."""
+class PenaltyTerm:
+    """A term of the penalty, P(argument), before its λ and its weights.
 
-    loss: Loss
-    blocks: Sequence[Block]
-    penalty: Penalty | None = None
-    constraints: Constraints | None = None
+    Weights by level can be written into Σ|a_i| and Σa_i². Any other expression takes a bootstrap
+    draw's weights only in its compiled form, where ``solvers.canonicalize`` finds its summands.
+    """
+
+    expression: cp.Expression
+    argument: cp.Expression
+
+    @cached_property
+    def power(self) -> int | None:
+        """The p for which the term is Σ|a_i|^p, if that is 1 or 2."""
+        node = self.expression
+        if isinstance(node, cp.norm1) and node.args[0] is self.argument:
+            return 1
+        if expressions.is_sum_of_squares(node) and node.args[0] is self.argument:
+            return 2
+        return None
+
+    def weighted(self, weights: Array | None) -> cp.Expression:
+        """The term with its weights: Σ v_i |a_i|^p."""
+        if weights is None:
+            return self.expression
+        if self.power is None:
+            raise PenaltyError("Only a lasso or a ridge can be stated with a draw's weights.")
+        v = cp.Constant(self._by_entry(weights) ** (1 / self.power), name="v")
+        norm = cp.norm1 if self.power == 1 else cp.sum_squares
+        return norm(cp.multiply(v.set_label("v" if self.power == 1 else "sqrt(v)"), self.argument))
+
+    def value_at(self, point: Point, weights: Array | None) -> float:
+        """The value of ``weighted``, or NaN if there is no such expression."""
+        if weights is None:
+            return float(np.sum(expressions.value_at(self.expression, point)))
+        if self.power is None:
+            return np.nan
+        a = expressions.value_at(self.argument, point)
+        return float(np.vdot(self._by_entry(weights), np.abs(a) ** self.power))
+
+    def _by_entry(self, weights: Array) -> Array:
+        """The block's weights in the argument's shape, which for slopes omits the intercept."""
+        shape = self.argument.shape
+        return np.broadcast_to(weights[-shape[0] :].T, shape[::-1]).T
+
+
+class Evaluation(NamedTuple):
+    """A program's value at an answer, from the user's own expressions."""
+
+    loss: float
+    penalty: float  # NaN if a term cannot take a draw's weights: see ``PenaltyTerm``
+    violation: float  # the largest, relative to a typical move of that constraint's sides
 
     @property
-    def panel(self) -> Panel:
-        return self.blocks[0].panel
-
-    @property
-    def effect_blocks(self) -> Sequence[Block]:
-        """The blocks other than the coefficients."""
-        return self.blocks[1:]
-
-    @cached_property
-    def layout(self) -> Layout:
-        return Layout(self.blocks, len(self.loss.weights))
-
-    def on(self, panel: Panel) -> "Program":
-        """The same program on other data."""
-        sharing = {block.name: block.shared for block in self.effect_blocks}
-        return replace(self, blocks=kinds.declared(panel, sharing))
-
-    @cached_property
-    def active(self) -> list[Penalty]:
-        """The penalty's terms that have a positive λ."""
-        return [part for part in self.penalty.parts if part.lam > 0] if self.penalty else []
-
-    def block(self, name: str) -> Block:
-        """A block, by any name that ``on=`` takes."""
-        if name == SLOPES and len(self.panel.terms) == self.panel.source.intercept:
-            raise PenaltyError("This model has no slopes to penalize.")
-        named = {SLOPES: self.blocks[0]} | {b.name: b for b in self.effect_blocks}
-        if found := kinds.named(name, list(named), self.panel):
-            return named[found]
-        missing = "no effects" if name == EFFECTS else f"no block {name!r}"
-        choices = " or ".join(f'on="{known}"' for known in named)
-        raise PenaltyError(f"This model has {missing}. Use {choices}.")
-
-    @cached_property
-    def penalized(self) -> set[str]:
-        """The names of the blocks that a penalty holds."""
-        return {self.block(part.on).name for part in self.active}
-
-    @cached_property
-    def free(self) -> list[Block]:
-        """The blocks of effects that no penalty holds."""
-        return [block for block in self.effect_blocks if block.name not in self.penalized]
-
-    @property
-    def has_free_effects(self) -> bool:
-        """Whether each individual has an effect that no penalty holds."""
-        return any(block.name == EFFECTS for block in self.free)
-
-    @property
-    def on_slopes(self) -> list[Penalty]:
-        """The active terms that penalize the slopes."""
-        return [part for part in self.active if self.block(part.on).name == PARAMS]
-
-    def variables(self) -> Variables:
-        """New variables in the user's units, each named after its block."""
-        shapes = self.layout.shapes
-        return Variables(self, {name: cp.Variable(shapes[name], name=name) for name in shapes})
-
-    def residuals(self, v: Variables) -> cp.Expression:
-        fitted = v.fitted
-        for block in self.effect_blocks:
-            if block.shared:
-                copies = cp.vstack([v.blocks[block.name]] * fitted.shape[1]).T
-                fitted += block.design.tocsr() @ copies
-        return np.broadcast_to(self.panel.y[:, None], fitted.shape) - fitted
-
-    def problem(self) -> cp.Problem:
-        """The whole program, for the user to read or solve."""
-        v = self.variables()
-        objective = self.loss.total(self.residuals(v), self.panel.weights)
-        objective += sum(part.lam * self.expression(part, v) for part in self.active)
-        constraints = [*map(_with_sparse_products, self.restrict(v))]
-        return cp.Problem(cp.Minimize(_with_sparse_products(objective)), constraints)
-
-    def terms(self, v: Variables) -> list[Term]:
-        """The penalty's terms, with whatever can be a weight on a level kept apart."""
-        return [
-            Term(part, self.block(part.on).name, self.expression(plain, v), shares)
-            for part, (plain, shares) in zip(self.active, self.factored, strict=True)
-        ]
-
-    @cached_property
-    def factored(self) -> list[tuple[Penalty, Array | None]]:
-        """Each term without its weights, and those weights times the levels' in a resample."""
-        found = []
-        for part in self.active:
-            block = self.block(part.on)
-            (plain, own), drawn = part.factored(block.levels), block.shares
-            if own is not None and block.name == PARAMS and self.panel.source.intercept:
-                own = np.concatenate([np.ones_like(own[:1]), own])
-            if own is None or drawn is None:
-                found.append((plain, drawn if own is None else own))
-            else:
-                found.append((plain, (own.T * drawn).T))
-        return found
-
-    def expression(self, part: Penalty, v: Variables) -> cp.Expression:
-        """One term before its λ, or an error that names it."""
-        block = self.block(part.on)
-        argument = v.slopes if block.name == PARAMS else v.blocks[block.name]
-        try:
-            term = part.expression(argument, block.levels)
-        except PqrError:
-            raise
-        except (AttributeError, NameError, RuntimeError, TypeError, ValueError) as error:
-            raise PenaltyError(_explained(part, argument.shape, error)) from error
-        if not isinstance(term, cp.Expression) or term.size != 1:
-            raise PenaltyError(f"{part!r} must return one cvxpy scalar, such as cp.sum(...).")
-        _refuse_nested(term, part)
-        if not term.is_convex():
-            raise PenaltyError(
-                f"{part!r} is not convex by cvxpy's rules. Rewrite it with convex atoms, such "
-                "as cp.sum_squares(a) for a @ a, or use Reweighted for a concave penalty."
-            )
-        return term
-
-    def evaluate(self, part: Penalty, values: Mapping[str, Array]) -> float:
-        """One term with its λ, at these values of the blocks."""
-        v = Variables(self, {name: cp.Constant(value) for name, value in values.items()})
-        return part.lam * float(np.sum(value_of(self.expression(part, v))))
-
-    def restrict(self, v: Variables) -> list[cp.Constraint]:
-        try:
-            by_any_name = replace(v, blocks=_ByAnyName(self, v.blocks))
-            stated: Any = self.constraints(by_any_name) if self.constraints else []
-        except NotImplementedError as error:
-            raise PenaltyError(f"Write constraints with >=, <= or ==. ({error})") from error
-        stated = list(stated) if isinstance(stated, Iterable) else [stated]
-        for k, constraint in enumerate(stated, 1):
-            if not isinstance(constraint, cp.Constraint) or not constraint.is_dcp():
-                raise PenaltyError(f"Constraint {k} is not a convex cvxpy constraint.")
-            _refuse_nested(constraint, f"Constraint {k}")
-        return stated
+    def objective(self) -> float:
+        return self.loss + self.penalty
 
 
-class _ByAnyName(dict[str, Any]):
+def _design_name(block: Block) -> str:
+    return {PARAMS: "X", EFFECTS: "Z"}.get(block.name, f"Z_{block.name}")
+
+
+def _design(block: Block) -> cp.Constant:
+    """A block's design in the user's units, as a named sparse constant."""
+    panel = block.panel
+    matrix = panel.source.X[panel.rows] if block.name == PARAMS else block.design.tocsr()
+    return cp.Constant(sparse.csr_array(matrix), name=_design_name(block))
+
+
+def _exported(node: Any) -> Any:
+    """An expression or a constraint, made safe for any of cvxpy's solvers, and short to print."""
+    return expressions.with_short_labels(expressions.with_sparse_products(node))
+
+
+class _BlocksByAnyName(dict[str, Any]):
     """Variables by block, where the entity's own name stands for the effects, as in ``on=``."""
 
     def __init__(self, program: Program, blocks: Mapping[str, Any]) -> None:
@@ -248,29 +458,27 @@ class _ByAnyName(dict[str, Any]):
         return self[found]
 
 
-def _refuse_nested(node: Any, owner: object) -> None:
-    """Refuse the atoms that hold a problem of their own, whose variables no solver here can see."""
-    if name := atoms.NESTED.get(type(node).__module__):
+def _checked_penalty(part: Penalty, argument: cp.Expression, levels: Panel) -> cp.Expression:
+    """A penalty's expression, or an error that names the penalty."""
+    try:
+        expression = part.expression(argument, levels)
+    except PqrError:
+        raise
+    except (AttributeError, NameError, RuntimeError, TypeError, ValueError) as error:
+        raise PenaltyError(_diagnosis(part, argument.shape, error)) from error
+    if not isinstance(expression, cp.Expression) or expression.size != 1:
+        raise PenaltyError(f"{part!r} must return one cvxpy scalar, such as cp.sum(...).")
+    expressions.refuse_nested(expression, part)
+    if not expression.is_convex():
         raise PenaltyError(
-            f"{owner} uses {name}, which is not supported. Write the inner problem out: a penalty "
-            "may have its own cp.Variable, and restrictions go in constraints=."
+            f"{part!r} is not convex by cvxpy's rules. Rewrite it with convex atoms, such "
+            "as cp.sum_squares(a) for a @ a, or use Reweighted for a concave penalty."
         )
-    for arg in node.args:
-        _refuse_nested(arg, owner)
+    return expression
 
 
-def value_of(node: Any) -> Any:
-    """An expression's value, with any variables of its own held at fixed, unequal values."""
-    if isinstance(node, cp.Variable):
-        return np.random.default_rng(0).uniform(1, 2, node.shape)
-    if not node.args:
-        return node.value
-    with np.errstate(all="ignore"):
-        return atoms.applied(node, [value_of(arg) for arg in node.args])
-
-
-def _explained(part: Penalty, shape: tuple[int, ...], error: Exception) -> str:
-    """Why a penalty raised. A misspelt name is told apart from NumPy used on a cvxpy variable."""
+def _diagnosis(part: Penalty, shape: tuple[int, ...], error: Exception) -> str:
+    """Why a penalty raised: a misspelt name, a matrix taken for a vector, or NumPy for cvxpy."""
     owner = getattr(error, "obj", None)
     if isinstance(error, NameError) or not isinstance(owner, cp.Expression | None):
         known = [name for name in dir(owner) if not name.startswith("_")]
@@ -284,23 +492,3 @@ def _explained(part: Penalty, shape: tuple[int, ...], error: Exception) -> str:
         f"{part!r} failed on a cvxpy variable of shape {shape}. Write it with cvxpy's functions, "
         f"such as cp.abs and cp.sum, not NumPy's. ({error})"
     )
-
-
-def _with_sparse_products(node: Any) -> Any:
-    """The same expression with its dense matrix products made sparse.
-
-    cvxpy infers NaN bounds for a dense matrix times a free variable, and HiGHS then solves a
-    different problem and calls it optimal.
-    """
-    if not node.args:
-        return node
-    args = [_with_sparse_products(arg) for arg in node.args]
-    if type(node) is cp.MulExpression:
-        for k, arg in enumerate(args):
-            if arg.is_constant() and arg.ndim in (1, 2) and not arg.parameters():
-                if sparse.issparse(arg.value):
-                    break
-                matrix = arg.value if arg.ndim == 2 else np.expand_dims(arg.value, k)
-                args[k] = cp.Constant(sparse.csr_array(matrix))
-                return cp.reshape(args[0] @ args[1], node.shape, order="F")
-    return atoms.rebuilt(node, args)

@@ -112,9 +112,9 @@ def test_reach_lists_a_graphs_links_and_counts_constraints(panel):
 
 
 def test_a_grid_over_two_lambdas_compiles_once(panel, monkeypatch):
-    program, calls, compile_term = program_of("y ~ x", panel, TAUS), [], conic.compile_term
+    program, calls, compile_part = program_of("y ~ x", panel, TAUS), [], conic.compile_part
     solve(replace(program, penalty=pq.L1(1) + pq.L2(1)))
-    monkeypatch.setattr(conic, "compile_term", lambda *a: calls.append(a) or compile_term(*a))
+    monkeypatch.setattr(conic, "compile_part", lambda *a: calls.append(a) or compile_part(*a))
     for a, b in [(0.1, 3), (2, 0.01)]:
         other = replace(program, penalty=pq.L1(a) + pq.L2(b))
         assert solve(other).objective == pytest.approx(other.problem().solve("CLARABEL"), rel=1e-7)

@@ -1,1 +1,11 @@
-"""From the declared cvxpy problem to the standard form that the solvers take."""
+"""Canonicalization: from a program's declaration to the standard form of ``solvers.problem``.
+
+``compiler`` runs the stages, once for all the fits that differ only in weights and λs:
+
+1. ``affine`` reads the affine parts of each expression as sparse matrices;
+2. ``units`` rescales what is left, so that its numbers are near one;
+3. ``conic`` has cvxpy compile that to a cone program;
+4. ``presolve`` eliminates the epigraph variables that cvxpy introduced.
+
+``weighting`` then applies one fit's λs and weights. ``algebra`` and ``cache`` serve every stage.
+"""

@@ -1,7 +1,7 @@
 """An affine cvxpy expression as a sparse matrix, without a call to cvxpy's compiler.
 
 A penalty's data (a graph, weights, the design) lie in its affine parts. With those read here, what
-is left for cvxpy holds no data, and is compiled once.
+is left for cvxpy holds no data, and is compiled once for all draws and folds.
 """
 
 from collections.abc import Mapping
@@ -15,133 +15,111 @@ from pqr_cvx.arrays import Array, dense
 from pqr_cvx.model import atoms
 
 PRODUCTS = (cp.multiply, cp.MulExpression, atoms.Quotient)
-KNOWN = (*atoms.REARRANGEMENTS, *PRODUCTS, atoms.Addition, atoms.Negation, atoms.Sum)
+READABLE = (*atoms.REARRANGEMENTS, *PRODUCTS, atoms.Addition, atoms.Negation, atoms.Sum)
 
 
-class Map(NamedTuple):
+class AffineMap(NamedTuple):
     """M z + c: an expression's entries, column by column."""
 
     M: sparse.csr_array
     c: Array
-    start: int | None = None  # if these are just consecutive entries of z, the first one's place
 
-    def rows(self, at: Array) -> "Map":
-        if len(at) == len(self.c) and (at == np.arange(len(at))).all():
+    def rows(self, at: Array) -> "AffineMap":
+        if np.array_equal(at, np.arange(len(self.c))):
             return self
-        return Map(self.M[at], self.c[at])
+        return AffineMap(self.M[at], self.c[at])
 
-    def times(self, matrix: Any) -> "Map":
-        c = matrix @ self.c if self.c.any() else np.zeros(matrix.shape[0])
-        if self.start is None:
-            return Map(sparse.csr_array(matrix @ self.M), c)
-        stored = matrix.data.copy(), matrix.indices + self.start, matrix.indptr.copy()
-        return Map(sparse.csr_array(stored, (len(c), self.M.shape[1])), c)
+    def premultiplied(self, matrix: Any) -> "AffineMap":
+        return AffineMap(matrix @ self.M, matrix @ self.c)
 
 
-def selection(start: int, count: int, width: int) -> Map:
-    """``count`` consecutive entries of z."""
-    at = np.arange(count + 1)
-    M = sparse.csr_array((np.ones(count), start + at[:-1], at), (count, width))
-    return Map(M, np.zeros(count), start)
+def selection(entries: Array, width: int) -> AffineMap:
+    """These entries of a z of this width."""
+    count = len(entries)
+    M = sparse.csr_array((np.ones(count), entries, np.arange(count + 1)), (count, width))
+    return AffineMap(M, np.zeros(count))
 
 
-def joined(maps: list[Map]) -> Map:
+def stacked(maps: list[AffineMap]) -> AffineMap:
     if len(maps) == 1:
         return maps[0]
-    return Map(sparse.vstack([m.M for m in maps], "csr"), np.concatenate([m.c for m in maps]))
-
-
-def is_plain(variable: cp.Variable) -> bool:
-    """Whether it has no attribute, such as nonneg=True, that only cvxpy can honour."""
-    return all(value is None or value is False for value in variable.attributes.values())
+    M = sparse.vstack([m.M for m in maps], "csr")
+    return AffineMap(M, np.concatenate([m.c for m in maps]))
 
 
 def is_readable(node: Any) -> bool:
     """Whether ``read`` takes this expression."""
     if isinstance(node, cp.Variable):
-        return is_plain(node)
+        return not atoms.attributes(node)  # only cvxpy can honour one, such as nonneg=True
     if node.is_constant() and not node.variables():
         return True
-    if not isinstance(node, KNOWN) or not node.is_affine():
+    if not isinstance(node, READABLE) or not node.is_affine():
         return False
     if type(node) is cp.MulExpression and any(arg.ndim not in (1, 2) for arg in node.args):
         return False
     return all(map(is_readable, node.args))
 
 
-def read(expression: Any, starts: Mapping[int, int], width: int) -> Map:
+def read(node: Any, starts: Mapping[int, int], width: int) -> AffineMap:
     """The expression, for a z of this width in which each variable, by its id, has its start."""
-    known: dict[int, Map] = {}  # a difference of the fitted values meets their product twice
-
-    def of(node: Any) -> Map:
-        if isinstance(node, cp.Variable):
-            return selection(starts[node.id], node.size, width)
-        if not node.variables():
-            return Map(sparse.csr_array((node.size, width)), _flat(node.value, node.shape))
-        if not isinstance(node, PRODUCTS):
-            return _combined(node, [of(arg) for arg in node.args])
-        if id(node) not in known:
-            side = 0 if node.args[0].variables() else 1
-            known[id(node)] = _product(node, side, of(node.args[side]))
-        return known[id(node)]
-
-    found = of(expression)
-    known.clear()  # the function refers to itself, and would hold these until the next collection
-    return found
-
-
-def _combined(node: Any, maps: list[Map]) -> Map:
-    """An atom other than a product, from its arguments' maps."""
+    if isinstance(node, cp.Variable):
+        return selection(starts[node.id] + np.arange(node.size), width)
+    if not node.variables():
+        return AffineMap(sparse.csr_array((node.size, width)), _flat(node.value, node.shape))
+    if isinstance(node, PRODUCTS):
+        side = 0 if node.args[0].variables() else 1
+        return _product(node, side, read(node.args[side], starts, width))
+    maps = [read(arg, starts, width) for arg in node.args]
     if isinstance(node, atoms.Negation):
-        return Map(-maps[0].M, -maps[0].c)
+        return AffineMap(-maps[0].M, -maps[0].c)
     if isinstance(node, atoms.Addition):
-        full = [_spread(m, arg.shape, node.shape) for m, arg in zip(maps, node.args, strict=True)]
-        first, *rest = [m.M for m in full if m.M.nnz] or [full[0].M]
-        return Map(sum(rest, start=first), np.sum([m.c for m in full], axis=0))
+        return _addition(node, maps)
     if isinstance(node, atoms.Sum):
-        return maps[0].times(_adder(node.args[0].shape, node.axis))
-    # The atom only moves entries about, so applying it to their positions shows where they go.
-    positions, count = [], 0
-    for arg in node.args:
-        positions.append(count + _positions(arg.shape))
-        count += arg.size
-    return joined(maps).rows(np.ravel(atoms.applied(node, positions), "F").astype(int))
+        return maps[0].premultiplied(_summation(node.args[0].shape, atoms.axis(node)))
+    return _rearrangement(node, maps)
 
 
-def _product(node: Any, side: int, inner: Map) -> Map:
+def _product(node: Any, side: int, inner: AffineMap) -> AffineMap:
     """A constant times ``inner``, which is the node's argument on this side."""
-    constant, shape = node.args[1 - side].value, node.args[side].shape
+    constant = node.args[1 - side].value
     if isinstance(node, cp.multiply | atoms.Quotient):
         factors = _flat(constant, node.shape)
         factors = 1 / factors if isinstance(node, atoms.Quotient) else factors
-        return _spread(inner, shape, node.shape).times(sparse.diags_array(factors, format="csr"))
+        inner = _broadcast(inner, node.args[side].shape, node.shape)
+        return inner.premultiplied(sparse.diags_array(factors, format="csr"))
     # vec(C X) = (I ⊗ C) vec(X), and vec(X C) = (C' ⊗ I) vec(X).
     C = constant if side == 1 else constant.T
     C = sparse.csr_array(C.reshape(1, -1) if C.ndim == 1 else C, dtype=float)
     copies = len(inner.c) // C.shape[1]
     if copies == 1:
-        return inner.times(C)
-    if side == 1:
-        return inner.times(repeated(C, copies))
-    return inner.times(sparse.kron(C, sparse.eye_array(copies), "csr"))
+        return inner.premultiplied(C)
+    eye = sparse.eye_array(copies)
+    return inner.premultiplied(sparse.kron(*((eye, C) if side == 1 else (C, eye)), "csr"))
 
 
-def repeated(C: sparse.csr_array, copies: int) -> sparse.csr_array:
-    """I ⊗ C, at a tenth of the cost of ``sparse.kron``."""
-    (rows, columns), k = C.shape, np.arange(copies)[:, None]
-    indices, ends = (C.indices + k * columns).ravel(), (C.indptr[1:] + k * C.nnz).ravel()
-    stored = np.tile(C.data, copies), indices, np.concatenate([[0], ends])
-    return sparse.csr_array(stored, (copies * rows, copies * columns))
+def _addition(node: Any, maps: list[AffineMap]) -> AffineMap:
+    pairs = zip(maps, node.args, strict=True)
+    first, *rest = (_broadcast(inner, arg.shape, node.shape) for inner, arg in pairs)
+    return AffineMap(sum((m.M for m in rest), first.M), sum((m.c for m in rest), first.c))
 
 
-def _adder(shape: tuple[int, ...], axis: Any) -> sparse.csr_array:
+def _rearrangement(node: Any, maps: list[AffineMap]) -> AffineMap:
+    """An atom that only moves entries. Applied to their positions, it shows where each goes."""
+    positions, count = [], 0
+    for arg in node.args:
+        positions.append(count + _positions(arg.shape))
+        count += arg.size
+    return stacked(maps).rows(np.ravel(atoms.applied(node, positions), "F").astype(int))
+
+
+def _summation(shape: tuple[int, ...], axis: Any) -> sparse.csr_array:
     """The matrix that sums an array of this shape along an axis."""
-    kept = np.zeros(shape).sum(axis, keepdims=True).shape
-    target = np.broadcast_to(_positions(kept), shape).ravel("F")
+    summed_shape = np.zeros(shape).sum(axis, keepdims=True).shape
+    target = np.broadcast_to(_positions(summed_shape), shape).ravel("F")
     return sparse.csr_array((np.ones(len(target)), (target, np.arange(len(target)))))
 
 
-def _spread(inner: Map, shape: tuple[int, ...], full: tuple[int, ...]) -> Map:
+def _broadcast(inner: AffineMap, shape: tuple[int, ...], full: tuple[int, ...]) -> AffineMap:
     return inner.rows(np.broadcast_to(_positions(shape), full).ravel("F"))
 
 

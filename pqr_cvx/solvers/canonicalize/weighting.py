@@ -1,4 +1,8 @@
-"""Compiled terms, and the weights that turn them into one fit's: each λ, and each level's share."""
+"""A compiled declaration, and the weights that make it one fit's: each λ, and each level's weight.
+
+Multiplying a row's cost by a weight only rescales its lo, hi and κ. So every λ of a path and every
+draw of a bootstrap has the same matrices, and the solvers can reuse their symbolic analysis.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,93 +17,95 @@ from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.canonicalize.separability import Shares, Summands
 from pqr_cvx.solvers.problem import Rows, Terms
 
+LEAST_CURVATURE = 1e-100  # in place of a weight of zero on P, which would change its pattern
 
-class Lines(NamedTuple):
+
+class _LinearRows(NamedTuple):
     """The rows whose cost is linear, with lo = hi. A solver gets them in q and the offset."""
 
-    is_line: Array  # by row
-    transposed: Any  # their part of A
+    mask: Array  # among all the rows
+    A_transposed: Any
     rows: Rows
 
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
-    """One part for each cost, at λ = 1, then one for the constraints.
+    """One part for each cost, at λ = 1, then one for the constraints. All are functions of one z.
 
-    Their variables are the blocks, then the ``own`` ones up to ``declared``, then cvxpy's.
+    z has the blocks' entries, then the other declared variables, then cvxpy's auxiliary ones.
     """
 
-    stated: list[Terms]  # in the user's units
-    scaled: list[Terms]  # with the same rows, in variables near one if y's scale is ``unit``
+    user_units: list[Terms]
+    scaled: list[Terms]  # the same rows, in variables that are near one if y's scale is ``unit``
     unit: float
-    sizes: Array  # a stated variable beyond the blocks is this times the scaled one
-    own: list[tuple[slice, tuple[int, ...]]]  # each own variable's entries and shape
-    blocks: int  # the number of entries in the blocks
-    declared: int
+    sizes: Array  # beyond the blocks, a variable in the user's units is this times the scaled one
+    own: list[tuple[slice, tuple[int, ...]]]  # the entries and the shape of each own variable
+    n_block_entries: int
+    n_declared: int  # the entries before the auxiliary variables
     memo: dict[Any, Any] = field(default_factory=dict)
 
-    @cached_property
-    def owner(self) -> Array:
-        """The part that each row of A comes from."""
-        return np.repeat(np.arange(len(self.stated)), [len(part.rows.b) for part in self.stated])
+    stated = property(lambda self: self.user_units)  # SHIM
+    blocks = property(lambda self: self.n_block_entries)  # SHIM
+    declared = property(lambda self: self.n_declared)  # SHIM
 
     @cached_property
     def summands(self) -> Summands:
-        return Summands.of(self.stated, self.blocks, self.declared)
+        return Summands.of(self.user_units, self.n_block_entries, self.n_declared)
 
-    @cached_property
-    def _split(self) -> tuple[Terms, Lines | None]:
-        """The sum of the scaled parts, with its linear rows apart."""
-        whole = algebra.added(self.scaled)
-        is_line = whole.rows.lo == whole.rows.hi
-        if not is_line.any():
-            return replace(whole, memo={}), None
-        lines, rest = algebra.with_rows(whole, is_line), algebra.with_rows(whole, ~is_line)
-        return replace(rest, memo={}), Lines(is_line, lines.A.T, lines.rows)
+    def own_values(self, z: Array, scale: float) -> list[Array]:
+        """Each own variable in the user's units, from a solver's z for y / ``scale``."""
+        return [
+            (z[at] * self.sizes[at] * (scale / self.unit)).reshape(shape, order="F")
+            for at, shape in self.own
+        ]
 
-    def without_weightless(self, shares: Sequence[Shares | None]) -> "Compiled":
-        """The same, less the rows to which these shares give a weight of zero."""
+    def without_weightless(self, shares: Sequence[Shares | None]) -> "Compiled":  # SHIM
         if not any(shares):
             return self
         is_live = self.summands.weights(shares)[self.summands.of_row] > 0
         stated, scaled = (
-            [algebra.with_rows(part, is_live[self.owner == k]) for k, part in enumerate(parts)]
-            for parts in (self.stated, self.scaled)
+            [algebra.with_rows(p, is_live[self._part_of_row == k]) for k, p in enumerate(parts)]
+            for parts in (self.user_units, self.scaled)
         )
-        return replace(self, stated=stated, scaled=scaled, memo={})
+        return replace(self, user_units=stated, scaled=scaled, memo={})
 
     def weighted(
-        self, lams: Sequence[float], shares: Sequence[Shares | None], scale: float
+        self, lams: Sequence[float], level_weights: Sequence[Shares | None], scale: float
     ) -> Terms:
-        """Σ λ_j P_j with these shares, for an outcome that is divided by ``scale``."""
-        terms, lines = self._split
-        if lines is None and algebra.is_nothing(terms):
+        """Σ λ_m P_m with these weights by level, and the constraints, for y / scale."""
+        terms, linear = self._sum
+        if linear is None and algebra.is_zero(terms):
             return terms
-        ratio, by_part = scale / self.unit, np.array([*lams, 1.0])
-        by_row, G, h = by_part[self.owner], terms.G, terms.h / ratio
-        if any(shares):
-            weights = self.summands.weights(shares)
-            by_row *= weights[self.summands.of_row]
-            by_part *= weights[self.summands.of_quadratic]
+        ratio = scale / self.unit  # ``scaled`` has this times the solver's z for its variables
+        by_part = np.array([*lams, 1.0])
+        by_row, G, h = by_part[self._part_of_row], terms.G, terms.h / ratio
+        if any(level_weights):
+            by_summand = self.summands.weights(level_weights)
+            by_row *= by_summand[self.summands.of_row]
+            by_part *= by_summand[self.summands.of_quadratic]
             if len(h):
-                G, h = _without_cones(G, h, terms, weights[self.summands.of_cone] == 0)
+                G, h = _relaxed_cones(G, h, terms, by_summand[self.summands.of_cone] == 0)
         P, q, offset = self._quadratic(by_part.tolist(), ratio)
-        if lines:
-            cost, by_row = lines.rows.lo * by_row[lines.is_line], by_row[~lines.is_line]
-            q -= lines.transposed @ cost * ratio
-            offset += cost @ lines.rows.b
+        if linear:
+            cost, by_row = linear.rows.lo * by_row[linear.mask], by_row[~linear.mask]
+            q -= linear.A_transposed @ cost * ratio
+            offset += cost @ linear.rows.b
         rows = _weighted_rows(terms.rows, by_row, ratio)
-        return Terms(
-            A=terms.A,
-            rows=rows,
-            P=P,
-            q=q,
-            offset=offset,
-            G=G,
-            h=h,
-            cones=terms.cones,
-            memo=terms.memo,
-        )
+        return replace(terms, rows=rows, P=P, q=q, offset=offset, G=G, h=h)
+
+    @cached_property
+    def _part_of_row(self) -> Array:
+        return np.repeat(np.arange(len(self.scaled)), [len(part.rows.b) for part in self.scaled])
+
+    @cached_property
+    def _sum(self) -> tuple[Terms, _LinearRows | None]:
+        """The sum of the scaled parts, with its linear rows apart."""
+        whole = algebra.added(self.scaled)
+        is_linear = whole.rows.lo == whole.rows.hi
+        if not is_linear.any():
+            return replace(whole, memo={}), None
+        linear, rest = algebra.with_rows(whole, is_linear), algebra.with_rows(whole, ~is_linear)
+        return replace(rest, memo={}), _LinearRows(is_linear, linear.A.T, linear.rows)
 
     def _quadratic(self, weights: list[float], ratio: float) -> tuple[Any, Array, float]:
         """The weighted sums of the parts' P, q and offset."""
@@ -107,7 +113,7 @@ class Compiled:
         for weight, part in zip(weights, self.scaled, strict=True):
             offset += weight * part.offset
             if len(part.P.data):
-                curvature = max(weight, 1e-100) * ratio**2  # a zero would change the sum's pattern
+                curvature = max(weight, LEAST_CURVATURE) * ratio**2
                 forms.append(algebra.with_data(part.P, part.P.data * curvature))
                 q += part.q * (weight * ratio)
         return sum(forms[1:], start=forms[0]) if forms else self.scaled[0].P, q, offset
@@ -117,14 +123,15 @@ def _weighted_rows(rows: Rows, weights: Array, ratio: float) -> Rows:
     """weight × f(ratio × r), as a row in r. A row of weight zero has lo = hi = κ = 0."""
     b, lo, hi, kappa = rows
     slope = weights * ratio
-    if not (live := slope > 0).all():
-        lo, hi, kappa = np.where(live, (lo, hi, kappa), 0.0)
-        slope = np.where(live, slope, 1.0)
+    has_weight = slope > 0
+    if not has_weight.all():
+        lo, hi, kappa = np.where(has_weight, (lo, hi, kappa), 0.0)
+        slope = np.where(has_weight, slope, 1.0)
     return Rows(b / ratio, lo * slope, hi * slope, kappa / (slope * ratio))
 
 
-def _without_cones(G: Any, h: Array, terms: Terms, unused: Array) -> tuple[Any, Array]:
-    """G and h with these cones made vacuous, in the same pattern."""
-    by_row = np.repeat(unused, cones.sizes(terms.cones))
+def _relaxed_cones(G: Any, h: Array, terms: Terms, relaxed: Array) -> tuple[Any, Array]:
+    """G and h in the same sparsity pattern, but with these cones satisfied by every z."""
+    by_row = np.repeat(relaxed, cones.sizes(terms.cones))
     data = np.where(np.repeat(by_row, np.diff(G.indptr)), 0.0, G.data)
     return algebra.with_data(G, data), np.where(by_row, cones.centre(terms.cones), h)

@@ -1,0 +1,129 @@
+"""Walks over cvxpy's expression trees: to evaluate, check, and print what a user has declared."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+from scipy import sparse
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.errors import PenaltyError
+from pqr_cvx.model import atoms
+
+Point = Mapping[int, Array]  # a value for each variable, by its id
+MAX_PRINTED = 4  # the most entries in a constant that is printed in full
+
+
+def value_at(node: Any, point: Point) -> Any:
+    """An expression's value. No variable is assigned to, so threads can share the expression."""
+
+    def value(node: Any) -> Any:
+        if node.args:
+            return atoms.applied(node, [value(arg) for arg in node.args])
+        return point[node.id] if isinstance(node, cp.Variable) else node.value
+
+    with np.errstate(all="ignore"):
+        return value(node)
+
+
+def relative_violation(constraint: cp.Constraint, point: Point, nearby: Point) -> float:
+    """A constraint's violation at ``point``, over how far its sides move from there to ``nearby``.
+
+    The ratio does not depend on the units in which the constraint is written.
+    """
+    sides = [value_at(side, point) for side in constraint.args]
+    at_point = atoms.rebuilt(constraint, [cp.Constant(side) for side in sides])
+    violation = float(np.max(at_point.violation()))
+    if violation == 0:
+        return 0.0
+    moves = [
+        np.nanmax(np.abs(value_at(side, nearby) - before), initial=0.0)
+        for side, before in zip(constraint.args, sides, strict=True)
+        if side.variables()
+    ]
+    return violation / (max(moves, default=0.0) or 1.0)
+
+
+class ParameterValues:
+    """The values that some expressions' ``cp.Parameter``s have now, to tell if they change."""
+
+    def __init__(self, nodes: Iterable[Any]) -> None:
+        parameters = [parameter for node in nodes for parameter in node.parameters()]
+        self._recorded = [(parameter, np.copy(parameter.value)) for parameter in parameters]
+
+    def __bool__(self) -> bool:
+        return bool(self._recorded)
+
+    def changed(self) -> bool:
+        return any(not np.array_equal(parameter.value, old) for parameter, old in self._recorded)
+
+    def require_set(self) -> None:
+        for parameter, _ in self._recorded:
+            if parameter.value is None:
+                raise PenaltyError(f"The cp.Parameter {parameter} has no value. Set its .value.")
+
+
+def refuse_nested(node: Any, owner: object) -> None:
+    """Refuse the atoms that contain an inner problem, whose variables no solver here can see."""
+    if name := atoms.NESTED.get(type(node).__module__):
+        raise PenaltyError(
+            f"{owner} uses {name}, which is not supported. Write the inner problem out: a penalty "
+            "may have its own cp.Variable, and restrictions go in constraints=."
+        )
+    for arg in node.args:
+        refuse_nested(arg, owner)
+
+
+def is_sum_of_squares(node: Any) -> bool:
+    """Whether it is ``cp.sum_squares(x)``, which cvxpy stores as ``quad_over_lin(x, 1)``."""
+    if not isinstance(node, cp.quad_over_lin) or node.size != 1:
+        return False
+    divisor = node.args[1]
+    return isinstance(divisor, cp.Constant) and bool(divisor.value == 1)
+
+
+def with_sparse_products(node: Any) -> Any:
+    """The same expression or constraint, with its dense matrix products made sparse.
+
+    cvxpy 1.9 and 1.10 infer NaN bounds for a dense matrix times a free variable. A solver that
+    takes bounds, such as HiGHS, then solves a different problem and calls it optimal.
+    """
+    if not node.args:
+        return node
+    args = [with_sparse_products(arg) for arg in node.args]
+    if type(node) is not cp.MulExpression:
+        return atoms.rebuilt(node, args)
+    side = 0 if args[0].is_constant() else 1
+    factor = args[side]
+    is_numbers = factor.is_constant() and not factor.parameters()
+    if not is_numbers or factor.ndim not in (1, 2) or sparse.issparse(factor.value):
+        return atoms.rebuilt(node, args)
+    matrix = factor.value if factor.ndim == 2 else np.expand_dims(factor.value, side)
+    name = atoms.given_name(factor) if isinstance(factor, cp.Constant) else None
+    args[side] = cp.Constant(sparse.csr_array(matrix), name=name)
+    return cp.reshape(args[0] @ args[1], node.shape, order="F")
+
+
+def with_short_labels(node: Any) -> Any:
+    """The same expression or constraint, labelled to print as it was written, without its data."""
+    if isinstance(node, cp.Constant) and node.size > MAX_PRINTED and not atoms.given_name(node):
+        return cp.Constant(node.value, name=f"array{list(node.shape)}")
+    if not node.args:
+        return node
+    node = atoms.rebuilt(node, [with_short_labels(arg) for arg in node.args])
+    inner = node.args[0].format_labeled()
+    if isinstance(node, atoms.RESHAPES):
+        return node.set_label(f"({inner})" if isinstance(node.args[0], atoms.Addition) else inner)
+    if isinstance(node, atoms.Sum) and atoms.axis(node) is None:
+        return node.set_label(f"sum({inner})")
+    if is_sum_of_squares(node):
+        return node.set_label(f"sum_squares({inner})")
+    return node
+
+
+class LabelledProblem(cp.Problem):
+    """A ``cvxpy.Problem`` that prints its expressions by their labels."""
+
+    def __str__(self) -> str:
+        return str(self.format_labeled())

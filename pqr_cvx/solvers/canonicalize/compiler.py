@@ -1,0 +1,174 @@
+"""Compiling a program's declaration, once for all the fits that differ only in weights and λs.
+
+The result is a function of one vector z, whose entries are, in order: the blocks, the penalty's own
+variables, a variable for each sum that is broadcast, and the auxiliary variables that cvxpy adds.
+"""
+
+from typing import Any, NamedTuple
+
+import cvxpy as cp
+import numpy as np
+from scipy import sparse
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.model import atoms
+from pqr_cvx.model.blocks import PARAMS
+from pqr_cvx.model.program import Declaration, Program
+from pqr_cvx.solvers.canonicalize import affine, algebra, cache, conic, units
+from pqr_cvx.solvers.canonicalize.affine import AffineMap
+from pqr_cvx.solvers.canonicalize.weighting import Compiled
+from pqr_cvx.solvers.problem import Terms
+from pqr_cvx.solvers.scaling import Scaled
+
+
+def compile_program(program: Program, scaled: Scaled) -> tuple[Compiled, Declaration]:
+    """Declare a program, and compile that declaration or find it in the cache."""
+    with cache.LOCK:
+        declaration = program.declare()
+        declaration.parameters.require_set()
+        # All that the compiled form depends on.
+        expressions = [_variables(declaration), _costs(declaration), declaration.constraints]
+        scales = [units.rounded(scaled.scale), list(scaled.slope_sizes.items())]
+        basis = [scaled.basis, scaled.centre] if _uses_coefficients(declaration) else []
+        key = cache.fingerprint([list(program.layout.shapes), expressions, scales, basis])
+        compiled = cache.cached(key, lambda: _compile(declaration, scaled), _entries)
+    return compiled, declaration
+
+
+def _compile(declaration: Declaration, scaled: Scaled) -> Compiled:
+    program = declaration.program
+    parts = [_with_shared_sums(cost, []) for cost in _costs(declaration)]
+    parts.append(_with_shared_sums(None, declaration.constraints))
+
+    # Lay the variables out in z.
+    starts, n_declared = {}, 0
+    for variable in _variables(declaration) + [x for part in parts for x in part.sums]:
+        starts[variable.id] = n_declared
+        n_declared += variable.size
+
+    # Compile each part in the user's units.
+    sizes = _typical_sizes(program, scaled, n_declared)
+    in_user_units = _in_one_vector(
+        [
+            conic.compile_part(part.cost, part.constraints, starts, part_sizes)
+            for part, part_sizes in zip(parts, _user_sizes(declaration, scaled, sizes), strict=True)
+        ],
+        n_declared,
+    )
+
+    # Restate the parts in the variables that the solvers see.
+    rebased, n_block_entries = in_user_units, program.layout.size
+    if _uses_coefficients(declaration):
+        change = _change_of_basis(program, scaled, width=len(in_user_units[0].q))
+        rebased = [algebra.substituted(part, change) for part in in_user_units]
+    sizes = units.propagated_sizes(rebased, sizes[:n_block_entries], sizes[n_block_entries:])
+    own = declaration.own_variables
+    return Compiled(
+        user_units=in_user_units,
+        scaled=[units.equilibrated(part, sizes) for part in rebased],
+        unit=units.rounded(scaled.scale),
+        sizes=sizes,
+        own=[(slice(starts[x.id], starts[x.id] + x.size), x.shape) for x in own],
+        n_block_entries=n_block_entries,
+        n_declared=n_declared,
+    )
+
+
+def _variables(declaration: Declaration) -> list[cp.Variable]:
+    return [*declaration.variables.blocks.values(), *declaration.own_variables]
+
+
+def _costs(declaration: Declaration) -> list[cp.Expression]:
+    """The penalty's terms, then the loss if the solvers cannot take it as pieces."""
+    costs = [term.expression for term in declaration.penalties]
+    return [*costs, declaration.loss] if declaration.program.loss.pieces is None else costs
+
+
+def _uses_coefficients(declaration: Declaration) -> bool:
+    """Whether the coefficients occur. If not, the compiled form serves any design."""
+    nodes = [*_costs(declaration), *declaration.constraints]
+    return any(x is declaration.variables.params for node in nodes for x in node.variables())
+
+
+def _entries(compiled: Compiled) -> int:
+    return sum(part.A.nnz + part.G.nnz + len(part.q) for part in compiled.user_units)
+
+
+class _Part(NamedTuple):
+    """One cost, or else the user's constraints."""
+
+    cost: cp.Expression | None
+    constraints: list[cp.Constraint]
+    sums: list[cp.Variable]  # the variables that ``_with_shared_sums`` introduced
+
+
+def _with_shared_sums(cost: cp.Expression | None, constraints: list[cp.Constraint]) -> _Part:
+    """The same part, with a new variable equal to each sum that is broadcast.
+
+    Otherwise the mean in ``a - cp.mean(a)`` would be written out in every row: n² entries, not 3n.
+    """
+    sums, definitions = [], []
+
+    def rewritten(node: Any) -> Any:
+        args = [rewritten(arg) for arg in node.args]
+        if isinstance(node, atoms.BROADCASTS) and node.is_affine() and _has_sum(args[0]):
+            sums.append(cp.Variable(args[0].shape))
+            definitions.append(sums[-1] == args[0])
+            args = [sums[-1]]
+        return atoms.rebuilt(node, args)
+
+    cost = None if cost is None else rewritten(cost)
+    constraints = [rewritten(constraint) for constraint in constraints]
+    return _Part(cost, constraints + definitions, sums)
+
+
+def _has_sum(node: Any) -> bool:
+    is_sum = type(node) in (atoms.Sum, cp.MulExpression) and bool(node.variables())
+    return is_sum or any(map(_has_sum, node.args))
+
+
+def _typical_sizes(program: Program, scaled: Scaled, n_declared: int) -> Array:
+    """Each entry's typical size, with the coefficients in the basis of the scaled design."""
+    sizes = np.full(n_declared, units.rounded(scaled.scale))
+    for name, size in scaled.slope_sizes.items():
+        sizes[program.layout.slices[name]] /= size
+    return sizes
+
+
+def _user_sizes(declaration: Declaration, scaled: Scaled, sizes: Array) -> list[Array]:
+    """For each part, the same sizes with the coefficients in the user's basis."""
+    program, sizes = declaration.program, sizes.copy()
+    coefficients = program.layout.slices[PARAMS]
+    if _uses_coefficients(declaration):
+        _, largest = algebra.unit_rows(sparse.csr_array(scaled.basis))
+        sizes[coefficients] *= np.tile(largest, len(program.loss.weights))
+    by_part = [sizes] * (len(_costs(declaration)) + 1)
+    if program.loss.pieces is None and program.panel.source.intercept:
+        # A residual has the size of y, however large the terms are that cancel in it. Count it
+        # once, through the intercept.
+        by_part[-2] = np.zeros(len(sizes))
+        by_part[-2][coefficients][:: len(program.panel.terms)] = units.rounded(scaled.scale)
+    return by_part
+
+
+def _in_one_vector(parts: list[Terms], n_declared: int) -> list[Terms]:
+    """The parts as functions of one z, in which each has its own range of auxiliary variables."""
+    counts = [len(part.q) - n_declared for part in parts]
+    width, start, placed = n_declared + sum(counts), n_declared, []
+    for part, count in zip(parts, counts, strict=True):
+        if len(part.q) < width:
+            entries = np.r_[:n_declared, start : start + count]
+            part = algebra.substituted(part, affine.selection(entries, width))
+        placed.append(part)
+        start += count
+    return placed
+
+
+def _change_of_basis(program: Program, scaled: Scaled, width: int) -> AffineMap:
+    """z with the user's coefficients, as a function of z with the scaled design's."""
+    bases = [sparse.csr_array(scaled.basis)] * len(program.loss.weights)
+    count = program.layout.slices[PARAMS].stop  # the coefficients come first
+    M = sparse.block_diag([*bases, sparse.eye_array(width - count)], "csr")
+    shift = np.zeros(width)
+    shift[: count : len(program.panel.terms)] = scaled.centre  # in each intercept
+    return AffineMap(M, shift)
