@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx import validation
+from pqr_cvx.errors import DataError
 from pqr_cvx.report import escaping
 
 STAR_LEVELS = (0.1, 0.05, 0.01)
@@ -63,6 +64,8 @@ class Table:
 
         ``digits=None`` keeps every digit.
         """
+        if not isinstance(frame, pd.DataFrame) or frame.columns.empty:
+            raise DataError("Give a DataFrame with columns. For a Series, use .reset_index().")
         if digits is not None:
             validation.count("digits", digits, 0)
 

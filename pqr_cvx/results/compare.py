@@ -65,7 +65,8 @@ def table(
     >>> both.to_markdown().splitlines()[0]
     '|  | FE, τ = 0.5 | Lasso, τ = 0.5 |'
     """
-    if not panels:
+    validation.switch("stars", stars)
+    if not validation.switch("panels", panels):
         return regression_table.build({"": _results(fits)}, terms, digits, stars)
     stacked = {
         title: {"": panel} if isinstance(panel, Result) else _results(panel)

@@ -124,6 +124,7 @@ def nlcom(
     """The user's function of the coefficients, with a row for each of its values and quantile."""
     if not callable(function):
         raise DataError('nlcom takes a function, such as lambda b: -b["x"] / (2 * b["I(x ** 2)"]).')
+    validation.switch("across_quantiles", across_quantiles)
     terms, quantiles = fit.params.axes
 
     def evaluate(params: Array) -> list[dict[str, float]]:
@@ -178,7 +179,7 @@ def _named_values(function: Callable[[Any], Any], coefficients: Any) -> dict[str
     result, name = function(coefficients), validation.name_of(function, "function")
     if isinstance(result, Mapping | pd.Series):
         pairs = [(str(key), value) for key, value in result.items()]
-    elif np.ndim(result) == 1:
+    elif isinstance(result, list | tuple) or np.ndim(result) == 1:
         pairs = [(f"{name}[{k}]", value) for k, value in enumerate(result)]
     else:
         pairs = [(name, result)]
@@ -287,7 +288,7 @@ def _slope_positions(panel: Panel, terms: str | Sequence[str] | None) -> list[in
     """The positions of these terms' coefficients: by default, of all but the intercept."""
     if terms is None:
         return list(range(panel.source.intercept, len(panel.terms)))
-    names = [terms] if isinstance(terms, str) else terms
+    names = [terms] if isinstance(terms, str) or not isinstance(terms, Iterable) else terms
     return [j for name in names for j in validation.positions(name, panel.terms)]
 
 

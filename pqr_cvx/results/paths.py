@@ -94,6 +94,8 @@ class Path(_Fits):
             slopes = slice(int(first.panel.source.intercept), None)
             label, values = "Slope", [fit.estimate.params[slopes] for fit in self]
             names = first.panel.terms[slopes]
+            if not names:
+                raise DataError("This model has no slopes to plot.")
             if len(names) <= len(plots.COLOURS):  # few enough for a legend
                 return plots.slope_paths(self.lams, np.array(values), names, ax)
         else:

@@ -136,7 +136,9 @@ def test_a_value_that_one_quantile_lacks_is_nan_there(fit):
     assert_allclose(frame.estimate, [fit.params[0.3].x, np.nan, np.nan, fit.params[0.7].v])
 
 
-@pytest.mark.parametrize("returned", [{}, pd.Series([1, 2], ["a", "a"]), {1: 1, "1": 2}, "a", None])
+@pytest.mark.parametrize(
+    "returned", [{}, pd.Series([1, 2], ["a", "a"]), {1: 1, "1": 2}, "a", None, [[1], []]]
+)
 def test_values_that_cannot_be_labelled_are_refused(fit, returned):
     with pytest.raises(pq.DataError, match="The function must return"):
         fit.nlcom(lambda b: returned)

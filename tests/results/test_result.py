@@ -128,6 +128,10 @@ def test_a_chain_of_equalities_tests_every_link(panel, hypothesis):
     [
         (lambda fit: fit.wald_test(["x = 0", "v = 0"]), "commas between equations"),
         (lambda fit: fit.wald_test("x > 0"), r"Cannot read 'x > 0'.*only \+ -"),
+        (lambda fit: fit.test_equal_slopes(1), "no coefficient 1"),
+        (lambda fit: fit.nlcom(sum, across_quantiles="no"), "True or False"),
+        (lambda fit: pq.table(fit, stars="no"), "True or False"),
+        (lambda fit: pq.Table.from_frame(fit.withheld), "reset_index"),
         (lambda fit: fit.conf_int("95%"), "such as 0.95"),
         (lambda fit: fit.test_shrinkage_bias("z"), "Fixed effects absorb z"),
     ],
