@@ -56,7 +56,7 @@ def _linear_predictor(rows: NewRows, values: Mapping[str, Array]) -> Array:
 
 def pseudo_r2(fit: Result) -> Array:
     """By quantile, 1 - loss / the loss of the best constant (Koenker and Machado 1999)."""
-    panel, loss = fit.panel, fit.loss
+    panel, loss = fit.panel, fit.program.loss
     if not has_conditional_fit(fit):
         return np.full(len(loss.labels), np.nan)
     constant = loss.best_constant(panel.y, panel.weights)

@@ -186,3 +186,11 @@ def test_unstacking_keeps_the_order_of_terms_and_quantiles(fit):
     lower = fit.bootstrap(3).conf_int().lower.unstack()
     assert lower.index.equals(fit.params.index)
     assert lower.columns.equals(fit.params.columns)
+
+
+def test_pseudo_r2_is_the_same_for_a_mean_loss_as_for_a_sum(panel):
+    mean = pq.CustomLoss(lambda r, tau: (cp.pos(r) + (tau - 1) * r) / r.size)
+    summed, averaged = (
+        pq.QuantReg("y ~ x", panel, quantiles=[0.2, 0.7], loss=loss).fit() for loss in (None, mean)
+    )
+    assert_allclose(averaged.pseudo_r2, summed.pseudo_r2, rtol=1e-5)
