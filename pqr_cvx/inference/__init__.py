@@ -1,1 +1,5 @@
-"""Standard errors, intervals and tests, for any method."""
+"""Standard errors, intervals and tests, for any method.
+
+``bootstrap`` and ``sandwich`` are the two ways to estimate a covariance. Both return an
+``intervals.Uncertainty``, from which the intervals and the ``wald`` tests follow.
+"""

@@ -1,4 +1,8 @@
-"""The bootstrap: repeat a method, or any statistic, on panels that a scheme draws."""
+"""The cluster bootstrap: repeat a whole method, or any statistic, on resamples of the panel.
+
+Each draw has its own random stream, keyed by the seed and its number. So the draws do not depend on
+how many workers share them.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -14,18 +18,20 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError, PqrWarning, SolverError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
-from pqr_cvx.inference import clusters as clustering
-from pqr_cvx.inference.clusters import Cluster
-from pqr_cvx.inference.covariances import Draws, TwoWay
-from pqr_cvx.inference.effective_clusters import Support
-from pqr_cvx.inference.schemes import Counts, Pairs, Scheme, Weights
-from pqr_cvx.inference.suitability import scheme_for
-from pqr_cvx.inference.uncertainty import Uncertainty, rounding
+from pqr_cvx.inference.clusters import Cluster, clusterings
+from pqr_cvx.inference.covariance import Draws, TwoWay
+from pqr_cvx.inference.effective_clusters import EffectiveClusters
+from pqr_cvx.inference.intervals import Uncertainty, rounding_error
+from pqr_cvx.inference.resampling import Scheme, Weights, scheme_for
+from pqr_cvx.tolerances import SINGULAR
+
+# A worker takes draws in batches. Large ones spread the cost of dispatch, and small ones the load.
+BATCH_ROWS, BATCH_DRAWS, LEAST_BATCHES = 20_000, 50, 8
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How to resample, as ``Result.bootstrap`` takes it."""
+    """The arguments of ``Result.bootstrap``."""
 
     reps: int = 499
     seed: int = 0
@@ -46,45 +52,41 @@ class Statistic(NamedTuple):
     function: Callable[[Panel], Array]
     value: Array
     by_term: bool = True  # whether it has a row for each term, in that term's units
-    weighted: bool = False  # whether a row of weight 2 is to it the same as two copies
-
-
-def coefficients(method: Method, panel: Panel) -> Array:
-    return method(panel).reported
+    weighted: bool = False  # whether it treats a row of weight 2 as it would two copies
 
 
 def bootstrap(
     method: Method, panel: Panel, estimate: Estimate, plan: Plan, statistic: Statistic | None = None
 ) -> Uncertainty:
-    """The uncertainty of a method's coefficients, or of a statistic on the draws that suit it."""
+    """The uncertainty of a method's coefficients, or of a statistic on the same draws."""
     method = method.replace(start=estimate)
     if statistic is None:
-        statistic = Statistic(partial(coefficients, method), estimate.reported, weighted=True)
-    ways = clustering.stated(panel, plan.cluster, plan.block)
-    schemes = [scheme_for(method, panel, clusters, plan.scheme) for clusters in ways]
-    if len(ways) == 2:
-        schemes.append(scheme_for(method, panel, ways[0].crossed(ways[1]), plan.scheme))
-    if not statistic.weighted:
-        schemes = [Pairs(panel, s.clusters) if isinstance(s, Counts) else s for s in schemes]
-
-    sets = [
-        resample(statistic.function, scheme, plan, method.workers, first=k * plan.reps)
+        statistic = Statistic(partial(_coefficients, method), estimate.reported, weighted=True)
+    ways = clusterings(panel, plan.cluster, plan.block)
+    resampled = ways if len(ways) == 1 else (*ways, ways[0].intersection(ways[1]))
+    schemes = [scheme_for(method, panel, c, plan.scheme, statistic.weighted) for c in resampled]
+    draws = [
+        resample(statistic.function, scheme, plan, method.spec.prefer, first=k * plan.reps)
         for k, scheme in enumerate(schemes)
     ]
-    failed = sum(plan.reps - len(draws.values) for draws in sets)
+
+    failed = sum(plan.reps - len(one_set.values) for one_set in draws)
     value = np.reshape(statistic.value, (len(statistic.value), -1))
-    noise = rounding(panel, estimate.tolerance) if statistic.by_term else 1e-9 * np.abs(value)
+    if statistic.by_term:
+        rounding = rounding_error(panel, estimate.tolerance)
+    else:
+        rounding = SINGULAR * np.abs(value)
     return Uncertainty(
         estimate=value,
-        covariance=sets[0] if len(sets) == 1 else TwoWay(*sets),
-        support=Support(method.program(panel), ways),
-        noise=noise,
-        description=", ".join(filter(None, [_description(schemes, plan, failed), method.in_draws])),
+        covariance=draws[0] if len(draws) == 1 else TwoWay(*draws),
+        effective_clusters=EffectiveClusters(method.program(panel), ways),
+        rounding=rounding,
+        description=_description(schemes, plan, failed, method.spec.draws_note),
         clusters=" and ".join(clusters.label for clusters in ways),
-        failed=failed,
         reps=plan.reps,
+        failed=failed,
         by_term=statistic.by_term,
-        linear=not (method.loss.estimates_quantiles and estimate.solution),
+        smooth=not (method.spec.loss.estimates_quantiles and estimate.solution),
     )
 
 
@@ -92,40 +94,49 @@ def resample(
     function: Callable[[Panel], Array],
     scheme: Scheme,
     plan: Plan,
-    workers: str = "threads",
+    prefer: str = "threads",
     first: int = 0,
 ) -> Draws:
-    """The function on each draw, flattened. Draws are numbered, so that any worker can make one."""
-    size = int(np.clip(min(20_000 // len(scheme.panel.y), plan.reps // 8), 1, 50))
-    work = [range(first + at.start, first + at.stop) for at in parallel.batches(plan.reps, size)]
-    task = partial(_draws, function, scheme, plan.seed)
-    done = parallel.run(task, work, plan.n_jobs, "bootstrap" if plan.progress else None, workers)
+    """The function's flattened value on the draws numbered from ``first``, less those that fail."""
+    size = min(BATCH_ROWS // len(scheme.panel.y), BATCH_DRAWS, plan.reps // LEAST_BATCHES) or 1
+    numbers = range(first, first + plan.reps)
+    batches = [numbers[start : start + size] for start in range(0, plan.reps, size)]
+    task = partial(_run_batch, function, scheme, plan.seed)
+    done = parallel.run(task, batches, plan.n_jobs, "bootstrap" if plan.progress else None, prefer)
     outcomes = [outcome for batch in done for outcome in batch]
+
+    values = [outcome for outcome in outcomes if not isinstance(outcome, str)]
     errors = [outcome for outcome in outcomes if isinstance(outcome, str)]
     if errors:
         message = (
             f"{len(errors)} of {plan.reps} bootstrap draws failed. The first said: {errors[0]}"
         )
-        if len(errors) > min(plan.reps / 2, plan.reps - 2):
+        if len(values) < max(plan.reps / 2, 2):
             raise InferenceError(message)
         warnings.warn(message, PqrWarning, stacklevel=5)
-    return Draws(np.array([outcome for outcome in outcomes if not isinstance(outcome, str)]))
+    return Draws(np.array(values))
 
 
-def _draws(
+def _coefficients(method: Method, panel: Panel) -> Array:
+    return method(panel).reported
+
+
+def _run_batch(
     function: Callable[[Panel], Array], scheme: Scheme, seed: int, numbers: range
 ) -> list[Array | str]:
+    """Each draw's value, or the message of its failure, since a worker's warnings would be lost."""
     outcomes: list[Array | str] = []
     for number in numbers:
         try:
             with parallel.interruptible():
                 outcomes.append(np.ravel(function(scheme.draw(parallel.generator(seed, number)))))
-        except SolverError as error:  # a worker's warnings are lost, so failures travel as data
+        except SolverError as error:
             outcomes.append(str(error))
     return outcomes
 
 
-def _description(schemes: list[Scheme], plan: Plan, failed: int) -> str:
+def _description(schemes: list[Scheme], plan: Plan, failed: int, note: str) -> str:
+    """Such as "bootstrap by individual, 499 draws (0 failed), seed 0"."""
     units = []
     for clusters in (scheme.clusters for scheme in schemes[:2]):
         blocks = f" in blocks of {clusters.block}" if clusters.block > 1 else ""
@@ -135,4 +146,5 @@ def _description(schemes: list[Scheme], plan: Plan, failed: int) -> str:
     draws = f"{plan.reps:,}"
     if len(schemes) > 1:
         kind, draws = "two-way bootstrap", f"3 × {draws}"
-    return f"{kind} by {by}, {draws} draws ({failed} failed), seed {plan.seed}"
+    description = f"{kind} by {by}, {draws} draws ({failed} failed), seed {plan.seed}"
+    return f"{description}, {note}" if note else description

@@ -1,4 +1,4 @@
-"""The groups of rows that inference takes to be independent of one another."""
+"""Clusters: the groups of rows that inference takes to be independent of one another."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,12 +14,16 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError
 
 Cluster = str | Sequence[str] | None  # what a user gives as cluster=
-ROW = "row"
+ROW = "row"  # the name of the clustering in which each row stands alone
 
 
 @dataclass(frozen=True, eq=False)
 class Clusters:
-    """Each row's cluster. With ``block``, they are periods in order, and neighbours may be tied."""
+    """Each row's cluster, numbered from 0.
+
+    If ``block`` exceeds 1, the clusters are periods in order of time, and those less than
+    ``block`` apart may be dependent.
+    """
 
     codes: Array
     name: str
@@ -31,85 +35,77 @@ class Clusters:
 
     @property
     def label(self) -> str:
-        """Such as ``state (50)``, for a table's row."""
+        """Such as ``state (50)``, for a regression table."""
         blocks = f", blocks of {self.block}" if self.block > 1 else ""
         return f"{self.name} ({self.count:,}{blocks})"
 
     @property
     def unit(self) -> str:
-        """What to call one of them."""
+        """What a message calls one of them."""
         return ROW if self.name == ROW else f"cluster of {self.name}"
 
     @cached_property
     def independent(self) -> "Clusters":
-        """These clusters or, for blocks of periods, as many as fit end to end."""
+        """The units that count as independent: the clusters, or non-overlapping blocks of them."""
         if self.block == 1:
             return self
         blocks = self.count // self.block
         return Clusters(self.codes * blocks // self.count, self.name)
 
-    @cached_property
-    def _members(self) -> Any:
-        return Indicators(pd.factorize(self.codes)[0], self.count).tocsr().T
-
-    @cached_property
-    def _runs(self) -> Array:
-        """The first row of each run of rows in one cluster."""
-        return np.append(0, np.flatnonzero(self.codes[1:] != self.codes[:-1]) + 1)
-
-    def sums(self, rows: Array) -> Array:
-        """Each cluster's sum of a dense or sparse matrix's rows, in the order of first rows."""
-        if self.count == len(self.codes):
-            return rows
-        if (
-            isinstance(rows, np.ndarray)
-            and rows.flags.f_contiguous
-            and len(self._runs) == self.count
-        ):
-            return np.add.reduceat(rows.T, self._runs, axis=-1, dtype=float).T
-        return self._members @ rows
-
     def contain(self, levels: Array) -> bool:
-        """Whether each of these levels, given by row, lies within one cluster."""
+        """Whether these levels, given by row, are nested in the clusters."""
         return self.block == 1 and lies_within(levels, self.codes)
 
-    def crossed(self, other: "Clusters") -> "Clusters":
-        """The cells that two clusterings share."""
-        one, two = self.independent, other.independent
-        cells = np.unique(one.codes * two.count + two.codes, return_inverse=True)[1]
+    def intersection(self, other: "Clusters") -> "Clusters":
+        """The cells of a two-way clustering."""
+        first, second = self.independent, other.independent
+        cells = np.unique(first.codes * second.count + second.codes, return_inverse=True)[1]
         return Clusters(cells, f"{self.name}:{other.name}")
 
+    def sums(self, rows: Array) -> Array:
+        """Each cluster's sum of a dense or sparse matrix's rows, in order of first appearance."""
+        if self.count == len(self.codes):
+            return rows
+        contiguous = len(self._run_starts) == self.count
+        if contiguous and isinstance(rows, np.ndarray) and rows.flags.f_contiguous:
+            return np.add.reduceat(rows.T, self._run_starts, axis=-1, dtype=float).T
+        return self._membership @ rows
 
-def listed(panel: Panel) -> Array:
-    """The individuals in the order of their data, so that draws ignore their labels."""
+    @cached_property
+    def _run_starts(self) -> Array:
+        """The rows at which the cluster changes."""
+        return np.append(0, np.flatnonzero(self.codes[1:] != self.codes[:-1]) + 1)
+
+    @cached_property
+    def _membership(self) -> Any:
+        """A sparse matrix of clusters by rows."""
+        return Indicators(pd.factorize(self.codes)[0], self.count).tocsr().T
+
+
+def canonical_order(panel: Panel) -> Array:
+    """The individuals by their first outcome, so that seeded draws do not depend on their ids."""
     return np.argsort(panel.y[panel.starts[:-1]], kind="stable")
 
 
-def individuals(panel: Panel) -> Clusters:
+def by_individual(panel: Panel) -> Clusters:
+    """Each individual as a cluster."""
     name = panel.source.entity_labels.name
-    places = np.empty(panel.n_entities, int)
-    places[listed(panel)] = np.arange(len(places))
-    return Clusters(places.repeat(panel.sizes), ROW if name is None else str(name))
+    ranks = canonical_order(panel).argsort()
+    return Clusters(ranks.repeat(panel.sizes), ROW if name is None else str(name))
 
 
-def rows(panel: Panel) -> Clusters:
+def by_row(panel: Panel) -> Clusters:
+    """Each row as a cluster."""
     return Clusters(np.arange(len(panel.y)), ROW)
 
 
-def stated(panel: Panel, cluster: Cluster, block: int | None = None) -> tuple[Clusters, ...]:
-    """One clustering, or two for two-way errors. By default, each individual is a cluster."""
-    names = [] if cluster is None else _names(cluster)
-    found = [_column(panel, name) for name in names] or [individuals(panel)]
+def clusterings(panel: Panel, cluster: Cluster, block: int | None = None) -> tuple[Clusters, ...]:
+    """What a user's ``cluster=`` and ``block=`` ask for: one clustering, or two."""
+    names = [] if cluster is None else _column_names(cluster)
+    found = [_by_column(panel, name) for name in names] or [by_individual(panel)]
     if block is not None:
-        periods = panel.source.period_labels
-        timed = periods is not None and periods.name in names
-        if not timed and len(names) != 1:
-            raise DataError(
-                'block= counts periods. Name them, as in cluster="year", block=5. With two '
-                "clusters, one must be the model's time=."
-            )
-        at = names.index(periods.name) if periods is not None and timed else 0
-        found[at] = _periods(panel, names[at], validation.count("block", block))
+        time = _time_column(panel, names)
+        found[names.index(time)] = _by_period(panel, time, validation.count("block", block))
     for clusters in found:
         if clusters.count < 2 * clusters.block:
             raise InferenceError(
@@ -119,7 +115,7 @@ def stated(panel: Panel, cluster: Cluster, block: int | None = None) -> tuple[Cl
     return tuple(found)
 
 
-def _names(cluster: Cluster) -> list[str]:
+def _column_names(cluster: Cluster) -> list[str]:
     names: list[Any] = list(cluster) if isinstance(cluster, list | tuple) else [cluster]
     are_text = all(isinstance(name, str) for name in names)
     if not are_text or len(names) not in (1, 2) or len(set(names)) < len(names):
@@ -127,43 +123,66 @@ def _names(cluster: Cluster) -> list[str]:
     return names
 
 
-def _column(panel: Panel, name: str) -> Clusters:
-    order = listed(panel)
-    at = ranges(panel.starts[order], panel.sizes[order])
-    codes = np.empty(len(at), np.int64)
-    codes[at] = pd.factorize(panel.column(name)[at])[0]
+def _by_column(panel: Panel, name: str) -> Clusters:
+    """A column's values, numbered as they first appear among the individuals in canonical order."""
+    order = canonical_order(panel)
+    rows = ranges(panel.starts[order], panel.sizes[order])
+    codes = np.empty(len(rows), np.int64)
+    codes[rows] = pd.factorize(panel.column(name)[rows])[0]
     if missing := int((codes < 0).sum()):
         raise DataError(f"Clustering needs a label on every row, and {name} lacks {missing:,}.")
     return Clusters(codes, name)
 
 
-def _periods(panel: Panel, name: str, block: int) -> Clusters:
-    source = panel.source
-    if source.period_labels is not None and source.period_labels.name == name and source.timed:
-        values = panel.period
+def _time_column(panel: Panel, names: list[str]) -> str:
+    """The one of the cluster columns whose periods ``block=`` joins."""
+    periods = panel.source.period_labels
+    if periods is not None and periods.name in names:
+        return str(periods.name)
+    if len(names) != 1:
+        raise DataError(
+            'block= counts periods. Name them, as in cluster="year", block=5. With two '
+            "clusters, one must be the model's time=."
+        )
+    return names[0]
+
+
+def _by_period(panel: Panel, name: str, block: int) -> Clusters:
+    """Periods in order of time. A model with no ``time=`` may take them from any column."""
+    periods = panel.source.period_labels
+    if periods is not None and periods.name == name and panel.source.chronological:
+        times = panel.period
     else:
-        values = panel.column(name)
-        if source.period_labels is not None or values.dtype.kind not in "iufM":
+        times = panel.column(name)
+        if periods is not None or times.dtype.kind not in "iufM":
             raise DataError(
                 f"block= joins consecutive periods, so {name} must be the model's time=, held as "
                 "numbers, dates or an ordered Categorical."
             )
-    return Clusters(np.unique(values, return_inverse=True)[1], name, block)
+    return Clusters(np.unique(times, return_inverse=True)[1], name, block)
 
 
-def only_over_time(panel: Panel) -> Array:
-    """By term: whether it is the same for everyone in a period, and is not one period's dummy."""
+def varies_only_over_time(panel: Panel) -> Array:
+    """By term: whether all individuals share its value in each period. Period dummies aside.
+
+    Under shocks common to a period, errors clustered by individual are too small for such a term.
+    """
     if panel.source.period is None or panel.n_entities < 2:
         return np.zeros(len(panel.terms), bool)
     period, X = panel.period, panel.source.X
-    example = np.zeros(period.max() + 1, int)  # a row of each period
-    example[period] = panel.rows
-    present = example[np.bincount(period) > 0]
-    timed = np.ravel((X[present] != 0).sum(axis=0)) > 1
-    timed[0] &= not panel.source.intercept
-    for at in (slice(200), slice(None)):  # the first few rows rule out most terms
-        if timed.any():
-            left = X[:, timed]
-            differs = left[example[period[at]]] != left[panel.rows[at]]
-            timed[timed] = np.ravel(differs.sum(axis=0)) == 0
-    return timed & (len(present) < len(period))
+    row_of_period = np.zeros(period.max() + 1, int)
+    row_of_period[period] = panel.rows
+    one_row_each = row_of_period[np.bincount(period) > 0]
+    common = np.ravel((X[one_row_each] != 0).sum(axis=0)) > 1
+    common[0] &= not panel.source.intercept
+    for rows in (slice(200), slice(None)):  # the first few rows rule out most terms cheaply
+        if common.any():
+            columns = X[:, common]
+            differs = columns[row_of_period[period[rows]]] != columns[panel.rows[rows]]
+            common[common] = np.ravel(differs.sum(axis=0)) == 0
+    return common & (len(one_row_each) < len(period))
+
+
+stated = clusterings  # SHIM
+only_over_time = varies_only_over_time  # SHIM
+individuals = by_individual  # SHIM

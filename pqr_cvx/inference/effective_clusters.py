@@ -1,10 +1,16 @@
-"""How many clusters really identify a coefficient (Carter, Schnepel and Steigerwald 2017).
+"""The effective number of clusters behind an estimate (Carter, Schnepel and Steigerwald 2017).
 
-Least squares would estimate it by Σ a_j y_j. If the errors in a cluster had a correlation of 1/2,
-cluster g would add γ_g ∝ Σ a_j² + (Σ a_j)² to its variance. An individual with an effect of
-its own adds only the first part. The effective number of clusters is
+Least squares would estimate a coefficient, or a contrast of several, by Σ a_j y_j over the rows.
+If the errors in a cluster had a correlation of 1/2, cluster g would add γ_g ∝ Σ a_j² + (Σ a_j)² to
+its variance. An individual with an effect of its own adds only the first part. Then
 
     G* = (Σ γ_g)² / Σ γ_g²
+
+Clustered errors measure the variation between clusters, so they miss the noise in an estimate that
+rests on one. Our rule calls a cluster dominant, and withholds the standard error, if
+
+- it holds two thirds of Σ γ, or all of a term's nonzero rows; or
+- the clusters that dominate a contrast's terms hold, between them, a fifth of the contrast's Σ γ.
 """
 
 from dataclasses import dataclass
@@ -14,130 +20,183 @@ from typing import NamedTuple
 import numpy as np
 
 from pqr_cvx.arrays import Array, times_rows
-from pqr_cvx.data.matrices import sums_of_squares
+from pqr_cvx.data.scaling import sums_of_squares
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.projection import Projection, chunks, picking
 from pqr_cvx.least_squares import collinearity
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.model.program import Program
+from pqr_cvx.tolerances import SINGULAR, TINY
 
-# One treated cluster holds at least this share of Σ γ, however few the others are.
-LONE_SHARE = 2 / 3 - 1e-9
+DOMINANT_SHARE = 2 / 3 - SINGULAR  # what one treated cluster holds beside just two controls
+MISSED_SHARE = 1 / 5  # an error that misses this much of the variance makes a 5% test an 8% one
+NONE = -1  # in place of a dominant cluster's number
 
 
 class ClusterCount(NamedTuple):
-    """For each quantity: G*, and the kind of cluster of which one alone identifies it, or ""."""
+    """For each of some estimates, G*, and ``Clusters.unit`` if a cluster is dominant, else ""."""
 
     effective: Array
-    lone: Array
+    dominant: Array
 
 
 @dataclass(frozen=True, eq=False)
-class Support:
-    """The clusters behind a model's terms. With two clusterings, the poorer one counts."""
+class EffectiveClusters:
+    """G* for a model's terms and their contrasts. Of two clusterings, the smaller G* counts."""
 
     program: Program
     clusterings: tuple[Clusters, ...]
 
     @property
-    def clusters(self) -> int:
-        return min(clusters.independent.count for clusters in self.clusterings)
+    def nominal(self) -> int:
+        """G, the number of clusters as counted."""
+        return min(clusters.count for clusters in self._independent)
 
     @cached_property
     def terms(self) -> ClusterCount:
-        panel = self.program.panel
-        p = len(panel.terms)
-        parts = [self._count(self._rows(picking(at, p))) for at in chunks(p, len(panel.y))]
-        effective, lone = map(np.concatenate, zip(*parts, strict=True))
-        X = panel.source.X
-        zeros = len(panel.source.positions) - np.ravel((X != 0).sum(axis=0, dtype=np.int32))
-        if len(partly := np.flatnonzero(zeros)):
-            used = X[:, partly][panel.rows] != 0
-            for clusters in (c.independent for c in self.clusterings):
-                homes = np.ravel((clusters.sums(used) != 0).sum(axis=0))
-                lone[partly[homes == 1]] = clusters.unit
-        return ClusterCount(effective, lone)
-
-    def overall(self) -> ClusterCount:
-        """For a statistic to which every row contributes alike."""
-        return self._count(self.program.panel.weights[:, None])
+        """For each term's coefficient."""
+        effective, dominant = self._by_term
+        return self._least(effective, dominant != NONE)
 
     def contrast(self, weights: Array) -> ClusterCount:
-        """For one combination of coefficients, with ``weights`` by term and quantile."""
-        return self._count(self._rows(weights[:, weights.any(axis=0)]), together=True)
+        """For one linear combination of the coefficients, with ``weights`` by term and quantile."""
+        terms = np.flatnonzero(weights.any(axis=1))
+        if len(terms) == 1:
+            return ClusterCount(self.terms.effective[terms], self.terms.dominant[terms])
+        return self._of_sum(self._linear_weights(weights[:, weights.any(axis=0)]), terms)
 
-    def joint(self, directions: Array) -> tuple[float, int]:
-        """G* for several combinations of terms at once, and how many of them are independent.
+    def overall(self) -> ClusterCount:
+        """For a statistic to which every row contributes alike, as to a mean."""
+        return self._of_sum(self.program.panel.weights[:, None], terms=np.zeros(0, int))
 
-        With Γ_g the matrix form of γ_g, scaled to sum to I, the q by q covariance is as noisy as
-        one from q (q + 1) / Σ_g [ tr(Γ_g²) + tr(Γ_g)² ] equal clusters. That is Tipton and
-        Pustejovsky's (2015) way of matching its total variance.
+    def joint(self, contrasts: Array) -> tuple[float, int]:
+        """G* for several contrasts of terms at once, and their rank q.
+
+        Let Γ_g be the matrix form of γ_g, scaled so that Σ Γ_g = I. The contrasts' estimated
+        covariance is then as noisy as one from q (q + 1) / Σ_g [ tr(Γ_g²) + tr(Γ_g)² ] equal
+        clusters. This matches its total variance, as in Tipton and Pustejovsky (2015).
         """
-        rows, least, q = self._rows(directions), np.inf, 1
-        rows /= np.maximum(np.sqrt(sums_of_squares(rows)), 1e-300)
-        for clusters in (c.independent for c in self.clusterings):
-            sums = self._common(clusters, rows)
-            sizes, axes = np.linalg.eigh(rows.T @ rows + sums.T @ sums)
-            kept = sizes > 1e-10 * sizes[-1]
-            whiten, q = axes[:, kept] / np.sqrt(sizes[kept]), int(kept.sum())
-            A, S = (whiten.T @ rows.T).T, sums @ whiten
+        a, effective, q = self._linear_weights(contrasts), np.inf, 1
+        a /= np.maximum(np.sqrt(sums_of_squares(a)), TINY)
+        for clusters in self._independent:
+            sums = self._cluster_sums(clusters, a)
+            eigenvalues, eigenvectors = np.linalg.eigh(a.T @ a + sums.T @ sums)
+            kept = eigenvalues > SINGULAR * eigenvalues[-1]
+            whiten, q = eigenvectors[:, kept] / np.sqrt(eigenvalues[kept]), int(kept.sum())
+            A, S = (whiten.T @ a.T).T, sums @ whiten
             squares, traces = 0.0, np.zeros(clusters.count)
             for s in range(q):
                 # Column s of every Γ_g, from the diagonal down. The part above mirrors it.
                 column = clusters.sums(A[:, s:] * A[:, s, None]) + S[:, s:] * S[:, s, None]
                 squares += 2 * (column**2).sum() - column[:, 0] @ column[:, 0]
                 traces += column[:, 0]
-            least = min(least, q * (q + 1) / float(squares + traces @ traces))
-        return least, q
-
-    def _count(self, rows: Array, together: bool = False) -> ClusterCount:
-        width = 1 if together else rows.shape[1]
-        effective, lone = np.full(width, np.inf), np.full(width, "", object)
-        for clusters in (c.independent for c in self.clusterings):
-            gamma = clusters.sums(rows**2)
-            gamma += self._common(clusters, rows) ** 2
-            gamma = gamma.sum(axis=1, keepdims=True) if together else gamma
-            gamma /= np.maximum(gamma.sum(axis=0), 1e-300)  # each cluster's share
-            effective = np.minimum(effective, 1 / np.maximum(sums_of_squares(gamma), 1e-300))
-            lone[gamma.max(axis=0) >= LONE_SHARE] = clusters.unit
-        return ClusterCount(effective, lone)
-
-    def _common(self, clusters: Clusters, rows: Array) -> Array:
-        """Σ a_j, which multiplies the part of the errors that a cluster's rows share."""
-        if clusters in self._with_own_effects:
-            return np.zeros_like(rows, shape=(clusters.count, rows.shape[1]))
-        return clusters.sums(rows)
+            effective = min(effective, q * (q + 1) / float(squares + traces @ traces))
+        return effective, q
 
     @cached_property
-    def _with_own_effects(self) -> list[Clusters]:
-        """The clusterings that are the individuals, if those have effects."""
+    def _by_term(self) -> tuple[Array, Array]:
+        """G*, and the number of the dominant cluster, each by clustering and term."""
+        panel, p = self.program.panel, len(self.program.panel.terms)
+        effective = np.empty((len(self.clusterings), p))
+        dominant = np.array([self._sole_clusters(clusters) for clusters in self._independent])
+        for terms in chunks(p, len(panel.y)):
+            a = self._linear_weights(picking(terms, p))
+            for c, clusters in enumerate(self._independent):
+                shares = _shares(self._gamma(clusters, a))
+                effective[c, terms] = _effective_number(shares)
+                found = (shares.max(axis=0) >= DOMINANT_SHARE) & (dominant[c, terms] == NONE)
+                dominant[c, terms[found]] = shares[:, found].argmax(axis=0)
+        return effective, dominant
+
+    def _sole_clusters(self, clusters: Clusters) -> Array:
+        """By term: the number of the cluster that holds all of its nonzero rows, or NONE."""
+        panel, X = self.program.panel, self.program.panel.source.X
+        sole = np.full(X.shape[1], NONE)
+        with_zeros = np.flatnonzero(np.ravel((X != 0).sum(axis=0, dtype=np.int32)) < X.shape[0])
+        if len(with_zeros):
+            occurs = clusters.sums(X[:, with_zeros][panel.rows] != 0) != 0  # clusters by terms
+            once = np.flatnonzero(np.ravel(occurs.sum(axis=0)) == 1)
+            sole[with_zeros[once]] = np.arange(clusters.count) @ occurs[:, once]
+        return sole
+
+    def _of_sum(self, a: Array, terms: Array) -> ClusterCount:
+        """For one estimate that involves these terms. ``a`` has a column for each quantile."""
+        effective, dominated = [], []
+        for c, clusters in enumerate(self._independent):
+            shares = _shares(self._gamma(clusters, a).sum(axis=1))
+            behind_terms = np.setdiff1d(self._by_term[1][c, terms], NONE)
+            missed = shares[behind_terms].sum()
+            effective.append([_effective_number(shares[:, None])[0]])
+            dominated.append([shares.max() >= DOMINANT_SHARE or missed >= MISSED_SHARE])
+        return self._least(np.array(effective), np.array(dominated))
+
+    def _least(self, effective: Array, dominated: Array) -> ClusterCount:
+        """One count from those of each clustering, which are the rows of both arguments."""
+        units = np.full(effective.shape[1], "", object)
+        for clusters, where in zip(self._independent, dominated, strict=True):
+            units[where] = clusters.unit
+        return ClusterCount(effective.min(axis=0), units)
+
+    @property
+    def _independent(self) -> list[Clusters]:
+        return [clusters.independent for clusters in self.clusterings]
+
+    def _gamma(self, clusters: Clusters, a: Array) -> Array:
+        """γ_g, by cluster and column of a."""
+        return clusters.sums(a**2) + self._cluster_sums(clusters, a) ** 2
+
+    def _cluster_sums(self, clusters: Clusters, a: Array) -> Array:
+        """Σ a_j, which multiplies a cluster's common error. An individual's effect absorbs that."""
+        if clusters in self._individuals_with_effects:
+            return np.zeros_like(a, shape=(clusters.count, a.shape[1]))
+        return clusters.sums(a)
+
+    @cached_property
+    def _individuals_with_effects(self) -> list[Clusters]:
+        """The clusterings that are by individual, in a model with individual effects."""
         panel = self.program.panel
         if EFFECTS not in self.program.layout.shapes:
             return []
-        ways = (clusters.independent for clusters in self.clusterings)
+        ways = self._independent
         return [c for c in ways if c.count == panel.n_entities and c.contain(panel.entity)]
 
-    def _rows(self, contrasts: Array) -> Array:
-        """The a_j of each column of weights on terms."""
-        projection, apart = self._projection, self._apart
-        if contrasts[~apart].any():
-            rows = projection.rows(contrasts * ~apart[:, None])
+    def _linear_weights(self, contrasts: Array) -> Array:
+        """The a_j by row, for each column of weights on the terms.
+
+        A term that least squares could not identify takes those of a regression on it alone.
+        """
+        projection, collinear = self._projection, self._collinear
+        if contrasts[~collinear].any():
+            a = projection.rows(contrasts * ~collinear[:, None])
         else:
-            rows = np.zeros((len(projection.weights), contrasts.shape[1]))
-        if len(terms := np.flatnonzero(apart & contrasts.any(axis=1))):
-            rows += projection.alone(terms) @ contrasts[terms]
-        return times_rows(projection.weights, rows)
+            a = np.zeros((len(projection.weights), contrasts.shape[1]))
+        if len(terms := np.flatnonzero(collinear & contrasts.any(axis=1))):
+            a += projection.alone(terms) @ contrasts[terms]
+        return times_rows(projection.weights, a)
 
     @cached_property
     def _projection(self) -> Projection:
         return Projection(self.program)
 
     @cached_property
-    def _apart(self) -> Array:
+    def _collinear(self) -> Array:
         """By term: whether least squares could not tell it from the others and the effects."""
         panel = self.program.panel
-        if PARAMS in self.program.penalized:
+        if PARAMS in self.program.penalized:  # there may be more terms than rows
             return np.ones(len(panel.terms), bool)
-        apart = collinearity.relations(panel, self.program.free).involved
-        apart[[j for j in self._projection.anchors if j >= panel.source.intercept]] = True
-        return apart
+        collinear = collinearity.relations(panel, self.program.free).involved
+        collinear[[j for j in self._projection.anchors if j >= panel.source.intercept]] = True
+        return collinear
+
+
+def _shares(gamma: Array) -> Array:
+    """γ_g / Σ γ, by cluster."""
+    return gamma / np.maximum(gamma.sum(axis=0), TINY)
+
+
+def _effective_number(shares: Array) -> Array:
+    """G*, for each column of shares."""
+    return 1 / np.maximum(sums_of_squares(shares), TINY)
+
+
+Support = EffectiveClusters  # SHIM

@@ -1,7 +1,10 @@
-"""The first stage of an instrumented model, its strength, and a test that does not need it."""
+"""Instrumental variables: the first stage, its strength, and inference robust to its weakness.
+
+The robust confidence set inverts a test, as in Anderson and Rubin (1949) and, for quantiles,
+Chernozhukov and Hansen (2008).
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,23 +15,28 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, SolverError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.within import Within
-from pqr_cvx.inference import kernels
+from pqr_cvx.inference import sparsity
 from pqr_cvx.inference.clusters import Clusters
-from pqr_cvx.inference.mean_zero import hotelling
+from pqr_cvx.inference.wald import hotelling
+from pqr_cvx.tolerances import MACHINE, SINGULAR, SOLVER
 from pqr_cvx.validation import listing
 
-TRIALS, HALVINGS = 41, 12  # of the search for a confidence set, and then for each of its ends
+# Each value tested costs a fit. More points miss fewer short intervals, and more bisections give
+# the ends more digits.
+GRID_POINTS, BISECTIONS = 41, 12
+DENSITY_FLOOR = 0.01  # of the largest kernel weight, so that every individual keeps some weight
 
 
 class NoInstrumentError(DataError, SolverError):
-    """A fault in the user's data, and in a resample a failed draw."""
+    """The rank condition fails. In the sample that is a user's error, and in a draw a failure."""
 
 
 class FirstStage:
     """Least squares of the endogenous d on the instruments z, the other terms x and the effects.
 
-    ``left`` is d, ``instruments`` an orthonormal basis of z, and ``fitted`` the fit P. All three
-    have x and the effects swept out.
+    With x and the effects partialled out, ``left`` is d, ``instruments`` is an orthonormal basis
+    of z, and ``fitted`` is the projection of the one on the other. ``at`` and ``others`` are the
+    positions of d and x among the terms.
     """
 
     def __init__(self, panel: Panel, effects: bool) -> None:
@@ -38,32 +46,21 @@ class FirstStage:
         X, terms = panel.X, np.array(panel.terms)
         self.names, self.d = terms[self.at].tolist(), X[:, self.at]
         self.exogenous = panel.with_design(X[:, self.others], terms[self.others].tolist())
-        self._shares = panel.weights / panel.weights.sum()
+        self._weights = panel.weights / panel.weights.sum()
 
-        z = np.asarray(panel.source.instruments)[panel.rows]
-        z = scaling.standardise(np.column_stack([np.ones(len(z)), z]), panel.source.intercept)[0]
         within = Within(self.exogenous, effects)
-        z, self.left = within.residuals(z[:, 1:]), within.residuals(self.d)
-        _, sizes, axes = np.linalg.svd(z * np.sqrt(self._shares)[:, None], full_matrices=False)
-        self.instruments = z @ (axes[sizes > 1e-6].T / sizes[sizes > 1e-6])
-        self._slopes = (self.instruments.T * self._shares) @ self.left
+        self.left = within.residuals(self.d)
+        self.instruments = self._orthonormal(within.residuals(_standardised_instruments(panel)))
+        self._slopes = (self.instruments.T * self._weights) @ self.left
         self.fitted = self.instruments @ self._slopes
-
-        spread = self.size(self.left)
-        correlations = self._slopes / np.where(spread > 0, spread, np.inf)
-        if not correlations.size or np.linalg.matrix_rank(correlations, 1e-8) < len(self.at):
-            raise NoInstrumentError(
-                f"Given the other terms and any effects, the instruments say nothing about "
-                f"{listing(self.names)}. Each endogenous term needs an instrument of its own, "
-                "which those do not absorb."
-            )
+        self._require_rank_condition()
 
     def size(self, columns: Array) -> Array:
         """Each column's weighted root mean square."""
-        return np.sqrt(self._shares @ columns**2)
+        return np.sqrt(self._weights @ columns**2)
 
     def projected(self) -> Panel:
-        """The panel with P in the place of d."""
+        """The panel with ``fitted`` in the place of d."""
         X = self.panel.X
         X[:, self.at] = self.fitted
         return self.panel.with_design(X, self.panel.terms)
@@ -71,55 +68,84 @@ class FirstStage:
     def strength(self) -> pd.DataFrame:
         """By endogenous term: the instruments' F, clustered by individual, and their partial R².
 
-        With two such terms, each is first cleared of the other, as in Sanderson and Windmeijer
-        (2016), so that instruments which move both alike count as weak.
+        With two such terms, each F is conditional on the other (Sanderson and Windmeijer 2016), so
+        that instruments which move both alike count as weak.
         """
         (L, m), n, rows = self._slopes.shape, self.panel.n_entities, []
         for j in range(m):
             other = np.arange(m) != j
             two_stage = np.linalg.lstsq(self._slopes[:, other], self._slopes[:, j])[0]
-            own = self.left[:, j] - self.left[:, other] @ two_stage
+            d = self.left[:, j] - self.left[:, other] @ two_stage
             slopes = self._slopes[:, j] - self._slopes[:, other] @ two_stage
-            errors = own - self.instruments @ slopes
-            scores = self.panel.sums(self.instruments * (self._shares * errors)[:, None])
-            cov = scores.T @ scores + 1e-30 * (slopes @ slopes) * np.eye(L)
+            residuals = d - self.instruments @ slopes
+            scores = self.panel.sums(self.instruments * (self._weights * residuals)[:, None])
+            ridge = MACHINE**2 * (slopes @ slopes) * np.eye(L)  # in case the fit is exact
+            cov = scores.T @ scores + ridge
             wald = slopes @ np.linalg.solve(cov, slopes) * (n - 1) / n if n > L + 1 else np.nan
-            rows.append([wald / (L - m + 1), slopes @ slopes / self.size(own) ** 2])
+            rows.append([wald / (L - m + 1), slopes @ slopes / self.size(d) ** 2])
         return pd.DataFrame(rows, pd.Index(self.names, name="term"), ["F", "partial_r2"])
 
     def pvalue(self, purged: Panel, fit: Estimate, clusters: Clusters) -> float:
-        """The rank-score test that z adds nothing to ``fit``, of y - d a on x at one quantile."""
+        """The rank-score test that z adds nothing to ``fit``, of y - d a on x at one quantile.
+
+        z is partialled out under density weights, so that the error in the fit has no first-order
+        effect on its scores.
+        """
         assert fit.solution is not None
-        density = kernels.epanechnikov(fit.residuals(purged)[:, 0], purged.weights, fit.tolerance)
-        floor = 0.01 * (density.max() or 1)  # so that every individual keeps some weight
-        near = replace(purged, weights=purged.weights * (density + floor))
-        z = Within(near, self.effects).residuals(self.instruments)
-        scores = z * fit.solution.scores * purged.weights[:, None]
+        density = sparsity.epanechnikov(fit.residuals(purged)[:, 0], purged.weights, fit.tolerance)
+        density += DENSITY_FLOOR * (density.max() or 1)
+        within = Within(purged.with_weights(purged.weights * density), self.effects)
+        scores = within.residuals(self.instruments) * fit.solution.scores * purged.weights[:, None]
         return hotelling("", clusters.sums(scores)).pvalue
 
+    def _orthonormal(self, z: Array) -> Array:
+        """A basis of z's columns, without the directions that partialling out has removed."""
+        _, singular, right = np.linalg.svd(z * np.sqrt(self._weights)[:, None], full_matrices=False)
+        kept = singular > SOLVER
+        return z @ (right[kept].T / singular[kept])
 
-def accepted(
+    def _require_rank_condition(self) -> None:
+        sd = self.size(self.left)
+        correlations = self._slopes / np.where(sd > 0, sd, np.inf)
+        if not correlations.size or np.linalg.matrix_rank(correlations, SINGULAR) < len(self.at):
+            raise NoInstrumentError(
+                f"Given the other terms and any effects, the instruments say nothing about "
+                f"{listing(self.names)}. Each endogenous term needs an instrument of its own, "
+                "which those do not absorb."
+            )
+
+
+def _standardised_instruments(panel: Panel) -> Array:
+    z = np.asarray(panel.source.instruments)[panel.rows]
+    with_constant = np.column_stack([np.ones(len(z)), z])
+    return scaling.standardise(with_constant, panel.source.intercept)[0][:, 1:]
+
+
+def invert_test(
     accepts: Callable[[float], bool], centre: float, step: float, reach: float
 ) -> list[tuple[float, float]]:
-    """The intervals of values that a test accepts. One that goes as far as ``reach`` has no end.
+    """The intervals of values that a test accepts. One that extends to ``reach`` is unbounded.
 
-    The trials are ``centre + step tan(θ)`` for evenly spaced θ, so they cover the whole line.
+    The grid is ``centre + step tan(θ)`` for evenly spaced θ: dense near the centre, and far-flung.
     """
 
     def value(angle: float) -> float:
         return centre + step * np.tan(angle)
 
-    def end(inside: float, outside: float) -> float:
-        for _ in range(HALVINGS):
+    def boundary(inside: float, outside: float) -> float:
+        for _ in range(BISECTIONS):
             middle = (inside + outside) / 2
             inside, outside = (middle, outside) if accepts(value(middle)) else (inside, middle)
         return value(outside)
 
-    angles = np.linspace(-1, 1, TRIALS) * np.arctan(reach / step)
-    verdicts = np.array([False, *(accepts(value(angle)) for angle in angles), False])
+    angles = np.linspace(-1, 1, GRID_POINTS) * np.arctan(reach / step)
+    accepted = np.array([False, *(accepts(value(angle)) for angle in angles), False])
     intervals = []
-    for first, after in np.flatnonzero(np.diff(verdicts)).reshape(-1, 2):
-        lower = -np.inf if first == 0 else end(angles[first], angles[first - 1])
-        upper = np.inf if after == TRIALS else end(angles[after - 1], angles[after])
+    for first, after in np.flatnonzero(np.diff(accepted)).reshape(-1, 2):
+        lower = -np.inf if first == 0 else boundary(angles[first], angles[first - 1])
+        upper = np.inf if after == GRID_POINTS else boundary(angles[after - 1], angles[after])
         intervals.append((lower, upper))
     return intervals
+
+
+accepted = invert_test  # SHIM

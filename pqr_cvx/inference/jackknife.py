@@ -1,4 +1,8 @@
-"""The split-panel jackknife (Dhaene and Jochmans 2015), which removes a bias of order 1/T."""
+"""The split-panel jackknife (Dhaene and Jochmans 2015), which removes a bias of order 1/T.
+
+A fit on half of the periods has twice the bias of the whole fit b. So with b₁ and b₂ from the first
+and the last half of each individual's rows, 2b - (b₁ + b₂) / 2 has none of that order.
+"""
 
 from dataclasses import replace
 
@@ -15,48 +19,66 @@ LEAST_PERIODS = 4  # so that each half has two
 
 
 class Jackknife(Method):
-    """2b - (b₁ + b₂) / 2, from the first and the last half of each individual's rows.
+    """A method with the correction as its last step.
 
     At odd T the halves share the middle row, and the factors change to match their length.
     Individuals too short to split are left out of all three fits.
     """
 
     def __init__(self, inner: Method) -> None:
-        self.inner, self.name = inner, f"{inner.name}, jackknifed"
-        self.loss, self.sharing, self.centred = inner.loss, inner.sharing, inner.centred
-        self.solver, self.conditional, self.workers = inner.solver, inner.conditional, inner.workers
-        self.grouped = inner.grouped
+        self.inner = inner
+        self.spec = replace(inner.spec, name=f"{inner.spec.name}, jackknifed")
 
-    @property
-    def shares_effects(self) -> bool:
-        return self.inner.shares_effects
+    @classmethod
+    def of(cls, method: Method, panel: Panel) -> "Jackknife":
+        """The jackknife of a method, or an error if it does not suit the method or the data."""
+        program = method.program(panel)
+        if isinstance(method, Jackknife):
+            raise InferenceError(
+                "This fit is jackknifed already. The jackknife corrects a fit once."
+            )
+        if program.active or program.constraints:
+            raise InferenceError(
+                "The jackknife corrects unpenalized, free effects: a penalty or a constraint would "
+                "weigh differently on half of the data. Fit without it."
+            )
+        if EFFECTS not in method.spec.sharing:
+            raise InferenceError(
+                "The jackknife corrects the bias of free effects. This fit has none."
+            )
+        _require_halves(panel)
+        return cls(method)
 
     def estimate(self, panel: Panel) -> Estimate:
-        inner, long = self.inner.replace(start=self.start), panel.sizes >= LEAST_PERIODS
-        everyone = inner(panel)
-        if not long.any():  # as a resample can be
-            return replace(everyone, unidentified=np.ones(len(panel.terms), bool))
-        split = panel if long.all() else panel.keep(long[panel.entity])
-        whole = everyone if long.all() else inner(split)
+        warm, long = self.inner.replace(start=self.spec.start), panel.sizes >= LEAST_PERIODS
+        uncorrected = warm(panel)
+        if not long.any():  # as can happen in a resample
+            return replace(uncorrected, unidentified=np.ones(len(panel.terms), bool))
+        splittable = panel if long.all() else panel.keep(long[panel.entity])
+        whole = uncorrected if long.all() else warm(splittable)
 
-        place = split.place
-        T = split.sizes[split.entity]
-        early, late = place < (T + 1) // 2, place >= T // 2
-        halves = [self.inner(split.keep(half)) for half in (early, late)]
-        share = split.weights @ (early / 2 + late / 2) / split.weights.sum()
+        t, T = splittable.place, splittable.sizes[splittable.entity]
+        first, last = t < (T + 1) // 2, t >= T // 2
+        halves = [self.inner(splittable.keep(half)) for half in (first, last)]
+        length = np.average(first / 2 + last / 2, weights=splittable.weights)  # ½ at even T
 
-        def extrapolate(value: Array, first: Array, second: Array) -> Array:
-            return value - ((first + second) / 2 - value) * share / (1 - share)
+        def extrapolate(b: Array, b1: Array, b2: Array) -> Array:
+            return b - ((b1 + b2) / 2 - b) * length / (1 - length)
 
         corrected = self.inner.jackknifed(whole, halves, extrapolate)
-        lost = corrected.unreported
-        params = np.where(lost[:, None], everyone.params, corrected.params)
-        blocks = dict(everyone.blocks)
-        if EFFECTS in blocks:  # they keep each individual's mean fit where it was
-            gap = panel.means(coefficients(panel).fitted(everyone.params - params))
-            shared = blocks[EFFECTS].ndim == 1
-            blocks[EFFECTS] = blocks[EFFECTS] + (gap @ self.loss.weights if shared else gap)
+        lost = corrected.unreported  # the terms that a half does not identify
+        params = np.where(lost[:, None], uncorrected.params, corrected.params)
+        blocks = self._matching_effects(panel, uncorrected, params)
         return replace(corrected, params=params, blocks=blocks, unidentified=lost, objective=np.nan)
+
+    def _matching_effects(self, panel: Panel, fit: Estimate, params: Array) -> dict[str, Array]:
+        """A fit's blocks, with effects that keep each individual's mean fit under new params."""
+        blocks = dict(fit.blocks)
+        if EFFECTS in blocks:
+            change = panel.means(coefficients(panel).fitted(fit.params - params))
+            shared = blocks[EFFECTS].ndim == 1
+            blocks[EFFECTS] = fit.effects + (change @ self.spec.loss.weights if shared else change)
+        return blocks
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         facts = self.inner.facts(panel, estimate)
@@ -73,24 +95,13 @@ def too_short(panel: Panel) -> int:
     return int((panel.sizes < LEAST_PERIODS).sum())
 
 
-def checked(method: Method, panel: Panel) -> Jackknife:
-    """The jackknife of a method, if it suits that method and these data."""
-    program = method.program(panel)
-    if isinstance(method, Jackknife):
-        raise InferenceError("This fit is jackknifed already. The jackknife corrects a fit once.")
-    if program.active or program.constraints:
-        raise InferenceError(
-            "The jackknife corrects unpenalized, free effects: a penalty or a constraint would "
-            "weigh differently on half of the data. Fit without it."
-        )
-    if EFFECTS not in method.sharing:
-        raise InferenceError("The jackknife corrects the bias of free effects. This fit has none.")
-    if not panel.source.timed or panel.sizes.max() < LEAST_PERIODS:
+def _require_halves(panel: Panel) -> None:
+    if not panel.source.chronological or panel.sizes.max() < LEAST_PERIODS:
         raise InferenceError(
             "The jackknife needs four or more periods in a known order: give the model a time= "
             "of numbers, dates or an ordered Categorical."
         )
-    sizes = panel.sizes[panel.sizes > 1]
+    sizes = panel.sizes[panel.sizes > 1]  # singletons never inform the slopes
     short = sizes < LEAST_PERIODS
     if sizes[short].sum() > sizes[~short].sum():
         raise InferenceError(
@@ -98,4 +109,6 @@ def checked(method: Method, panel: Panel) -> Jackknife:
             f"they hold most of the data. To correct a fit of the other {(~short).sum():,} alone, "
             "drop them first."
         )
-    return Jackknife(method)
+
+
+checked = Jackknife.of  # SHIM

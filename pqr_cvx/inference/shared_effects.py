@@ -1,4 +1,4 @@
-"""Whether individuals differ in spread, which effects shared by the quantiles assume away.
+"""Our test of whether individuals differ in spread, which effects shared by quantiles rule out.
 
 The change in the residual between two rows of one individual is free of that individual's effect.
 If individuals differ in level only, its size depends on the regressors in those two rows, and on
@@ -24,8 +24,7 @@ from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.inference.mean_zero import hotelling
-from pqr_cvx.inference.wald import TestResult
+from pqr_cvx.inference.wald import TestResult, hotelling
 from pqr_cvx.least_squares.absorb import Absorber
 from pqr_cvx.model import blocks
 
@@ -121,7 +120,7 @@ def _regressors(panel: Panel, estimate: Estimate) -> tuple[Array, Array]:
 def _neighbours(panel: Panel, r: Array) -> tuple[Panel, Array, Array]:
     """A panel with a row for each two rows in sequence, and the earlier and the later of those."""
     order = np.arange(len(r))
-    if not panel.source.timed:
+    if not panel.source.chronological:
         # Such rows are sorted by outcome. Shuffle them by a rule that ignores labels and units.
         keys = np.empty(len(r))
         keys[np.lexsort([r, panel.y])] = np.random.default_rng(0).random(len(r))
@@ -163,7 +162,7 @@ def _persistence(pairs: Panel, e: Array) -> Array:
 
     Without the order of time, serial correlation would pass for it, so it is then left at zero.
     """
-    if not pairs.source.timed or not (long := pairs.sizes > 2).any():
+    if not pairs.source.chronological or not (long := pairs.sizes > 2).any():
         return np.zeros(pairs.n_entities)
     place = pairs.place
     middle = ((pairs.sizes - 1) // 2)[pairs.entity]

@@ -1,6 +1,11 @@
-"""Wald tests of linear restrictions."""
+"""Wald tests of linear restrictions R b = r, and Hotelling's test of a zero mean.
+
+Both are reported as F statistics. If the covariance of q restrictions has ν degrees of freedom, the
+Wald statistic W is Hotelling's (1931) T², and W (ν - q + 1) / (q ν) is F(q, ν - q + 1).
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse, special
@@ -8,12 +13,14 @@ from scipy.linalg import lapack
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import InferenceError
-from pqr_cvx.inference.covariances import Draws
-from pqr_cvx.inference.margins import Margins
-from pqr_cvx.inference.uncertainty import Uncertainty, combined, entry_rows
+from pqr_cvx.inference.covariance import Covariance, Draws
+from pqr_cvx.inference.intervals import CoefficientTable, Uncertainty, degrees_of_freedom
+from pqr_cvx.tolerances import MACHINE, ROUNDING, SOLVER
 from pqr_cvx.validation import listing
 
-HEAVY_DF = 4  # up to here a squared t ratio has no variance, so no average with others tames it
+# With at most this many degrees of freedom, t² has infinite variance. A joint test that includes
+# such a restriction can have no more degrees of freedom than it has.
+HEAVY_TAILED_DF = 4
 
 
 @dataclass(frozen=True)
@@ -38,118 +45,178 @@ class TestResult:
         return f'The null "{self.hypothesis}" is {verdict} at 5%: {f}, p = {self.pvalue:.3g}'
 
 
+class Reference(NamedTuple):
+    """A null distribution for the Wald statistic: ``factor`` × W / q is F(q, ``df``)."""
+
+    df: float
+    factor: float = 1.0
+
+
 def wald(
     name: str, uncertainty: Uncertainty, R: sparse.csr_array, r: Array | float = 0.0
 ) -> TestResult:
-    """Test R b = r. R has a column for each flattened coefficient, and stores no zeros."""
-    _require_independent(R)
-    return _tested(name, uncertainty, R, uncertainty.contrasts(R), r)
+    """Test R b = r. Restrictions that follow from the others, or from the model, are dropped."""
+    r = np.broadcast_to(r, R.shape[0])
+    if len(kept := _independent_rows(R, r)) < len(r):
+        R, r = R[kept], r[kept]
+    return _wald(name, uncertainty, R, r, uncertainty.contrasts(R))
 
 
-def _require_independent(R: sparse.csr_array) -> None:
-    is_used = np.bincount(R.indices) > 0
-    used = np.zeros((R.shape[0], is_used.sum()))
-    used[entry_rows(R), is_used.cumsum()[R.indices] - 1] = R.data
-    if used.size:
-        used /= np.abs(used).max(axis=0)
-        used /= np.maximum(np.abs(used).max(axis=1, keepdims=True), 1e-300)
-        *_, rank, _ = lapack.dpstrf(used @ used.T)
-        if rank == len(used):
-            return
-    raise InferenceError("There is nothing to test, or the restrictions repeat one another.")
-
-
-def _tested(
-    name: str, uncertainty: Uncertainty, R: sparse.csr_array, margins: Margins, r: Array | float
-) -> TestResult:
-    """The test of independent restrictions, from the margins of R b."""
-    q = R.shape[0]
-    if reason := next(filter(None, margins.reasons), ""):
-        raise InferenceError(f"A tested quantity has no usable standard error, because {reason}.")
-    covariance = margins.covariance
-    if isinstance(covariance, Draws) and covariance.counts.min() < len(covariance.values):
-        covariance = Draws(covariance.values[np.isfinite(covariance.values).all(axis=1)])
-    references = _references(uncertainty, R, covariance.counts.min()) if q > 1 else [(np.inf, 1.0)]
-    most = margins.df.min() if q == 1 or margins.df.min() <= HEAVY_DF else np.inf
-
-    squared = _squared_distance(margins.estimate - r, covariance.among(np.arange(q)))
-    df, shrink = max(
-        ((float(min(df, most)), shrink) for df, shrink in references),
-        key=lambda reference: special.fdtri(q, reference[0], 0.95) / reference[1],
-    )
-    F = float(squared * shrink / q)
-    return TestResult(name, F, (q, df), float(special.fdtrc(q, df, F)))
-
-
-def _squared_distance(gap: Array, cov: Array) -> float:
-    """gap' cov⁻¹ gap, by way of the correlations, which do not depend on the units."""
-    sd = np.sqrt(cov.diagonal())
-    if (sd > 0).all():
-        correlations = cov / sd / sd[:, None]
-        root, failed = lapack.dpotrf(correlations)
-        inverse_condition, _ = lapack.dpocon(root, np.abs(correlations).sum(axis=0).max())
-        if not failed and inverse_condition > 1e-12:
-            return float(gap / sd @ lapack.dpotrs(root, gap / sd)[0])
-    raise InferenceError("The restrictions' covariance is singular. Test fewer terms.")
-
-
-def wald_where_possible(
+def wald_where_testable(
     name: str, uncertainty: Uncertainty, R: sparse.csr_array, labels: Array
 ) -> TestResult:
-    """Test R b = 0 on the rows that the data support. The name lists the labels of the others."""
-    if not R.shape[0]:
-        return wald(name, uncertainty, R)
-    margins = uncertainty.contrasts(R)
-    usable = margins.reasons == ""
-    if usable.all() or not usable.any():
-        _require_independent(R)
-        return _tested(name, uncertainty, R, margins, 0.0)
-    left_out = listing(dict.fromkeys(labels[~usable]))
-    return wald(f"{name}, where testable (not {left_out})", uncertainty, R[np.flatnonzero(usable)])
+    """Test R b = 0 on the rows that have standard errors, and name the labels of the others."""
+    table = uncertainty.contrasts(R)
+    testable = table.reasons == ""
+    if testable.all() or not testable.any():
+        return _wald(name, uncertainty, R, np.zeros(len(labels)), table)
+    left_out = listing(dict.fromkeys(labels[~testable]))
+    R = R[np.flatnonzero(testable)]
+    return wald(f"{name}, where testable (not {left_out})", uncertainty, R)
 
 
-def _references(
-    uncertainty: Uncertainty, R: sparse.csr_array, draws: float
-) -> list[tuple[float, float]]:
-    """F laws, as second degrees of freedom and a factor on the statistic. The strictest holds.
+def hotelling(hypothesis: str, moments: Array) -> TestResult:
+    """Hotelling's test that the rows of ``moments``, which are independent, have a mean of zero.
 
-    A covariance with ν degrees of freedom gives Hotelling's T²: (ν - q + 1) / ν of the statistic is
-    F(q, ν - q + 1). One law takes the clusters as counted, and one the effective clusters.
+    T² follows from the R² of a regression of ones on the moments, which drops any redundant one.
     """
-    q, (terms, K) = R.shape[0], uncertainty.estimate.shape
-    if classical := uncertainty.classical:
-        term, quantile = np.divmod(R.indices, K)
-        least, usual = classical.by_term[term].min(), classical.by_term.max()
-        return [(classical.stacked - q if np.ptp(quantile) and least == usual else least, 1.0)]
-    support = uncertainty.support
-    assert support is not None
-    if uncertainty.by_term:
-        effective, rank = support.joint(_directions(R, terms, K))
-        size = q if uncertainty.linear else min(rank, q)
+    n, norms = len(moments), np.linalg.norm(moments, axis=0)
+    scaled = moments[:, norms > 0] / norms[norms > 0]
+    slopes, _, q, _ = np.linalg.lstsq(scaled, np.ones(n), rcond=SOLVER)
+    if not 0 < q < n:
+        raise InferenceError(
+            f"{n:,} individuals or clusters are too few or too alike for this test."
+        )
+    r_squared = min(float((scaled @ slopes).mean()), 1 - MACHINE)
+    return _f_test(hypothesis, r_squared / (1 - r_squared) * (n - q) / q, int(q), n - int(q))
+
+
+def _f_test(hypothesis: str, F: float, q: int, df: float) -> TestResult:
+    return TestResult(hypothesis, float(F), (q, df), float(special.fdtrc(q, df, F)))
+
+
+def _wald(
+    name: str, uncertainty: Uncertainty, R: sparse.csr_array, r: Array, table: CoefficientTable
+) -> TestResult:
+    """The test, given the table of R b."""
+    if not R.nnz:
+        raise InferenceError("There is nothing to test.")
+    if reason := next(filter(None, table.reasons), ""):
+        raise InferenceError(f"A tested quantity has no usable standard error, because {reason}.")
+    q, covariance = len(r), _from_complete_draws(table.covariance)
+    basis = _basis(covariance.submatrix(np.arange(q)), table.estimate - r)
+    if len(basis.kept) < q and basis.implies_rest:  # as if a constraint makes coefficients equal
+        return wald(name, uncertainty, R[basis.kept], r[basis.kept])
+
+    reference = _reference(uncertainty, R, table.df.min(), covariance.counts.min())
+    if len(basis.kept) < q:
+        raise InferenceError(
+            "The restrictions' covariance is singular: they contradict the model's constraints, "
+            "or are too many for the clusters. Test fewer terms."
+        )
+    return _f_test(name, reference.factor * basis.distance / q, q, reference.df)
+
+
+def _from_complete_draws(covariance: Covariance) -> Covariance:
+    """Without the draws that lack a value, which could make the covariance indefinite."""
+    if not isinstance(covariance, Draws):
+        return covariance
+    return Draws(covariance.values[np.isfinite(covariance.values).all(axis=1)])
+
+
+class Basis(NamedTuple):
+    """A largest linearly independent subset of some restrictions."""
+
+    kept: Array  # their positions
+    implies_rest: bool  # whether the others hold whenever these do
+    distance: float  # gap' V⁻¹ gap among the kept ones
+
+
+def _basis(V: Array, gap: Array) -> Basis:
+    """By a pivoted Cholesky factorisation of V, scaled to a unit diagonal.
+
+    V is a Gram matrix of the restrictions, and ``gap`` is how far each is from holding. The kept
+    ones imply the rest if the gap lies in V's range.
+    """
+    sd = np.sqrt(np.where(V.diagonal() > 0, V.diagonal(), 1))
+    U, pivots, rank, _ = lapack.dpstrf(np.nan_to_num(V / np.outer(sd, sd)), tol=ROUNDING)
+    if not rank:
+        return Basis(np.zeros(0, int), False, np.nan)
+    order = pivots - 1
+    z = (gap / sd)[order]
+    whitened = lapack.dtrtrs(U[:rank, :rank], z[:rank], trans=1)[0]
+    unexplained = z[rank:] - U[:rank, rank:].T @ whitened
+    implies_rest = (np.abs(unexplained) <= 10 * SOLVER * np.abs(z).max()).all()
+    return Basis(np.sort(order[:rank]), bool(implies_rest), float(whitened @ whitened))
+
+
+def _independent_rows(R: sparse.csr_array, r: Array) -> Array:
+    """The positions of linearly independent equations among R b = r that imply them all."""
+    if not R.nnz:
+        return np.arange(len(r))
+    used = R[:, np.unique(R.indices)].toarray()
+    used /= np.abs(used).max(axis=0)  # so that the rank does not depend on the terms' units
+    basis = _basis(used @ used.T, r)
+    if not basis.implies_rest:
+        raise InferenceError("The restrictions repeat one another with different values.")
+    return basis.kept
+
+
+def _reference(
+    uncertainty: Uncertainty, R: sparse.csr_array, least_df: float, draws: float
+) -> Reference:
+    """The null distribution. ``least_df`` is that of the restrictions' t ratios, taken singly."""
+    q = R.shape[0]
+    if q == 1:
+        return Reference(float(least_df))
+    if uncertainty.residual_df:
+        by_term, stacked = uncertainty.residual_df
+        terms, quantiles = np.divmod(R.indices, uncertainty.estimate.shape[1])
+        df = by_term[terms].min()
+        # A rare category's fewer degrees of freedom hold across quantiles too.
+        candidates = [Reference(stacked - q if np.ptp(quantiles) and df == by_term.max() else df)]
     else:
-        effective, size = float(support.overall().effective[0]), q
+        candidates = _hotelling_references(uncertainty, R, draws)
+    most = least_df if least_df <= HEAVY_TAILED_DF else np.inf
+    capped = [Reference(float(min(df, most)), factor) for df, factor in candidates]
+    return max(capped, key=lambda law: special.fdtri(q, law.df, 0.95) / law.factor)  # the stricter
 
-    nu = float(combined(support.clusters, draws)) if draws > 1 else 0.0
-    if nu < q or effective < size + 1 - 1e-6:
-        behind = f"{min(effective, support.clusters):.0f} effective clusters"
-        behind += f" and {draws:.0f} usable draws" if np.isfinite(draws) else ""
-        advice = "Test" if effective < size + 1 or support.clusters <= q else "Raise reps, or test"
-        raise InferenceError(f"{q} restrictions need more than {behind}. {advice} fewer terms.")
+
+def _hotelling_references(
+    uncertainty: Uncertainty, R: sparse.csr_array, draws: float
+) -> list[Reference]:
+    """Hotelling's law for the clusters as counted, and for the effective number of clusters."""
+    q, clusters = R.shape[0], uncertainty.effective_clusters
+    assert clusters is not None
+    if uncertainty.by_term:
+        effective, rank = clusters.joint(_term_contrasts(R, uncertainty.estimate.shape[1]))
+        # G clusters move a smooth estimate in only G directions over all quantiles. Quantile fits
+        # can move in G directions at each, so one contrast at several quantiles counts once.
+        size = q if uncertainty.smooth else min(rank, q)
+    else:
+        effective, size = float(clusters.overall().effective[0]), q
+
+    nu = float(degrees_of_freedom(clusters.nominal, draws)) if draws > 1 else 0.0
+    few_clusters = effective < size + 1 - SOLVER
+    if nu < q or few_clusters:
+        available = f"{min(effective, clusters.nominal):.0f} effective clusters"
+        available += f" and {draws:.0f} usable draws" if np.isfinite(draws) else ""
+        advice = "Test" if few_clusters or clusters.nominal <= q else "Raise reps, or test"
+        raise InferenceError(f"{q} restrictions need more than {available}. {advice} fewer terms.")
     df = 1 / (1 / (effective - size) + 1 / (draws - q))
-    shrink = (1 - (size - 1) / (effective - 1)) * (1 - (q - 1) / (draws - 1))
-    return [(nu - q + 1, 1 - (q - 1) / nu), (df, shrink)]
+    factor = (1 - (size - 1) / (effective - 1)) * (1 - (q - 1) / (draws - 1))
+    return [Reference(nu - q + 1, 1 - (q - 1) / nu), Reference(df, factor)]
 
 
-def _directions(R: sparse.csr_array, terms: int, K: int) -> Array:
-    """As columns: each restriction's weights on the terms at each quantile, without multiples."""
-    parts: dict[tuple[int, int], list[tuple[int, float]]] = {}
-    for row, j, weight in zip(entry_rows(R).tolist(), R.indices.tolist(), R.data, strict=True):
-        parts.setdefault((row, j % K), []).append((j // K, weight))
-    distinct = {
-        tuple((j, weight / min(part)[1]) for j, weight in sorted(part)) for part in parts.values()
-    }
-    directions = np.zeros((terms, len(distinct)))
-    for column, part in enumerate(sorted(distinct)):
-        for j, weight in part:
-            directions[j, column] = weight
-    return directions
+def _term_contrasts(R: sparse.csr_array, K: int) -> Array:
+    """As columns: the distinct contrasts of terms, up to scale, that R takes at any quantile."""
+    contrasts = []
+    for k in range(K):
+        at_quantile = R[:, k::K].toarray()
+        contrasts.append(at_quantile[at_quantile.any(axis=1)])
+    stacked = np.vstack(contrasts)
+    leading = stacked[np.arange(len(stacked)), (stacked != 0).argmax(axis=1)]
+    return np.unique(stacked / leading[:, None], axis=0).T
+
+
+wald_where_possible = wald_where_testable  # SHIM

@@ -1,1 +1,1 @@
-"""Many fits of one method: grids of λ, and rules that choose among candidates."""
+"""Many fits of one method: paths along a grid of λ, and rules that choose among penalties."""

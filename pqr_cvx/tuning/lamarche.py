@@ -1,4 +1,4 @@
-"""Lamarche's (2010) rule, the least variance of the slopes: by formula, or by the bootstrap."""
+"""Lamarche's (2010) rule: the λ that minimises the slopes' variance, by formula or bootstrap."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,98 +14,107 @@ from pqr_cvx.fitting import scales
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.fitting.within import within_regression
 from pqr_cvx.inference.bootstrap import Plan, resample
-from pqr_cvx.inference.clusters import individuals
+from pqr_cvx.inference.clusters import by_individual
+from pqr_cvx.inference.resampling import scheme_for
 from pqr_cvx.inference.sparsity import normal_density
-from pqr_cvx.inference.suitability import scheme_for
 from pqr_cvx.least_squares import collinearity
 from pqr_cvx.model.blocks import EFFECTS, effects
-from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import L1
 from pqr_cvx.model.program import Program
-from pqr_cvx.tuning.chains import chain
+from pqr_cvx.tolerances import ROUNDING, TIE, TINY
 from pqr_cvx.tuning.criteria import Curves, Rule
+from pqr_cvx.tuning.warm_start import warm_started
 
 LABEL = "Relative variance of the slopes"
+LEAST_VARIANCE_RATIO = 0.01  # of the effects to the errors, whose estimate may be negative
 
 
 def has_formula(program: Program) -> bool:
     """Whether this is Koenker's plain ℓ1 estimator, with a slope that varies within individuals."""
-    part, *others = program.active
-    plain = not others and type(part) is L1 and part.weights is None and not program.constraints
-    one_block = [(block.name, block.shared) for block in program.effect_blocks] == [(EFFECTS, True)]
-    return bool(
-        plain
-        and one_block
-        and program.penalized == {EFFECTS}
-        and program.loss.estimates_quantiles
-        and len(_absorbed(program.panel)) < len(program.panel.terms)
-    )
+    if len(program.active) != 1 or program.constraints or not program.loss.estimates_quantiles:
+        return False
+    (penalty,), blocks = program.active, [(b.name, b.shared) for b in program.effect_blocks]
+    plain_l1 = type(penalty) is L1 and penalty.weights is None  # the theory is for it alone
+    on_shared_effects = blocks == [(EFFECTS, True)] and program.penalized == {EFFECTS}
+    return plain_l1 and on_shared_effects and bool(_time_varying(program.panel).any())
 
 
-def _absorbed(panel: Panel) -> Array:
-    """The intercept, and the terms that free effects would absorb."""
-    return np.union1d([0], collinearity.relations(panel, [effects(panel)]).dependent).astype(int)
+def _time_varying(panel: Panel) -> Array:
+    """By term: whether it would be identified beside free effects."""
+    varying = np.arange(len(panel.terms)) > 0
+    varying[collinearity.relations(panel, [effects(panel)]).dependent] = False
+    return varying
 
 
 class Variance:
-    """The slopes' variance under iid errors and row weights c, as a function of λ::
+    """The slopes' asymptotic variance under iid errors and row weights c, as a function of λ::
 
         (f W₁ + 2λ g B)⁻¹ (τ(1-τ) W₂ + λ² B) (f W₁ + 2λ g B)⁻¹
 
     W_k is Σ c^k x x' within individuals, and B is Σ x x' between them. f and g, the densities of
-    the errors and the effects, are normal with robustly estimated scales.
+    the errors and the effects, are normal with robustly estimated scales. The median stands in for
+    several quantiles.
     """
 
-    def __init__(self, panel: Panel, loss: Loss) -> None:
-        tau = loss.quantiles[0] if len(loss.quantiles) == 1 else 0.5
-        absorbed, c, copies = _absorbed(panel), (panel.base or panel).weights, panel.copies
-        each = panel.sums(copies) / panel.sizes
-        sigma_u, sigma_alpha = _deviations(panel, absorbed, each)
-        self.f = normal_density(special.ndtri(tau)) / sigma_u
-        self.g = normal_density(0) / sigma_alpha
-        X = np.delete(panel.X, absorbed, axis=1)
+    def __init__(self, panel: Panel, quantiles: Array) -> None:
+        self.tau = quantiles[0] if len(quantiles) == 1 else 0.5
+        varying, c = _time_varying(panel), panel.original.weights
+        counts = panel.sums(panel.counts) / panel.sizes  # of each individual, in a weighted draw
+        error_sd, effect_sd = _variance_components(panel, varying, counts)
+        self.f = normal_density(special.ndtri(self.tau)) / error_sd
+        self.g = normal_density(0) / effect_sd
+
+        X = panel.X[:, varying]
         X = X - np.average(X, axis=0, weights=panel.weights)
         X /= np.sqrt(np.average(X**2, axis=0, weights=panel.weights))
         within, means = panel.within(X), panel.means(X)
-        self.slope = within.T * (copies * c) @ within
-        self.noise = tau * (1 - tau) * within.T * (copies * c**2) @ within
-        self.between = means.T * each @ means
+        self.W1 = within.T * (panel.counts * c) @ within
+        self.W2 = within.T * (panel.counts * c**2) @ within
+        self.B = means.T * counts @ means
+
+    @classmethod
+    def of(cls, program: Program) -> "Variance":
+        """Cached, since the default grid and the rule both need it."""
+        panel, quantiles = program.panel, program.loss.quantiles
+        key = ("lamarche", *quantiles)
+        if key not in panel.cache:
+            panel.cache[key] = cls(panel, quantiles)
+        return panel.cache[key]
 
     @property
     def best(self) -> float:
         """The λ of least variance. Without weights it is 2τ(1-τ) g / f."""
-        return float(2 * self.g / self.f * np.trace(self.noise) / np.trace(self.slope))
+        unweighted = 2 * self.tau * (1 - self.tau) * self.g / self.f
+        return float(unweighted * np.trace(self.W2) / np.trace(self.W1))
 
     def __call__(self, lams: Array) -> Array:
         """By λ and slope."""
         lam = lams[:, None, None]
-        bread = np.linalg.inv(self.f * self.slope + 2 * lam * self.g * self.between)
-        return np.diagonal(bread @ (self.noise + lam**2 * self.between) @ bread, axis1=1, axis2=2)
+        bread = np.linalg.inv(self.f * self.W1 + 2 * lam * self.g * self.B)
+        meat = self.tau * (1 - self.tau) * self.W2 + lam**2 * self.B
+        return np.diagonal(bread @ meat @ bread, axis1=1, axis2=2)
 
 
-def variance_of(panel: Panel, loss: Loss) -> Variance:
-    """The one that the default grid and the rule share."""
-    key = ("lamarche", *loss.labels)
-    if key not in panel.memo:
-        panel.memo[key] = Variance(panel, loss)
-    return panel.memo[key]
+def _variance_components(panel: Panel, varying: Array, counts: Array) -> tuple[float, float]:
+    """Robust standard deviations of the errors and the effects, from within least squares."""
+    fit, c = within_regression(panel), panel.original.weights
 
+    # In units of an error's variance: 1 / T and 1 - 1 / T, if there are no weights.
+    leverage = c / panel.sums(c)[panel.entity]
+    effect_noise = panel.sums(leverage**2)
+    residual_variance = np.maximum(1 - 2 * leverage + effect_noise[panel.entity], ROUNDING)
 
-def _deviations(panel: Panel, absorbed: Array, each: Array) -> tuple[float, float]:
-    """Those of the errors, and of the effects net of their noise. ``each`` counts individuals."""
-    fit, c = within_regression(panel), (panel.base or panel).weights
-    a, residuals = fit.effects, fit.residuals(panel)[:, 0]
-    share = c / (panel.base or panel).sums(c)[panel.entity]
-    noise = panel.sums(share**2)  # an effect's variance over an error's: 1 / T without weights
-    repeated = (panel.sizes > 1)[panel.entity]
-    left = np.maximum(1 - 2 * share + noise[panel.entity], 1e-12)  # and a residual's
-    errors = (residuals / np.sqrt(left))[repeated]
-    sigma_u = MAD_TO_SD * typical_size(errors, panel.copies[repeated])
-    Z, root = panel.means(panel.X[:, absorbed]), np.sqrt(each)
-    Z /= np.abs(Z).max(axis=0).clip(1e-300)
-    a = a - Z @ np.linalg.lstsq(Z * root[:, None], a * root)[0]  # less what those terms explain
-    variance = scales.deviation(a, each) ** 2 - sigma_u**2 * np.average(noise, weights=each)
-    return sigma_u, float(np.sqrt(max(variance, sigma_u**2 / 100)))
+    errors = fit.residuals(panel)[:, 0] / np.sqrt(residual_variance)
+    informative = (panel.sizes > 1)[panel.entity]
+    error_sd = MAD_TO_SD * typical_size(errors[informative], panel.counts[informative])
+
+    # The estimated effects include those of the time-invariant terms Z, and their own noise.
+    Z, root = panel.means(panel.X[:, ~varying]), np.sqrt(counts)
+    Z /= np.abs(Z).max(axis=0).clip(TINY)
+    alpha = fit.effects - Z @ np.linalg.lstsq(Z * root[:, None], fit.effects * root)[0]
+    noise = error_sd**2 * np.average(effect_noise, weights=counts)
+    variance = scales.robust_sd(alpha, counts) ** 2 - noise
+    return error_sd, float(np.sqrt(max(variance, LEAST_VARIANCE_RATIO * error_sd**2)))
 
 
 class FormulaVariance(Rule):
@@ -119,22 +128,22 @@ class FormulaVariance(Rule):
     def __call__(
         self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None, progress: bool
     ) -> Curves:
-        variance = variance_of(panel, candidates[0].loss)
-        lams = np.array(
-            [sum(p.lam for p in m.penalty.parts) if m.penalty else 0 for m in candidates]
-        )
+        programs = [method.program(panel) for method in candidates]
+        variance = Variance.of(programs[0])
+        lams = np.array([sum(part.lam for part in program.active) for program in programs])
         ratios = (variance(lams) / variance(np.zeros(1))).mean(axis=1)
         # With no variation between individuals the curve is flat, and the formula's λ should win.
-        return {"criterion": ratios + 1e-5 * np.abs(lams / variance.best - 1)}
+        tie_break = 100 * TIE * np.abs(lams / variance.best - 1)
+        return {"criterion": ratios + tie_break}
 
 
 @dataclass(frozen=True)
 class BootstrapVariance(Rule):
-    """The slopes' mean bootstrap variance, each relative to that of the last candidate."""
+    """The slopes' mean bootstrap variance, each relative to that under the last candidate."""
 
     reps: int
     seed: int
-    whole: Method  # with every candidate's terms, which the resampling must suit
+    method: Method  # with every candidate's terms, all of which the resampling scheme must suit
     label = LABEL
     repeatable = False
 
@@ -144,9 +153,9 @@ class BootstrapVariance(Rule):
     def __call__(
         self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None, progress: bool
     ) -> Curves:
-        scheme = scheme_for(self.whole, panel, individuals(panel))
+        scheme = scheme_for(self.method, panel, by_individual(panel))
         plan = Plan(self.reps, self.seed, n_jobs, progress=progress)
-        draws = resample(partial(_stacked, candidates), scheme, plan)
+        draws = resample(partial(_coefficients, candidates), scheme, plan)
         by_term = draws.variances.reshape(len(panel.terms), -1)
         variances = by_term[int(panel.source.intercept) :].reshape(-1, len(candidates))
         variances = variances[(variances > 0).all(axis=1)]
@@ -158,5 +167,6 @@ class BootstrapVariance(Rule):
         return {"criterion": (variances / variances[:, [-1]]).mean(axis=0)}
 
 
-def _stacked(candidates: Sequence[Method], panel: Panel) -> Array:
-    return np.stack([estimate.reported for estimate in chain(candidates, panel)], axis=-1)
+def _coefficients(candidates: Sequence[Method], panel: Panel) -> Array:
+    """By term, quantile and candidate."""
+    return np.stack([fit.reported for fit in warm_started(candidates, panel)], axis=-1)

@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose
 import pqr_cvx as pq
 from pqr_cvx.experiments.coverage import schemes as designs
 from pqr_cvx.inference import clusters
-from pqr_cvx.inference.schemes import Counts, Pairs, Weights
-from pqr_cvx.inference.suitability import scheme_for
+from pqr_cvx.inference.resampling import Counts, Pairs, Weights, scheme_for
 
 IDS = 100 + 7 * np.arange(24)
 CHAIN = np.c_[IDS[:-1], IDS[1:]]
@@ -35,7 +34,7 @@ def lava(a):
 
 def chosen(fit, cluster=None):
     method = fit.method.replace(start=fit.estimate)
-    return scheme_for(method, fit.panel, clusters.stated(fit.panel, cluster)[0])
+    return scheme_for(method, fit.panel, clusters.clusterings(fit.panel, cluster)[0])
 
 
 @pytest.mark.parametrize(
@@ -105,7 +104,7 @@ def test_a_scheme_that_would_mislead_is_refused(panel, penalty, options, message
 
 def test_weights_for_blocks_are_exponential_and_fade_with_distance(panel):
     rows = pq.PanelQR("y ~ x", panel, "id", "t").panel
-    scheme, rng = Weights(rows, clusters.stated(rows, "t", 3)[0]), np.random.default_rng(0)
+    scheme, rng = Weights(rows, clusters.clusterings(rows, "t", 3)[0]), np.random.default_rng(0)
     longest = rows.entity == rows.sizes.argmax()
     weights = np.array([scheme.draw(rng).weights[longest] for _ in range(4000)])
     assert_allclose(weights.mean(axis=0), 1, atol=0.06)

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 from scipy.sparse import csr_array
 
 import pqr_cvx as pq
-from pqr_cvx.inference.covariances import Draws
-from pqr_cvx.inference.margins import Margins
+from pqr_cvx.inference.covariance import Draws
+from pqr_cvx.inference.intervals import CoefficientTable
 
 
 def treated(count, n=30, seed=0):
@@ -42,7 +42,7 @@ def test_one_treated_individual_gives_no_p_value(way, coded):
     for shown in (fit.summary(), pq.table(fit)):
         assert "lies in one cluster of id" in prose(shown)
     with pytest.raises(pq.InferenceError, match="one cluster of id"):
-        fit.wald_test("D + x = 0")
+        fit.wald_test(f"{abs(coded(1) - coded(0))} * D + x = 0")
 
 
 @pytest.mark.parametrize("count", [2, 5, 15])
@@ -114,8 +114,8 @@ def test_the_summary_points_out_a_regressor_that_varies_only_over_time():
 
 def test_the_summary_says_what_a_lassos_errors_leave_out():
     model = pq.PanelQR("y ~ x + D", treated(15), "id")
-    assert "bias towards zero" in prose(model.fit(pq.L1(1, on="slopes")).bootstrap(5))
-    assert "bias towards zero" not in prose(model.fit(pq.L1(1)).bootstrap(5))
+    assert "shrinkage bias" in prose(model.fit(pq.L1(1, on="slopes")).bootstrap(5))
+    assert "shrinkage bias" not in prose(model.fit(pq.L1(1)).bootstrap(5))
 
 
 def test_arrests_are_mostly_zero_so_their_lower_quartile_has_no_stars():
@@ -129,6 +129,6 @@ def test_arrests_are_mostly_zero_so_their_lower_quartile_has_no_stars():
 def test_percentile_limits_are_the_quantiles_of_the_draws_that_have_a_value():
     draws = np.random.default_rng(0).normal(size=(60, 3))
     draws[::3, 1], draws[9:, 2] = np.nan, np.nan
-    margins = Margins(np.zeros(3), Draws(draws), np.full(3, np.inf), np.full(3, "", object))
+    table = CoefficientTable(np.zeros(3), Draws(draws), np.full(3, np.inf), np.full(3, "", object))
     expected = np.nanquantile(draws, [0.1, 0.9], axis=0, method="weibull")
-    np.testing.assert_allclose(margins.interval(0.8, "percentile"), expected)
+    np.testing.assert_allclose(table.interval(0.8, "percentile"), expected)

@@ -68,8 +68,8 @@ class Spy(pq.Penalty):
     seen = None
 
     def expression(self, effects, panel):
-        rows = pd.DataFrame({"id": panel.column("id"), "t": panel.column("t"), "who": panel.entity})
-        self.seen.append(rows)
+        ids = panel.entities[panel.entity]
+        self.seen.append(pd.DataFrame({"id": ids, "t": panel.column("t"), "who": panel.entity}))
         return cp.sum_squares(effects)
 
 
