@@ -1,64 +1,208 @@
-"""Terms that penalized effects absorb at no cost, as second differences let a trend go free."""
+"""The null space of a program: the directions that change neither the fit nor the penalty.
+
+A coefficient or a prediction is identified (in least squares, "estimable") if and only if no such
+direction changes it. The directions are of three kinds:
+
+- a dependency among the terms, which the effects may absorb;
+- a constant that is added to a block and subtracted from its anchor;
+- a dependency among the blocks, such as a constant that one connected set of workers and firms
+  moves from the workers to the firms.
+
+This module finds the coefficients and the predictions that they affect. ``normalise`` chooses one
+point along them.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from pqr_cvx.arrays import Array
-from pqr_cvx.identification.normalise import MANY_TERMS
-from pqr_cvx.least_squares import collinearity
-from pqr_cvx.least_squares.absorb import Absorber
+from pqr_cvx.arrays import Array, dense, rows_of
+from pqr_cvx.least_squares.absorb import Absorber, BlockValues
+from pqr_cvx.least_squares.collinearity import Dependencies, dependencies
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers import costless
+from pqr_cvx.solvers.canonicalize.structure import PenaltyNullSpace, Structure, level_directions
+from pqr_cvx.tolerances import ROUNDING, SOLVER
+
+# The search of a penalty's null space costs the square of the number of candidate directions. Past
+# this many terms, a penalty is trusted to identify every term that it involves.
+MANY_TERMS = 200
+# A term takes part in a null vector of unit length if its share of it is larger than this.
+LEAST_SHARE = 1e-4
+
+# For each block, the new rows' levels, with -1 for one that is unseen, and the x of g[x].
+NewLevels = Mapping[str, tuple[Array, Array | None]]
 
 
-def unheld_terms(program: Program) -> Array:
-    """The terms whose coefficients can trade places with effects, under the penalty too.
+class NullSpace:
+    """The dependencies among a program's terms, given its free blocks, that its penalty ignores.
 
-    A penalty or a constraint that bears on a term's coefficient is trusted to hold it.
+    Pass the penalty's ``structure`` if a solve has worked it out already.
     """
-    panel, blocks, none = program.panel, program.effect_blocks, np.zeros(0, int)
-    held = [block for block in blocks if block.name in program.penalized]
-    if _holds_every_level(program) or (program.on_slopes and len(panel.terms) > MANY_TERMS):
+
+    def __init__(self, program: Program, structure: Structure | None = None) -> None:
+        self.program, self._structure = program, structure
+
+    @cached_property
+    def each(self) -> Dependencies:
+        """Those along which each quantile's coefficients can move by themselves."""
+        blocks = free_by_quantile(self.program)
+        if not self._all.rank or len(blocks) == len(self.program.free):
+            return self._all
+        return self._given(blocks)
+
+    @cached_property
+    def common(self) -> Dependencies:
+        """Those along which all quantiles must move together, as shared effects absorb them."""
+        return self._all.besides(self.each.dependent)
+
+    def unidentified(self, centred: Collection[int] = ()) -> Array:
+        """By term: whether its coefficients are arbitrary, once the ``centred`` terms are fixed."""
+        program, vectors = self.program, self._arbitrary(centred)
+        arbitrary = vectors.any(axis=1)
+        if program.free and vectors.size:
+            # What the effects absorb shifts their anchors too, unless it is a dummy with no rows.
+            direction = vectors @ np.random.default_rng(0).uniform(1, 2, (vectors.shape[1], 1))
+            terms, used = program.blocks[0], program.panel.weights > 0
+            change, size = terms.fitted(direction)[used], terms.fitted(np.abs(direction))[used]
+            if np.abs(change).max() > SOLVER * np.abs(size).max():
+                arbitrary[[b.anchor for b in program.free if b.anchor is not None]] = True
+        return arbitrary
+
+    def estimable(self, X: Any, levels: NewLevels, centred: Collection[int] = ()) -> Array:
+        """By new row: whether the sample identifies its fit.
+
+        With probability one, a row that is orthogonal to a random null vector is orthogonal to them
+        all. An unseen level stands for an average level of its block.
+        """
+        panel, direction = self.program.panel, self._random_direction(centred)
+        change = (X @ direction[PARAMS])[:, 0]
+        size = (abs(X) @ np.abs(direction[PARAMS]))[:, 0]
+        for block in self.program.free:
+            (codes, x), values = levels[block.name], direction[block.name][:, 0]
+            part = values[codes] * (1 if x is None else x)
+            part[codes < 0] = np.average(block.design @ values, weights=panel.weights)
+            change += part
+            size += np.abs(part)
+        return np.abs(change) <= SOLVER + ROUNDING * size
+
+    def _random_direction(self, centred: Collection[int]) -> BlockValues:
+        """A null vector, which moves the fit of a row that is not estimable by about one."""
+        rng, terms = np.random.default_rng(0), self.program.blocks[0]
+        absorber, vectors = Absorber(self.program.free), self._arbitrary(centred)
+        direction = absorber.null_vector(rng) | {PARAMS: np.zeros((terms.size, 1))}
+        if vectors.size:
+            sizes = np.abs(terms.fitted(np.abs(vectors))).max(axis=0)
+            amounts = rng.uniform(1, 2, len(sizes)) / np.where(sizes > 0, sizes, 1)
+            direction[PARAMS] = vectors @ amounts[:, None]
+            for name, values in absorber.fit(terms.fitted(direction[PARAMS])).items():
+                direction[name] -= values
+        return direction
+
+    def _arbitrary(self, centred: Collection[int]) -> Array:
+        """The null vectors of the terms, without those that centring a term removes."""
+        if not self._all.rank:
+            return self._all.vectors
+        return np.hstack([self.each.vectors, self.common.besides(centred).vectors])
+
+    @cached_property
+    def _all(self) -> Dependencies:
+        return self._given(self.program.free)
+
+    def _given(self, blocks: Sequence[Block]) -> Dependencies:
+        program = self.program
+        if PARAMS not in program.penalized:
+            return dependencies(program.panel, blocks)
+        found = dependencies(program.panel, blocks, _movable_terms(program, self._penalty))
+        if not found.rank:
+            return found
+        at_every_quantile = np.ones((len(program.loss.weights), 1))
+        directions = _directions(program, {PARAMS: found.vectors}, at_every_quantile)
+        return found.where(self._penalty.contains(directions))
+
+    @cached_property
+    def _penalty(self) -> PenaltyNullSpace:
+        return (self._structure or Structure.of(self.program)).null_space(constraints=False)
+
+
+def free_by_quantile(program: Program) -> list[Block]:
+    """The free blocks that can change at one quantile alone."""
+    return _by_quantile(program, program.free)
+
+
+def _by_quantile(program: Program, blocks: Sequence[Block]) -> list[Block]:
+    one_quantile = len(program.loss.weights) == 1
+    return [block for block in blocks if one_quantile or not block.shared]
+
+
+def absorbed_despite_penalty(program: Program, centred: Collection[int]) -> Array:
+    """The terms that penalized blocks absorb within the penalty's null space, at any quantile.
+
+    Second differences of year effects, for example, do not change when the effects absorb a linear
+    trend. We list the directions that leave the fit unchanged, and intersect their span with the
+    null space of the penalty and the constraints.
+    """
+    none = np.zeros(0, int)
+    if not program.active:
         return none
-    resting = collinearity.relations(panel, blocks).besides(
-        collinearity.relations(panel, program.free).dependent
-    )
-    if not 0 < len(resting.dependent) <= MANY_TERMS:
+    panel, slices, quantiles = program.panel, program.layout.slices, len(program.loss.weights)
+    space = Structure.of(program).null_space()
+    blocks = [b for b in program.effect_blocks if not space.excludes(slices[b.name]).all()]
+    if not program.penalized & {PARAMS, *(block.name for block in blocks)}:
         return none
-    if program.on_slopes or program.constraints:
-        borne = [j for j in np.flatnonzero(resting.involved).tolist() if _is_borne_on(program, j)]
-        resting = resting.where(np.count_nonzero(resting.null[borne], axis=0) == 0)
-        if not len(resting.dependent):
-            return none
 
-    # A move for each block's level, which its anchor takes up, and then one for each term.
-    levels = [_placed(program, b, np.ones((b.size, 1))) for b in held if b.anchor is not None]
-    taken_up = Absorber(blocks).fit(program.blocks[0].fitted(resting.null))
-    moves = np.hstack([*levels, sum(_placed(program, b, taken_up[b.name]) for b in held)])
-    orthonormal, triangle = np.linalg.qr(moves)
+    terms, varying = _movable_terms(program, space), _by_quantile(program, blocks)
+    found = dependencies(panel, blocks, terms).besides(centred)
+    if not 0 < found.rank <= MANY_TERMS:
+        return none
+    each = dependencies(panel, varying, terms).besides(centred)
+    common = found.besides(each.dependent)
 
-    free = np.linalg.solve(triangle, costless(program, orthonormal))
-    parts = np.abs(free * np.diag(triangle)[:, None])[len(levels) :]
-    return resting.dependent[(parts > 1e-4).any(axis=1)]
-
-
-def _holds_every_level(program: Program) -> bool:
-    """Whether each penalty on effects is a plain norm with no weight of zero."""
-    return all(
-        plain.is_plain_norm and (shares is None or shares.all())
-        for plain, shares in program.factored
-        if program.block(plain.on).name != PARAMS
-    )
+    directions = [
+        _directions(program, _absorbed(program, varying, each), np.eye(quantiles)),
+        _directions(program, _absorbed(program, blocks, common), np.ones((quantiles, 1))),
+        *(level_directions(program, block) for block in blocks if block.anchor is not None),
+    ]
+    term_of_direction = np.r_[np.tile(each.dependent, quantiles), common.dependent]
+    shares = space.intersection(np.hstack(directions))[: len(term_of_direction)]
+    return np.unique(term_of_direction[np.linalg.norm(shares, axis=1) > LEAST_SHARE])
 
 
-def _is_borne_on(program: Program, term: int) -> bool:
-    move = _placed(program, program.blocks[0], np.eye(len(program.panel.terms))[:, [term]])
-    return not costless(program, move / np.linalg.norm(move)).size
+def _movable_terms(program: Program, space: PenaltyNullSpace) -> list[int] | None:
+    """The terms that a direction in the penalty's null space may move, or None if all are."""
+    panel, at = program.panel, program.layout.slices[PARAMS]
+    fixed = space.excludes(at) if len(panel.terms) <= MANY_TERMS else space.involves(at)
+    fixed = fixed.reshape(-1, len(panel.terms)).all(axis=0)
+    fixed[0] &= not panel.source.intercept  # the other columns are centred with its help
+    return np.flatnonzero(~fixed).tolist() if fixed.any() else None
 
 
-def _placed(program: Program, block: Block, moves: Array) -> Array:
-    """A block's moves, the same at every quantile, among all of the program's unknowns."""
-    columns = 1 if block.shared else len(program.loss.weights)
-    placed = np.zeros((program.layout.size, moves.shape[1]))
-    placed[program.layout.slices[block.name]] = np.tile(moves, (columns, 1))
-    return placed
+def _absorbed(program: Program, blocks: Sequence[Block], found: Dependencies) -> BlockValues:
+    """Each dependency with the change in the blocks that offsets it, in standard deviations."""
+    panel = program.panel
+    if not found.rank:
+        return {PARAMS: found.vectors}
+    spreads = dense(rows_of(panel.source.X[:, found.dependent], panel.rows)).std(axis=0)
+    vectors = found.vectors / np.where(spreads > 0, spreads, 1)
+    fit = program.blocks[0].fitted(vectors)
+    if panel.source.intercept and any(block.anchor == 0 for block in blocks):
+        # The level of a calendar year would swamp its variation, so the intercept offsets that.
+        means = fit.mean(axis=0)
+        fit, vectors[0] = fit - means, vectors[0] - means
+    return {PARAMS: vectors} | Absorber(blocks).fit(-fit)
+
+
+def _directions(program: Program, changes: Mapping[str, Array], patterns: Array) -> Array:
+    """Changes in some blocks as directions in the vector of all the unknowns.
+
+    ``changes`` are levels by columns, and ``patterns`` are quantiles by columns. Every pattern is
+    combined with every change, which it repeats over the quantiles.
+    """
+    layout = program.layout
+    directions = np.zeros((layout.size, patterns.shape[1] * changes[PARAMS].shape[1]))
+    for name, change in changes.items():
+        is_shared = len(layout.shapes[name]) == 1
+        directions[layout.slices[name]] = np.kron(patterns[:1] if is_shared else patterns, change)
+    return directions

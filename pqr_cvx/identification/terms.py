@@ -1,102 +1,129 @@
-"""The checks on a model's terms, which drop or refuse those that nothing identifies."""
+"""The first step of a fit: refuse, or on request drop, the terms that are not identified."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from pqr_cvx.arrays import Array, largest_by_column
-from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError
-from pqr_cvx.identification import normalise
-from pqr_cvx.identification.null_space import unheld_terms
-from pqr_cvx.least_squares import collinearity
-from pqr_cvx.least_squares.collinearity import Relations
+from pqr_cvx.identification.null_space import NullSpace, absorbed_despite_penalty
+from pqr_cvx.identification.singletons import Singletons
+from pqr_cvx.least_squares.collinearity import Dependencies, dependencies
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.program import Program
+from pqr_cvx.tolerances import SINGULAR
 from pqr_cvx.validation import listing
 
+MAX_NAMED = 12  # terms in one message
 
-def without_idle_terms(sample: Sample, drop: bool) -> Sample:
-    """The sample without individual means that add nothing, such as those of year dummies."""
-    if sample.constant_terms and not drop:  # it makes no dummy, and would vanish unremarked
+
+class Identified(NamedTuple):
+    """A sample whose terms are all identified, once the ``centred`` ones have Σ_k w_k β_k = 0."""
+
+    sample: Sample
+    centred: tuple[int, ...]
+
+
+def identify(sample: Sample, program: Program, *, drop: bool, remedy: str = "") -> Identified:
+    """The sample with only the terms that the program identifies, or an error that names others.
+
+    Shared effects absorb only a term's mean over the quantiles, so such a term can stay if it is
+    centred. ``drop`` asks for dropping and centring, and the means of ``correlated=`` are centred
+    without it. ``remedy`` ends the error with a further way out.
+    """
+    if program.has_free_effects and sample.panel.sizes.max() == 1:
+        raise DataError(f"Each {sample.entity} has one row, so the effects would fit every row.")
+
+    informative = Singletons.of(program).informative
+    null_space = NullSpace(informative)
+    if drop:
+        _refuse(sample, informative, null_space.each.of(sample.averaged), remedy)
+        found = _drop_and_centre(sample, null_space)
+    else:
+        _refuse(sample, informative, null_space.each, remedy)
+        _refuse(sample, informative, null_space.common.besides(sample.averaged), remedy)
+        found = Identified(sample, tuple(null_space.common.dependent.tolist()))
+
+    if found.sample is not sample:
+        program = program.on(found.sample.panel)
+    absorbed = absorbed_despite_penalty(program, found.centred)
+    if len(absorbed):
+        raise DataError(_null_space_message(program, absorbed))
+    return found
+
+
+def without_redundant_means(sample: Sample, drop: bool) -> Sample:
+    """The sample without those means of ``correlated=`` that add nothing, as year dummies' do."""
+    if sample.constant_terms and not drop:  # it makes no dummy, and would vanish without a word
         raise DataError(
             f"{listing(sample.constant_terms)}: only one category is left in the complete rows. "
             "Remove it, or pass drop_absorbed=True."
         )
     if not sample.averaged or len(sample.panel.terms) > len(sample.panel.y):
         return sample
-    idle = np.intersect1d(collinearity.relations(sample.panel, []).dependent, sample.averaged)
-    if not len(idle):
+    redundant = dependencies(sample.panel, []).of(sample.averaged).dependent
+    if not len(redundant):
         return sample
-    return replace(sample.without(idle), dropped_terms=sample.dropped_terms)
+    return replace(sample.without(redundant), dropped_terms=sample.dropped_terms)
 
 
-def identified(
-    sample: Sample, program: Program, drop: bool, remedy: str
-) -> tuple[Sample, tuple[int, ...]]:
-    """The sample with only the terms that this program identifies, and which of them are centred.
-
-    Shared effects absorb only a term's common level, so such a term stays, with a weighted mean of
-    zero over the quantiles. That is done on request, and always for the means of ``correlated=``.
-    """
-    panel = sample.panel
-    if program.has_free_effects and panel.sizes.max() == 1:
-        raise DataError(f"Each {sample.entity} has one row, so the effects would fit every row.")
-    program = normalise.without_rows(program, normalise.seen_once(program))
-    each, common = normalise.flat(program)
-    if not (drop or len(each.dependent) or len(common.dependent)):
-        return sample, ()
-    if not drop:
-        _refuse(sample, program, each, remedy)
-        _refuse(sample, program, common.besides(sample.averaged), remedy)
-        return sample, tuple(common.dependent.tolist())
-    _refuse(sample, program, each.of(sample.averaged), remedy)
-    dropped, centred = set(each.dependent.tolist()), set(common.dependent.tolist())
-    if EFFECTS in program.penalized:
-        fixed = set(_time_invariant(program).tolist()) - {*sample.averaged, *dropped}
-        shared = program.block(EFFECTS).shared and len(program.loss.weights) > 1
-        (centred if shared else dropped).update(fixed)
-    smaller = sample.without(sorted(dropped)) if dropped else sample
-    if bases := _bases(panel, common):
-        smaller = smaller.measured_from(bases)
-    return smaller, tuple(smaller.panel.terms.index(panel.terms[j]) for j in sorted(centred))
+# Dropping
 
 
-def refuse_unheld(program: Program, centred: tuple[int, ...]) -> None:
-    """Refuse the terms that penalized effects absorb in a way that the penalty ignores."""
-    if unheld := [program.panel.terms[j] for j in unheld_terms(program) if j not in centred]:
-        raise DataError(
-            f"The effects absorb {listing(unheld)}, and the penalty does not mind which of them "
-            "takes it. Remove what is absorbed, or add a penalty on the effects' size, such as L2."
-        )
+def _drop_and_centre(sample: Sample, null_space: NullSpace) -> Identified:
+    program, panel = null_space.program, sample.panel
+    dropped = set(null_space.each.dependent.tolist())
+    centred = set(null_space.common.dependent.tolist())
+    if EFFECTS in program.penalized:  # treat these terms as free effects would
+        time_invariant = set(_time_invariant(panel).tolist()) - {*sample.averaged, *dropped}
+        if program.block(EFFECTS).shared and len(program.loss.weights) > 1:
+            centred |= time_invariant
+        else:
+            dropped |= time_invariant
+
+    references = _reference_levels(panel, null_space.common)
+    if dropped or references:
+        # Fits along a path share one smaller panel, and with it what has been computed from it.
+        key = ("identified", frozenset(dropped), *references.items())
+        if key not in panel.cache:
+            smaller = sample.without(sorted(dropped))
+            panel.cache[key] = smaller.measured_from(references) if references else smaller
+        sample = panel.cache[key]
+    positions = [sample.panel.terms.index(panel.terms[j]) for j in sorted(centred)]
+    return Identified(sample, tuple(positions))
 
 
-def _bases(panel: Panel, common: Relations) -> dict[str, list[str]]:
-    """Each base category that stays, with the dummies that sum with it to what the effects absorb.
-
-    Left as they are, those dummies would each carry that sum's differences across quantiles.
-    """
-    bases, spare = {}, common.of(panel.source.spare)
-    for j, relation in zip(spare.dependent, spare.null.T, strict=True):
-        others = np.setdiff1d(np.flatnonzero(relation), j)
-        if len(others) and np.allclose(relation[others], 1):
-            bases[panel.terms[j]] = [panel.terms[k] for k in others]
-    return bases
-
-
-def _time_invariant(program: Program) -> Array:
+def _time_invariant(panel: Panel) -> Array:
     """The slopes whose columns do not vary within any individual."""
-    panel = program.panel
-    X, starts = panel.source.X[panel.rows], panel.starts[panel.entity]
-    size = largest_by_column(X - X[np.zeros_like(starts)])
-    fixed = largest_by_column(X - X[starts]) <= scaling.SINGULAR * size
-    return np.flatnonzero(fixed[1:]) + 1
+    X, first_rows = panel.source.X[panel.rows], panel.starts[panel.entity]
+    within = largest_by_column(X - X[first_rows])
+    overall = largest_by_column(X - X[np.zeros_like(first_rows)])
+    return np.flatnonzero((within <= SINGULAR * overall)[1:]) + 1
 
 
-def _refuse(sample: Sample, program: Program, found: Relations, remedy: str) -> None:
-    if not len(found.dependent):
+def _reference_levels(panel: Panel, common: Dependencies) -> dict[str, tuple[str, ...]]:
+    """Each centred reference level, with the dummies whose sum with it the shared effects absorb.
+
+    Those dummies are then measured from the reference level. Otherwise each would also carry the
+    differences across quantiles of that sum, such as a treated group's greater spread.
+    """
+    references, found = {}, common.of(panel.source.reference_columns)
+    for j, vector in zip(found.dependent, found.vectors.T, strict=True):
+        others = np.setdiff1d(np.flatnonzero(vector), j)
+        if len(others) and np.allclose(vector[others], 1):
+            references[panel.terms[j]] = tuple(panel.terms[k] for k in others)
+    return references
+
+
+# Refusing
+
+
+def _refuse(sample: Sample, program: Program, found: Dependencies, remedy: str) -> None:
+    """Raise an error that gives the simplest cause of these dependencies, if there are any."""
+    if not found.rank:
         return
     panel, terms = program.panel, np.array(program.panel.terms)
     if len(terms) > len(panel.y):
@@ -104,8 +131,8 @@ def _refuse(sample: Sample, program: Program, found: Relations, remedy: str) -> 
             f"The design has {len(terms):,} columns and only {len(panel.y):,} complete rows. "
             'Penalize the slopes, as with L1(1, on="slopes").'
         )
-    collinear = found.of(collinearity.relations(panel, []).dependent)
-    if len(collinear.dependent):
+    collinear = found.of(dependencies(panel, []).dependent)
+    if collinear.rank:
         raise DataError(
             f"{listing(terms[collinear.dependent])}: constant, or collinear with other columns "
             f"(the relation involves {listing(terms[collinear.involved])}). Remove the surplus, or "
@@ -117,30 +144,54 @@ def _refuse(sample: Sample, program: Program, found: Relations, remedy: str) -> 
             "them. Shrink the effects with a penalty such as L1(0.5), or leave correlated= out."
         )
     raise DataError(
-        f"{_cause(sample, program, found)} {listing(terms[found.dependent])}. Remove what is "
-        f"absorbed, or pass drop_absorbed=True{remedy}."
+        f"{_absorption_message(program, found)}. Remove what is absorbed, or pass "
+        f"drop_absorbed=True{remedy}."
     )
 
 
-def _cause(sample: Sample, program: Program, found: Relations) -> str:
-    """Which effects absorb these terms, as the start of a sentence that ends with their names."""
-    terms, panel = np.array(program.panel.terms), program.panel
-    culprits = program.free
-    for block in program.free:
-        if np.isin(found.dependent, collinearity.relations(panel, [block]).dependent).all():
-            culprits = [block]
-            break
-    names = [b.title for b in culprits]
-    if len(culprits) > 1:
-        involved = listing(terms[found.involved], 12)
-        return f"The effects of {listing(names)} explain {involved}, and so absorb"
-    alone = np.count_nonzero(found.null, axis=0) == 1
-    causes = []
+def _absorption_message(program: Program, found: Dependencies) -> str:
+    """A sentence that says which free effects absorb which terms."""
+    terms, blocks = np.array(program.panel.terms), program.free
+    absorbed = listing(terms[found.dependent])
+    sufficient = [b for b in blocks if not found.besides(dependencies(b.panel, [b]).dependent).rank]
+    if not sufficient and len(blocks) > 1:
+        names = listing([block.title for block in blocks])
+        involved = listing(terms[found.involved], MAX_NAMED)
+        return f"The effects of {names} explain {involved}, and so absorb {absorbed}"
+
+    block = (sufficient or blocks)[0]
+    alone, causes = np.count_nonzero(found.vectors, axis=0) == 1, []
     if alone.any():
         verb = "does" if alone.sum() == 1 else "do"
-        causes.append(f"{listing(terms[found.dependent[alone]])} {verb} not vary within {names[0]}")
+        invariant = listing(terms[found.dependent[alone]])
+        causes.append(f"{invariant} {verb} not vary within {block.title}")
     if not alone.all():
-        group = listing(terms[found.where(~alone).involved], 12)
-        causes.append(f"a combination of {group} does not vary within {names[0]}")
-    whose = "the individual effects" if culprits[0].name == EFFECTS else "its effects"
-    return f"{', and '.join(causes)}, so {whose} absorb"
+        combined = listing(terms[found.where(~alone).involved], MAX_NAMED)
+        causes.append(f"a combination of {combined} does not vary within {block.title}")
+    effects = "the individual effects" if block.name == EFFECTS else "its effects"
+    return f"{', and '.join(causes)}, so {effects} absorb {absorbed}"
+
+
+def _null_space_message(program: Program, absorbed: Array) -> str:
+    names = listing(np.array(program.panel.terms)[absorbed])
+    if dependencies(program.panel, []).of(absorbed).rank == len(absorbed):
+        return (
+            f"{names}: collinear with other columns, and the penalty does not tell them apart. "
+            "Remove the surplus, or add a penalty on the slopes' size, such as L2."
+        )
+    return (
+        f"The effects absorb {names}, and the penalty does not change when they do, at one "
+        "quantile or more. Remove what is absorbed, or add a penalty on the effects' size, such "
+        "as L2."
+    )
+
+
+without_idle_terms = without_redundant_means  # SHIM
+
+
+def identified(sample, program, drop, remedy):  # type: ignore[no-untyped-def]  # SHIM
+    return identify(sample, program, drop=drop, remedy=remedy)
+
+
+def refuse_unheld(program, centred):  # type: ignore[no-untyped-def]  # SHIM
+    pass

@@ -1,8 +1,11 @@
-"""The columns of a design that the others, and some blocks of effects, explain exactly."""
+"""Linear dependencies: the terms that earlier terms and some blocks of effects explain exactly.
+
+The blocks are partialled out first. A dense design is then examined by Gram-Schmidt from left to
+right, and a sparse one by a pivoted Cholesky factor of its Gram matrix.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,210 +13,244 @@ from scipy import linalg
 from scipy.sparse.linalg import LinearOperator, cg
 
 from pqr_cvx.arrays import Array, columns_of, median, triangular_factor, typical_size
-from pqr_cvx.data import scaling
 from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.least_squares.absorb import Absorber, SweptDesign
+from pqr_cvx.data.scaling import eigenvalues_exceed
+from pqr_cvx.least_squares.absorb import Absorber, PartialledDesign
 from pqr_cvx.model.blocks import Block
+from pqr_cvx.tolerances import ILL_CONDITIONED, MACHINE, SINGULAR, SOLVER, TINY
 
-FAR_ROW = 100  # typical deviations, past which a row is weighted down
-MANY_DUMMIES = 2000  # sparse columns, past which iterating is quicker than a factor
-MARGIN = 5  # what is left of a column is rounding error if within this many times that error's size
-SAMPLE = 25  # rows for each column that usually show a design to be independent
+# A row this many typical deviations from the median is weighted down. One miscoded row would
+# otherwise dominate its columns, and make them look collinear.
+OUTLYING = 100
+# A residual within this multiple of the data's own rounding error counts as zero. More would drop
+# genuine terms from single-precision data, and less would keep collinear ones.
+ROUNDING_MARGIN = 5
+# Past this many sparse columns, conjugate gradients are quicker than a dense factor.
+MANY_DUMMIES = 2000
+# A Gram matrix squares the columns' errors, so its pivots cannot be trusted down to SINGULAR².
+GRAM_PIVOT = 1e-10
+# In a dependency among columns of unit size, a smaller coefficient is rounding error.
+NEGLIGIBLE = 1e-7
 
 
-class Relations(NamedTuple):
-    """Column j of ``null`` holds coefficients whose fit the blocks absorb, in the user's units."""
+class Dependencies(NamedTuple):
+    """A basis for the coefficient vectors b whose fit Xb the blocks absorb, in the user's units."""
 
-    dependent: Array  # the term that each relation is solved for: its coefficient there is one
-    null: Array  # terms by relations, with zeros for the terms that take no part
-    exact: Array  # by relation: whether it holds exactly, and not just to the data's precision
+    dependent: Array  # by dependency: the term that it is solved for, whose coefficient is one
+    vectors: Array  # terms by dependencies, with exact zeros for the terms that take no part
+    exact: Array  # by dependency: whether it holds exactly, and not only to the data's precision
 
-    def where(self, chosen: Array) -> "Relations":
-        return Relations(self.dependent[chosen], self.null[:, chosen], self.exact[chosen])
+    @classmethod
+    def none(cls, terms: int) -> "Dependencies":
+        return cls(np.zeros(0, int), np.zeros((terms, 0)), np.zeros(0, bool))
 
-    def of(self, terms: Iterable[int]) -> "Relations":
+    @property
+    def rank(self) -> int:
+        """How many dependencies there are."""
+        return len(self.dependent)
+
+    @property
+    def involved(self) -> Array:
+        """By term: whether it takes part in any dependency."""
+        return self.vectors.any(axis=1)
+
+    def where(self, chosen: Array) -> "Dependencies":
+        """Those that a mask selects."""
+        return Dependencies(self.dependent[chosen], self.vectors[:, chosen], self.exact[chosen])
+
+    def of(self, terms: Iterable[int]) -> "Dependencies":
         """Those that are solved for one of these terms."""
         wanted = set(terms)
         return self.where(np.array([j in wanted for j in self.dependent], bool))
 
-    def besides(self, terms: Iterable[int]) -> "Relations":
+    def besides(self, terms: Iterable[int]) -> "Dependencies":
         """Those that are solved for any other term."""
         return self.of(set(self.dependent).difference(terms))
 
-    @property
-    def involved(self) -> Array:
-        """By term: whether it takes part in any relation."""
-        return np.count_nonzero(self.null, axis=1) > 0
 
+def dependencies(
+    panel: Panel, blocks: Sequence[Block], among: Sequence[int] | None = None
+) -> Dependencies:
+    """Each term that the blocks and the terms before it explain. ``among`` leaves other terms out.
 
-@cache
-def _none(terms: int) -> Relations:
-    return Relations(np.zeros(0, int), np.zeros((terms, 0)), np.zeros(0, bool))
-
-
-def relations(panel: Panel, blocks: Sequence[Block], among: Array | None = None) -> Relations:
-    """Each term that the blocks and the terms before it explain. ``among`` leaves others out.
-
-    A base category counts as the last term. A block is not taken to absorb its own anchor.
+    A reference level counts as the last term. A block does not absorb its own anchor: the
+    intercept, or the x of g[x], which stands for the block's mean.
     """
-    chosen = None if among is None else among.tobytes()
-    key = ("relations", *(block.name for block in blocks), chosen)
-    return panel.remembered(key, lambda: _find(panel, blocks, among))
+    terms = range(len(panel.terms)) if among is None else tuple(among)
+    key = ("dependencies", *(block.name for block in blocks), terms)
+    return panel.cached(key, lambda: _find(panel, blocks, terms))
 
 
-def _find(panel: Panel, blocks: Sequence[Block], among: Array | None) -> Relations:
-    p = len(panel.terms)
-    terms, anchors = range(p) if among is None else among.tolist(), {b.anchor for b in blocks}
-    order = [j for j in terms if j not in anchors or _is_absorbed_anchor(panel, blocks, j)]
-    if not order:
-        return _none(p)
-    is_dense = isinstance(panel.design, np.ndarray)
-    if is_dense and among is None and _plainly_independent(panel, blocks, order):
-        return _none(p)
-    if (
-        not is_dense
-        and len(order) > MANY_DUMMIES
-        and _recovers_any_coefficients(panel, blocks, order)
-    ):
-        return _none(p)
-    order.sort(key=set(panel.source.spare).__contains__)
-    found = _by_qr(panel, blocks, order) if is_dense else _by_gram(panel, Absorber(blocks), order)
-    null = np.zeros((p, len(found.dependent)))
-    null[order] = found.null
-    return Relations(np.array(order)[found.dependent], null, found.exact)
+relations = dependencies  # SHIM
 
 
-def _is_absorbed_anchor(panel: Panel, blocks: Sequence[Block], term: int) -> bool:
-    """Whether this is the x of a block g[x], which the remaining blocks absorb by themselves."""
-    others = [block for block in blocks if block.anchor != term]
-    if panel.terms[term] == INTERCEPT or not others:
+def _find(panel: Panel, blocks: Sequence[Block], terms: Sequence[int]) -> Dependencies:
+    p, anchors = len(panel.terms), {block.anchor for block in blocks}
+    columns = [j for j in terms if j not in anchors or _other_blocks_absorb(panel, blocks, j)]
+    if not columns:
+        return Dependencies.none(p)
+
+    # Nearly every design has full rank, which is cheaper to confirm than dependencies are to find.
+    if isinstance(panel.design, np.ndarray):
+        # The scaled design may mix its columns, so it cannot speak for a subset of the terms.
+        full_rank = len(terms) == p and _is_well_conditioned(panel, blocks, columns)
+        search = _by_gram_schmidt
+    else:
+        full_rank = len(columns) > MANY_DUMMIES and _recovers_coefficients(panel, blocks, columns)
+        search = _by_pivoted_cholesky
+    if full_rank:
+        return Dependencies.none(p)
+
+    reference_levels = set(panel.source.reference_columns)
+    columns.sort(key=lambda j: j in reference_levels)
+    found = search(panel, blocks, columns)
+    vectors = np.zeros((p, found.rank))
+    vectors[columns] = found.vectors
+    return Dependencies(np.array(columns)[found.dependent], vectors, found.exact)
+
+
+def _other_blocks_absorb(panel: Panel, blocks: Sequence[Block], anchor: int) -> bool:
+    """Whether this is the x of a block g[x], and the remaining blocks absorb it by themselves."""
+    others = [block for block in blocks if block.anchor != anchor]
+    if panel.terms[anchor] == INTERCEPT or not others:
         return False
-    return len(relations(panel, others, among=np.array([term])).dependent) > 0
+    return dependencies(panel, others, among=[anchor]).rank > 0
 
 
-def _plainly_independent(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:
-    """The quick answer for a well-conditioned design, which nearly every design is."""
+def _is_well_conditioned(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:
+    """Whether the least eigenvalue of X̃'WX̃ is well clear of the data's rounding error."""
     if len(columns) > len(panel.y):
         return False
-    noise = panel.source.noise
-    error = 0.0 if noise is None else (noise**2 @ panel.source.basis**2).take(columns).sum()
-    least = max(scaling.ILL, MARGIN**2 * error) * panel.weights.sum()
-
-    def is_enough(gram: Array) -> bool:
-        return scaling.eigenvalues_exceed(gram.take(columns, axis=0).take(columns, axis=1), least)
-
-    stride = len(panel.y) // (SAMPLE * len(columns))
-    if not blocks and stride > 2:  # further rows could only raise the eigenvalues
-        some = panel.design[::stride] * np.sqrt(panel.weights[::stride, None])
-        if is_enough(some.T @ some):
-            return True
-    return is_enough(SweptDesign(panel, blocks).gram)
+    source, least = panel.source, ILL_CONDITIONED
+    if source.rounding_error is not None:
+        variances = source.rounding_error**2 @ source.basis**2
+        least = max(least, ROUNDING_MARGIN**2 * variances[columns].sum())
+    gram = PartialledDesign(panel, blocks).gram[np.ix_(columns, columns)]
+    return eigenvalues_exceed(gram, least * panel.weights.sum())
 
 
-def _recovers_any_coefficients(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:
-    """The quick answer for thousands of sparse columns, whose dense factor would take long.
+def _recovers_coefficients(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:
+    """Whether regressing Xb on X gives a random b back, which it does only if X has full rank."""
+    X, absorber = panel.design[:, columns], Absorber(blocks)
+    transposed = X.T.tocsr()
 
-    Least squares on the fit of random coefficients gives them back only if no relation holds.
-    """
-    Z, absorber = panel.design[:, columns], Absorber(blocks)
-    back, size = Z.T.tocsr(), len(columns)
-    gram = LinearOperator(
-        (size, size), lambda b: back @ (panel.weights * absorber.residuals(Z @ b)), dtype=float
-    )
-    chosen = np.random.default_rng(0).normal(size=size)
-    found, _ = cg(gram, gram @ chosen, rtol=1e-10, maxiter=500)
-    return bool(np.abs(found - chosen).max() < 1e-6)
+    def gram_times(b: Array) -> Array:
+        return transposed @ (panel.weights * absorber.residuals(X @ b))
+
+    gram = LinearOperator((len(columns), len(columns)), gram_times, dtype=float)
+    b = np.random.default_rng(0).normal(size=len(columns))
+    recovered, _ = cg(gram, gram @ b, rtol=GRAM_PIVOT, maxiter=500)
+    return bool(np.abs(recovered - b).max() < SOLVER)
 
 
-def _balanced(panel: Panel, order: list[int]) -> tuple[Array, Array, Array, Array]:
-    """Row weights under which no row dominates, then Z = X T of unit size, T, and X's rounding.
+class _Standardised(NamedTuple):
+    """Z = X T, whose columns have unit size under row weights that no outlier can dominate."""
 
-    Dependence does not turn on the rows' weights, so the user's are set aside. One miscoded row
-    would make its columns look alike, so rows far from the rest are weighted down.
-    """
-    X, used = columns_of(panel.X, order), panel.weights > 0
-    rows: Any = slice(None) if used.all() else used
-    middle, has_intercept = np.zeros(len(order)), panel.source.intercept and order[0] == 0
-    if panel.source.intercept:
-        first = 1 if has_intercept else 0
-        middle[first:] = [median(column[rows]) for column in X.T[first:]]
-    Z, farthest = X - middle, np.full(len(X), float(FAR_ROW))
+    Z: Array
+    T: Array
+    weights: Array
+    rounding_error: Array  # of each column of X, under those weights
+
+
+def _standardise(panel: Panel, columns: list[int]) -> _Standardised:
+    """Dependence is the same under any positive row weights, so the user's are set aside."""
+    source, X, used = panel.source, columns_of(panel.X, columns), panel.weights > 0
+    centre = np.zeros(len(columns))
+    if source.intercept:
+        centre[:] = [
+            median(column[used]) if j else 0 for j, column in zip(columns, X.T, strict=True)
+        ]
+    Z = X - centre
+
+    distance = np.full(len(X), float(OUTLYING))
     for column in Z.T:
-        np.maximum(farthest, np.abs(column) / typical_size(column[rows]), out=farthest)
-    weights = used / farthest**2
+        np.maximum(distance, np.abs(column) / typical_size(column[used]), out=distance)
+    weights = used / distance**2
     weights /= weights.sum()
+
     size = np.sqrt(weights @ Z**2)
-    size[size <= 1e-14 * np.abs(middle)] = np.inf  # a constant column leaves only rounding error
-    T = np.diag(np.where(np.isfinite(size), 1 / size, 1.0))
-    if has_intercept:
-        T[0] -= middle * T.diagonal()
-    noise = np.zeros(len(order)) if panel.source.noise is None else panel.source.noise[order]
-    if noise.any():
-        noise = noise * np.sqrt(weights @ X**2 / np.maximum((X**2).mean(axis=0), 1e-300))
+    constant = size <= MACHINE * np.abs(centre)
+    Z[:, constant], size[constant] = 0, 1
     Z /= size
-    return weights, Z, T, noise
+    T = np.diag(1 / size)
+    if source.intercept and columns[0] == 0:
+        T[0] -= centre / size
+
+    rounding_error = np.zeros(len(columns))
+    if source.rounding_error is not None:  # it is proportional to the size of the values
+        shrinkage = np.sqrt(weights @ X**2 / np.maximum((X**2).mean(axis=0), TINY))
+        rounding_error = source.rounding_error[columns] * shrinkage
+    return _Standardised(Z, T, weights, rounding_error)
 
 
-def _by_qr(panel: Panel, blocks: Sequence[Block], order: list[int]) -> Relations:
-    """Gram-Schmidt from left to right, on the triangular factor of the columns."""
-    weights, Z, T, noise = _balanced(panel, order)
-    balanced = replace(panel, weights=weights)
-    absorber = Absorber([replace(block, panel=balanced) for block in blocks])
+def _by_gram_schmidt(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> Dependencies:
+    """For a dense design. It works on the columns' triangular factor R, which has few rows."""
+    Z, T, weights, rounding_error = _standardise(panel, columns)
+    reweighted = panel.with_weights(weights)
+    absorber = Absorber([replace(block, panel=reweighted) for block in blocks])
     R = triangular_factor(absorber.residuals(Z), weights)
 
-    Q = np.zeros(R.shape, order="F")  # orthonormal, with Q[:, k] = R @ made[:, k]
-    made = np.zeros((len(order), len(R)), order="F")
-    rank, dependent, null, exact = 0, [], [], []
-    for j in range(len(order)):
-        rest, combination = R[:, j].copy(), np.eye(1, len(order), j)[0]
+    Q = np.zeros(R.shape, order="F")  # an orthonormal basis for the independent columns so far
+    C = np.zeros((len(columns), len(R)), order="F")  # its coefficients: Q = R C
+    rank, dependent, vectors, exact = 0, [], [], []
+    for j in range(len(columns)):
+        residual, combination = R[:, j].copy(), np.eye(1, len(columns), j)[0]
         for _ in range(2):  # a second pass restores the orthogonality that rounding lost
-            along = Q[:, :rank].T @ rest
-            rest -= Q[:, :rank] @ along
-            combination -= made[:, :rank] @ along
-        left = np.linalg.norm(rest)
-        rounding = MARGIN * np.linalg.norm(noise * (T @ combination))
-        if left > max(scaling.SINGULAR, rounding) and rank < len(R):
-            Q[:, rank], made[:, rank] = rest / left, combination / left
+            projection = Q[:, :rank].T @ residual
+            residual -= Q[:, :rank] @ projection
+            combination -= C[:, :rank] @ projection
+        norm = np.linalg.norm(residual)
+        error = np.linalg.norm(rounding_error * (T @ combination))
+        if norm > max(SINGULAR, ROUNDING_MARGIN * error) and rank < len(R):
+            Q[:, rank], C[:, rank] = residual / norm, combination / norm
             rank += 1
-            continue
-        combination[np.abs(combination) < max(1e-7, 100 * left)] = 0
-        combination[j] = 1
-        dependent.append(j)
-        null.append(_in_user_units(combination, T) / T[j, j])
-        exact.append(left <= scaling.SINGULAR)
-    vectors = np.array(null).reshape(-1, len(order)).T
-    return Relations(np.array(dependent, int), vectors, np.array(exact, bool))
+        else:
+            # The coefficients of an inexact dependency are known only to a multiple of its norm.
+            combination[np.abs(combination) < max(NEGLIGIBLE, 100 * norm)] = 0
+            combination[j] = 1
+            dependent.append(j)
+            vectors.append(_in_user_units(combination, T) / T[j, j])
+            exact.append(norm <= SINGULAR)
+    by_column = np.array(vectors).reshape(-1, len(columns)).T
+    return Dependencies(np.array(dependent, int), by_column, np.array(exact, bool))
+
+
+def _by_pivoted_cholesky(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> Dependencies:
+    """For a sparse design. Its dummies have no rounding error, so its Gram matrix will do."""
+    gram = Absorber(blocks).gram(panel.design[:, columns], panel.weights)
+    gram /= panel.weights.sum()
+    gram = gram if gram.flags.f_contiguous else gram.T  # so that LAPACK needs no copy
+    U, pivots, rank, _ = linalg.lapack.dpstrf(gram, tol=GRAM_PIVOT, overwrite_a=True)
+
+    # In the pivots' order U = [U₁ U₂], and the columns of [-U₁⁻¹U₂; I] span the null space.
+    independent, others = pivots[:rank] - 1, pivots[rank:] - 1
+    vectors = np.zeros((len(columns), len(others)), order="F")
+    vectors[others, np.arange(len(others))] = 1
+    if len(others):
+        U1, U2 = U[:rank, :rank], U[:rank, rank:]
+        vectors[independent] = -linalg.solve_triangular(U1, U2, check_finite=False)
+    dependent = _solve_for_last_terms(vectors)
+    T = panel.source.basis[columns][:, columns]
+    vectors = _in_user_units(vectors, T) / T.diagonal()[dependent]
+    return Dependencies(dependent, vectors, np.ones(len(dependent), bool))
+
+
+def _solve_for_last_terms(vectors: Array) -> Array:
+    """Gauss-Jordan elimination in place, pivoting on each vector's last term. Return the pivots."""
+    pivots = np.zeros(vectors.shape[1], int)
+    for k, vector in enumerate(vectors.T):
+        vector[np.abs(vector) < NEGLIGIBLE * np.abs(vector).max()] = 0
+        pivots[k] = last = np.flatnonzero(vector)[-1]
+        vector /= vector[last]
+        others = np.setdiff1d(np.flatnonzero(np.abs(vectors[last]) > SINGULAR), k)
+        vectors[:, others] -= np.outer(vector, vectors[last, others])
+    vectors[np.abs(vectors) < NEGLIGIBLE] = 0
+    return pivots
 
 
 def _in_user_units(combination: Array, T: Any) -> Array:
-    """T @ combination, with zero for an intercept that is only the rounding of the centring."""
+    """T @ combination, with an exact zero where its terms cancel, as in the intercept they may."""
     user = T @ combination
-    user[np.abs(user) <= 1e-9 * (abs(T) @ np.abs(combination))] = 0
+    user[np.abs(user) <= SINGULAR * (abs(T) @ np.abs(combination))] = 0
     return user
-
-
-def _by_gram(panel: Panel, absorber: Absorber, order: list[int]) -> Relations:
-    """For a sparse design, whose dummies have no rounding error: a pivoted Cholesky factor."""
-    Z, T = panel.design[:, order], panel.source.basis[order][:, order]
-    gram = absorber.gram(Z, panel.weights)
-    gram /= panel.weights.sum()
-    gram = gram if gram.flags.f_contiguous else gram.T
-    U, pivots, rank, _ = linalg.lapack.dpstrf(gram, tol=1e-10, overwrite_a=True)
-    null = np.zeros((len(order), len(order) - rank), order="F")
-    null[pivots[rank:] - 1, np.arange(null.shape[1])] = 1
-    if null.size:
-        head = U[:rank, :rank]
-        null[pivots[:rank] - 1] = -linalg.solve_triangular(
-            head, U[:rank, rank:], check_finite=False
-        )
-    dependent = np.zeros(null.shape[1], int)
-    for k, vector in enumerate(null.T):  # solve each relation for its last term
-        vector[np.abs(vector) < 1e-7 * np.abs(vector).max()] = 0
-        dependent[k] = last = np.flatnonzero(vector)[-1]
-        vector /= vector[last]
-        others = np.setdiff1d(np.flatnonzero(np.abs(null[last]) > 1e-9), k)
-        null[:, others] -= np.outer(vector, null[last, others])
-    null[np.abs(null) < 1e-7] = 0
-    user = _in_user_units(null, T)
-    return Relations(dependent, user / T.diagonal()[dependent], np.ones(len(dependent), bool))

@@ -1,8 +1,11 @@
-"""A compiled penalty as a sum of pieces, so that each can follow the weight of its levels.
+"""A compiled penalty as a sum of summands, each of which takes the weights of its own levels.
 
-Rows, cones and a quadratic form are one piece if they share a variable that cvxpy added. A variable
-that the penalty declared joins nothing: if it serves one level it stands for that level, and if it
-serves many, as a free centre does, it stands for none.
+cvxpy's canonical form spreads one summand, such as the norm of one group, over several rows and
+cones. They are tied together by auxiliary variables, so the summands are the connected components
+of the graph that joins each row, cone and quadratic form to its auxiliary variables.
+
+A variable that the user declared joins nothing. If it serves one level it stands for that level,
+and if it serves many, as a free centre does, it stands for none.
 """
 
 import math
@@ -15,126 +18,142 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from pqr_cvx.arrays import Array, Indicators
+from pqr_cvx.errors import PenaltyError
+from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import cones
 from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.problem import Terms
 
-NARROW = 8  # the most levels in one piece for which the links are listed
-
-
-class Reach(NamedTuple):
-    """How a program's penalty and constraints tie one block's levels together."""
-
-    widest: int  # the most levels in one piece: 0 if none touches the block, 1 if it is separable
-    links: sparse.csr_array | None  # the pairs of distinct levels that share a piece, if narrow
-
 
 class Shares(NamedTuple):
-    """Where a term's block lies in z, its entries' shares, and a resample's factor in those."""
+    """The weights that one term of a penalty puts on the entries of its block."""
 
-    at: slice
-    values: Array
-    drawn: Array | None  # by level
+    at: slice  # where the block lies in z
+    values: Array  # shaped like the block: the user's weights times the bootstrap's
+    bootstrap: Array | None  # the bootstrap's alone, by level
+
+
+def penalty_weights(program: Program) -> list[Shares | None]:
+    """The weights of each term of the penalty, or None for a term that has none."""
+    found: list[Shares | None] = []
+    for part, (_, values) in zip(program.active, program.factored, strict=True):
+        if values is None:
+            found.append(None)
+            continue
+        block = program.block(part.on)
+        shape = program.layout.shapes[block.name]
+        if values.shape not in (shape, shape[:1]) or not 0 <= values.min() <= values.max() < np.inf:
+            raise PenaltyError(
+                f"{part!r} needs a finite weight, zero or more, for each of the {shape[0]} levels "
+                "that it is on."
+            )
+        if values.shape != shape:
+            values = np.broadcast_to(values[:, None], shape)
+        found.append(Shares(program.layout.slices[block.name], values, block.shares))
+    return found
 
 
 @dataclass(frozen=True, eq=False)
 class Summands:
-    """The piece that each row, cone and quadratic form belongs to, and what each piece touches."""
+    """The summand of each row, cone and quadratic form, and the variables that each involves."""
 
     of_row: Array
     of_cone: Array
-    of_quadratic: Array  # by part
-    part: Array  # by piece
-    entries: sparse.csr_array  # pieces by the blocks' entries
-    own: sparse.csr_array  # pieces by the entries of the penalty's own variables
-    memo: dict[Any, Any] = field(default_factory=dict)
+    of_quadratic: Array  # by part, each of which has one quadratic form
+    part: Array  # by summand: the term of the penalty, or the constraints, that it comes from
+    entries: sparse.csr_array  # summands by the blocks' entries
+    own: sparse.csr_array  # summands by the entries of the variables that the user declared
+    cache: dict[int, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, parts: Sequence[Terms], blocks: int, declared: int) -> "Summands":
-        """``blocks`` and ``declared`` count the blocks' entries, without and with the own ones."""
+        """In z, the blocks end at ``blocks``, and the user's variables at ``declared``."""
         whole = algebra.added(parts)
         lengths = cones.sizes(whole.cones)
         by_cone = Indicators(np.repeat(np.arange(len(lengths)), lengths), len(lengths)).tocsr().T
         forms = sparse.csr_array([np.diff(part.P.indptr) for part in parts])
-        nodes = _pattern(sparse.vstack([whole.A, by_cone @ abs(whole.G), forms], "csr"))
-        added = nodes[:, declared:]
-        graph = sparse.block_array([[None, added], [added.T, None]])
-        count, labels = connected_components(graph, directed=False)
-        piece = labels[: nodes.shape[0]]
-        touched = _pattern(Indicators(piece, count).tocsr().T @ nodes[:, :declared])
-        of_row, of_cone, of_form = np.split(piece, np.cumsum([len(whole.rows.b), len(lengths)]))
+        nodes = pattern(sparse.vstack([whole.A, by_cone @ abs(whole.G), forms], "csr"))
+
+        auxiliary = nodes[:, declared:]
+        graph = sparse.block_array([[None, auxiliary], [auxiliary.T, None]])
+        count, components = connected_components(graph, directed=False)
+        summand = components[: nodes.shape[0]]
+        involved = pattern(Indicators(summand, count).tocsr().T @ nodes[:, :declared])
+
+        of_row, of_cone, of_form = np.split(summand, np.cumsum([len(whole.rows.b), len(lengths)]))
         part = np.full(count, len(parts) - 1)
         part[of_row] = np.repeat(np.arange(len(parts)), [len(p.rows.b) for p in parts])
         part[of_form] = np.arange(len(parts))
-        return cls(of_row, of_cone, of_form, part, touched[:, :blocks], touched[:, blocks:])
+        return cls(of_row, of_cone, of_form, part, involved[:, :blocks], involved[:, blocks:])
 
-    def touched(self, at: slice, levels: int) -> sparse.csr_array:
-        """Pieces by the entries of one block, counting those for which an own variable stands."""
-        touched, by_level = self.entries[:, at], _by_level(at, levels)
+    def involved(self, at: slice, levels: int) -> sparse.csr_array:
+        """Summands by the entries of one block, with those for which a user's variable stands."""
+        involved, by_level = self.entries[:, at], level_indicators(at, levels)
         undecided = np.ones(self.own.shape[1], bool)
-        while undecided.any():
-            served = sparse.csr_array(self.own.T @ touched)
-            count = np.diff(_pattern(served @ by_level).indptr)
-            single = np.flatnonzero(undecided & (count == 1))
+        while undecided.any():  # a variable may reach its level only through another variable
+            served = sparse.csr_array(self.own.T @ involved)
+            levels_served = np.diff(pattern(served @ by_level).indptr)
+            single = np.flatnonzero(undecided & (levels_served == 1))
             if not len(single):
                 break
-            undecided &= count == 0
-            touched = _pattern(touched + self.own[:, single] @ served[single])
-        return touched
+            undecided &= levels_served == 0
+            involved = pattern(involved + self.own[:, single] @ served[single])
+        return involved
 
     def weights(self, shares: Sequence[Shares | None]) -> Array:
-        """Each piece's mean share, from the shares of each term."""
+        """Each summand's weight: the mean weight of the entries that it involves."""
         weights = np.ones(len(self.part))
         for part, share in enumerate(shares):
-            if share is not None:
-                if part not in self.memo:
-                    touched = self.touched(share.at, len(share.values))
-                    pieces = np.flatnonzero((self.part == part) & (np.diff(touched.indptr) > 0))
-                    self.memo[part] = pieces, touched[pieces], np.diff(touched.indptr)[pieces]
-                pieces, touched, counts = self.memo[part]
-                weights[pieces] = _sums(touched, share) / counts
+            if share is None:
+                continue
+            if part not in self.cache:
+                involved = self.involved(share.at, len(share.values))
+                summands = np.flatnonzero((self.part == part) & (np.diff(involved.indptr) > 0))
+                self.cache[part] = summands, involved[summands]
+            summands, involved = self.cache[part]
+            weights[summands] = _total_weights(involved, share) / np.diff(involved.indptr)
         return weights
 
-    def reach(self, at: slice, levels: int) -> Reach:
-        key = "reach", at.start, at.stop, levels
-        if key not in self.memo:
-            self.memo[key] = self._reach(at, levels)
-        return self.memo[key]
-
-    def _reach(self, at: slice, levels: int) -> Reach:
-        touched = _pattern(self.touched(at, levels) @ _by_level(at, levels))
+    def reach(self, at: slice, levels: int) -> "Reach":  # SHIM
+        touched = pattern(self.involved(at, levels) @ level_indicators(at, levels))
         widest = int(np.diff(touched.indptr).max())
-        if widest > NARROW:
-            return Reach(widest, None)
-        upper = sparse.triu(touched.T @ touched, 1)
-        return Reach(widest, _pattern(upper + upper.T))
+        upper = sparse.triu(touched.T @ touched, 1) if widest <= 8 else None
+        return Reach(widest, None if upper is None else pattern(upper + upper.T))
 
 
-def _sums(touched: sparse.csr_array, share: Shares) -> Array:
-    """Each piece's sum of its entries' shares.
+class Reach(NamedTuple):  # SHIM
+    widest: int
+    links: sparse.csr_array | None
 
-    A link between two levels moves with the data of both, yet the mean of their two Exp(1) weights
-    passes on only half of each. With d links to a level, the bootstrap gets a sum over links right
-    if each end's weight has a variance of 4 (d + 1) / (d + 3). That is close to the variance of
-    w^p / E w^p at p = 1.85 - 1.75 / (d + 3), which a link therefore takes in place of w.
+
+def _total_weights(involved: sparse.csr_array, share: Shares) -> Array:
+    """Each summand's sum of its entries' weights, with our correction for links in a bootstrap.
+
+    A link is a summand in two levels, such as |α_i - α_j|. It varies with the data of both, yet
+    the mean of their two Exp(1) weights passes on only half of each one's variation. With d links
+    to a level, a sum over links gets the right variance if each end's weight has a variance of
+    4 (d + 1) / (d + 3). That is close to the variance of w^p / E w^p at p = 1.85 - 1.75 / (d + 3),
+    which a link therefore takes in place of w.
     """
-    values, first = share.values.ravel("F"), touched.indptr[:-1]
-    plain = np.add.reduceat(values.take(touched.indices), first)
-    if share.drawn is None or len(touched.indices) == len(first):
-        return plain
-    drawn = np.resize(share.drawn, len(values))
-    ends = drawn[touched.indices]
-    links = np.minimum.reduceat(ends, first) < np.maximum.reduceat(ends, first)
-    linked = touched.indices[links.repeat(np.diff(touched.indptr))]
+    values, starts = share.values.ravel("F"), involved.indptr[:-1]
+    totals = np.add.reduceat(values.take(involved.indices), starts)
+    if share.bootstrap is None or involved.nnz == len(starts):
+        return totals
+    w = np.resize(share.bootstrap, len(values))
+    ends = w[involved.indices]
+    is_link = np.minimum.reduceat(ends, starts) < np.maximum.reduceat(ends, starts)
+    linked = involved.indices[is_link.repeat(np.diff(involved.indptr))]
     d = len(linked) / max(int(np.count_nonzero(np.bincount(linked))), 1)
     p = 1.85 - 1.75 / (d + 3)
-    spread = drawn ** (p - 1) / math.gamma(p + 1)
-    return np.where(links, touched @ (values * spread), plain)
+    correction = w ** (p - 1) / math.gamma(p + 1)  # the values hold one factor of w already
+    return np.where(is_link, involved @ (values * correction), totals)
 
 
-def _by_level(at: slice, levels: int) -> sparse.csr_array:
+def level_indicators(at: slice, levels: int) -> sparse.csr_array:
+    """A block's entries by its levels. A level has an entry for each quantile, unless shared."""
     return Indicators(np.arange(at.stop - at.start) % levels, levels).tocsr()
 
 
-def _pattern(matrix: Any) -> sparse.csr_array:
+def pattern(matrix: Any) -> sparse.csr_array:
+    """The matrix with a one in place of each nonzero entry."""
     return sparse.csr_array(matrix != 0, dtype=float)

@@ -92,7 +92,7 @@ def test_individuals_seen_once_leave_the_slopes_alone_and_get_an_effect(kind):
     assert_allclose(everyone.params, repeated.params, atol=1e-4)
     assert_allclose(everyone.params.loc["x"], [-0.28, 1, 2.28], atol=0.2)
     assert_allclose(everyone.resids[0.5][i >= 400], 0, atol=1e-9)
-    assert dict(everyone.summary().facts)["Seen once"].startswith("4,000 individuals")
+    assert dict(everyone.summary().facts)["Singletons"].startswith("4,000 individuals")
 
 
 def test_levels_seen_once_in_any_shared_block_are_left_out(panel):
