@@ -177,11 +177,10 @@ def _standardise(panel: Panel, columns: list[int]) -> _Standardised:
     if source.intercept and columns[0] == 0:
         T[0] -= centre / size
 
-    rounding_error = np.zeros(len(columns))
-    if source.rounding_error is not None:  # it is proportional to the size of the values
-        shrinkage = np.sqrt(weights @ X**2 / np.maximum((X**2).mean(axis=0), TINY))
-        rounding_error = source.rounding_error[columns] * shrinkage
-    return _Standardised(Z, T, weights, rounding_error)
+    precision = np.full(len(columns), np.finfo(float).eps)
+    if source.rounding_error is not None:
+        precision += source.rounding_error[columns] / np.sqrt((X**2).mean(axis=0)).clip(TINY)
+    return _Standardised(Z, T, weights, precision * np.sqrt(weights @ X**2))
 
 
 def _by_gram_schmidt(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> Dependencies:
