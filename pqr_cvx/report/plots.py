@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.tuning.candidates import Place
+from pqr_cvx.tuning.select import Place
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -24,10 +24,9 @@ from pqr_cvx.errors import DataError, InferenceError, PqrWarning
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference import shared_effects
 from pqr_cvx.inference.bootstrap import Plan, Statistic, bootstrap
-from pqr_cvx.inference.effective_clusters import Support
-from pqr_cvx.inference.margins import Margins
-from pqr_cvx.inference.uncertainty import Uncertainty
-from pqr_cvx.inference.wald import TestResult, wald, wald_where_possible
+from pqr_cvx.inference.effective_clusters import EffectiveClusters
+from pqr_cvx.inference.intervals import CoefficientTable, Uncertainty
+from pqr_cvx.inference.wald import TestResult, wald, wald_where_testable
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.penalties import Sum
 from pqr_cvx.results import restrictions
@@ -194,7 +193,7 @@ def _named_values(function: Callable[[Any], Any], coefficients: Any) -> dict[str
     return values
 
 
-def _warn_of_withheld(table: Margins, labels: Iterable[str]) -> None:
+def _warn_of_withheld(table: CoefficientTable, labels: Iterable[str]) -> None:
     """Give the reason for each standard error that is NaN, as a tidy frame has no place for it."""
     for reason in filter(None, dict.fromkeys(table.reasons)):
         rows = [label for label, own in zip(labels, table.reasons, strict=True) if own == reason]
@@ -202,7 +201,7 @@ def _warn_of_withheld(table: Margins, labels: Iterable[str]) -> None:
         warnings.warn(f"No standard error for {names}, because {reason}.", PqrWarning, stacklevel=4)
 
 
-def _warn_of_undefined_draws(table: Margins, draws: float) -> None:
+def _warn_of_undefined_draws(table: CoefficientTable, draws: float) -> None:
     fewest = table.covariance.counts[table.reasons == ""].min(initial=draws)
     if fewest < draws:
         warnings.warn(
@@ -266,7 +265,8 @@ def shrinkage_bias_test(fit: Result, terms: str | Sequence[str] | None, plan: Pl
     statistic = Statistic(refit_both, difference, weighted=True)
     uncertainty = bootstrap(shrunken, panel, shrunken_estimate, plan, statistic)
     # Fixed effects use only the variation within individuals, so their effective clusters count.
-    uncertainty = replace(uncertainty, support=Support(fixed.program(panel), uncertainty.ways))
+    within = EffectiveClusters(fixed.program(panel), uncertainty.clusterings)
+    uncertainty = replace(uncertainty, effective_clusters=within)
     rows = [{(j, k): 1.0} for j in slopes if j not in absorbed for k in fit.tested_quantiles]
     return _test_zero("No shrinkage bias", fit, uncertainty, rows, skip_untestable=terms is None)
 
@@ -301,4 +301,4 @@ def _test_zero(
         return wald(null, uncertainty, R)
     first_coefficients = (next(iter(row)) for row in rows)
     terms = np.array([fit.panel.terms[j] for j, _ in first_coefficients])
-    return wald_where_possible(null, uncertainty, R, terms)
+    return wald_where_testable(null, uncertainty, R, terms)

@@ -17,8 +17,8 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.identification import normalise
 from pqr_cvx.inference import clusters, shared_effects
+from pqr_cvx.inference.intervals import UNIDENTIFIED, Uncertainty
 from pqr_cvx.inference.jackknife import Jackknife
-from pqr_cvx.inference.uncertainty import UNIDENTIFIED, Uncertainty
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.results import prediction
 from pqr_cvx.validation import LEVEL, listing
@@ -198,9 +198,10 @@ def _imprecise(fit: Result, uncertainty: Uncertainty, labels: Mapping[int, str])
 
 def _common_shocks(fit: Result, uncertainty: Uncertainty, labels: Mapping[int, str]) -> list[str]:
     """The regressors that vary only over time, unless the clusters contain whole periods."""
-    panel = fit.panel
-    aggregate = [panel.terms[j] for j in clusters.only_over_time(panel).nonzero()[0] if j in labels]
-    if not aggregate or any(way.independent.contain(panel.period) for way in uncertainty.ways):
+    panel, clusterings = fit.panel, uncertainty.clusterings
+    is_aggregate = clusters.varies_only_over_time(panel)
+    aggregate = [panel.terms[j] for j in labels if is_aggregate[j]]
+    if not aggregate or any(c.independent.contain(panel.period) for c in clusterings):
         return []
     assert panel.source.period_labels is not None
     names = listing(dict.fromkeys(LEVEL.sub("", term) for term in aggregate))

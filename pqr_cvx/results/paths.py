@@ -14,7 +14,7 @@ from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.program import SLOPES
 from pqr_cvx.report import plots
 from pqr_cvx.results.result import Result
-from pqr_cvx.tuning.selection import Selection
+from pqr_cvx.tuning.select import Selection
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -19,11 +19,11 @@ from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.identification import normalise
-from pqr_cvx.inference import asymptotic, jackknife
+from pqr_cvx.inference import sandwich
 from pqr_cvx.inference.bootstrap import Plan, bootstrap
 from pqr_cvx.inference.clusters import Cluster
-from pqr_cvx.inference.margins import Margins
-from pqr_cvx.inference.uncertainty import Uncertainty
+from pqr_cvx.inference.intervals import CoefficientTable, Uncertainty
+from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.inference.wald import TestResult
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, named
 from pqr_cvx.model.losses import Loss
@@ -297,8 +297,8 @@ class Result:
             States that the errors are independent over time. Quantile regression with fixed effects
             needs this, and a single quantile. Otherwise it needs ``bootstrap``.
         """
-        request = asymptotic.Request(kind, cluster, independent)
-        uncertainty = asymptotic.asymptotic(self.method, self.panel, self.estimate, request)
+        method, panel, estimate = self.method, self.panel, self.estimate
+        uncertainty = sandwich.asymptotic(method, panel, estimate, kind, cluster, independent)
         return replace(self, uncertainty=uncertainty)
 
     def jackknife(self) -> Self:
@@ -307,13 +307,13 @@ class Result:
         Bootstrapping the corrected result repeats the correction. A term that one half does not
         identify, such as a year dummy, is NaN. Individuals with under four rows are left out.
         """
-        method = jackknife.checked(self.method, self.panel)
+        method = Jackknife.of(self.method, self.panel)
         return replace(self, method=method, estimate=method(self.panel), uncertainty=None)
 
     # Reading inference
 
     @property
-    def _coefficients(self) -> Margins:
+    def _coefficients(self) -> CoefficientTable:
         return contrasts.uncertainty_of(self).coefficients
 
     @property

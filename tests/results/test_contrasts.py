@@ -2,6 +2,7 @@
 
 import math
 
+import cvxpy as cp
 import numpy as np
 import pandas as pd
 import pytest
@@ -155,3 +156,63 @@ def test_shrinkage_bias_is_that_of_the_effects_penalty_alone(on_slopes, correlat
     test = model.fit(pq.L1(0.5) + on_slopes).test_shrinkage_bias(reps=39)
     assert (test.pvalue < 0.05) == rejected
     assert test.pvalue == pytest.approx(model.fit(pq.L1(0.5)).test_shrinkage_bias(reps=39).pvalue)
+
+
+@pytest.mark.parametrize("method", ["normal", "uniform"])
+@pytest.mark.parametrize(
+    "inference", [pq.Result.asymptotic, lambda f: f.asymptotic("iid"), lambda f: f.bootstrap(9)]
+)
+def test_a_constant_has_its_value_and_a_reason_for_no_standard_error(fit, inference, method):
+    fit = inference(fit)
+    for call in (
+        lambda: fit.lincom("0*x + 2", method=method),
+        lambda: fit.lincom("x - x + 2", method=method),
+        lambda: fit.nlcom(lambda b: max(2, b["x"] - 99), method=method),
+    ):
+        with pytest.warns(pq.PqrWarning, match="No standard error for .*, because it"):
+            frame = call()
+        assert frame.estimate.tolist() == [2, 2]
+        assert frame.std_error.isna().all()
+
+
+def staggered_adoption():
+    """40 states over 6 years. Cohorts of 10, 10 and 1 are treated from years 2, 3 and 5."""
+    rng = np.random.default_rng(0)
+    state, year = np.divmod(np.arange(240), 6)
+    cohort = np.repeat([2, 3, 5, 99], [10, 10, 1, 19])[state]
+    cell = np.where(year >= cohort, [f"g{g}_{t}" for g, t in zip(cohort, year, strict=True)], "a")
+    y = rng.normal(size=40)[state] + 0.5 * (year >= cohort) + rng.normal(size=240)
+    return pd.DataFrame({"state": state, "year": year, "cell": cell, "y": y})
+
+
+def test_an_average_has_a_standard_error_though_one_of_its_cohorts_is_one_state():
+    data = staggered_adoption()
+    shares = data.cell[data.cell != "a"].value_counts(normalize=True).rename("cell[T.{}]".format)
+    average = " + ".join(f"{share}*{cell}" for cell, share in shares.items())
+    fit = pq.PanelLS("y ~ cell | state + year", data).fit().asymptotic()
+
+    X = pd.get_dummies(data[["cell", "state", "year"]].astype(str), drop_first=True).assign(one=1)
+    projector = np.linalg.pinv(X.to_numpy(float))
+    residuals = data.y - X.to_numpy(float) @ projector @ data.y
+    row_weights = shares.sort_index().to_numpy() @ projector[: len(shares)]
+    scores = (row_weights * residuals).groupby(data.state).sum()
+    small_sample = 40 / 39 * 239 / (240 - len(shares) - 6)
+    expected = [row_weights @ data.y, np.sqrt(small_sample * scores @ scores)]
+    for frame in (fit.lincom(average), fit.nlcom(lambda b: b[shares.index] @ shares)):
+        assert_allclose(frame[["estimate", "std_error"]].iloc[0], expected, rtol=1e-6)
+
+    with pytest.warns(pq.PqrWarning, match="one cluster of state"):
+        assert fit.lincom("cell[T.g5_5] - cell[T.g3_5]").std_error.isna().all()
+
+
+def test_slopes_that_a_constraint_makes_equal_are_one_restriction(panel):
+    def equal_slopes(v):
+        return [cp.diff(v.coef("x")) == 0]
+
+    model = pq.QuantReg("y ~ x + v", panel, quantiles=[0.25, 0.5, 0.75], constraints=equal_slopes)
+    fit = model.fit().bootstrap(29)
+    joint, single = fit.wald_test("x = 1"), fit.wald_test("x[0.5] = 1")
+    t = (fit.params.loc["x", 0.5] - 1) / fit.draws["x", 0.5].std()
+    assert joint.df[0] == 1
+    assert (joint.statistic, joint.pvalue) == pytest.approx((t**2, single.pvalue), rel=1e-4)
+    assert fit.wald_test("x = 1, v = 0").df[0] == 4
