@@ -117,7 +117,7 @@ def _narrow_errors(table1: pd.DataFrame) -> str:
     ratios = table1[["rqpd_std_error", "std_error"]].div(table1.published_std_error, axis=0)
     return (
         "3. **Table 1's standard errors leave the penalty out of the resampling.** rqpd's "
-        "bootstrap weights each man's loss and not his share of the penalty. It gives "
+        "bootstrap weights each man's loss and not his term of the penalty. It gives "
         f"{ratios.rqpd_std_error.median():.2f} times the published standard errors (the median "
         "ratio). Resampling both gives "
         f"{ratios.std_error[table1.term.isin(TIME_VARYING)].median():.2f} times them for "
