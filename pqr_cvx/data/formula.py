@@ -1,8 +1,10 @@
-"""Reading ``outcome ~ regressors + [endogenous ~ instruments] | effects``.
+"""Parsing ``outcome ~ regressors + [endogenous ~ instruments] | effects``.
 
-Formulas run as Python, so they are trusted code.
+A side of the formula is a sum of terms, a term is a product of factors, and a factor is a variable
+or a piece of Python code. Formulas run as Python, so they are trusted code.
 """
 
+import ast
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,39 +15,87 @@ from typing import Any
 import formulaic
 from formulaic.errors import FormulaicError
 
-from pqr_cvx.data import expressions, slips
-from pqr_cvx.data.expressions import Expression, Shift, spelt
+from pqr_cvx.data.formula_checks import INSTRUMENTS, QUOTED, check_text, masked
 from pqr_cvx.errors import DataError
 
 INTERCEPT = "Intercept"
+SHIFTS = ("lag", "lead", "diff")
+RESERVED_BLOCKS = ("params", "effects")
 NAME = r"[^\W\d][\w.]*"
 BRACKETED = re.compile(r"[(\[{][^()\[\]{}]*[)\]}]")
-RESERVED = ("params", "effects")  # the names of the blocks that need no bar
+CALENDAR_YEAR = re.compile(r"(?<![\d.])(1[5-9]|20)\d\d(?!\d)")
 
-Interaction = tuple[Expression, ...]  # a product of factors; the intercept has none
+
+@dataclass(frozen=True)
+class Shift:
+    """``lag(inner, k)``, ``lead(inner, k)`` or ``diff(inner, k)``: a variable named by its text."""
+
+    text: str
+    inner: "Expression"
+    back: int  # how many periods it looks back; negative for a lead
+    difference: bool
+
+
+@dataclass(frozen=True)
+class Expression:
+    """One factor of a term: a variable, or Python code."""
+
+    text: str  # as the coefficients' names spell it
+    code: str | None = None  # None if it is just the variable named ``text``
+    shifts: tuple[Shift, ...] = ()  # its outermost lags, which the code reads as variables
+    categorical: tuple[str, ...] = ()  # names that occur in the code as C(name)
+    functions: tuple[str, ...] = ()  # names that the code calls
+    operands: tuple[str, ...] = ()  # its other names: columns, or values from ``context=``
+    used_as_years: tuple[str, ...] = ()  # those of them that are used as in I(name >= 1990)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names that may be variables."""
+        return (self.text,) if self.code is None else (*self.operands, *self.categorical)
+
+    @property
+    def subject(self) -> str:
+        """What a message calls it: x for ``C(x)``."""
+        return self.categorical[0] if self.categorical and self.text.startswith("C(") else self.text
+
+    @property
+    def inputs(self) -> set[tuple[str, int]]:
+        """Each name that it depends on, with how far back: (x, 0) and (x, 1) for ``diff(x)``."""
+        inputs = {(name, 0) for name in self.names} - {(shift.text, 0) for shift in self.shifts}
+        for shift in self.shifts:
+            inputs |= {(name, back + shift.back) for name, back in shift.inner.inputs}
+            if shift.difference:
+                inputs |= shift.inner.inputs
+        return inputs
+
+
+Term = tuple[Expression, ...]  # a product of factors; the intercept has none
+
+
+def term_name(term: Term) -> str:
+    return ":".join(factor.text for factor in term)
 
 
 @dataclass(frozen=True, eq=False)
 class Side:
     """A sum of terms."""
 
-    terms: tuple[Interaction, ...]
+    terms: tuple[Term, ...]
 
     @cached_property
     def factors(self) -> tuple[Expression, ...]:
         return tuple({factor.text: factor for term in self.terms for factor in term}.values())
 
     @cached_property
-    def variables(self) -> tuple[str, ...] | None:
-        """Its terms' names, if each is the intercept or just one variable."""
-        if any(len(term) > 1 or (term and term[0].code) for term in self.terms):
-            return None
-        return tuple(term[0].text if term else INTERCEPT for term in self.terms)
-
-    @cached_property
     def shifts(self) -> tuple[Shift, ...]:
         """Its lags, each after those that are nested in it."""
-        return tuple(_nested(self.factors))
+        return tuple(_inner_shifts_first(self.factors))
+
+    @cached_property
+    def differenced(self) -> tuple[str, ...]:
+        """The names that a row must itself hold for its differences: x for ``diff(x)``."""
+        shifts = [shift for factor in self.factors for shift in factor.shifts if shift.difference]
+        return tuple(name for s in shifts for name, back in sorted(s.inner.inputs) if back == 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +123,12 @@ class Formula:
 
 @lru_cache(maxsize=64)
 def parse(formula: str) -> Formula:
-    slips.check_text(formula)
+    check_text(formula)
+    escaped = QUOTED.sub(lambda found: escape(found[1]) if found[1] else found[0], formula)
     try:
-        return _formula(expressions.aliased(formula))
+        return _formula(escaped)
     except (FormulaicError, SyntaxError) as error:
-        reason = spelt(str(error).partition("\n")[0])
+        reason = unescape(str(error).partition("\n")[0])
         shown = formula if len(formula) < 200 else f"{formula[:200]}..."
         raise DataError(
             f"Cannot read the formula {shown!r}: {reason} Arithmetic goes inside I(), and a name "
@@ -85,57 +136,62 @@ def parse(formula: str) -> Formula:
         ) from None
 
 
+def escape(name: str) -> str:
+    """Any name as a Python identifier. It spells out the name's bytes, so no two can collide."""
+    return f"_q{name.encode().hex()}_"
+
+
+def unescape(code: str, quote: str = "`") -> str:
+    """The code with its escaped names written as they were."""
+    escaped = r"_q((?:[0-9a-f]{2})+)_"
+    return re.sub(escaped, lambda found: quote + bytes.fromhex(found[1]).decode() + quote, code)
+
+
+# From the formula to its terms
+
+
 def _formula(text: str) -> Formula:
-    main, *after = _split(text, "|")
-    if len(after) > 1:
-        raise DataError(f'A formula has one bar, as in "y ~ x | firm + year". {slips.INSTRUMENTS}')
+    main, *after_bar = _split(text, "|")
+    if len(after_bar) > 1:
+        raise DataError(f'A formula has one bar, as in "y ~ x | firm + year". {INSTRUMENTS}')
     left, *right = _split(main, "~")
     if len(right) > 1:
-        raise DataError(f"A formula has one outcome. {slips.INSTRUMENTS}")
-    outcome = _side(_signed(left)) if right else None
+        raise DataError(f"A formula has one outcome. {INSTRUMENTS}")
+    outcome = _side(_summands(left)) if right else None
     if not outcome or not outcome.factors:
-        raise DataError(f'The formula needs an outcome, as in "y ~ x", not {spelt(text)!r}.')
-    pieces = list(_signed(right[0]))
-    brackets = [piece for piece in pieces if piece[1].startswith("[")]
-    regressors = _side([(True, "1"), *(piece for piece in pieces if piece not in brackets)])
-    endogenous, instruments = _instrumented(brackets) if brackets else (None, None)
-    return Formula(outcome, regressors, endogenous, instruments, _bars(after[0]) if after else ())
-
-
-def _cuts(text: str, separators: str) -> list[int]:
-    """Where the separators stand outside all quotes and brackets."""
-    return [
-        found.start() for found in re.finditer(f"[{separators}]", slips.masked(text, BRACKETED))
-    ]
+        raise DataError(f'The formula needs an outcome, as in "y ~ x", not {unescape(text)!r}.')
+    summands = _summands(f"1 + {right[0] or 1}")
+    brackets = [(added, piece) for added, piece in summands if piece.startswith("[")]
+    regressors = _side(summand for summand in summands if summand not in brackets)
+    endogenous, instruments = _bracket(brackets) if brackets else (None, None)
+    bars = _bars(after_bar[0]) if after_bar else ()
+    return Formula(outcome, regressors, endogenous, instruments, bars)
 
 
 def _split(text: str, separators: str) -> list[str]:
-    edges = [-1, *_cuts(text, separators), len(text)]
-    return [text[start + 1 : end].strip() for start, end in pairwise(edges)]
+    """The pieces between the separators that stand outside all quotes and brackets."""
+    cuts = [found.start() for found in re.finditer(f"[{separators}]", masked(text, BRACKETED))]
+    return [text[start + 1 : end].strip() for start, end in pairwise([-1, *cuts, len(text)])]
 
 
-def _signed(text: str) -> Iterator[tuple[bool, str]]:
+def _summands(text: str) -> list[tuple[bool, str]]:
     """The pieces of a sum, each with whether it is added or removed."""
-    signs = ["+", *(text[at] for at in _cuts(text, "-+"))]
-    pieces = _split(text, "-+")
-    if len(pieces) > 1 and not pieces[-1]:
-        raise SyntaxError(f"Nothing follows the last {signs[-1]}.")
-    added = True
-    for sign, piece in zip(signs, pieces, strict=True):
-        if sign == "-":
-            added = not added
-        if piece:
-            yield added, piece
-            added = True
+    if text.endswith(("+", "-")):
+        raise SyntaxError(f"Nothing follows the last {text[-1]}.")
+    pieces = re.finditer(r"([-+\s]*)([^-+]+)", masked(text, BRACKETED))
+    return [(piece[1].count("-") % 2 == 0, text[slice(*piece.span(2))].strip()) for piece in pieces]
 
 
-def _side(pieces: Iterable[tuple[bool, str]]) -> Side:
-    """The sum's terms, main ones first. formulaic takes quadratic time to add them up itself."""
-    terms: dict[frozenset[str], Interaction] = {}
-    for added, piece in pieces:
+def _side(summands: Iterable[tuple[bool, str]]) -> Side:
+    """The sum's terms, main effects first.
+
+    formulaic parses one summand at a time, since a whole sum would take it quadratic time.
+    """
+    terms: dict[frozenset[str], Term] = {}
+    for added, piece in summands:
         if piece == "0":
             added, piece = not added, "1"
-        for term in _expanded(piece):
+        for term in _terms(piece):
             key = frozenset(factor.text for factor in term)
             if added:
                 terms.setdefault(key, term)
@@ -144,35 +200,35 @@ def _side(pieces: Iterable[tuple[bool, str]]) -> Side:
     return Side(tuple(sorted(terms.values(), key=len)))
 
 
-def _expanded(piece: str) -> list[Interaction]:
-    """The terms that one piece of a sum stands for, as ``a*b`` does for three."""
-    if piece == "1":
+def _terms(summand: str) -> list[Term]:
+    """The terms that one summand stands for, as ``a*b`` does for three."""
+    if summand == "1":
         return [()]
-    if re.fullmatch(NAME, piece):
-        return [(expressions.variable(piece),)]
+    if re.fullmatch(NAME, summand):
+        return [(_variable(summand),)]
     terms = []
-    for term in formulaic.Formula(f"0 + {piece}"):  # type: ignore[attr-defined]
+    for term in formulaic.Formula(f"0 + {summand}"):  # type: ignore[attr-defined]
         factors = []
         for factor in term.factors:
             if factor.eval_method.value == "lookup":
-                factors.append(expressions.variable(factor.expr))
+                factors.append(_variable(factor.expr))
             elif factor.eval_method.value == "python":
-                factors.append(expressions.python(factor.expr))
+                factors.append(_code(factor.expr))
             elif factor.expr != "1":
                 raise SyntaxError(f"{factor.expr} is not a variable.")
         terms.append(tuple(factors))
     return terms
 
 
-def _instrumented(brackets: list[tuple[bool, str]]) -> tuple[Side, Side]:
-    """The two sides of ``[d ~ z]``."""
-    added, text = brackets[0]
+def _bracket(brackets: list[tuple[bool, str]]) -> tuple[Side, Side]:
+    """The two sides of ``[d ~ z]``, which have no intercept."""
     if len(brackets) > 1:
         raise DataError("Put all the instruments in one bracket, as in [d1 + d2 ~ z1 + z2].")
-    sides = [_side(_signed(part)) for part in _split(text[1:-1], "~")] if text[-1] == "]" else []
+    added, text = brackets[0]
+    sides = [_side(_summands(part)) for part in _split(text[1:-1], "~")] if text[-1] == "]" else []
     if not added or len(sides) != 2 or not all(side.factors for side in sides):
-        raise DataError(f"Cannot read {spelt(text)}. {slips.INSTRUMENTS}")
-    endogenous, instruments = (Side(tuple(filter(None, side.terms))) for side in sides)
+        raise DataError(f"Cannot read {unescape(text)}. {INSTRUMENTS}")
+    endogenous, instruments = (Side(tuple(term for term in side.terms if term)) for side in sides)
     return endogenous, instruments
 
 
@@ -182,28 +238,31 @@ def _bars(text: str) -> tuple[Bar, ...]:
         key = (frozenset(bar.groups), frozenset(bar.slope.factors if bar.slope else ()))
         if key in bars:
             raise DataError(f"After the bar, {bar.name} repeats {bars[key].name}. Remove one.")
-        if bar.name in RESERVED:
+        if bar.name in RESERVED_BLOCKS:
             raise DataError(f"Every model has a block named {bar.name!r}. Rename the column.")
         bars[key] = bar
     return tuple(bars.values())
 
 
 def _bar(text: str) -> Bar:
-    name = spelt(text, quote="")
+    name = unescape(text, quote="")
     found = re.fullmatch(rf"({NAME}(?:\s*[:^]\s*{NAME})*)\s*(?:\[(.+)\])?", text, re.DOTALL)
     if not found:
         raise DataError(
             f"Cannot read {name!r} after the bar. Write g for an effect of each level of the "
             "column g, a:b for each cell, or g[x] for a slope of x, and join them with +."
         )
-    groups = tuple(spelt(group, quote="") for group in _split(found[1], ":^"))
+    groups = tuple(unescape(group, quote="") for group in _split(found[1], ":^"))
     if len(set(groups)) < len(groups):
         raise DataError(f"After the bar, {name} names one column twice.")
     if not found[2]:
         return Bar(name, groups, None)
-    several = len(_split(found[2], ",")) > 1 or found[2].strip().startswith("[")
-    slope = Side(()) if several else _side(_signed(found[2]))
-    if len(slope.terms) != 1 or not slope.factors:
+    inside = found[2].strip()
+    if inside.startswith("["):
+        single = unescape(found[1] + inside)
+        raise DataError(f"{name} is fixest's notation. Write {single}, which adds only slopes.")
+    slope = _side(_summands(inside)) if len(_split(inside, ",")) == 1 else None
+    if not slope or len(slope.terms) != 1 or not slope.factors:
         raise DataError(
             f"{name} must have one slope in its brackets. Write g[x] + g[z] for two, and "
             "g[I(x - z)] for arithmetic."
@@ -211,8 +270,93 @@ def _bar(text: str) -> Bar:
     return Bar(name, groups, slope)
 
 
-def _nested(factors: Iterable[Expression]) -> Iterator[Shift]:
+# What a factor's code reads and calls, found without running it
+
+
+def _variable(identifier: str) -> Expression:
+    return Expression(unescape(identifier, quote=""))
+
+
+def _code(code: str) -> Expression:
+    tree = ast.parse(code, mode="eval").body
+    text, extractor = unescape(ast.unparse(tree)), _ShiftExtractor()
+    tree = extractor.visit(tree)
+    shifts = tuple(extractor.shifts)
+    if shifts and isinstance(tree, ast.Name):
+        return Expression(text, shifts=shifts)
+    nodes = list(ast.walk(tree))
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    functions = [call.func for call in calls]
+    categorical = [call.args[0] for call in calls if _name(call.func) == "C" and call.args]
+    operands = [node for node in free_names(tree) if node not in functions + categorical]
+    return Expression(
+        text,
+        code=ast.unparse(tree),
+        shifts=shifts,
+        categorical=_names(categorical),
+        functions=_names(functions),
+        operands=_names(operands),
+        used_as_years=_names(operand for node in nodes for operand in _used_as_years(node)),
+    )
+
+
+def free_names(tree: ast.AST) -> list[ast.Name]:
+    """The names in some code, other than those that its lambdas and comprehensions bind."""
+    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    bound = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+    bound |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return [name for name in names if name.id not in bound]
+
+
+class _ShiftExtractor(ast.NodeTransformer):
+    """Replaces each outermost lag, and each ``Q("name")``, by a variable."""
+
+    def __init__(self) -> None:
+        self.shifts: list[Shift] = []
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if _name(node.func) in SHIFTS:
+            self.shifts.append(_shift(node))
+            return ast.Name(escape(self.shifts[-1].text), ast.Load())
+        if _name(node.func) == "Q" and node.args and isinstance(node.args[0], ast.Constant):
+            return ast.Name(escape(str(node.args[0].value)), ast.Load())
+        return self.generic_visit(node)
+
+
+def _shift(call: ast.Call) -> Shift:
+    text, kind = unescape(ast.unparse(call)), _name(call.func)
+    options = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
+    k = ast.unparse(options[0]) if options else "1"
+    misnamed = any(keyword.arg != "k" for keyword in call.keywords)
+    if not call.args or len(options) > 1 or misnamed or not k.isdigit():
+        raise DataError(
+            f"Cannot read {text}. Write {kind}(x), or {kind}(x, k) with k a whole number of "
+            "periods such as 2. lag() looks back, and lead() ahead."
+        )
+    first = call.args[0]
+    inner = _variable(first.id) if isinstance(first, ast.Name) else _code(ast.unparse(first))
+    return Shift(text, inner, -int(k) if kind == "lead" else int(k), difference=kind == "diff")
+
+
+def _inner_shifts_first(factors: Iterable[Expression]) -> Iterator[Shift]:
     for factor in factors:
         for shift in factor.shifts:
-            yield from _nested([shift.inner])
+            yield from _inner_shifts_first([shift.inner])
             yield shift
+
+
+def _used_as_years(operation: ast.AST) -> list[ast.AST]:
+    """The operands of ``.dt``, or of an operation with a constant that looks like a year."""
+    operands = list(ast.iter_child_nodes(operation))
+    constants = [str(operand.value) for operand in operands if isinstance(operand, ast.Constant)]
+    if getattr(operation, "attr", "") == "dt" or any(map(CALENDAR_YEAR.search, constants)):
+        return [each.value if isinstance(each, ast.Attribute) else each for each in operands]
+    return []
+
+
+def _name(node: ast.AST) -> str:
+    return unescape(node.id, quote="") if isinstance(node, ast.Name) else ""
+
+
+def _names(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
+    return tuple(name for name in map(_name, nodes) if name)

@@ -15,7 +15,7 @@ import pandas as pd
 from pqr_cvx.arrays import Array, Indicators, dense, ranges, rows_of
 from pqr_cvx.data import scaling
 from pqr_cvx.data.formula import INTERCEPT
-from pqr_cvx.data.frame import Frame, column
+from pqr_cvx.data.frame import Frame
 from pqr_cvx.errors import DataError
 
 
@@ -72,7 +72,7 @@ class Source:
 
     def column(self, name: str) -> Array:
         """Any column of the user's data, in the source's row order."""
-        return column(self.frame, name).to_numpy()[self.positions]
+        return self.frame.column(name).to_numpy()[self.positions]
 
     def per_entity(self, name: str) -> Array:
         """A column's one value for each individual."""

@@ -1,100 +1,151 @@
-"""Which rows a model uses, and their one canonical order."""
+"""Which of the frame's rows a model uses, and their one canonical order."""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pqr_cvx.arrays import Array, order_within
-from pqr_cvx.data.evaluation import complete
-from pqr_cvx.data.labels import Coded
+from pqr_cvx.data.factors import Variables, complete, read_variables
+from pqr_cvx.data.formula import Formula, Side
+from pqr_cvx.data.frame import Coded, Frame, as_variable, factorize
+from pqr_cvx.data.lags import Lags
 from pqr_cvx.errors import DataError
 from pqr_cvx.validation import listing
 
 
-class Kept(NamedTuple):
-    """The rows that are used, and how many others were lost, each for the first cause it met."""
+class Dropped(NamedTuple):
+    """How many rows were dropped, each for the first of these causes that it met."""
 
-    rows: Array
     missing: int
-    weightless: int
-    lagless: int
+    zero_weight: int
+    no_lag: int
 
 
-def kept(
-    variables: Mapping[Hashable, Any],
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The columns that a model reads, on the rows that it uses, in their canonical order."""
+
+    positions: Array  # each row's position in the frame
+    variables: dict[Side, Variables]
+    keys: dict[Hashable, Coded]  # the columns of individuals, periods and levels after the bar
+    weights: Array
+    lags: Lags | None
+    dropped: Dropped
+    dropped_entities: int
+
+
+def read_rows(
+    formula: Formula,
+    frame: Frame,
+    entity: Hashable | None,
+    time: Hashable | None,
+    weights: Hashable | None,
+    context: Mapping[str, Any],
+) -> Rows:
+    """Read the columns, take the lags, drop the incomplete rows and sort the rest."""
+    names = dict.fromkeys([entity, time, *(name for bar in formula.bars for name in bar.groups)])
+    keys = {n: factorize(frame.column(n), ordered=n != entity) for n in names if n is not None}
+    shifts = [shift for side in formula.sides for shift in side.shifts]
+    lags = Lags.of_sample(shifts, frame, keys.get(entity), keys.get(time), context)
+    lagged = lags.columns if lags else {}
+    variables = {s: read_variables(s.factors, frame, context, lagged) for s in formula.sides}
+    w = np.ones(len(frame)) if weights is None else _weights(frame, weights)
+
+    needed: dict[Any, Any] = {n: v for each in variables.values() for n, v in each.columns.items()}
+    for name in (name for side in formula.sides for name in side.differenced):
+        if name in frame.names:  # a row without its own x is incomplete, not just short of a lag
+            needed.setdefault(name, frame.column(name))
+    if weights is not None:
+        needed[weights] = w
+    rows, dropped = _usable(needed, [name for name in lagged if name in needed], keys, w)
+
+    contents = [values for each in variables.values() for values in each.columns.values()]
+    rows = _in_order(rows, keys.get(entity), keys.get(time), [*contents, w, *keys.values()])
+    kept_keys = {name: key.at(rows) for name, key in keys.items()}
+    lost = 0 if entity is None else len(keys[entity].labels) - len(kept_keys[entity].labels)
+    variables = {side: each.at(rows) for side, each in variables.items()}
+    return Rows(rows, variables, kept_keys, w[rows], lags, dropped, dropped_entities=lost)
+
+
+def _weights(frame: Frame, name: Hashable) -> Array:
+    w = as_variable(frame.column(name))
+    if isinstance(w, pd.Categorical) or (w < 0).any() or np.isinf(w).any():
+        raise DataError(f"The weights in {name} must be finite numbers, none of them negative.")
+    return w
+
+
+def _usable(
+    columns: Mapping[Hashable, Any],
     lagged: Collection[str],
     keys: Mapping[Hashable, Coded],
     weights: Array,
-) -> Kept:
-    """The rows that have every variable and key, and a positive weight."""
+) -> tuple[Array, Dropped]:
+    """The rows that have every column and key, and a positive weight."""
     size = len(weights)
-    present = complete((v for name, v in variables.items() if name not in lagged), size)
+    unlagged = {name: values for name, values in columns.items() if name not in lagged}
+    present = complete(unlagged.values(), size)
     for key in keys.values():
         present &= key.codes >= 0
     weighted = present & (weights > 0)
-    rows = np.flatnonzero(weighted)
-    if lagged:
-        rows = rows[complete((variables[name] for name in lagged), size)[rows]]
-    whole, positive = int(np.count_nonzero(present)), int(np.count_nonzero(weighted))
-    if len(rows):
-        return Kept(rows, size - whole, weightless=whole - positive, lagless=positive - len(rows))
+    usable = weighted & complete((columns[name] for name in lagged), size)
+    if usable.any():
+        counts = [size, *map(np.count_nonzero, (present, weighted, usable))]
+        return np.flatnonzero(usable), Dropped(*(int(a - b) for a, b in pairwise(counts)))
     if weighted.any():
         raise DataError(f"No row has all the periods that {listing(lagged)} would need.")
-    empty = [name for name, v in variables.items() if name not in lagged and pd.isna(v).all()]
+    empty = [name for name, values in unlagged.items() if pd.isna(values).all()]
     empty += [name for name, key in keys.items() if not len(key.labels)]
     cause = f": {listing(empty)} is missing throughout" if empty and size else ""
     raise DataError(f"No row is complete and of positive weight{cause}.")
 
 
-def arranged(rows: Array, who: Coded | None, when: Coded | None, contents: Iterable[Any]) -> Array:
+def _in_order(
+    rows: Array, entity: Coded | None, time: Coded | None, contents: Iterable[Any]
+) -> Array:
     """The rows sorted by individual, then by period, then by their contents.
 
     Every later step then sees the same arrays, whatever order the rows came in.
     """
-    if who and when:
-        keys = who.codes[rows] * len(when.labels) + when.codes[rows]
-        if (keys[1:] > keys[:-1]).all():
-            return rows
-        order = np.argsort(keys)
-        if (same := np.diff(keys[order]) == 0).any():
-            way_out = "Remove the repeats, or leave time= out."
-            raise repeated(who, when, rows[order[same.argmax()]], way_out)
-        return rows[order]
-    first = who or when
-    return _sorted(rows, first.codes.take(rows) if first else None, contents)
+    if not (entity and time):
+        first = entity or time
+        return _lexsort(rows, first.codes.take(rows) if first else None, contents)
+    keys = entity.codes[rows] * len(time.labels) + time.codes[rows]
+    if (keys[1:] > keys[:-1]).all():
+        return rows
+    order = np.argsort(keys)
+    if (repeats := np.diff(keys[order]) == 0).any():
+        row = rows[order[repeats.argmax()]]
+        raise DataError(
+            f"{entity.describe(row)} has more than one row with {time.describe(row)}. Remove the "
+            "repeats, or leave time= out."
+        )
+    return rows[order]
 
 
-def _sorted(rows: Array, runs: Array | None, columns: Iterable[Any]) -> Array:
-    """The rows by their runs, and then in lexical order. A column is read only where rows tie."""
+def _lexsort(rows: Array, groups: Array | None, columns: Iterable[Any]) -> Array:
+    """The rows by group, and then by each column in turn.
+
+    Unlike ``np.lexsort``, it reads a column only for the rows that are still tied, and a continuous
+    outcome leaves none.
+    """
     rows = rows.copy()
-    tied: Any = slice(None)  # the places that are still in doubt. ``runs`` is by such place
+    tied: Any = slice(None)  # positions in ``rows``. ``groups`` numbers the ties among them
     for column in columns:
-        among = rows[tied]
-        values = getattr(column, "codes", column).take(among)
-        order = values.argsort() if runs is None else order_within(runs, values)
-        rows[tied] = among.take(order)
-        values = values.take(order)
+        values = getattr(column, "codes", column).take(rows[tied])
+        order = values.argsort() if groups is None else order_within(groups, values)
+        rows[tied], values = rows[tied].take(order), values.take(order)
         same = values[1:] == values[:-1]
-        if runs is not None:
-            runs = runs.take(order)
-            same &= runs[1:] == runs[:-1]
+        if groups is not None:
+            groups = groups.take(order)
+            same &= groups[1:] == groups[:-1]
         if not same.any():
             break
-        as_before = np.append(False, same)
-        in_doubt = np.flatnonzero(as_before | np.append(same, False))
-        tied = in_doubt if isinstance(tied, slice) else tied[in_doubt]
-        runs = np.cumsum(~as_before[in_doubt])
+        ties_previous, ties_next = np.append(False, same), np.append(same, False)
+        still_tied = np.flatnonzero(ties_previous | ties_next)
+        tied = still_tied if isinstance(tied, slice) else tied[still_tied]
+        groups = np.cumsum(~ties_previous[still_tied])
     return rows
-
-
-def repeated(who: Coded | None, when: Coded, row: int, way_out: str) -> DataError:
-    period = f"{when.labels.name} = {when.labels[when.codes[row]]}"
-    if who is None:
-        return DataError(
-            f"More than one row has {period}, so its lag is not defined. Name the column that "
-            "identifies individuals with entity=."
-        )
-    individual = f"{who.labels.name} = {who.labels[who.codes[row]]}"
-    return DataError(f"{individual} has more than one row with {period}. {way_out}")

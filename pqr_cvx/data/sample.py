@@ -1,26 +1,27 @@
-"""From the user's frame to a panel, and back to the user's rows."""
+"""From the user's formula and frame to a panel, and back to the user's rows."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pqr_cvx.arrays import Array, dense
-from pqr_cvx.data import scaling
-from pqr_cvx.data.encoding import Encoder
-from pqr_cvx.data.formula import Formula, Side, parse
-from pqr_cvx.data.frame import Frame, column
-from pqr_cvx.data.labels import Coded
-from pqr_cvx.data.panel import Panel
+from pqr_cvx import validation
+from pqr_cvx.arrays import Array, dense, lies_within
+from pqr_cvx.data import rounding, scaling
+from pqr_cvx.data.design import Encoder, group_means, hstack
+from pqr_cvx.data.formula import INTERCEPT, Bar, Formula, Side, Term, parse, term_name
+from pqr_cvx.data.frame import Coded, Frame, cells
+from pqr_cvx.data.new_data import Coding, NewRows
+from pqr_cvx.data.panel import Factor, Panel, Source
 from pqr_cvx.data.periods import chronological
-from pqr_cvx.data.prediction import NewRows, Recipe
-from pqr_cvx.data.reading import Reading, read
-from pqr_cvx.data.right_side import RightSide, right_side
-from pqr_cvx.data.source import Factor, Source
+from pqr_cvx.data.rows import Rows, read_rows
 from pqr_cvx.errors import DataError
+from pqr_cvx.tolerances import SINGULAR
+from pqr_cvx.validation import listing
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class Sample:
     """A panel, with the record of how it was made from the user's frame."""
 
     panel: Panel
-    recipe: Recipe
+    coding: Coding
     formula: str
     outcome: str
     entity: Hashable | None
@@ -38,16 +39,19 @@ class Sample:
     instrument_terms: tuple[str, ...]
     lagged_outcome: tuple[str, ...]  # the terms that hold an earlier value of the outcome
     lagged_instruments: tuple[str, ...]  # the instruments that do
-    constant_terms: tuple[str, ...]  # categorical columns left with one category, and so no dummy
+    constant_terms: tuple[str, ...]  # categorical columns left with one level, and so no dummy
     missing_rows: int
     weightless_rows: int
     lagless_rows: int  # lost only for want of a lag or lead
     dropped_entities: int
     dropped_terms: tuple[str, ...] = ()
 
+    recipe = property(lambda self: self.coding)  # SHIM
+
     @property
     def regressors(self) -> Encoder:
-        return self.recipe.regressors
+        """How the exogenous regressors were coded."""
+        return self.coding.regressors
 
     def to_rows(self, values: Array, labels: pd.Index) -> pd.DataFrame:
         """Values by panel row, laid on the user's rows. Dropped rows hold NaN."""
@@ -58,57 +62,58 @@ class Sample:
 
     def new_rows(self, data: Any, unseen: str, effects: bool) -> NewRows:
         """New rows, coded as the sample was. ``effects`` says that their individuals matter."""
-        return self.recipe.new_rows(self.panel.source, data, unseen, effects)
+        return self.coding.new_rows(self.panel.source, data, unseen, effects)
 
     def without(self, columns: Iterable[int]) -> "Sample":
         """The sample without the terms at these positions."""
-        source, gone = self.panel.source, sorted({int(j) for j in columns})
-        if not gone:
+        source, dropped = self.panel.source, sorted({int(j) for j in columns})
+        if not dropped:
             return self
-        kept = np.delete(np.arange(len(source.terms)), gone)
-        moved = {int(old): new for new, old in enumerate(kept)}
+        kept = np.delete(np.arange(len(source.terms)), dropped)
+        new_position = {int(old): new for new, old in enumerate(kept)}
 
-        def in_step(positions: tuple[int, ...]) -> tuple[int, ...]:
-            return tuple(moved[j] for j in positions if j in moved)
+        def renumbered(positions: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(new_position[j] for j in positions if j in new_position)
 
-        X, intercept = source.X[:, kept], source.intercept and 0 in moved
-        scaled, basis = scaling.scaled(X, intercept)
         narrower = replace(
             source,
-            X=X,
-            basis=basis,
+            X=source.X[:, kept],
             terms=tuple(source.terms[j] for j in kept),
-            intercept=intercept,
-            endogenous=in_step(source.endogenous),
-            reference_columns=in_step(source.reference_columns),
-            rounding_error=None if source.noise is None else source.noise[kept],
+            intercept=source.intercept and 0 in new_position,
+            endogenous=renumbered(source.endogenous),
+            reference_columns=renumbered(source.reference_columns),
+            rounding_error=None if source.rounding_error is None else source.rounding_error[kept],
         )
         return replace(
             self,
-            panel=replace(self.panel, source=narrower, design=scaled),
-            recipe=replace(self.recipe, kept=self.recipe.kept[kept]),
-            averaged=in_step(self.averaged),
+            panel=self._rescaled(narrower),
+            coding=replace(self.coding, kept=self.coding.kept[kept]),
+            averaged=renumbered(self.averaged),
             lagged_outcome=tuple(term for term in self.lagged_outcome if term in narrower.terms),
-            dropped_terms=(*self.dropped_terms, *(source.terms[j] for j in gone)),
+            dropped_terms=(*self.dropped_terms, *(source.terms[j] for j in dropped)),
         )
 
-    def measured_from(self, bases: Mapping[str, Sequence[str]]) -> "Sample":
-        """The sample with these dummies added to their base category's column.
+    def measured_from(self, references: Mapping[str, Sequence[str]]) -> "Sample":
+        """The sample with these dummies added to the column of their reference level.
 
-        Their coefficients become differences from the base's, which is then the whole term's.
+        That column's coefficient is then the whole term's, and theirs are differences from it.
         """
         source = self.panel.source
         position = {term: j for j, term in enumerate(source.terms)}
-        mixing = sparse.eye_array(len(position), format="lil")
-        for base, dummies in bases.items():
-            mixing[[position[dummy] for dummy in dummies], position[base]] = 1
-        X = source.X @ mixing.tocsr()
-        scaled, basis = scaling.scaled(X, source.intercept)
+        recombination = sparse.eye_array(len(position), format="lil")
+        for reference, dummies in references.items():
+            recombination[[position[dummy] for dummy in dummies], position[reference]] = 1
+        recombination = recombination.tocsr()
         return replace(
             self,
-            panel=replace(self.panel, source=replace(source, X=X, basis=basis), design=scaled),
-            recipe=replace(self.recipe, mixing=mixing.tocsr()),
+            panel=self._rescaled(replace(source, X=source.X @ recombination)),
+            coding=replace(self.coding, recombination=recombination),
         )
+
+    def _rescaled(self, source: Source) -> Panel:
+        """The panel of a source whose X has changed."""
+        design, basis = scaling.scaled(source.X, source.intercept)
+        return replace(self.panel, source=replace(source, basis=basis), design=design)
 
 
 def build(
@@ -130,68 +135,67 @@ def build(
     if not isinstance(formula, str):
         raise DataError('The formula comes first, as text: ("y ~ x", data, ...).')
     frame, context = Frame(data), dict(context or {})
-    parsed, entity = _individuals(parse(formula), frame, entity, time, effects)
+    parsed, entity = _find_entity(parse(formula), frame, entity, time, effects)
     if entity is None and (effects or correlated):
         raise DataError("Name the column that identifies individuals with entity=.")
-    reading = read(parsed, frame, entity=entity, time=time, weights=weights, context=context)
-    size = len(reading.kept.rows)
-    who = Coded(np.arange(size), pd.RangeIndex(size)) if entity is None else reading.key(entity)
+    _check_instruments(parsed, frame)
+    rows = read_rows(parsed, frame, entity, time, weights, context)
 
-    everyone = who if entity is None else reading.keys[entity]  # before any row was dropped
-    y, left = reading.number(parsed.outcome, "The outcome")
-    right = right_side(parsed, reading, who.codes, correlated)
+    size = len(rows.positions)
+    individuals = rows.keys.get(entity) or Coded(np.arange(size), pd.RangeIndex(size))
+    y, left = _numeric_column(parsed.outcome, rows, context, "The outcome")
+    design = _design(parsed, rows, context, individuals.codes, correlated)
     (outcome,) = left.terms
-    if not right.terms or (effects and not right.intercept):
+    if not design.terms or (effects and design.terms[0] != INTERCEPT):
         raise DataError('Each quantile needs its own intercept: remove "0 +" or "- 1".')
-    if outcome in right.terms or any(bar.name == outcome for bar in parsed.bars):
+    if outcome in design.terms or any(bar.name == outcome for bar in parsed.bars):
         raise DataError(f"{outcome} is the outcome. Remove it from the right of the formula.")
-    further = {bar: reading.factor(bar, who.codes) for bar in parsed.bars}
-    when = None if time is None else reading.key(time)
-    factors = tuple(factor for factor, _ in further.values())
+    bars = {bar: _factor(bar, rows, context, individuals.codes) for bar in parsed.bars}
+    factors = tuple(factor for factor, _ in bars.values())
 
-    encoders = list(filter(None, [right.regressors, right.endogenous]))
-    instruments = [right.instruments.encoder] if right.instruments else []
-    stated = len(right.regressors.terms)
-    recipe = Recipe(
+    coding = Coding(
         context,
         entity,
-        lags=reading.lags,
-        regressors=right.regressors,
-        averaged=right.averaged,
-        means=right.means,
-        endogenous=right.endogenous,
-        slopes={bar: slope for bar, (_, slope) in further.items()},
-        kept=np.arange(len(right.terms)),
+        lags=rows.lags,
+        regressors=design.regressors,
+        averaged=design.averaged,
+        means=design.means,
+        endogenous=design.endogenous,
+        slopes={bar: slope for bar, (_, slope) in bars.items()},
+        kept=np.arange(len(design.terms)),
     )
+    encoders = [encoder for encoder in (design.regressors, design.endogenous) if encoder]
+    instruments = [design.instruments] if design.instruments else []
+    first_mean = len(design.regressors.terms)
     return Sample(
-        _panel(reading, y[:, 0], right, who=who, when=when, factors=factors),
-        recipe,
+        _panel(frame, rows, y, design, individuals, rows.keys.get(time), factors),
+        coding,
         formula=formula,
         outcome=outcome,
         entity=entity,
         time=time,
         weights=weights,
-        averaged=tuple(range(stated, stated + len(right.averaged))),
-        instrument_terms=right.instruments.encoder.terms if right.instruments else (),
-        lagged_outcome=_earlier(parsed.outcome, encoders, frame.names) if reading.lags else (),
-        lagged_instruments=_earlier(parsed.outcome, instruments, frame.names),
+        averaged=tuple(range(first_mean, first_mean + len(design.averaged))),
+        instrument_terms=design.instruments.terms if design.instruments else (),
+        lagged_outcome=_lagged_outcomes(parsed.outcome, encoders, frame) if rows.lags else (),
+        lagged_instruments=_lagged_outcomes(parsed.outcome, instruments, frame),
         constant_terms=tuple(name for encoder in encoders for name in encoder.constant),
-        missing_rows=reading.kept.missing,
-        weightless_rows=reading.kept.weightless,
-        lagless_rows=reading.kept.lagless,
-        dropped_entities=len(everyone.labels) - len(who.labels),
+        missing_rows=rows.dropped.missing,
+        weightless_rows=rows.dropped.zero_weight,
+        lagless_rows=rows.dropped.no_lag,
+        dropped_entities=rows.dropped_entities,
     )
 
 
-def _individuals(
+def _find_entity(
     formula: Formula, frame: Frame, entity: Hashable | None, time: Hashable | None, effects: bool
 ) -> tuple[Formula, Hashable | None]:
-    """The formula without the individuals' own term after the bar, and their column."""
+    """The formula without the individuals' own term after the bar, and their column's name."""
     for name in (entity, time):
         if not isinstance(name, str | None):
-            column(frame, name)  # refuses what is no name at all
+            frame.column(name)  # refuses what is no name at all, such as a Series
     if entity is None and effects:
-        entity = next((g for bar in formula.bars for g in bar.groups if g != time), None)
+        entity = next((name for bar in formula.bars for name in bar.groups if name != time), None)
     if entity is not None and entity == time:
         raise DataError(f"entity= and time= both name {time}. The first names the individuals.")
     bars = tuple(bar for bar in formula.bars if bar.groups != (entity,) or bar.slope)
@@ -203,60 +207,225 @@ def _individuals(
     return replace(formula, bars=bars), entity
 
 
+# The columns
+
+
+class _Design(NamedTuple):
+    """X = [regressors, their individual means, endogenous regressors], and the instruments."""
+
+    X: Any
+    terms: tuple[str, ...]
+    rounding_error: Array
+    reference_columns: list[int]
+    regressors: Encoder
+    averaged: list[int]  # the regressors whose individual means are in X
+    means: Any  # those means, by individual
+    endogenous: Encoder | None
+    instruments: Encoder | None
+    Z: Array | None  # the excluded instruments
+
+
+def _design(
+    formula: Formula,
+    rows: Rows,
+    context: Mapping[str, Any],
+    entity: Array,
+    correlated: bool | Sequence[str],
+) -> _Design:
+    lag_errors = rows.lags.errors if rows.lags else {}
+    regressors, variables = Encoder(formula.regressors, context), rows.variables[formula.regressors]
+    X = regressors.fit(variables)
+    blocks, terms, references = [X], regressors.terms, list(regressors.reference_columns)
+    error = rounding.of_design(X, regressors, variables, lag_errors)
+
+    averaged, means = _averaged_columns(X, terms, entity, correlated), None
+    if averaged:
+        means = group_means(X[:, averaged], entity, rows.weights)
+        blocks.append(means[entity])
+        terms += tuple(f"mean({terms[j]})" for j in averaged)
+        error = np.append(error, error[averaged])
+
+    endogenous = instruments = Z = None
+    if formula.endogenous and formula.instruments:
+        endogenous = Encoder(formula.endogenous, context)
+        instruments = Encoder(formula.instruments, context)
+        variables = rows.variables[formula.endogenous]
+        D = endogenous.fit(variables, after=regressors)
+        Z = dense(instruments.fit(rows.variables[formula.instruments], after=regressors))
+        _check_order_condition(endogenous, instruments)
+        blocks.append(D)
+        references += [len(terms) + j for j in endogenous.reference_columns]
+        terms += endogenous.terms
+        error = np.append(error, rounding.of_design(D, endogenous, variables, lag_errors))
+    X = hstack(blocks)
+    return _Design(
+        X, terms, error, references, regressors, averaged, means, endogenous, instruments, Z
+    )
+
+
+def _averaged_columns(
+    X: Any, terms: Sequence[str], entity: Array, correlated: bool | Sequence[str]
+) -> list[int]:
+    """The columns whose individual means join the design, as in Mundlak (1978)."""
+    if correlated is False or correlated is np.False_:
+        return []
+    changes = X[1:] - X[:-1]
+    within = changes[np.flatnonzero(np.diff(entity) == 0)]
+    varies = scaling.sums_of_squares(within) > SINGULAR**2 * scaling.sums_of_squares(changes)
+    if correlated is True or correlated is np.True_:
+        return np.flatnonzero(varies).tolist()
+    if not isinstance(correlated, Iterable):
+        raise DataError(f"correlated must be True, False or a list of terms, not {correlated!r}.")
+    names = [correlated] if isinstance(correlated, str) else correlated
+    positions = {name: validation.positions(name, terms) for name in names}
+    if invariant := [name for name, at in positions.items() if not varies[at].any()]:
+        raise DataError(
+            f"correlated= takes regressors that vary over time, unlike {listing(invariant)}."
+        )
+    return sorted({j for at in positions.values() for j in at if varies[j]})
+
+
+def _numeric_column(
+    side: Side, rows: Rows, context: Mapping[str, Any], role: str
+) -> tuple[Array, Encoder]:
+    """A side that must be one column of numbers."""
+    encoder = Encoder(side, context)
+    X = encoder.fit(rows.variables[side])
+    if X.shape[1] != 1 or encoder.levels:
+        found = listing(encoder.terms or encoder.levels)
+        raise DataError(f"{role} must be one numeric column, not {found}.")
+    return X[:, 0], encoder
+
+
+def _factor(
+    bar: Bar, rows: Rows, context: Mapping[str, Any], entity: Array
+) -> tuple[Factor, Encoder | None]:
+    """A term after the bar, and the encoder of its slope."""
+    codes, labels = cells([rows.keys[name] for name in bar.groups])
+    factor = Factor(bar.name, labels, codes, np.arange(len(labels)), lies_within(codes, entity))
+    if not bar.slope:
+        return factor, None
+    x, encoder = _numeric_column(bar.slope, rows, context, f"The slope in {bar.name}")
+    return replace(factor, slope=encoder.terms[0], values=x), encoder
+
+
 def _panel(
-    reading: Reading,
+    frame: Frame,
+    rows: Rows,
     y: Array,
-    right: RightSide,
-    *,
-    who: Coded,
-    when: Coded | None,
+    design: _Design,
+    individuals: Coded,
+    periods: Coded | None,
     factors: tuple[Factor, ...],
 ) -> Panel:
-    scaled, basis = scaling.scaled(right.X, right.intercept)
-    p, instrumented = len(right.terms), len(right.endogenous.terms) if right.endogenous else 0
+    p, intercept = len(design.terms), design.terms[0] == INTERCEPT
+    first_endogenous = p - len(design.endogenous.terms) if design.endogenous else p
+    scaled, basis = scaling.scaled(design.X, intercept)
     source = Source(
-        frame=reading.frame,
-        positions=reading.kept.rows,
-        X=right.X,
+        frame=frame,
+        positions=rows.positions,
+        X=design.X,
         basis=basis,
-        terms=right.terms,
-        intercept=right.intercept,
-        entity=who.codes,
-        entity_labels=who.labels,
-        chronological=when is not None and chronological(when.labels),
-        period=when.codes if when else None,
-        period_labels=when.labels if when else None,
+        terms=design.terms,
+        intercept=intercept,
+        entity=individuals.codes,
+        entity_labels=individuals.labels,
+        chronological=periods is not None and chronological(periods.labels),
+        period=periods.codes if periods else None,
+        period_labels=periods.labels if periods else None,
         factors=factors,
-        endogenous=tuple(range(p - instrumented, p)),
-        instruments=dense(right.instruments.X) if right.instruments else None,
-        reference_columns=right.spare,
-        rounding_error=right.noise,
+        endogenous=tuple(range(first_endogenous, p)),
+        instruments=design.Z,
+        reference_columns=tuple(design.reference_columns),
+        rounding_error=design.rounding_error,
     )
     return Panel(
         source,
         y=y,
         design=scaled,
-        weights=reading.weights,
-        sizes=np.bincount(who.codes),
+        weights=rows.weights,
+        sizes=np.bincount(individuals.codes),
         rows=np.arange(len(y)),
-        origin=np.arange(len(who.labels)),
+        origin=np.arange(len(individuals.labels)),
         factors=factors,
     )
 
 
-def _earlier(
-    outcome: Side, encoders: list[Encoder], columns: Collection[Hashable]
-) -> tuple[str, ...]:
-    """The terms that read one of the outcome's columns at an earlier period than it does."""
-    read = {(n, back) for factor in outcome.factors for n, back in factor.reach if n in columns}
+# Instruments, and lags of the outcome
+
+
+def _inputs(term: Term, frame: Frame) -> set[tuple[str, int]]:
+    """The columns that a term depends on, each with how many periods back."""
+    return {(name, back) for factor in term for name, back in factor.inputs if name in frame.names}
+
+
+def _check_instruments(formula: Formula, frame: Frame) -> None:
+    """Refuse a term with two roles, and an endogenous variable inside an exogenous term."""
+    if not formula.endogenous or not formula.instruments:
+        return
+    roles: dict[frozenset[Any], str] = {}
+    for role, side in (
+        ("the outcome", formula.outcome),
+        ("an exogenous regressor", formula.regressors),
+        ("an endogenous regressor", formula.endogenous),
+        ("an excluded instrument", formula.instruments),
+    ):
+        for term in side.terms:
+            if (other := roles.setdefault(frozenset(term), role)) != role:
+                raise DataError(
+                    f"{term_name(term)} is both {other} and {role}. In y ~ x + [d ~ z] each term "
+                    "stands once, and x is its own instrument."
+                )
+    for endogenous in formula.endogenous.terms:
+        name, inputs = term_name(endogenous), _inputs(endogenous, frame)
+        for term in formula.regressors.terms:
+            if inputs and inputs <= _inputs(term, frame):
+                bracket = _wider_bracket(formula.endogenous, formula.instruments, endogenous, term)
+                raise DataError(
+                    f"{name} is endogenous, so {term_name(term)} cannot be exogenous. Move it into "
+                    f"the bracket, with an instrument of its own: {bracket}."
+                )
+        for bar in formula.bars:
+            if inputs and bar.slope and inputs <= _inputs(bar.slope.terms[0], frame):
+                raise DataError(
+                    f"{name} is endogenous, and the slopes in {bar.name} cannot be instrumented. "
+                    "Remove them, or interact it inside the bracket, as in [d:C(g) ~ z:C(g)]."
+                )
+
+
+def _wider_bracket(endogenous: Side, instruments: Side, inner: Term, outer: Term) -> str:
+    """``[d + d:m ~ z + z:m]``, where the term d:m is ``outer`` and d is ``inner``."""
+    left, right = ([term_name(term) for term in side.terms] for side in (endogenous, instruments))
+    whole_word = rf"(?<!\w){re.escape(term_name(inner))}(?!\w)"
+    instrument, count = re.subn(whole_word, lambda _: right[0], term_name(outer))
+    left.append(term_name(outer))
+    if instrument not in right:
+        right.append(instrument if count else "...")
+    return f"[{' + '.join(left)} ~ {' + '.join(right)}]"
+
+
+def _check_order_condition(endogenous: Encoder, instruments: Encoder) -> None:
+    if not endogenous.terms:
+        raise DataError(
+            f"{listing(endogenous.levels)}: one category is left, so none to instrument."
+        )
+    if len(instruments.terms) < len(endogenous.terms):
+        raise DataError(
+            f"Each endogenous column needs an instrument: {len(instruments.terms)} cannot identify "
+            f"{listing(endogenous.terms)}."
+        )
+
+
+def _lagged_outcomes(outcome: Side, encoders: list[Encoder], frame: Frame) -> tuple[str, ...]:
+    """The columns that depend on a variable of the outcome at an earlier period than it does."""
+    own = _inputs(outcome.factors, frame)
     return tuple(
         name
         for encoder in encoders
         for name, term in zip(encoder.terms, encoder.origins, strict=True)
         if any(
-            variable == own and back > own_back
-            for factor in term
-            for variable, back in factor.reach
-            for own, own_back in read
+            variable == own_variable and back > own_back
+            for variable, back in _inputs(term, frame)
+            for own_variable, own_back in own
         )
     )

@@ -11,7 +11,7 @@ from scipy import sparse
 
 import pqr_cvx as pq
 from pqr_cvx.arrays import dense
-from pqr_cvx.data import matrices
+from pqr_cvx.data import design
 from pqr_cvx.data.sample import build
 
 FACTORS = [
@@ -28,8 +28,8 @@ def test_random_formulas_give_formulaics_columns(panel, monkeypatch, seed):
         for _ in range(rng.integers(1, 4))
     ]
     side = rng.choice(["", "0 + ", "-1 + "]) + " + ".join(terms) + rng.choice(["", " - x + z"])
-    monkeypatch.setattr(matrices, "DENSE_COLUMNS", 1 if seed % 2 else np.inf)
-    monkeypatch.setattr(matrices, "SPARSE_SHARE", 2)
+    monkeypatch.setattr(design, "DENSE_COLUMNS", 1 if seed % 2 else np.inf)
+    monkeypatch.setattr(design, "SPARSE_SHARE", 2)
     sample, expected = (
         build(f"y ~ {side}", panel, effects=False),
         formulaic.model_matrix(side, panel),
@@ -100,8 +100,8 @@ def test_too_many_dummies_are_sent_to_the_bar(terms):
 
 @pytest.mark.parametrize("terms", ["x", "C(id):poly(x, 2)"])
 def test_a_design_beyond_memory_is_refused_before_it_is_made(monkeypatch, terms):
-    monkeypatch.setattr(matrices, "_memory", lambda: 1e9)
-    monkeypatch.setattr(matrices, "COPIES", 1e6)
+    monkeypatch.setattr(design, "_memory", lambda: 1e9)
+    monkeypatch.setattr(design, "COPIES", 1e6)
     with pytest.raises(pq.DataError, match=r"1,200 rows and \d+ columns needs about .* GB"):
         pq.QuantReg(f"y ~ {terms}", firms(1200, 5))
 

@@ -88,6 +88,7 @@ SPACED = {
     "floats": lambda t: 1990.0 + t,
     "months as fractions": lambda t: (2020.75 + t / 12).astype("float32"),
     "year ends as codes": lambda t: 20201231 + 10_000 * t,
+    "months of one year as codes": lambda t: 20200101 + 100 * t,
     "digits": lambda t: (t + 7).astype(str),
     "categories of numbers": lambda t: pd.Categorical(2 * t),
     "ordered names": lambda t: pd.Categorical.from_codes(t, list("gfedcba"), ordered=True),
@@ -127,10 +128,11 @@ AMBIGUOUS = {
     "202012 and 202101": [202009, 202010, 202011, 202012, 202101, 202102, 202103],
     "20204 and 20211": [20201, 20202, 20203, 20204, 20211, 20212, 20213],
     "2020.4 and 2021.1": [2020.1, 2020.2, 2020.3, 2020.4, 2021.1, 2021.2, 2021.3],
-    "20200101 and 20200201": [20200101 + 100 * month for month in range(7)],
+    "20201201 and 20210101": [20200901, 20201001, 20201101, 20201201, 20210101, 20210201, 20210301],
+    "1912 and 2001": [1909, 1910, 1911, 1912, 2001, 2002, 2003],
     "1984 and 1987": [1980, 1982, 1984, 1987, 1989, 1991, 1993],
     "1990 to 1991 is one step": [1965, 1970, 1975, 1980, 1985, 1990, 1991],
-    "one working day": pd.bdate_range("2020-01-01", periods=7),
+    "2020-01-03 .* and 2020-01-06": pd.bdate_range("2020-01-01", periods=7),
     "labels such as 'g'": list("abcdefg"),
 }
 

@@ -1,0 +1,406 @@
+"""One side of a formula becomes a design matrix, and new rows are coded alike.
+
+The columns and their names are formulaic's: it chooses the contrasts and the reference levels to
+leave out. The factors are multiplied here, in one pass, because formulaic builds a design column by
+column, which takes twenty times as long for thousands of dummies. A sum of numeric variables never
+reaches formulaic.
+"""
+
+import itertools
+import math
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, reduce
+from typing import Any
+
+import formulaic
+import numpy as np
+import pandas as pd
+from formulaic.transforms import contrasts as codings
+from scipy import sparse
+
+from pqr_cvx.arrays import Array, Indicators, dense
+from pqr_cvx.data.factors import Categories, Numbers, Transform, Variables, without_unused
+from pqr_cvx.data.formula import INTERCEPT, Expression, Side, Term, term_name
+from pqr_cvx.errors import DataError
+
+DENSE_COLUMNS = 100  # a design is dense up to this many columns,
+DENSE_ENTRIES = 100_000_000  # unless it has more entries than this
+SPARSE_SHARE = 0.2  # a larger one is sparse if under this share of its entries is nonzero
+MAX_DUMMIES = 10_000
+COPIES = 3  # of the design in a fit: in the user's units, scaled, and the solver's own
+
+# Factors to multiply, each with whether it has reduced rank, that is, omits its reference level.
+Product = dict[str, bool]
+
+
+@dataclass(frozen=True, eq=False)
+class Contrasts:
+    """The columns that a categorical factor makes."""
+
+    names: list[str]
+    table: sparse.csr_array  # levels by columns
+    reference: int | None  # the reference level's column, if it has one
+
+    base = property(lambda self: self.reference)  # SHIM
+
+
+@dataclass(frozen=True, eq=False)
+class Dummies:
+    """A categorical factor's columns, not yet laid out: row i is row ``codes[i]`` of the table."""
+
+    names: list[str]
+    table: sparse.csr_array
+    codes: Array
+
+    @cached_property
+    def by_level(self) -> Array:
+        return self.table.T.toarray()
+
+    @property
+    def nonzeros(self) -> float:
+        """How many entries of a row are nonzero, on average over the levels."""
+        return self.table.nnz / self.table.shape[0]
+
+    def column(self, j: int) -> Array:
+        return self.by_level[j].take(self.codes)
+
+    def tocsr(self) -> sparse.csr_array:
+        return self.table[self.codes]
+
+
+Columns = Sequence[Numbers | Dummies]  # the factors of one product, on some rows
+
+
+class Encoder:
+    """What one side of a formula learns from the sample: its columns, levels and transforms."""
+
+    def __init__(self, side: Side, context: Mapping[str, Any]) -> None:
+        self.side = side
+        self.transforms = {f.text: Transform(f, context) for f in side.factors if f.code}
+        self.dtypes: dict[str, pd.CategoricalDtype] = {}  # of the categorical variables
+        self.levels: dict[str, pd.Index] = {}  # of the categorical factors
+        self.contrasts: dict[tuple[str, bool], Contrasts] = {}  # by factor, and whether reduced
+        self.spanning: frozenset[str] = frozenset()  # the factors that span the intercept
+        self.products: list[tuple[Term, Product]] = []
+        self.sparse = False
+        self.terms: tuple[str, ...] = ()  # the columns' names
+        self.origins: list[Term] = []  # the term that each column comes from
+        self.reference_columns: list[int] = []  # those that hold a reference level
+        self.constant: list[str] = []  # the factors whose one level makes no column
+
+    def fit(self, sample: Variables, after: "Encoder | None" = None) -> Any:
+        """The design on the sample. Coming ``after`` another side, it omits what that one spans."""
+        for name, variable in sample.columns.items():
+            if isinstance(variable, pd.Categorical):
+                self.dtypes[name] = without_unused(variable).dtype
+        sample = self.with_sample_levels(sample)
+        values = {text: transform.fit(sample) for text, transform in self.transforms.items()}
+        values |= self._bare_variables(sample)
+        codes = {}
+        for text, value in values.items():
+            if isinstance(value, Categories):
+                self.levels[text], codes[text] = value.values.categories, _codes(text, value)
+
+        self._choose_products(after)
+        self._choose_contrasts(values)
+        columns = self._columns(values, codes)
+        self.sparse = _is_sparse(columns, sample.size, [term for term, _ in self.products])
+        self._name_columns(columns)
+        return self._matrix(columns, sample.size)
+
+    def apply(self, new: Variables, rows: Array, strict: bool) -> tuple[Any, Array]:
+        """The design on those of these complete rows whose levels are known, and those rows.
+
+        If ``strict``, a level that the sample lacks is an error.
+        """
+        for name, variable in new.columns.items():
+            if name in self.dtypes:
+                levels = self.dtypes[name].categories
+                rows = rows[_locate(name, variable[rows], levels, strict) >= 0]
+            elif isinstance(variable, pd.Categorical):
+                raise DataError(f"{name} held numbers in the fit, and holds categories here.")
+        if not len(rows):
+            empty = np.zeros((0, len(self.terms)))
+            return (sparse.csr_array(empty) if self.sparse else empty), rows
+        new = self.with_sample_levels(new.at(rows))
+        values = {text: transform.apply(new) for text, transform in self.transforms.items()}
+        values |= self._bare_variables(new)
+        known, codes = np.ones(len(rows), bool), {}
+        for factor in self.side.factors:
+            if factor.text in self.levels:
+                codes[factor.text] = self._new_codes(factor, values[factor.text], strict)
+                known &= codes[factor.text] >= 0
+        X = self._matrix(self._columns(values, codes), len(rows))
+        return (X, rows) if known.all() else (X[known], rows[known])
+
+    def with_sample_levels(self, variables: Variables) -> Variables:
+        """The variables, with the categories that occur in the sample and no others."""
+        columns = dict(variables.columns)
+        for name, dtype in self.dtypes.items():
+            if columns[name].dtype is not dtype:
+                codes = _locate(name, columns[name], dtype.categories, strict=False)
+                columns[name] = pd.Categorical.from_codes(codes, dtype=dtype)
+        return Variables(columns, variables.size)
+
+    def _bare_variables(self, variables: Variables) -> dict[str, Numbers | Categories]:
+        """The values of the factors that have no code to run."""
+        bare = {f.text: variables.columns[f.text] for f in self.side.factors if not f.code}
+        return {
+            name: Categories(values) if name in self.dtypes else Numbers([name], [values])
+            for name, values in bare.items()
+        }
+
+    def _new_codes(self, factor: Expression, value: Numbers | Categories, strict: bool) -> Array:
+        if not isinstance(value, Categories):
+            raise DataError(f"{factor.text} gave categories in the fit, and gives numbers here.")
+        _codes(factor.text, value)  # refuses undefined values
+        return _locate(factor.subject, value.values, self.levels[factor.text], strict)
+
+    def _choose_products(self, after: "Encoder | None") -> None:
+        spanning = {text for text, each in self.transforms.items() if each.spans_intercept}
+        spanning |= self.levels.keys() - self.transforms.keys()
+        self.spanning = frozenset(spanning).union(after.spanning if after else ())
+        earlier = after.side.terms if after else ()
+        by_term = _full_rank_products(earlier + self.side.terms, self.spanning)
+        for term, products in zip(self.side.terms, by_term[len(earlier) :], strict=True):
+            self.products += [(term, product) for product in products]
+
+    def _choose_contrasts(self, values: Mapping[str, Numbers | Categories]) -> None:
+        subjects = {factor.text: factor.subject for factor in self.side.factors}
+        needed = dict.fromkeys(item for _, product in self.products for item in product.items())
+        for text, reduced in needed:
+            if isinstance(value := values[text], Categories):
+                self.contrasts[text, reduced] = _contrasts(text, value, reduced)
+                if not self.contrasts[text, reduced].names:
+                    self.constant.append(subjects[text])
+
+    def _columns(self, values: Mapping[str, Any], codes: Mapping[str, Array]) -> list[Columns]:
+        """The factors of each product."""
+
+        def coded(text: str, reduced: bool) -> Numbers | Dummies:
+            if text in codes:
+                contrasts = self.contrasts[text, reduced]
+                return Dummies(contrasts.names, contrasts.table, codes[text])
+            value = values[text]
+            return Numbers(value.names[1:], value.columns[1:]) if reduced else value
+
+        return [[coded(*item) for item in product.items()] for _, product in self.products]
+
+    def _name_columns(self, columns: list[Columns]) -> None:
+        full = [each for each in self.contrasts.values() if each.reference is not None]
+        references = {each.names[each.reference] for each in full}  # type: ignore[index]
+        names: list[str] = []
+        for (term, _), factors in zip(self.products, columns, strict=True):
+            for chosen in _combinations([factor.names for factor in factors]):
+                if not references.isdisjoint(chosen):
+                    self.reference_columns.append(len(names))
+                names.append(":".join(chosen) or INTERCEPT)
+                self.origins.append(term)
+        self.terms = tuple(names)
+
+    def _matrix(self, columns: list[Columns], size: int) -> Any:
+        with np.errstate(all="ignore"):
+            X = _sparse_matrix(columns, size) if self.sparse else _dense_matrix(columns, size)
+        finite = np.isfinite(X.data if self.sparse else X)
+        if not finite.all():
+            culprits = X.indices[~finite] if self.sparse else np.nonzero(~finite)[1]
+            raise _undefined(self.terms[culprits.min()], (culprits == culprits.min()).sum())
+        return X
+
+
+# Levels and contrasts
+
+
+@lru_cache(maxsize=64)
+def _full_rank_products(terms: tuple[Term, ...], spanning: frozenset[str]) -> list[list[Product]]:
+    """The products that each term adds to the span of the terms before it.
+
+    This is formulaic's rank reduction. It depends only on which factors span the intercept, so it
+    is run on a stand-in frame in which each of those has two levels, 0 and 1.
+    """
+    names = [[factor.text for factor in term] for term in terms]
+    products = [[dict.fromkeys(term, False)] for term in names]
+    involved = sorted({name for term in names if spanning.intersection(term) for name in term})
+    if not involved:
+        return products
+    alias = {name: f"f{k}" for k, name in enumerate(involved)}
+    stand_in = {alias[n]: pd.Categorical([0, 1]) if n in spanning else [0, 1] for n in involved}
+    affected = [j for j, term in enumerate(names) if alias.keys() >= set(term)]
+    written = [":".join(alias[name] for name in names[j]) or "1" for j in affected]
+    formula: Any = formulaic.Formula(written, _ordering="none")  # type: ignore[abstract]
+    spec = formula.get_model_matrix(pd.DataFrame(stand_in), output="numpy").model_spec
+    for j, indices in zip(affected, spec.term_indices.values(), strict=True):
+        # Each product has one column without a level 0. There a factor reads f3[T.1] if reduced.
+        columns = [spec.column_names[i] for i in indices if "[0]" not in spec.column_names[i]]
+        products[j] = [
+            {involved[int(k)]: bool(reduced) for k, reduced in re.findall(r"f(\d+)(\[T)?", column)}
+            for column in columns
+        ]
+    return products
+
+
+def _contrasts(text: str, factor: Categories, reduced: bool) -> Contrasts:
+    """formulaic's coding of a categorical factor, with a row for each level that occurs."""
+    occurring = factor.values.categories
+    try:
+        levels = list(occurring if factor.levels is None else factor.levels)
+        rows = pd.Index(levels).get_indexer(occurring)
+        if reduced and len(levels) == 1 and rows.min() >= 0:
+            return Contrasts([], sparse.csr_array((1, 0)), None)
+        coding = _coding(factor.contrasts)
+        table = sparse.csr_array(
+            coding.get_coding_matrix(levels, reduced, sparse=True), dtype=float
+        )
+        fields = list(coding.get_coding_column_names(levels, reduced))
+        if table.shape[0] != len(levels):
+            raise ValueError(f"its contrasts need a row for each of the {len(levels)} levels.")
+    except (TypeError, ValueError) as error:
+        raise DataError(f"Cannot evaluate {text}: {error}") from error
+    if rows.min() < 0:
+        raise DataError(
+            f"{text} leaves out some of the categories that occur. List them all, or remove "
+            "their rows."
+        )
+    pattern = coding.get_factor_format(levels, reduced)
+    reference = coding.get_drop_field(levels, reduced)
+    return Contrasts(
+        names=[pattern.format(name=text, field=field) for field in fields],
+        table=table[rows],
+        reference=fields.index(reference) if reference in fields else None,
+    )
+
+
+def _coding(contrasts: Any) -> codings.Contrasts:
+    """The second argument of ``C()``: nothing, one of formulaic's codings, or a matrix."""
+    if contrasts is None:
+        return codings.TreatmentContrasts()
+    if isinstance(contrasts, type):
+        contrasts = contrasts()
+    if isinstance(contrasts, codings.Contrasts):
+        return contrasts
+    return codings.CustomContrasts(contrasts)
+
+
+def _codes(text: str, factor: Categories) -> Array:
+    codes = factor.values.codes.astype(np.intp)
+    if (codes < 0).any():
+        raise _undefined(text, (codes < 0).sum())
+    return codes
+
+
+def _locate(name: str, values: pd.Categorical, levels: pd.Index, strict: bool) -> Array:
+    """Each value's position among the sample's levels, or -1."""
+    codes = levels.get_indexer(values.categories)[values.codes]
+    if strict and (codes < 0).any():
+        raise DataError(
+            f"{name} has the value {values[codes < 0].tolist()[0]!r}, which was not in the fitted "
+            'sample and has no coefficient. Remove those rows, or pass unseen="nan" to leave them '
+            "unpredicted."
+        )
+    return codes
+
+
+def _undefined(term: str, count: int) -> DataError:
+    return DataError(
+        f"{term} is infinite or undefined in {count:,} of the rows, as a logarithm of zero would "
+        "be. Recode those values, or set them to NaN to drop the rows."
+    )
+
+
+# The design's size and storage
+
+
+def _is_sparse(columns: list[Columns], size: int, terms: list[Term]) -> bool:
+    """Whether to hold the design as a sparse matrix. One too large for either form is refused."""
+    widths = [_width(factors) for factors in columns]
+    dummies = [
+        width if any(isinstance(factor, Dummies) for factor in factors) else 0
+        for width, factors in zip(widths, columns, strict=True)
+    ]
+    if sum(dummies) > MAX_DUMMIES:
+        raise DataError(
+            f"{term_name(terms[np.argmax(dummies)])} makes {max(dummies):,} columns, and a design "
+            f"may have {MAX_DUMMIES:,} dummies in all. Pass individuals as entity=, and put other "
+            'effects after a bar, as in "y ~ x | firm + state:year".'
+        )
+    p = sum(widths)
+    nonzeros = sum(math.prod(factor.nonzeros for factor in factors) for factors in columns)
+    is_sparse = (p > DENSE_COLUMNS or size * p > DENSE_ENTRIES) and nonzeros < SPARSE_SHARE * p
+    needed = COPIES * size * (12 * nonzeros if is_sparse else 8 * p)  # bytes
+    if needed > _memory():
+        raise DataError(
+            f"A design of {size:,} rows and {p:,} columns needs about {needed / 1e9:,.1f} GB to "
+            f"fit, and there are {_memory() / 1e9:,.1f}. Use fewer rows or columns, or put effects "
+            'after a bar, as in "y ~ x | firm".'
+        )
+    return is_sparse
+
+
+def _memory() -> float:
+    """The bytes that this process can have. Windows does not say, but fails cleanly."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return min(physical, limit) if limit > 0 else physical
+
+
+def _width(factors: Columns) -> int:
+    return math.prod(len(factor.names) for factor in factors)
+
+
+def _combinations(choices: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
+    """One item from each factor, in the order of a product's columns: the first varies fastest."""
+    return [chosen[::-1] for chosen in itertools.product(*choices[::-1])]
+
+
+def _dense_matrix(columns: list[Columns], size: int) -> Array:
+    X = np.empty((size, sum(map(_width, columns))), order="F")
+    targets = iter(X.T)
+    for factors in columns:
+        for chosen in _combinations([range(len(factor.names)) for factor in factors]):
+            values = [factor.column(j) for factor, j in zip(factors, chosen, strict=True)]
+            next(targets)[:] = reduce(np.multiply, values) if values else 1.0
+    return X
+
+
+def _sparse_matrix(columns: list[Columns], size: int) -> sparse.csr_array:
+    blocks = []
+    for factors in columns:
+        if not factors:
+            blocks.append(sparse.csr_array(np.ones((size, 1))))
+        elif _width(factors):
+            blocks.append(reduce(_row_wise_kronecker, [factor.tocsr() for factor in factors]))
+    return hstack(blocks)
+
+
+def _row_wise_kronecker(A: sparse.csr_array, B: sparse.csr_array) -> sparse.csr_array:
+    """Row by row, every entry of A times every entry of B. A's columns vary fastest."""
+    repeated = A[np.repeat(np.arange(B.shape[0]), np.diff(B.indptr))]  # a row for each entry of B
+    counts = np.diff(repeated.indptr)
+    data = repeated.data * np.repeat(B.data, counts)
+    indices = repeated.indices + np.repeat(B.indices, counts) * A.shape[1]
+    shape = (A.shape[0], A.shape[1] * B.shape[1])
+    return sparse.csr_array((data, indices, repeated.indptr[B.indptr]), shape)
+
+
+def hstack(blocks: Sequence[Any]) -> Any:
+    """Matrices side by side: CSR if the first is sparse, and else column-major."""
+    if len(blocks) == 1:
+        return blocks[0]
+    if sparse.issparse(blocks[0]):
+        return sparse.csr_array(sparse.hstack([sparse.csr_array(b) for b in blocks], format="csr"))
+    return np.vstack([dense(block).T for block in blocks]).T
+
+
+def group_means(X: Any, groups: Array, weights: Array) -> Any:
+    """Each group's weighted mean of the rows of X, stored like X."""
+    totals = np.bincount(groups, weights)
+    averaging = Indicators(groups, len(totals), weights / totals[groups])
+    return averaging.sums(X) if isinstance(X, np.ndarray) else averaging.tocsr().T.tocsr() @ X

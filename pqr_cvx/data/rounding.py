@@ -1,0 +1,129 @@
+"""The rounding error in each column, so that collinearity is judged at the data's own precision.
+
+Single-precision values, such as Stata's floats, often arrive as doubles or as printed digits. Our
+rule: a variable is single precision if a round trip through float32 gives it back, to the digits
+that it has. A relative error here is a ratio of root mean squares.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.data.design import Encoder
+from pqr_cvx.data.factors import Numbers, Transform, Variables
+from pqr_cvx.data.scaling import sums_of_squares
+from pqr_cvx.errors import DataError
+from pqr_cvx.tolerances import ROUNDING
+
+SAMPLED_ROWS = 200  # enough to tell an error's size to about a tenth
+EXACT_DIGITS = 6  # numbers with no more significant digits are taken as exact
+PRINTED_DIGITS = 10  # the most that a float32 is printed with, short of showing it in full
+EXACT_BITS = 18  # numbers with no more significant bits, such as 1980.125, are taken as exact
+FAR_FROM_ZERO = 10  # a variable's size over its standard deviation, as for a calendar year
+JUMP = 0.01  # of a column's size: a change beyond this is a threshold crossed, as in x > 0.5
+
+
+def of_design(X: Array, encoder: Encoder, sample: Variables, lags: Mapping[str, float]) -> Array:
+    """The error in each column of X, as a root mean square in the user's units.
+
+    ``lags`` holds the relative errors of lags and differences, which their digits do not show.
+    """
+    errors = of_variables(sample) | {name: lags[name] for name in sample.columns if name in lags}
+    if not any(errors.values()):
+        return np.zeros(X.shape[1])
+    some = encoder.with_sample_levels(_some_rows(sample))
+    uses = Counter(name for factor in encoder.side.factors for name in set(factor.names))
+    for name in [name for name, error in errors.items() if error and uses[name] > 1]:
+        # A year t and I(t**2) are nearly collinear, but share one error, which cancels.
+        if _rms(some.columns[name]) > FAR_FROM_ZERO * some.columns[name].std():
+            errors[name] = 0.0
+    errors |= {text: of_transform(each, some, errors) for text, each in encoder.transforms.items()}
+    squares = [sum(errors.get(f.text, 0.0) ** 2 for f in term) for term in encoder.origins]
+    return np.sqrt(np.array(squares) * sums_of_squares(X) / sample.size)
+
+
+def of_variables(variables: Variables) -> dict[str, float]:
+    """The relative error of each numeric variable that may have been single precision."""
+    numeric = {name: v for name, v in variables.columns.items() if isinstance(v, np.ndarray)}
+    names = [name for name, values in numeric.items() if not _needs_double(float(values[0]))]
+    if not names:
+        return {}
+    sizes = np.abs(list(_some_rows(variables.only(names)).columns.values()))
+    sizes[~((sizes > 1e-37) & (sizes < 1e38))] = 0  # missing, or beyond the range of float32
+    whole = ((sizes % 1 == 0) & (sizes < 2**24)).all(axis=1)
+    errors = np.zeros(len(names))
+    if not whole.all():
+        errors[~whole] = _round_trip_errors(sizes[~whole])
+    return dict(zip(names, errors.tolist(), strict=True))
+
+
+def of_transform(transform: Transform, variables: Variables, errors: Mapping[str, float]) -> float:
+    """The relative error of a factor's code, found by perturbing its variables by their errors."""
+    inexact = [name for name in transform.factor.names if errors.get(name)]
+    if not inexact:
+        return 0.0
+    some, rng = _some_rows(variables.only(transform.factor.names)), np.random.default_rng(0)
+    perturbed = dict(some.columns)
+    for name in inexact:
+        if isinstance(perturbed[name], np.ndarray):
+            perturbed[name] = perturbed[name] * (1 + errors[name] * rng.choice([-1, 1], some.size))
+    try:
+        before, after = map(transform.evaluate, (some, Variables(perturbed, some.size)))
+    except DataError:  # perturbed out of its domain, as past a spline's last knot
+        return max(errors[name] for name in inexact)
+    if not isinstance(before, Numbers) or not isinstance(after, Numbers) or len(before.names) > 1:
+        return 0.0  # dummies have no error, and the columns of a basis share one
+    with np.errstate(all="ignore"):
+        size, change = _rms(before.column(0)), np.abs(after.column(0) - before.column(0))
+    return _rms(np.where(change < JUMP * size, change, 0)) / size if size else 0.0
+
+
+def of_difference(error: float, levels: Array, differences: Array) -> float:
+    """The relative error of differences between levels that have this relative error."""
+    size = _rms(differences)
+    return error * math.sqrt(2) * _rms(levels) / size if size else 0.0
+
+
+def _needs_double(value: float) -> bool:
+    """Whether one value rules out single precision, which saves looking at any more."""
+    bits = math.frexp(value)[0] * 2**24  # a whole number for a float32
+    if not math.isfinite(bits) or math.isclose(bits, round(bits), rel_tol=ROUNDING):
+        return False
+    return not math.isclose(float(f"{value:.{PRINTED_DIGITS}g}"), value, rel_tol=ROUNDING)
+
+
+def _round_trip_errors(sizes: Array) -> Array:
+    """For each row of absolute values: its relative error, or zero unless it was a float32."""
+    first_digit = 10 ** np.floor(np.log10(np.where(sizes > 0, sizes, 1)))
+    digits = np.full(sizes.shape, np.inf)  # how many significant digits each value has
+    for count in range(PRINTED_DIGITS, EXACT_DIGITS - 1, -1):
+        shifted = sizes / first_digit * 10.0 ** (count - 1)
+        digits[np.abs(shifted - np.round(shifted)) <= ROUNDING * shifted] = count
+    most_digits = digits.max(axis=1, keepdims=True)
+
+    single = sizes.astype(np.float32)
+    allowed = first_digit * 10 ** (1 - digits) / 2 + ROUNDING * sizes
+    round_trips = (np.abs(sizes - single) <= allowed).all(axis=1)
+    few_bits = (np.frexp(sizes)[0] * 2**EXACT_BITS % 1 == 0).all(axis=1)
+    inexact = round_trips & ~few_bits & (most_digits[:, 0] > EXACT_DIGITS)
+
+    # Rounding to a multiple of h adds a variance of h² / 12: once for float32, once for printing.
+    printing = first_digit * 10 ** (1 - most_digits)
+    variance = (np.spacing(single).astype(float) ** 2 + printing**2) / 12 * (sizes > 0)
+    return inexact * np.sqrt(variance.sum(axis=1) / (sizes**2).sum(axis=1))
+
+
+def _some_rows(variables: Variables) -> Variables:
+    if variables.size <= SAMPLED_ROWS:
+        return variables
+    # Steps of the golden ratio spread over the sample, and never fall in with a panel's periods.
+    fractions = np.arange(SAMPLED_ROWS) * (math.sqrt(5) - 1) / 2 % 1
+    return variables.at((fractions * variables.size).astype(int))
+
+
+def _rms(values: Array) -> float:
+    finite = values[np.isfinite(values)]
+    return float(np.sqrt(np.mean(finite**2))) if len(finite) else 0.0
