@@ -52,7 +52,8 @@ class Loss(ABC):
         """This loss at these quantiles. Their weights default to equal, and sum to one."""
         taus = validation.quantiles(quantiles)
         weights = validation.quantile_weights(weights, taus)
-        return self._copy(quantiles=taus, weights=weights, has_quantiles=True, _sized=None)
+        bound = self._copy(quantiles=taus, weights=weights, has_quantiles=True, _sized=None)
+        return bound.for_rows(self._rows) if self._sized else bound
 
     def like(self, other: "Loss") -> Self:
         """This loss at another's quantiles."""

@@ -4,6 +4,7 @@ import inspect
 
 import cvxpy as cp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -128,6 +129,8 @@ def test_a_loss_with_cones_runs_on_clarabel(panel):
         (lambda r, tau: cp.sum(cp.abs(r)), "Mine must return one cvxpy value for each residual"),
         (lambda r, tau: np.abs(r), "The loss Mine failed"),
         (lambda r: cp.abs(r), "The loss Mine failed"),
+        (lambda r, tau: cp.pos(cp.abs(r) - cp.Variable()), "Mine has a cp.Variable of its own"),
+        (lambda r, tau: cp.huber(r, cp.Parameter(nonneg=True)), "has no value"),
     ],
 )
 def test_a_faulty_loss_is_named(panel, function, message):
@@ -175,3 +178,158 @@ def test_an_individual_seen_once_gets_the_effect_of_least_loss(loss):
 def test_quantiles_that_differ_only_by_rounding_are_a_repeat():
     with pytest.raises(pq.DataError, match="repeats a value"):
         pq.QuantReg("foodexp ~ income", pq.datasets.engel(), quantiles=[0.3, 0.1 + 0.2])
+
+
+def check(r, tau):
+    return cp.abs(r) / 2 + (tau - 0.5) * r
+
+
+def huber(r, tau, h):
+    return (tau - 0.5) * r + cp.huber(r, h) / (4 * h)
+
+
+def logistic(r, tau, h):
+    return tau * r + h * cp.logistic(-r / h)
+
+
+def worst_fifth(r, tau):
+    return cp.sum_largest(cp.abs(r), r.size // 5) / r.size + 0 * r
+
+
+def fading(r, tau):
+    return cp.multiply(np.linspace(2, 0.5, r.size), check(r, tau))
+
+
+MEAN_CHECK = pq.CustomLoss(lambda r, tau: check(r, tau) / r.size)
+
+
+@pytest.fixture(scope="module")
+def balanced():
+    return pq.simulate.Design(n=30, T=6, beta=1.0).draw(1)
+
+
+@pytest.fixture(scope="module")
+def unbalanced(balanced):
+    """Three individuals are singletons, and others have lost a period or two."""
+    return balanced.query("(id > 2 or t == 0) and t + id % 3 < 6")
+
+
+def by_hand(data, function, taus, lam):
+    """The objective and the first quantile's slope under a lasso, straight from cvxpy."""
+    ids = np.unique(data.id, return_inverse=True)[1]
+    a, b = cp.Variable(ids.max() + 1), cp.Variable((2, len(taus)))
+    residuals = [data.y.values - a[ids] - b0 - b1 * data.x.values for b0, b1 in b.T]
+    loss = sum(cp.sum(function(r, tau)) for r, tau in zip(residuals, taus, strict=True))
+    objective = cp.Problem(cp.Minimize(loss / len(taus) + lam * cp.norm1(a))).solve("CLARABEL")
+    return objective, b.value[1, 0]
+
+
+def test_a_mean_loss_is_solved_as_written(balanced):
+    fit = pq.PanelQR("y ~ x", balanced, "id", loss=MEAN_CHECK).fit(pq.L1(0.02))
+    assert fit.solver == "structured"
+    assert (round(fit.objective, 4), fit.zero_effects) == (0.4823, 30)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        MEAN_CHECK.function,
+        lambda r, tau: huber(r, tau, r.size**-0.4),
+        lambda r, tau: logistic(r, tau, r.size**-0.2) / r.size,
+        lambda r, tau: cp.abs(r) + cp.square(r - cp.mean(r)),
+        lambda r, tau: cp.abs(np.full((r.size, r.size), 0.01) @ r) + cp.abs(r),
+        worst_fifth,
+        fading,
+    ],
+)
+def test_a_loss_that_reads_the_rows_agrees_with_cvxpy(unbalanced, function):
+    loss, taus = pq.CustomLoss(function), [0.3, 0.6]
+    declared = pq.PanelQR("y ~ x", unbalanced, "id", "t", quantiles=taus, loss=loss)
+    expected, _ = by_hand(unbalanced, function, taus, 0.004)
+    assert declared.fit(pq.L1(0.004)).objective == pytest.approx(expected, rel=1e-6)
+    assert declared.problem(pq.L1(0.004)).solve("CLARABEL") == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("form", [huber, logistic])
+def test_a_bandwidth_in_the_size_gives_the_same_singletons_and_pseudo_r2(unbalanced, form):
+    rule, number = (
+        pq.PanelQR("y ~ x", unbalanced, "id", quantiles=[0.2, 0.6], loss=pq.CustomLoss(f)).fit()
+        for f in (
+            lambda r, tau: form(r, tau, r.size**-0.2) / r.size,
+            lambda r, tau: form(r, tau, len(unbalanced) ** -0.2),
+        )
+    )
+    assert rule.objective * len(unbalanced) == pytest.approx(number.objective, rel=1e-6)
+    assert_allclose(rule.fitted_values, number.fitted_values, atol=2e-3)
+    assert_allclose(rule.pseudo_r2, number.pseudo_r2, rtol=1e-4)
+
+
+def test_a_mean_loss_is_cross_validated_like_the_sum(balanced):
+    lams = np.array([0.1, 0.5, 2.0])  # each of three folds trains on 120 of the 180 rows
+    mean, total = (
+        pq.PanelQR("y ~ x", balanced, "id", loss=pq.CustomLoss(f)).select(
+            pq.L2(), lams=lams / rows, folds=3
+        )
+        for f, rows in [
+            (lambda r, tau: huber(r, tau, 0.3) / r.size, 120),
+            (lambda r, tau: huber(r, tau, 0.3), 1),
+        ]
+    )
+    assert_allclose(mean.curve["criterion"] * 180, total.curve["criterion"], rtol=1e-5)
+
+
+@pytest.mark.parametrize("function", [lambda r, tau: cp.huber(r) / r.size, worst_fifth])
+def test_a_draw_is_the_fit_on_the_resampled_rows(unbalanced, function):
+    samples = []
+
+    class Recorder(pq.Estimator):
+        def estimate(self, panel):
+            samples.append(pd.DataFrame({"id": panel.entity, "x": panel.X[:, 1], "y": panel.y}))
+            return self.solve(panel)
+
+    Recorder("y ~ x", unbalanced, "id", "t").fit().bootstrap(4, n_jobs=1)
+    declared = pq.PanelQR("y ~ x", unbalanced, "id", "t", loss=pq.CustomLoss(function))
+    draws = declared.fit(pq.L1(0.01)).bootstrap(4, n_jobs=1).draws
+    expected = [by_hand(sample, function, [0.5], 0.01)[1] for sample in samples[1:]]
+    assert_allclose(draws.to_numpy()[:, 1], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("function", [worst_fifth, fading])
+def test_the_pseudo_r2_of_a_loss_that_is_not_elementwise(balanced, function):
+    loss = pq.CustomLoss(function)
+    full, null = (
+        pq.QuantReg(formula, balanced, "id", "t", loss=loss).fit() for formula in ("y ~ x", "y ~ 1")
+    )
+    assert full.pseudo_r2.item() == pytest.approx(1 - full.objective / null.objective, rel=1e-5)
+
+
+def test_a_parameter_in_a_loss_is_read_at_every_fit(wages):
+    bend = cp.Parameter(nonneg=True, value=0.01)
+    loss = pq.CustomLoss(lambda r, tau: cp.huber(r, bend))
+    declared = pq.QuantReg("lwage ~ union + exper", wages, loss=loss)
+    narrow = declared.fit()
+    bend.value = 5.0
+    for fit, value in [(narrow, 0.01), (declared.fit(), 5.0)]:
+        fixed = pq.CustomLoss(lambda r, tau, value=value: cp.huber(r, value))
+        expected = pq.QuantReg("lwage ~ union + exper", wages, loss=fixed).fit()
+        assert fit.objective == pytest.approx(expected.objective)
+        assert_allclose(fit.pseudo_r2, expected.pseudo_r2)
+
+
+@pytest.mark.parametrize(
+    ("function", "elementwise", "ignores_size", "exchangeable"),
+    [
+        (check, True, True, True),
+        (lambda r, tau: cp.norm(cp.vstack([r, np.ones(r.size)]), axis=0), True, True, True),
+        (MEAN_CHECK.function, True, False, True),
+        (lambda r, tau: logistic(r, tau, r.size**-0.4), True, False, True),
+        (lambda r, tau: cp.multiply(np.ones(40), cp.abs(r)), True, False, True),
+        (worst_fifth, False, False, True),
+        (lambda r, tau: cp.abs(r) + cp.max(r), False, False, True),
+        (fading, False, False, False),
+    ],
+)
+def test_how_a_loss_treats_the_rows(function, elementwise, ignores_size, exchangeable):
+    loss = pq.CustomLoss(function).at([0.3, 0.5]).for_rows(40)
+    assert loss.is_elementwise == elementwise
+    assert (loss.ignores_size, loss.is_exchangeable) == (ignores_size, exchangeable)

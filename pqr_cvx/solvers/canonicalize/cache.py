@@ -53,7 +53,7 @@ def fingerprint(nodes: list[Any]) -> Hashable:
     """
     order: dict[int, int] = {}
 
-    def key(node: Any) -> Hashable:
+    def key(node: Any) -> Any:
         if isinstance(node, list | tuple):
             return tuple([key(item) for item in node])
         if node is None or isinstance(node, str | slice | Number | np.generic):
