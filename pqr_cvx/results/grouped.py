@@ -41,7 +41,7 @@ class GroupedResult(Result):
     @property
     def groups(self) -> pd.Series:
         """Each individual's (or level's) group, numbered from 0 in increasing order of value."""
-        labels = self._block(self._found.on)[0].labels
+        labels = self.block(self._found.on)[0].labels
         return pd.Series(self._found.groups, labels, name="group", copy=True)
 
     @property
@@ -77,7 +77,7 @@ class GroupedResult(Result):
     def plot_path(self, ax: "Axes | None" = None) -> "Axes":
         """The effects merging as λ grows, coloured by their final group."""
         found = self._found
-        lams, caption = self.curve.index.to_numpy(), self._block(found.on)[0].caption
+        lams, caption = self.curve.index.to_numpy(), self.block(found.on)[0].caption
         ax = plots.effect_paths(lams, found.fused, caption, ax, found.groups)
         plots.mark(ax, self.lam, "upper right")  # free, since the paths have merged there
         return ax

@@ -69,7 +69,7 @@ class LocationScaleResult(Result):
     @property
     def error_quantiles(self) -> pd.Series:
         """q, the quantiles of the residuals over their fitted scales."""
-        return pd.Series(self.estimate.details.q, self._quantiles, name="q", copy=True)
+        return pd.Series(self.estimate.details.q, self.params.columns, name="q", copy=True)
 
     @property
     def negative_scales(self) -> int:

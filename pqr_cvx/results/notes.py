@@ -15,7 +15,7 @@ import numpy as np
 from pqr_cvx import tolerances
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import InferenceError
-from pqr_cvx.identification import normalise
+from pqr_cvx.identification.null_space import free_by_quantile
 from pqr_cvx.inference import clusters, shared_effects
 from pqr_cvx.inference.intervals import UNIDENTIFIED, Uncertainty
 from pqr_cvx.inference.jackknife import Jackknife
@@ -81,7 +81,7 @@ def extreme_quantiles(fit: Result) -> list[str]:
         for tau, beyond in zip(taus, fit.nobs * tails, strict=True)
         if beyond < FEW_ROWS
     ]
-    by_quantile = [block.name for block in normalise.by_quantile(fit.program)]
+    by_quantile = [block.name for block in free_by_quantile(fit.program)]
     if fit.method.solves_one_program and EFFECTS in by_quantile:
         T = _typical_length(fit)
         if len(extreme := taus[T * tails < 1 - tolerances.ROUNDING]):

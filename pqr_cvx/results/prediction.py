@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,8 +9,8 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.sample import NewRows
 from pqr_cvx.errors import DataError
-from pqr_cvx.identification import normalise
-from pqr_cvx.model.blocks import EFFECTS, PARAMS
+from pqr_cvx.identification.null_space import NullSpace
+from pqr_cvx.model.blocks import EFFECTS
 
 if TYPE_CHECKING:
     from pqr_cvx.results.result import Result
@@ -33,25 +32,17 @@ def has_conditional_fit(fit: Result) -> bool:
 def predict(fit: Result, rows: NewRows) -> Array:
     """The fit by row and quantile, with NaN where a row is incomplete or is not estimable."""
     require_effects(fit)
-    estimate, program = fit.estimate, fit.program
-    predicted = _linear_predictor(rows, {PARAMS: estimate.params, **estimate.blocks})
-    predicted[~rows.usable] = np.nan
-    if len(program.free) > 1 or np.isnan(estimate.reported).any():
-        # A worker of one connected set at a firm of another, say, has no identified fit.
-        moved = _linear_predictor(rows, normalise.flat_move(program, fit.method.spec.centred))
-        predicted[np.abs(moved[:, 0]) > 1e-5] = np.nan
+    levels = {EFFECTS: (rows.who, None)} | rows.factors
+    predicted = rows.X @ fit.estimate.params
+    for name, values in fit.estimate.blocks.items():
+        codes, x = levels[name]  # each row's level and, in a block such as id[x], its x
+        effects = values.reshape(len(values), -1)[codes]
+        effects[codes < 0] = 0  # a level that is not in the sample
+        predicted += effects if x is None else effects * x[:, None]
+    # A worker of one connected set at a firm of another, say, has no identified fit.
+    estimable = NullSpace(fit.program).estimable(rows.X, levels, fit.method.spec.centred)
+    predicted[~(rows.usable & estimable)] = np.nan
     return predicted
-
-
-def _linear_predictor(rows: NewRows, values: Mapping[str, Array]) -> Array:
-    """x'β plus the effects. A level that is not in the sample has a negative code, and adds 0."""
-    total = rows.X @ values[PARAMS]
-    for name, (codes, slope) in ({EFFECTS: (rows.who, None)} | rows.factors).items():
-        if name in values:
-            effects = values[name].reshape(len(values[name]), -1)[codes]
-            effects[codes < 0] = 0
-            total += effects if slope is None else effects * slope[:, None]
-    return total
 
 
 def pseudo_r2(fit: Result) -> Array:

@@ -18,7 +18,7 @@ from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
-from pqr_cvx.identification import normalise
+from pqr_cvx.identification.null_space import NullSpace
 from pqr_cvx.inference import sandwich
 from pqr_cvx.inference.bootstrap import Plan, bootstrap
 from pqr_cvx.inference.clusters import Cluster
@@ -235,7 +235,7 @@ class Result:
         if program.penalized <= {PARAMS}:
             return []
         fixed_effects = replace(program, penalty=Sum(terms=tuple(program.on_slopes)))
-        absorbed = normalise.unidentified(fixed_effects, self.method.spec.centred)
+        absorbed = NullSpace(fixed_effects).unidentified(self.method.spec.centred)
         absorbed &= ~self.estimate.unreported
         # The intercept trades off against the mean effect in any model, so it is not listed.
         absorbed[[b.anchor for b in program.effect_blocks if b.anchor is not None]] = False
@@ -530,7 +530,6 @@ class Result:
         return pd.Series(values, block.labels, name=name, copy=True)
 
     _block = block  # SHIM
-    _quantiles = property(_quantile_index)  # SHIM
 
 
 def _labelled_like(blocks: list[Any], name: str, values: Array) -> Any:
