@@ -10,19 +10,25 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from pqr_cvx.arrays import Array, Indicators, lies_within
-from pqr_cvx.model.blocks import Block
+from pqr_cvx.model.blocks import Block, Layout
+from pqr_cvx.model.program import Program
 from pqr_cvx.tolerances import ROUNDING
 
 
 class Step(NamedTuple):
-    """The design of ``block`` lost a multiple of the design of ``onto``, which is nested in it."""
+    """Z_block became Z_block - Z_onto M, where each level of ``onto`` lies in one of ``block``."""
 
     block: str
     onto: str
-    multiples: Array  # by level of ``onto``
-    parents: Array  # by level of ``onto``: the level of ``block`` that contains it
+    multiples: Indicators  # M: the levels of ``onto`` by those of ``block``
+
+    def offset(self, values: Mapping[str, Array]) -> Array:
+        """M θ_block: the part of the fit that the step moved to ``onto``, in the shape of that."""
+        moved = self.multiples @ values[self.block].reshape(self.multiples.size, -1)
+        return moved if values[self.onto].ndim > 1 else moved[:, 0]
 
 
 class Orthogonalised(NamedTuple):
@@ -41,10 +47,28 @@ class Orthogonalised(NamedTuple):
     def restore(self, values: Mapping[str, Array]) -> dict[str, Array]:
         """The values that give the same fit on the original designs, by back-substitution."""
         restored = dict(values)
-        for block, onto, multiples, parents in reversed(self.steps):
-            change = multiples[:, None] * restored[block][parents].reshape(len(parents), -1)
-            restored[onto] = restored[onto] - (change if restored[onto].ndim > 1 else change[:, 0])
+        for step in reversed(self.steps):
+            restored[step.onto] = restored[step.onto] - step.offset(restored)
         return restored
+
+    def transform(self, values: Mapping[str, Array]) -> dict[str, Array]:
+        """The inverse of ``restore``."""
+        transformed = dict(values)
+        for step in self.steps:
+            transformed[step.onto] = transformed[step.onto] + step.offset(transformed)
+        return transformed
+
+    def matrix(self, layout: Layout) -> sparse.csr_array:
+        """``restore`` as a matrix, which acts on the vector of all the unknowns."""
+        entries = layout.unpack(np.arange(layout.size))
+        T = sparse.eye_array(layout.size, format="csr")
+        for block, onto, multiples in reversed(self.steps):
+            rows = entries[onto].reshape(len(entries[onto]), -1)
+            columns = entries[block][multiples.codes].reshape(len(rows), -1)
+            data = multiples.entries[:, None]
+            data, rows, columns = map(np.ravel, np.broadcast_arrays(data, rows, columns))
+            T = T - sparse.csr_array((data, (rows, columns)), T.shape) @ T
+        return T
 
 
 def has_slopes(block: Block) -> bool:
@@ -76,6 +100,17 @@ def orthogonalise(blocks: Sequence[Block], free: Collection[str]) -> Orthogonali
     return Orthogonalised(designs, steps)
 
 
+def orthogonalise_for_solver(program: Program) -> Orthogonalised:
+    """Orthogonalise a program's blocks, and leave the values of the penalized ones as they are."""
+    free, several = {block.name for block in program.free}, len(program.loss.weights) > 1
+
+    def order(block: Block) -> tuple[int, ...]:
+        # A shared block cannot offset a change that differs by quantile, so it comes later.
+        return block.name not in free, block.shared and several, *finest_first(block)
+
+    return orthogonalise(sorted(program.effect_blocks, key=order), free)
+
+
 def _project_out(block: Block, nested: Sequence[Block]) -> tuple[Indicators, list[Step]]:
     """The block's design less its weighted projection on each nested block."""
     weights, codes = block.panel.weights, block.design.codes
@@ -86,7 +121,7 @@ def _project_out(block: Block, nested: Sequence[Block]) -> tuple[Indicators, lis
             entries = entries - onto.design @ multiples
             parents = np.zeros(onto.size, int)
             parents[onto.design.codes] = codes
-            steps.append(Step(block.name, onto.name, multiples, parents))
+            steps.append(Step(block.name, onto.name, Indicators(parents, block.size, multiples)))
     # Only rounding error is left of a collinear level, such as one whose x never varies.
     collinear = block.totals(weights * entries**2) <= ROUNDING**2 * block.mass
     return Indicators(codes, block.size, np.where(collinear[codes], 0.0, entries)), steps
