@@ -20,12 +20,6 @@ from pqr_cvx.solvers.backends.refinement import Output
 from pqr_cvx.solvers.canonicalize.cache import LOCK
 from pqr_cvx.solvers.problem import Cones, Terms
 
-# The default tolerances of the first-order methods are too loose. Others keep their defaults.
-OPTIONS: dict[str, dict[str, Any]] = {
-    "scs": {"eps_abs": 1e-8, "eps_rel": 1e-8, "max_iters": 5000},
-    "osqp": {"eps_abs": 1e-8, "eps_rel": 1e-8, "max_iter": 20_000},
-}
-
 
 @cache
 def installed() -> tuple[str, ...]:
@@ -37,7 +31,7 @@ def by_cvxpy(solver: str, terms: Terms, attempt: int) -> Output:
     """The attempts alternate between the primal form and the dual."""
 
     form = standard_form.dual(terms) if attempt % 2 else standard_form.primal(terms)
-    options = dict(OPTIONS.get(solver, {}))
+    options = _options(solver, attempt)
     with LOCK:  # cvxpy keeps global state while it builds and compiles a problem
         problem, x, rows = _as_cvxpy(form, terms.cones)
         try:
@@ -48,6 +42,8 @@ def by_cvxpy(solver: str, terms: Terms, attempt: int) -> Output:
             ) from error
     try:
         raw = chain.solve_via_data(problem, data, solver_opts=options)
+        if solver == "scs" and raw["info"]["status"] == "interrupted":
+            raise KeyboardInterrupt  # SCS catches Ctrl-C, and reports it as a failure
         with LOCK, warnings.catch_warnings(action="ignore"):  # the certificate judges the accuracy
             problem.unpack_results(raw, chain, inverse)
     except cp.SolverError as error:
@@ -59,6 +55,18 @@ def by_cvxpy(solver: str, terms: Terms, attempt: int) -> Output:
         values, multipliers = x.value, np.concatenate([row.dual_value for row in rows])
     iterations = int(problem.solver_stats.num_iters or 0)
     return Output(*form.recover(values, multipliers), iterations, no_optimum=x.value is None)
+
+
+def _options(solver: str, attempt: int) -> dict[str, Any]:
+    """Tighter tolerances for the two first-order methods that come with cvxpy."""
+    if solver == "osqp":
+        return {"eps_abs": 1e-8, "eps_rel": 1e-8, "max_iter": 20_000}
+    if solver != "scs":
+        return {}
+    options = {"eps_abs": 1e-7, "eps_rel": 1e-7, "max_iters": 2500}
+    # The problem is already scaled. On nuclear norms, a fixed ADMM step then converges several
+    # times sooner than SCS's adaptive one, which is left for later attempts.
+    return options if attempt else options | {"adaptive_scale": False, "scale": 2.0}
 
 
 def _as_cvxpy(
