@@ -5,6 +5,7 @@
     canonicalize    canonicalize/ and prepare, which give the form in problem (with design, cones)
     solve           structured/ or backends/, on a problem whose outliers winsorising has clipped
     certify         certificate
+    verify          verification, against the declared problem
 
 ``dispatch`` runs the stages. ``solution`` holds the result, and ``uniqueness`` examines it.
 """

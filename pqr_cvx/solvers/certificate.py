@@ -33,7 +33,9 @@ EXACT_FIT = 1e-5  # the least size of the objective, per row
 
 class Certificate(NamedTuple):
     objective: float
-    gap: float  # relative to the size of the objective
+    loss: float  # the part of the objective that comes from the loss's pieces
+    size: float  # the objective with its outliers winsorised
+    gap: float  # relative to that size
     tolerance: float  # at which the answer passed
 
 
@@ -81,7 +83,8 @@ def _test(
     error = np.abs(gradient) * distance + EPSILON * multipliers
     gap = loss.gap + rows.gap + rest.gap + max(abs(float(gradient @ z)) - rounding, 0.0)
     if gap <= tolerance * size and (error <= tolerance * scale).all():
-        return Certificate(loss.value + rows.value + rest.value, max(gap, 0.0) / size, tolerance)
+        objective = loss.value + rows.value + rest.value
+        return Certificate(objective, loss.value, size, max(gap, 0.0) / size, tolerance)
     return None
 
 

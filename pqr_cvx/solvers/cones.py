@@ -66,6 +66,11 @@ def sizes(cones: Cones) -> Array:
     return np.concatenate([cones.second_order, *other])
 
 
+def largest_semidefinite(cones: Cones) -> int:
+    """The order of the largest semidefinite cone, or zero if there is none."""
+    return max((family.side for family in cones.other if family.kind == "semidefinite"), default=0)
+
+
 def totals(cones: Cones, values: Array) -> Array:
     """Each cone's sum of its rows' values."""
     lengths = sizes(cones)

@@ -7,20 +7,21 @@ from functools import partial
 from pqr_cvx import validation
 from pqr_cvx.errors import DataError, SolverError
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers import structured, winsorising
+from pqr_cvx.solvers import cones, structured, winsorising
 from pqr_cvx.solvers.backends import cvxpy_solvers, native, refinement, sweeping
 from pqr_cvx.solvers.certificate import TOLERANCE, Certificate, certify
-from pqr_cvx.solvers.prepare import Prepared, level_free, prepare, same_terms
+from pqr_cvx.solvers.prepare import Prepared, level_free, prepare
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 from pqr_cvx.solvers.scaling import Scaled, scale
 from pqr_cvx.solvers.solution import Solution, SolverStats
+from pqr_cvx.solvers.verification import verify
 
 SOLVERS = ("auto", "structured", "clarabel", "highs")  # those that are not called through cvxpy
 # A solver that is called through cvxpy may be a first-order method, which seldom reaches the
 # certificate's tolerance. Its answer takes the same test at each of these in turn.
 CVXPY_TOLERANCES = (TOLERANCE, 1e-6, 1e-5, 1e-4)
 # Clarabel's time grows as the sixth power of a semidefinite cone's order, and SCS's as the third.
-LARGEST_FOR_CLARABEL = 50
+LARGEST_FOR_CLARABEL = 40  # the order at which both take about a third of a second
 
 
 def solve(program: Program, solver: str = "auto", start: Solution | None = None) -> Solution:
@@ -28,7 +29,7 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
     began = time.perf_counter()
 
     # 1. Scale the data, so that typical values are near one.
-    scaled = scale(program)
+    scaled = start.prepared.scaled if start and start.shares_data(program) else scale(program)
 
     # 2. Canonicalize the penalty and the constraints.
     prepared = _prepared(program, scaled, start)
@@ -39,10 +40,11 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
     warm_start = start.warm_start(program, scaled, problem) if start else None
     tried, answer, certificate = _first_certified(route, program, problem, scaled, warm_start)
 
-    # 5. Return to the user's units.
-    values, variables = prepared.unscale(program, answer.z)
-    objective = certificate.objective * objective_unit
+    # 5. Verify the answer on the declared problem, in the user's units.
+    verify(program, prepared, answer.z, certificate, objective_unit)
 
+    values, own = prepared.unscale(program, answer.z)
+    names = prepared.declaration.names
     free, shared = level_free(program, prepared)
     stats = SolverStats(
         solver=tried[-1],
@@ -56,8 +58,8 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
     return Solution(
         program=program,
         values=values,
-        variables=variables,
-        objective=objective,
+        variables={name: x for name, x in zip(names, own, strict=True) if name},
+        objective=certificate.objective * objective_unit,
         stats=stats,
         tolerance=_zero_tolerance(scaled, certificate),
         level_free=free,
@@ -82,7 +84,8 @@ def solver_name(solver: str) -> str:
 
 
 def _prepared(program: Program, scaled: Scaled, start: Solution | None) -> Prepared:
-    if start and start.prepared.scaled is scaled and same_terms(program, start.program):
+    """The start's compiled terms if they serve this program too, and otherwise its own."""
+    if start and start.prepared.scaled is scaled and start.prepared.declaration.serves(program):
         return start.prepared
     return prepare(program, scaled)
 
@@ -92,10 +95,9 @@ def _route(solver: str, program: Program, problem: Problem, scaled: Scaled) -> t
     if solver != "auto":
         _refuse_unsuitable(solver, program, problem)
         return (solver,)
-    other_cones = problem.terms.cones.other
-    if any(f.kind == "semidefinite" and f.side > LARGEST_FOR_CLARABEL for f in other_cones):
+    if cones.largest_semidefinite(problem.terms.cones) > LARGEST_FOR_CLARABEL:
         return ("scs",)
-    if other_cones or program.loss.pieces is None:
+    if problem.terms.cones.other or program.loss.pieces is None:
         return ("clarabel",)
     if sweeping.suits(program, scaled):
         return "sweeping", "structured", "clarabel"

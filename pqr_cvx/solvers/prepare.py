@@ -11,12 +11,11 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import PenaltyError
 from pqr_cvx.model.penalties import Penalty
-from pqr_cvx.model.penalties.base import alike
-from pqr_cvx.model.program import Program
+from pqr_cvx.model.program import Declaration, Program
 from pqr_cvx.solvers import preconditioning
+from pqr_cvx.solvers.canonicalize.compiler import compile_program
 from pqr_cvx.solvers.canonicalize.null_space import free_shifts, unnoticed
 from pqr_cvx.solvers.canonicalize.separability import Reach, Shares
-from pqr_cvx.solvers.canonicalize.terms import compiled
 from pqr_cvx.solvers.canonicalize.weighting import Compiled
 from pqr_cvx.solvers.problem import Problem
 from pqr_cvx.solvers.scaling import Scaled, scale, typical_weight
@@ -27,7 +26,7 @@ class Prepared(NamedTuple):
 
     scaled: Scaled
     compiled: Compiled
-    names: list[str | None]  # of the penalty's own variables
+    declaration: Declaration
 
     def problem(self, program: Program) -> tuple[Problem, float]:
         """The canonical form at this program's λs and weights, and the unit of its objective."""
@@ -41,28 +40,17 @@ class Prepared(NamedTuple):
         problem = Problem(scaled.y, weights, scaled.pieces, scaled.columns, terms, scaled.memo)
         return preconditioning.precondition(problem, scaled.weak_directions), unit
 
-    def unscale(self, program: Program, z: Array) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The blocks, and the penalty's named variables, in the user's units."""
+    def unscale(self, program: Program, z: Array) -> tuple[dict[str, Array], list[Array]]:
+        """The blocks, and the declaration's own variables, in the user's units."""
         scaled, sizes = self.scaled, self.compiled.sizes
         if scaled.weak_directions:
             z = preconditioning.change_of_variables(scaled.weak_directions, len(sizes)) @ z
-        variables = _named(self, z * sizes * (scaled.scale / self.compiled.unit))
-        return scaled.values(program, z), variables
+        return scaled.values(program, z), self.compiled.own_values(z, scaled.scale)
 
 
 def prepare(program: Program, scaled: Scaled) -> Prepared:
     """The program with its penalty and constraints compiled."""
-    return Prepared(scaled, *compiled(program, scaled))
-
-
-def same_terms(one: Program, other: Program) -> bool:
-    """Whether two programs on the same scaled data differ only in their λs and weights."""
-    if one.constraints != other.constraints or len(one.active) != len(other.active):
-        return False
-    if one.loss.pieces is None and one.panel is not other.panel:  # it is compiled with its weights
-        return False
-    pairs = zip(one.factored, other.factored, strict=True)
-    return all(alike(first, second) for (first, _), (second, _) in pairs)
+    return Prepared(scaled, *compile_program(program, scaled))
 
 
 def reach(program: Program, block: str) -> Reach:
@@ -120,6 +108,6 @@ def _named(prepared: Prepared, x: Array) -> dict[str, Any]:
     """The named variables' entries, from a vector or from the rows of a matrix."""
     return {
         name: x[at].reshape(shape + x.shape[1:], order="F")
-        for name, (at, shape) in zip(prepared.names, prepared.compiled.own, strict=True)
+        for name, (at, shape) in zip(prepared.declaration.names, prepared.compiled.own, strict=True)
         if name
     }

@@ -61,11 +61,11 @@ class Scaled:
 
 def scale(program: Program) -> Scaled:
     """The program's scaled data. The fits along a path, and reweighted draws, share one object."""
-    panel, shapes = program.panel.original, program.layout.shapes
-    cached_loss, cached_shapes, scaled = panel.cache.get("scaled", (None, None, None))
-    if cached_loss is not program.loss or cached_shapes != shapes:
+    panel, key = program.panel.original, (program.loss, program.layout.shapes)
+    cached_key, scaled = panel.cache.get("scaled", (None, None))
+    if cached_key != key:
         scaled = _scale(program if panel is program.panel else program.on(panel))
-        panel.cache["scaled"] = program.loss, shapes, scaled
+        panel.cache["scaled"] = key, scaled
     return scaled
 
 

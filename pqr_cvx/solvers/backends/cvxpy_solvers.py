@@ -31,7 +31,7 @@ def by_cvxpy(solver: str, terms: Terms, attempt: int) -> Output:
     """The attempts alternate between the primal form and the dual."""
 
     form = standard_form.dual(terms) if attempt % 2 else standard_form.primal(terms)
-    options = _options(solver, attempt)
+    options = _options(solver, terms.cones, attempt)
     with LOCK:  # cvxpy keeps global state while it builds and compiles a problem
         problem, x, rows = _as_cvxpy(form, terms.cones)
         try:
@@ -57,16 +57,17 @@ def by_cvxpy(solver: str, terms: Terms, attempt: int) -> Output:
     return Output(*form.recover(values, multipliers), iterations, no_optimum=x.value is None)
 
 
-def _options(solver: str, attempt: int) -> dict[str, Any]:
+def _options(solver: str, stated: Cones, attempt: int) -> dict[str, Any]:
     """Tighter tolerances for the two first-order methods that come with cvxpy."""
     if solver == "osqp":
         return {"eps_abs": 1e-8, "eps_rel": 1e-8, "max_iter": 20_000}
     if solver != "scs":
         return {}
     options = {"eps_abs": 1e-7, "eps_rel": 1e-7, "max_iters": 2500}
-    # The problem is already scaled. On nuclear norms, a fixed ADMM step then converges several
-    # times sooner than SCS's adaptive one, which is left for later attempts.
-    return options if attempt else options | {"adaptive_scale": False, "scale": 2.0}
+    if attempt == 0 and cones.largest_semidefinite(stated):
+        # On nuclear norms, a fixed ADMM step converges several times sooner than an adaptive one.
+        options |= {"adaptive_scale": False, "scale": 2.0}
+    return options
 
 
 def _as_cvxpy(
