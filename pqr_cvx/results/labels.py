@@ -15,8 +15,8 @@ from pqr_cvx import validation
 from pqr_cvx.errors import DataError
 
 if TYPE_CHECKING:
-    from pqr_cvx.data.contrasts import Contrasts
-    from pqr_cvx.data.formula import Interaction
+    from pqr_cvx.data.design import Contrasts
+    from pqr_cvx.data.formula import Term
     from pqr_cvx.results.result import Result
 
 Terms = str | Sequence[str] | Mapping[str, str] | None  # what a user gives as terms=
@@ -62,7 +62,7 @@ def _coefficients_of(term: str, known: list[str], fits: Sequence[Result]) -> lis
         return list(dict.fromkeys(names))
 
 
-def _factors(fit: Result) -> dict[str, Interaction]:
+def _factors(fit: Result) -> dict[str, Term]:
     """The factors of each coefficient that comes from the formula and has not been dropped."""
     design, kept = fit.sample.regressors, set(fit.panel.terms)
     columns = zip(design.terms, design.origins, strict=True)
@@ -112,9 +112,7 @@ def levels(fit: Result, names: Sequence[str]) -> Levels | None:
         by_level = _names_by_level(names[0], coding) if coding else []
         if not coding or not set(names) <= set(by_level):
             continue
-        base = (
-            by_level.index("") if reduced else _full_coding_base(fit, factor.text, coding, by_level)
-        )
+        base = by_level.index("") if reduced else _implied_base(fit, factor.text, coding, by_level)
         multiplier = " × ".join(other.subject for other in factors if other is not factor)
         in_order = design.levels[factor.text].tolist()
         return Levels(factor.subject, multiplier, in_order, by_level, base)
@@ -134,9 +132,9 @@ def _names_by_level(name: str, coding: Contrasts) -> list[str]:
     return names
 
 
-def _full_coding_base(fit: Result, factor: str, coding: Contrasts, names: list[str]) -> int | None:
-    """The reference level, if the user named it or the effects absorb it. Else there is no base."""
-    reference = coding.base
+def _implied_base(fit: Result, factor: str, coding: Contrasts, names: list[str]) -> int | None:
+    """A full coding's reference level is a base if the user named it or the effects absorb it."""
+    reference = coding.reference
     if reference is None or "treatment(" in factor.lower():
         return reference
     centred = [fit.panel.terms[j] for j in fit.method.spec.centred]
