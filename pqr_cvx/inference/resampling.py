@@ -25,6 +25,7 @@ from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference.clusters import Clusters, canonical_order
 from pqr_cvx.model import atoms
 from pqr_cvx.model.blocks import PARAMS
+from pqr_cvx.model.expressions import value_at
 from pqr_cvx.model.program import Program, Variables
 from pqr_cvx.solvers import reach
 from pqr_cvx.tolerances import ROUNDING, SINGULAR, SOLVER
@@ -191,6 +192,11 @@ def _couplings(program: Program, clusters: Clusters) -> list[_Coupling]:
 
 def _require_weights_valid(program: Program, couplings: list[_Coupling], drawable: bool) -> None:
     """A summand can take the weight of its one cluster, or of the two levels that it links."""
+    if not program.loss.is_elementwise:
+        raise InferenceError(
+            f"The loss {program.loss!r} is not a sum of one function over the rows, so weights "
+            'would misstate the errors. Use scheme="pairs", with clusters of whole individuals.'
+        )
     for coupling in couplings:
         if coupling.across_clusters and coupling.widest > 2:
             advice = "Nor can they be drawn. Write it as a sum over pairs of levels."
@@ -205,11 +211,16 @@ def _require_weights_valid(program: Program, couplings: list[_Coupling], drawabl
 
 
 def _exchangeable_pairs(program: Program, clusters: Clusters) -> Pairs:
-    """Pairs, provided that the penalty and constraints treat the clusters as exchangeable.
+    """Pairs, provided that the loss, penalty and constraints treat the clusters as exchangeable.
 
     Copies get ids of their own if any ids would do, as when they only tell individuals apart. They
     keep the sample's ids if the values matter, as when weights are looked up by id.
     """
+    if not program.loss.is_exchangeable:
+        raise InferenceError(
+            f"The loss {program.loss!r} changes when the rows are reordered, so it holds data by "
+            "position, which cannot follow a resample. Pass row weights as weights= instead."
+        )
     pairs, singles = Pairs(program.panel, clusters), _single_terms(program)
     if not singles:
         return pairs
@@ -238,8 +249,7 @@ def _is_exchangeable(program: Program, single: Program, pairs: Pairs) -> bool:
     permuted = pairs.of(order)
     if (permuted.origin == program.panel.origin).all():
         permuted = pairs.of(np.roll(order, 1))
-    v = single.variables()
-    if _own_variables(v, _expressions(v)):  # only the optimum says what values those should take
+    if single.declare().own_variables:  # only the optimum says what values those should take
         before, after = (minimise(p).objective for p in (program, program.on(permuted)))
         return bool(np.isclose(before, after, rtol=SOLVER, atol=0))
     return _equal(_at_random_points(single, program.panel), _at_random_points(single, permuted))
@@ -253,7 +263,8 @@ def _counts_equal_copies(program: Program, couplings: list[_Coupling], pairs: Pa
 
     By convexity, m copies of a cluster then share one optimum, at which they add m f_g.
     """
-    if program.constraints or any(coupling.widest > 1 for coupling in couplings):
+    separable = program.loss.ignores_size and all(coupling.widest <= 1 for coupling in couplings)
+    if program.constraints or not separable:
         return False
     return all(_is_additive(single, pairs) for single in _single_terms(program))
 
@@ -268,7 +279,8 @@ def _is_additive(single: Program, pairs: Pairs) -> bool:
     one, rest, other_half = np.split(np.arange(pairs.clusters.count), [1, half])
     parts = [pairs.of(part) for part in (one, rest, other_half.repeat(2)) if len(part)]
     try:
-        *once, twice = (_at_random_points(single, part) for part in parts)
+        with np.errstate(all="ignore"):
+            *once, twice = (_at_random_points(single, part) for part in parts)
     except Exception:  # the user's code cannot do without the other clusters
         return False
     whole, block = _at_random_points(single, single.panel), single.block(single.active[0].on)
@@ -287,20 +299,17 @@ def _at_random_points(single: Program, panel: Panel) -> Array:
     """
     y, v = single.panel.y, single.on(panel).variables()
     origin = {PARAMS: np.arange(len(panel.terms)), **origins(panel)}
-    scale, point = typical_size(y - median(y)), {}
+    scale, random = typical_size(y - median(y)), {}
     for seed, (name, variable) in enumerate(v.blocks.items()):
         shape = (origin[name].max() + 1, *variable.shape[1:])
-        point[name] = np.random.default_rng(seed).normal(0, scale, shape)[origin[name]]
+        random[variable.id] = np.random.default_rng(seed).normal(0, scale, shape)[origin[name]]
 
-    with np.errstate(all="ignore"):
-        expressions, values = _expressions(v), []
-        for variable in _own_variables(v, expressions):
-            variable.value = variable.project(np.ones(variable.shape))
-        for transform in (lambda a: a, lambda a: 1e3 * a, lambda a: np.abs(a) / 10):
-            for name, variable in v.blocks.items():
-                variable.value = transform(point[name])
-            entries = [np.ravel(expression.value) for expression in expressions]
-            values.append(np.sort(np.concatenate([np.zeros(0), *entries])))
+    nodes, values = _expressions(v), []
+    ones = {x.id: np.ones(x.shape) for node in nodes for x in node.variables()}
+    for transform in (lambda a: a, lambda a: 1e3 * a, lambda a: np.abs(a) / 10):
+        point = ones | {key: transform(value) for key, value in random.items()}
+        entries = [np.ravel(value_at(node, point)) for node in nodes]
+        values.append(np.sort(np.concatenate([np.zeros(0), *entries])))
     return np.array(values)
 
 
@@ -314,13 +323,7 @@ def _expressions(v: Variables) -> list[cp.Expression]:
     """The penalty's terms, and what each constraint bounds."""
     program = v.program
     expressions = [program.expression(part, v) for part in program.active]
-    for constraint in program.restrict(v):
+    for constraint in program.constraints_on(v):
         two_sided = isinstance(constraint, atoms.Inequality | atoms.Equality)
         expressions += [constraint.expr] if two_sided else constraint.args
     return expressions
-
-
-def _own_variables(v: Variables, expressions: list[cp.Expression]) -> list[cp.Variable]:
-    """The variables in these expressions that are not the model's."""
-    models = {variable.id for variable in v.blocks.values()}
-    return [x for expression in expressions for x in expression.variables() if x.id not in models]

@@ -15,7 +15,7 @@ from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.program import Program
-from pqr_cvx.tolerances import TIE
+from pqr_cvx.tolerances import SOLVER, TIE
 from pqr_cvx.tuning.criteria import residual_df, winsorised
 
 POINTS = 25
@@ -119,8 +119,9 @@ class _Search:
         movement, tolerance = self._distance(0, far), self._fit(far).tolerance
         if movement > tolerance and self._distance(lam, far) <= movement / 100 + tolerance:
             return True
-        tie = TIE * abs(self._loss(far))
-        return self._loss(far) - self._loss(lam) <= tie < (self._loss(far) - self._loss(0)) / 100
+        rise = self._loss(far) - self._loss(0)
+        penalty_matters = rise > SOLVER * abs(self._loss(far))
+        return penalty_matters and abs(self._loss(far) - self._loss(lam)) <= SOLVER * rise
 
     def _first_trial(self) -> float:
         """The λ that makes the unpenalized fit's penalty as large as a typical loss.
@@ -135,7 +136,7 @@ class _Search:
             slopes *= (signs / sd / np.sqrt(len(slopes)))[:, None]
         else:
             values = {PARAMS: self._fit(0).params, **self._fit(0).blocks}
-        penalty = abs(sum(program.evaluate(part, values) for part in program.active))
+        penalty = abs(sum(program.penalty_at(part, values) for part in program.active))
         loss = program.loss.value(np.full((len(panel.y), 1), scale), panel.weights)
         return loss / penalty if 0 < penalty < np.inf and loss > 0 else 1.0
 
