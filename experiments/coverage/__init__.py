@@ -9,7 +9,6 @@ import importlib
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx import validation
 from pqr_cvx.experiments.study import Study
 
 SECTIONS = ["ordinary", "hypotheses", "fragile", "schemes", "models", "formulas", "chosen", "rules"]
@@ -18,7 +17,8 @@ SECTIONS += ["applied", "weak", "spreads"]
 
 def run(study: Study) -> None:
     for name in study.sections:
-        validation.choice("A section of coverage", name, SECTIONS)
+        if name not in SECTIONS:
+            raise pq.DataError(f"A section of coverage must be one of {SECTIONS}, not {name!r}.")
     blocks: list[str | pd.DataFrame] = [
         "`se/sd` is the mean standard error over the true spread, and `bias/sd` says whether an "
         "estimator is centred. `given` is the share of replications with a standard error, and "

@@ -10,7 +10,7 @@ import pqr_cvx as pq
 from pqr_cvx.experiments.coverage.cases import Case, Sampler, scored
 from pqr_cvx.experiments.moments.designs import MomentsDesign
 from pqr_cvx.experiments.study import Study
-from pqr_cvx.simulate.designs import frame
+from pqr_cvx.simulate import frame
 
 TITLE = "Moments, unconditional quantiles and instruments"
 ABOUT = (

@@ -13,8 +13,7 @@ from scipy import stats
 import pqr_cvx as pq
 from pqr_cvx.experiments.coverage.cases import Case, Sampler, scored, seed_of
 from pqr_cvx.experiments.study import Study
-from pqr_cvx.simulate import Design
-from pqr_cvx.simulate.designs import frame
+from pqr_cvx.simulate import Design, frame
 
 TITLE = "Penalties with a chosen λ"
 ABOUT = (

@@ -9,8 +9,7 @@ import pandas as pd
 import pqr_cvx as pq
 from pqr_cvx.experiments.coverage.cases import Case, Sampler, panel_qr, scored
 from pqr_cvx.experiments.study import Study
-from pqr_cvx.simulate import Design
-from pqr_cvx.simulate.designs import frame
+from pqr_cvx.simulate import Design, frame
 
 TITLE = "Formulas"
 ABOUT = (

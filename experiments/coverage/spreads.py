@@ -11,8 +11,7 @@ from pqr_cvx.experiments.coverage.applied import panel
 from pqr_cvx.experiments.coverage.cases import Sampler
 from pqr_cvx.experiments.moments.designs import MomentsDesign
 from pqr_cvx.experiments.study import Study
-from pqr_cvx.simulate import Design
-from pqr_cvx.simulate.designs import frame
+from pqr_cvx.simulate import Design, frame
 
 TITLE = "Shared effects"
 ABOUT = (

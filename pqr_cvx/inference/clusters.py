@@ -184,5 +184,4 @@ def varies_only_over_time(panel: Panel) -> Array:
 
 
 stated = clusterings  # SHIM
-only_over_time = varies_only_over_time  # SHIM
 individuals = by_individual  # SHIM

@@ -15,8 +15,9 @@ from scipy import sparse
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.scaling import sums_of_squares
 from pqr_cvx.errors import InferenceError
-from pqr_cvx.inference.projection import chunks
 from pqr_cvx.tolerances import TINY
+
+MAX_ENTRIES = 4_000_000  # of a rows-by-terms matrix that is held in memory at one time
 
 Function = Callable[[Array], Array]
 
@@ -90,7 +91,7 @@ class Factored(Covariance):
     def variances(self) -> Array:
         squares = np.empty((self.terms, len(self.across)))
         for k in range(len(self.across)):
-            for terms in chunks(self.terms, self.rows):
+            for terms in term_batches(self.terms, self.rows):
                 squares[terms, k] = sums_of_squares(self.factor(k, terms))
         return (squares * self.across.diagonal()).ravel()
 
@@ -190,6 +191,17 @@ class TwoWay(Covariance):
 
     def degenerate(self, rounding: Array) -> Array:
         return self.first.degenerate(rounding) & self.second.degenerate(rounding)
+
+
+def term_batches(terms: int, rows: int) -> list[Array]:
+    """The terms' positions, in batches that are small enough to hold a column of rows for each."""
+    size = max(MAX_ENTRIES // rows, 1)
+    return [np.arange(start, min(start + size, terms)) for start in range(0, terms, size)]
+
+
+def unit_vectors(positions: Array, length: int) -> Array:
+    """These columns of the identity matrix."""
+    return (np.arange(length)[:, None] == positions).astype(float)
 
 
 def psd_root(matrix: Array) -> Array:

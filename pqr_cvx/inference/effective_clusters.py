@@ -19,11 +19,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pqr_cvx.arrays import Array, times_rows
+from pqr_cvx.arrays import Array, dense, times_rows
 from pqr_cvx.data.scaling import sums_of_squares
 from pqr_cvx.inference.clusters import Clusters
-from pqr_cvx.inference.projection import Projection, chunks, picking
+from pqr_cvx.inference.covariance import term_batches, unit_vectors
 from pqr_cvx.least_squares import collinearity
+from pqr_cvx.least_squares.within import WithinRegression
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.model.program import Program
 from pqr_cvx.tolerances import SINGULAR, TINY
@@ -99,8 +100,8 @@ class EffectiveClusters:
         panel, p = self.program.panel, len(self.program.panel.terms)
         effective = np.empty((len(self.clusterings), p))
         dominant = np.array([self._sole_clusters(clusters) for clusters in self._independent])
-        for terms in chunks(p, len(panel.y)):
-            a = self._linear_weights(picking(terms, p))
+        for terms in term_batches(p, len(panel.y)):
+            a = self._linear_weights(unit_vectors(terms, p))
             for c, clusters in enumerate(self._independent):
                 shares = _shares(self._gamma(clusters, a))
                 effective[c, terms] = _effective_number(shares)
@@ -161,22 +162,31 @@ class EffectiveClusters:
         return [c for c in ways if c.count == panel.n_entities and c.contain(panel.entity)]
 
     def _linear_weights(self, contrasts: Array) -> Array:
-        """The a_j by row, for each column of weights on the terms.
-
-        A term that least squares could not identify takes those of a regression on it alone.
-        """
-        projection, collinear = self._projection, self._collinear
+        """The a_j by row, for each column of weights on the terms."""
+        regression, collinear = self._regression, self._collinear
         if contrasts[~collinear].any():
-            a = projection.rows(contrasts * ~collinear[:, None])
+            a = regression.row_weights(contrasts * ~collinear[:, None])
         else:
-            a = np.zeros((len(projection.weights), contrasts.shape[1]))
+            a = np.zeros((len(regression.weights), contrasts.shape[1]))
         if len(terms := np.flatnonzero(collinear & contrasts.any(axis=1))):
-            a += projection.alone(terms) @ contrasts[terms]
-        return times_rows(projection.weights, a)
+            a += self._marginal_weights(terms) @ contrasts[terms]
+        return times_rows(regression.weights, a)
+
+    def _marginal_weights(self, terms: Array) -> Array:
+        """x̃ / Σ w x̃² for each of these collinear terms, as in a regression on it alone.
+
+        x̃ is x less its fit on the free effects. If that leaves nothing, it is x less its mean.
+        """
+        panel, w = self.program.panel, self._regression.weights
+        X = dense(panel.source.X[:, terms][panel.rows])
+        centred = X - w @ X / w.sum()
+        for residuals in (centred, self._regression.absorber.residuals(centred)):
+            X = np.where(w @ residuals**2 > SINGULAR**2 * (w @ X**2), residuals, X)
+        return X / np.maximum(w @ X**2, TINY)
 
     @cached_property
-    def _projection(self) -> Projection:
-        return Projection(self.program)
+    def _regression(self) -> WithinRegression:
+        return WithinRegression(self.program)
 
     @cached_property
     def _collinear(self) -> Array:
@@ -184,8 +194,8 @@ class EffectiveClusters:
         panel = self.program.panel
         if PARAMS in self.program.penalized:  # there may be more terms than rows
             return np.ones(len(panel.terms), bool)
-        collinear = collinearity.relations(panel, self.program.free).involved
-        collinear[[j for j in self._projection.anchors if j >= panel.source.intercept]] = True
+        collinear = collinearity.dependencies(panel, self.program.free).involved.copy()
+        collinear[[j for j in self._regression.anchors if j >= panel.source.intercept]] = True
         return collinear
 
 
@@ -197,6 +207,3 @@ def _shares(gamma: Array) -> Array:
 def _effective_number(shares: Array) -> Array:
     """G*, for each column of shares."""
     return 1 / np.maximum(sums_of_squares(shares), TINY)
-
-
-Support = EffectiveClusters  # SHIM

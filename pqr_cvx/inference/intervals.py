@@ -152,12 +152,6 @@ class Uncertainty:
     by_term: bool = True  # whether the estimate's rows are the model's terms
     smooth: bool = True  # whether it is smooth in the clusters' weights, unlike a quantile fit
 
-    support: Any = None  # SHIM
-
-    def __post_init__(self) -> None:  # SHIM
-        if self.support:
-            object.__setattr__(self, "effective_clusters", self.support)
-
     @property
     def clusterings(self) -> tuple[Clusters, ...]:
         """The one or two clusterings of the rows, or none."""
@@ -228,10 +222,6 @@ class Uncertainty:
         if self.effective_clusters:
             return self.effective_clusters.overall()
         return ClusterCount(np.array([np.inf]), np.array([""], object))
-
-    @property
-    def ways(self) -> tuple[Clusters, ...]:  # SHIM
-        return self.clusterings
 
 
 def degrees_of_freedom(clusters: Any, draws: Any) -> Any:

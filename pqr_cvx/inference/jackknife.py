@@ -109,6 +109,3 @@ def _require_halves(panel: Panel) -> None:
             f"they hold most of the data. To correct a fit of the other {(~short).sum():,} alone, "
             "drop them first."
         )
-
-
-checked = Jackknife.of  # SHIM

@@ -27,7 +27,7 @@ from pqr_cvx.model import atoms
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.expressions import value_at
 from pqr_cvx.model.program import Program, Variables
-from pqr_cvx.solvers import reach
+from pqr_cvx.solvers.canonicalize.structure import Structure
 from pqr_cvx.tolerances import ROUNDING, SINGULAR, SOLVER
 
 
@@ -172,7 +172,7 @@ class _Coupling(NamedTuple):
             return False
         panel = self.single.panel
         permuted = panel.with_outcome(np.random.default_rng(0).permutation(panel.y))
-        links = reach(self.single.on(permuted), self.block).links
+        links = Structure.of(self.single.on(permuted)).coupling(self.block).links
         return links is not None and not ((links != 0) != (self.links != 0)).nnz
 
 
@@ -182,7 +182,7 @@ def _couplings(program: Program, clusters: Clusters) -> list[_Coupling]:
         for block in program.effect_blocks:
             involved = single.constraints or block.name in single.penalized
             if involved and clusters.contain(block.design.codes):
-                widest, links = reach(single, block.name)
+                widest, links = Structure.of(single).coupling(block.name)
                 cluster = np.zeros(block.size, int)  # by level
                 cluster[block.design.codes] = clusters.codes
                 across = links is None or np.diff(cluster[np.array(links.nonzero())], axis=0).any()

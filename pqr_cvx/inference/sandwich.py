@@ -23,10 +23,17 @@ from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference import sparsity
 from pqr_cvx.inference.clusters import Cluster, Clusters, by_row, clusterings
-from pqr_cvx.inference.covariance import Covariance, Explicit, Factored, TwoWay, psd_root
+from pqr_cvx.inference.covariance import (
+    Covariance,
+    Explicit,
+    Factored,
+    TwoWay,
+    psd_root,
+    unit_vectors,
+)
 from pqr_cvx.inference.effective_clusters import EffectiveClusters
 from pqr_cvx.inference.intervals import ResidualDf, Uncertainty, rounding_error
-from pqr_cvx.inference.projection import Projection, picking
+from pqr_cvx.least_squares.within import WithinRegression
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.program import Program
 from pqr_cvx.tolerances import SINGULAR, SOLVER, TINY
@@ -217,7 +224,7 @@ def _require_density(program: Program, estimate: Estimate) -> None:
 class _Influence:
     """H_k⁻¹ x̃_j s_jk for row j at quantile k, computed for a few terms at a time."""
 
-    breads: list[Projection]  # by quantile
+    breads: list[WithinRegression]  # by quantile
     scores: Array  # by row and quantile
     uncovered: list[int]  # the terms that only hold the mean of a block of effects. They get NaN
 
@@ -227,7 +234,7 @@ class _Influence:
     ) -> "_Influence":
         """``with_intercept`` covers the intercept beside free effects, as least squares can."""
         if np.isfinite(curvature).all():
-            breads = [Projection(program, column) for column in curvature.T]
+            breads = [WithinRegression(program, column) for column in curvature.T]
             anchors = breads[0].anchors
             if all(bread.rank >= len(program.panel.terms) - len(anchors) for bread in breads):
                 covered = with_intercept and program.panel.source.intercept and anchors == [0]
@@ -239,7 +246,7 @@ class _Influence:
 
     def __call__(self, k: int, terms: Array) -> Array:
         bread = self.breads[k]
-        influence = bread.rows(picking(terms, len(bread.panel.terms)))
+        influence = bread.row_weights(unit_vectors(terms, len(bread.panel.terms)))
         influence *= self.scores[:, k, None]
         influence[:, np.isin(terms, self.uncovered)] = np.nan
         return influence
@@ -307,7 +314,7 @@ def _model_based_covariance(program: Program, influence: _Influence, across: Arr
     panel, p = program.panel, len(program.panel.terms)
     bread, s = influence.breads[0], influence.scores[:, 0]
     if len(across) == 1 and not np.ptp(s) and not np.ptp(bread.weights):  # J is a multiple of H
-        matrix = across * s[0] ** 2 / bread.weights[0] * bread.inverse()
+        matrix = across * s[0] ** 2 / bread.weights[0] * bread.inverse_gram()
         matrix[influence.uncovered] = matrix[:, influence.uncovered] = np.nan
         return Explicit(matrix)
     if program.free or not isinstance(panel.design, np.ndarray):
@@ -317,9 +324,9 @@ def _model_based_covariance(program: Program, influence: _Influence, across: Arr
     return Factored(partial(_root_times_bread, root, influence.breads), across, p, p)
 
 
-def _root_times_bread(root: Array, breads: list[Projection], k: int, terms: Array) -> Array:
+def _root_times_bread(root: Array, breads: list[WithinRegression], k: int, terms: Array) -> Array:
     """Some columns of J^½ H_k⁻¹."""
-    return root @ breads[k].solve(picking(terms, root.shape[1]))
+    return root @ breads[k].solve(unit_vectors(terms, root.shape[1]))
 
 
 def _unknowns(program: Program, ways: tuple[Clusters, ...] = ()) -> int:

@@ -217,6 +217,3 @@ def _term_contrasts(R: sparse.csr_array, K: int) -> Array:
     stacked = np.vstack(contrasts)
     leading = stacked[np.arange(len(stacked)), (stacked != 0).argmax(axis=1)]
     return np.unique(stacked / leading[:, None], axis=0).T
-
-
-wald_where_possible = wald_where_testable  # SHIM

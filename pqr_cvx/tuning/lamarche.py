@@ -42,7 +42,7 @@ def has_formula(program: Program) -> bool:
 def _time_varying(panel: Panel) -> Array:
     """By term: whether it would be identified beside free effects."""
     varying = np.arange(len(panel.terms)) > 0
-    varying[collinearity.relations(panel, [effects(panel)]).dependent] = False
+    varying[collinearity.dependencies(panel, [effects(panel)]).dependent] = False
     return varying
 
 

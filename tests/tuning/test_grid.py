@@ -66,3 +66,18 @@ def test_a_subclass_of_l1_does_not_inherit_where_its_path_ends():
 
     path = pq.PanelQR("y ~ x", pq.simulate.Design(n=20).draw(0), "id").path(Faint())
     assert path[-1].zero_effects == 20
+
+
+@pytest.mark.parametrize("T", [4, 8])
+def test_the_grid_ends_where_the_objective_stops_changing_though_the_effects_are_not_unique(T):
+    data = pq.simulate.Design(n=40, T=T, model="scale", beta=1.0).draw(1)
+    data["z"] = np.random.default_rng(0).normal(size=len(data))
+    data["y"] += data.z
+    largest_step = pq.Custom(
+        lambda b: cp.sum(cp.max(cp.abs(cp.diff(b, axis=1)), axis=1)), on="slopes"
+    )
+    model = pq.PanelQR("y ~ x + z", data, "id", quantiles=[0.1, 0.3, 0.5, 0.7, 0.9])
+    path = model.path(largest_step)
+    fused = model.fit(largest_step * 1e4).objective
+    assert path[-1].objective == pytest.approx(fused, rel=1e-6)
+    assert model.fit(largest_step * (path.lams[-1] / 2.1)).objective < fused - 1e-4

@@ -1,5 +1,6 @@
 """The three rules for λ."""
 
+import cvxpy as cp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -145,3 +146,27 @@ def test_long_choices_and_tests_show_a_bar_only_if_asked(panel, monkeypatch, pro
         model.select(pq.L1(), lams=lams, progress=progress, **options)
     model.fit(pq.L1(0.5)).test_shrinkage_bias(reps=9, progress=progress)
     assert shown == [progress] * 4
+
+
+@pytest.mark.parametrize("lams", [None, [0.5, 1, 2]], ids=str)
+@pytest.mark.parametrize("penalty", [pq.L1(on="id:t"), pq.L2(on="id:t")], ids=repr)
+def test_bic_serves_a_model_whose_unpenalized_fit_is_exact(panel, penalty, lams):
+    choice = pq.PanelQR("y ~ x | id:t", panel, "id", "t").select(penalty, "bic", lams=lams)
+    loss, df = choice.curve.loc[choice.lam, ["loss", "df"]]
+    N = len(panel)
+    assert df < N / 2
+    assert choice.curve.criterion.min() == pytest.approx(np.log(loss / N) + df * np.log(N) / 2 / N)
+
+
+def test_bic_refuses_candidates_that_all_fit_exactly(panel):
+    with pytest.raises(pq.DataError, match="fits too many rows exactly"):
+        pq.PanelQR("y ~ x | id:t", panel, "id", "t").select(pq.L1(on="id:t"), "bic", lams=[0, 0.01])
+
+
+def test_a_mean_loss_is_a_mean_over_the_training_rows_and_scores_every_fold_alike():
+    data = pq.simulate.Design(n=20, T=5).draw(0)
+    mean = pq.CustomLoss(lambda r, tau: (cp.abs(r) / 2 + (tau - 0.5) * r) / r.size)
+    lams = np.array([0.1, 0.4, 2])
+    by_sum = pq.PanelQR("y ~ x", data, "id").select(pq.L2(), lams=lams)
+    by_mean = pq.PanelQR("y ~ x", data, "id", loss=mean).select(pq.L2(), lams=lams / 80)
+    assert_allclose(100 * by_mean.curve.criterion, by_sum.curve.criterion, rtol=1e-4)

@@ -132,3 +132,35 @@ def test_a_test_prints_its_hypothesis_as_the_null_and_gives_the_verdict(panel):
     fit = pq.PooledLS("y ~ x", panel).fit().asymptotic()
     assert repr(fit.wald_test("x = 9")).startswith('The null "x = 9" is rejected at 5%: F(1, ')
     assert "is not rejected at 5%" in repr(fit.wald_test(f"x = {fit.params.iloc[1, 0]}"))
+
+
+def test_percentile_limits_use_the_draws_that_have_a_value(panel):
+    panel["rare"] = panel.id.isin([128, 163]) * (panel.t % 2)
+    fit = pq.PanelQR("y ~ x + rare", panel, "id", weights="w").fit().bootstrap(60)
+    assert fit.draws["rare"].isna().any(axis=None)
+    low, middle, high = np.nanquantile(fit.draws, [0.1, 0.5, 0.9], axis=0, method="weibull")
+    stretch = stats.t.ppf(0.9, fit.degrees_of_freedom[0.5]) / stats.norm.ppf(0.9)
+    expected = middle + stretch * (np.array([low, high]) - middle)
+    assert_allclose(fit.conf_int(0.8, "percentile").T, expected)
+
+
+@pytest.mark.parametrize("solver", ["auto", "clarabel", "highs"])
+@pytest.mark.parametrize("cluster", [None, ["id", "t"]], ids=str)
+def test_restrictions_that_a_constraint_makes_redundant_count_once(panel, solver, cluster):
+    def equal(v):
+        return [cp.diff(v.coef("v")) == 0]
+
+    model = pq.QuantReg("y ~ x + v", panel, "id", quantiles=[0.25, 0.5, 0.75], constraints=equal)
+    fit = model.fit(solver=solver).bootstrap(20, cluster=cluster)
+    test = fit.wald_test("v = 0")
+    assert (test.df[0], test.pvalue) == (1, pytest.approx(fit.pvalues.loc["v", 0.5], rel=1e-4))
+    with_x, single = (fit.wald_test(f"{v} = 0, x[0.5] = 1") for v in ("v", "v[0.25]"))
+    assert (with_x.df[0], with_x.pvalue) == (2, pytest.approx(single.pvalue, rel=1e-4))
+    with pytest.raises(pq.InferenceError, match="contradict"):
+        fit.wald_test("v[0.25] = 0, v[0.75] = 1")
+
+
+def test_a_restriction_that_follows_from_the_others_is_dropped(panel):
+    fit = pq.PooledLS("y ~ x + v + z", panel, "id").fit().asymptotic()
+    stated, plain = fit.wald_test("x = 1, v = -0.5, x + v = 0.5"), fit.wald_test("x = 1, v = -0.5")
+    assert (stated.statistic, *stated.df) == pytest.approx((plain.statistic, *plain.df))

@@ -27,6 +27,11 @@ class Relative(pq.Penalty):
         return cp.norm1(cp.multiply(cost / cost.mean(), effects))
 
 
+class BySize(pq.Penalty):
+    def expression(self, effects, panel):
+        return cp.norm1(cp.multiply(panel.per_entity("cost") * panel.sizes, effects))
+
+
 def lava(a):
     sparse = cp.Variable(a.shape)
     return cp.norm1(sparse) + cp.sum_squares(a - sparse)
@@ -44,6 +49,7 @@ def chosen(fit, cluster=None):
         (pq.L1(0.3) + pq.L2(0.1), Counts),
         (pq.Custom(lava, 0.3), Counts),
         (pq.AdaptiveL1(0.3), Counts),
+        (BySize(0.3), Counts),
         (Relative(0.3), Pairs),
         (pq.GroupLasso(0.3, groups="cost"), Counts),
         (pq.GroupLasso(0.3, groups=dict(zip(IDS, IDS % 6, strict=True))), Pairs),
@@ -141,3 +147,121 @@ def test_on_a_graph_a_time_invariant_regressors_error_is_near_its_spread():
     ]
     spread = np.std([fit.params.loc["z", 0.5] for fit in fits])
     assert np.mean(claimed) == pytest.approx(spread, rel=0.2)
+
+
+def mean_check(r, tau):
+    return (cp.abs(r) / 2 + (tau - 0.5) * r) / r.size
+
+
+def worst_rows(r, tau):
+    return cp.sum_largest(cp.abs(r), min(24, r.size)) / r.size + 0 * r
+
+
+class Rescaled(pq.Penalty):
+    """Ridge on any block, times a function of the panel that it sees."""
+
+    def __init__(self, factor, on="effects"):
+        super().__init__(0.4, on=on)
+        vars(self)["factor"] = factor
+
+    def expression(self, effects, panel):
+        return cp.sum(cp.multiply(self.factor(panel), cp.square(effects)))
+
+
+def cost(panel):
+    return panel.per_entity("cost")
+
+
+DEPEND_ON_THE_SAMPLE = {
+    "a mean loss": (pq.CustomLoss(mean_check), pq.L2(0.004)),
+    "a bandwidth in N": (pq.CustomLoss(lambda r, tau: cp.huber(r, 5 * r.size**-0.4)), pq.L2(0.4)),
+    "a loss that couples rows": (pq.CustomLoss(worst_rows), pq.L2(0.4)),
+    "weights over their maximum": (None, Rescaled(lambda p: cost(p) / cost(p).max())),
+    "weights above the median": (None, Rescaled(lambda p: 0.1 + (cost(p) > np.median(cost(p))))),
+    "a penalty per row": (None, Rescaled(lambda p: 100 / len(p.y))),
+    "standardised slopes": (None, pq.L2(0.4) + Rescaled(lambda p: 20 * p.X[:, 1].var(), "slopes")),
+    "steps that read all sizes": (None, pq.Reweighted(lambda s: 1 / (s + s.mean() + 0.1), 0.3)),
+}
+
+
+@pytest.mark.parametrize("name", DEPEND_ON_THE_SAMPLE)
+def test_a_draw_is_the_fit_to_the_copied_data(panel, draw, name):
+    loss, penalty = DEPEND_ON_THE_SAMPLE[name]
+    options = {"weights": "w"} if loss is None else {"loss": loss}
+    fit, copied = (
+        pq.PanelQR("y ~ x", data, "id", "t", **options).fit(penalty)
+        for data in (panel, draw(panel))
+    )
+    assert type(chosen(fit)) is Pairs
+    drawn = fit.bootstrap(2).draws["x"].iloc[-1].item()
+    assert drawn == pytest.approx(copied.params.loc["x"].item(), abs=1e-4)
+
+
+def test_draws_under_a_loss_that_couples_rows_match_cvxpy(panel, draw):
+    data, (a, c, b) = draw(panel), (cp.Variable(24), cp.Variable(), cp.Variable())
+    r = data.y.to_numpy() - a[data.id.to_numpy()] - c - b * data.x.to_numpy()
+    objective = cp.sum_largest(cp.abs(r), 24) + 0.4 * cp.sum_squares(a)
+    cp.Problem(cp.Minimize(objective)).solve(solver="CLARABEL")
+    fit = pq.PanelQR("y ~ x", panel, "id", "t", loss=pq.CustomLoss(worst_rows)).fit(pq.L2(0.4))
+    assert fit.bootstrap(2).draws["x"].iloc[-1].item() == pytest.approx(b.value, abs=1e-4)
+    with pytest.raises(pq.InferenceError, match="not a sum of one function over the rows"):
+        fit.bootstrap(2, scheme="weights")
+
+
+def test_weighted_draws_of_a_mean_loss_are_those_of_the_sum(panel):
+    mean = pq.PanelQR("y ~ x", panel, "id", loss=pq.CustomLoss(mean_check))
+    fits = mean.fit(pq.L2(0.4 / len(panel))), pq.PanelQR("y ~ x", panel, "id").fit(pq.L2(0.4))
+    one, other = (fit.bootstrap(4, scheme="weights").draws for fit in fits)
+    assert_allclose(one, other, atol=1e-4)
+
+
+def test_a_loss_that_holds_data_by_position_is_not_resampled(panel):
+    fading = pq.CustomLoss(lambda r, tau: cp.multiply(np.linspace(1, 2, r.size), cp.abs(r)))
+    with pytest.raises(pq.InferenceError, match="changes when the rows are reordered"):
+        pq.PanelQR("y ~ x", panel, "id", loss=fading).fit().bootstrap(2)
+
+
+class NormByLabel(pq.Penalty):
+    """The sum of Euclidean norms over the groups of levels that share a value of ``column``."""
+
+    def __init__(self, column, on="effects"):
+        super().__init__(0.7, on=on)
+        vars(self)["column"] = column
+
+    def expression(self, effects, panel):
+        labels = panel.per_entity(self.column)
+        return sum(cp.norm2(effects[labels == label]) for label in set(labels))
+
+
+@pytest.mark.parametrize("ids", [lambda i: i, lambda i: "no. " + i.astype(str)], ids=["int", "str"])
+def test_copies_of_an_individual_have_ids_of_their_own(panel, draw, ids):
+    panel["id"] = ids(panel.id)
+    fit, copied = (
+        pq.PanelQR("y ~ x | id:t", data, "id", "t").fit(NormByLabel("id", on="id:t"))
+        for data in (panel, draw(panel))
+    )
+    drawn = fit.bootstrap(2).draws["x"].iloc[-1].item()
+    assert drawn == pytest.approx(copied.params.loc["x"].item(), abs=1e-4)
+
+
+def test_copies_of_a_cluster_have_labels_of_their_own():
+    data = pq.simulate.Design(n=24, T=5).draw(0).assign(region=lambda d: d.id // 3)
+    by_label = NormByLabel("region"), pq.GroupLasso(0.7 / np.sqrt(3), groups="region")
+    one, other = (
+        pq.PanelQR("y ~ x", data, "id").fit(penalty).bootstrap(4, cluster="region").draws["x"]
+        for penalty in by_label
+    )
+    assert_allclose(one, other, atol=1e-4)  # the group lasso's √size makes it indifferent
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [lambda ids: [{i: 1 + i % 3 for i in IDS}[i] for i in ids], lambda ids: 1 + ids % 3],
+    ids=["dict", "arithmetic"],
+)
+def test_a_penalty_that_needs_the_values_of_the_ids_keeps_them(panel, look_up):
+    model = pq.PanelQR("y ~ x", panel, "id", weights="w")
+    by_id = Rescaled(lambda p: look_up(p.per_entity("id"))) + pq.Fused(0.5)
+    weighted = pq.L2(0.4, weights={i: 1 + i % 3 for i in IDS}) + pq.Fused(0.5)
+    one, other = (model.fit(penalty).bootstrap(3).draws["x"] for penalty in (by_id, weighted))
+    assert_allclose(one, other, atol=1e-4)
