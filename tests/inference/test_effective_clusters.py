@@ -160,7 +160,7 @@ def test_that_average_is_not_over_rejected():
     assert np.mean([pvalue(seed) < 0.05 for seed in range(200)]) <= 0.08
 
 
-@pytest.mark.parametrize("cohorts", [[1] * 12, [1, 1, 1, 1, 8]], ids=str)
+@pytest.mark.parametrize("cohorts", [[1] * 12, [1, 1, 1, 1, 4]], ids=str)
 def test_an_average_that_rests_on_single_states_is_withheld_with_a_reason(cohorts):
     data, shares = staggered(cohorts)
     fit = pq.PanelLS("y ~ cell | id + t", data).fit().asymptotic()

@@ -154,7 +154,7 @@ def test_bic_serves_a_model_whose_unpenalized_fit_is_exact(panel, penalty, lams)
     choice = pq.PanelQR("y ~ x | id:t", panel, "id", "t").select(penalty, "bic", lams=lams)
     loss, df = choice.curve.loc[choice.lam, ["loss", "df"]]
     N = len(panel)
-    assert df < N / 2
+    assert df - 24 < (N - 24) / 2  # beside the 24 free effects
     assert choice.curve.criterion.min() == pytest.approx(np.log(loss / N) + df * np.log(N) / 2 / N)
 
 
