@@ -2,8 +2,7 @@
 
 The columns and their names are formulaic's: it chooses the contrasts and the reference levels to
 leave out. The factors are multiplied here, in one pass, because formulaic builds a design column by
-column, which takes twenty times as long for thousands of dummies. A sum of numeric variables never
-reaches formulaic.
+column, which takes twenty times as long for thousands of dummies.
 """
 
 import itertools
@@ -66,7 +65,7 @@ class Dummies:
         return self.table.nnz / self.table.shape[0]
 
     def column(self, j: int) -> Array:
-        return self.by_level[j].take(self.codes)
+        return self.by_level[j].take(self.codes, mode="clip")  # skips the bounds check
 
     def tocsr(self) -> sparse.csr_array:
         return self.table[self.codes]
@@ -92,8 +91,15 @@ class Encoder:
         self.reference_columns: list[int] = []  # those that hold a reference level
         self.constant: list[str] = []  # the factors whose one level makes no column
 
-    def fit(self, sample: Variables, after: "Encoder | None" = None) -> Any:
-        """The design on the sample. Coming ``after`` another side, it omits what that one spans."""
+    def fit(self, variables: Variables, rows: Array, after: "Encoder | None" = None) -> Any:
+        """The design on these rows, which are the sample.
+
+        A side that comes ``after`` another omits the reference levels that the other spans.
+        """
+        numeric = all(isinstance(values, np.ndarray) for values in variables.columns.values())
+        if numeric and not self.transforms and all(len(term) < 2 for term in self.side.terms):
+            return self._fit_numeric_sum(variables, rows)
+        sample = variables.at(rows)
         for name, variable in sample.columns.items():
             if isinstance(variable, pd.Categorical):
                 self.dtypes[name] = without_unused(variable).dtype
@@ -145,6 +151,20 @@ class Encoder:
                 codes = _locate(name, columns[name], dtype.categories, strict=False)
                 columns[name] = pd.Categorical.from_codes(codes, dtype=dtype)
         return Variables(columns, variables.size)
+
+    def _fit_numeric_sum(self, variables: Variables, rows: Array) -> Array:
+        """The shortcut for ``x + z + ...``, which copies each column straight into the design."""
+        self.origins = list(self.side.terms)
+        self.terms = tuple(term[0].text if term else INTERCEPT for term in self.origins)
+        self.products = [(term, {term[0].text: False} if term else {}) for term in self.origins]
+        _check_memory(len(rows), len(self.terms), row_bytes=8 * len(self.terms))
+        X = np.empty((len(rows), len(self.terms)), order="F")
+        for term, out in zip(self.origins, X.T, strict=True):
+            if term:  # mode="raise" would buffer the output
+                variables.columns[term[0].text].take(rows, out=out, mode="clip")
+            else:
+                out[:] = 1.0
+        return self._check_finite(X)
 
     def _bare_variables(self, variables: Variables) -> dict[str, Numbers | Categories]:
         """The values of the factors that have no code to run."""
@@ -205,6 +225,9 @@ class Encoder:
     def _matrix(self, columns: list[Columns], size: int) -> Any:
         with np.errstate(all="ignore"):
             X = _sparse_matrix(columns, size) if self.sparse else _dense_matrix(columns, size)
+        return self._check_finite(X)
+
+    def _check_finite(self, X: Any) -> Any:
         finite = np.isfinite(X.data if self.sparse else X)
         if not finite.all():
             culprits = X.indices[~finite] if self.sparse else np.nonzero(~finite)[1]
@@ -330,14 +353,18 @@ def _is_sparse(columns: list[Columns], size: int, terms: list[Term]) -> bool:
     p = sum(widths)
     nonzeros = sum(math.prod(factor.nonzeros for factor in factors) for factors in columns)
     is_sparse = (p > DENSE_COLUMNS or size * p > DENSE_ENTRIES) and nonzeros < SPARSE_SHARE * p
-    needed = COPIES * size * (12 * nonzeros if is_sparse else 8 * p)  # bytes
+    _check_memory(size, p, row_bytes=12 * nonzeros if is_sparse else 8 * p)
+    return is_sparse
+
+
+def _check_memory(size: int, p: int, row_bytes: float) -> None:
+    needed = COPIES * size * row_bytes
     if needed > _memory():
         raise DataError(
             f"A design of {size:,} rows and {p:,} columns needs about {needed / 1e9:,.1f} GB to "
             f"fit, and there are {_memory() / 1e9:,.1f}. Use fewer rows or columns, or put effects "
             'after a bar, as in "y ~ x | firm".'
         )
-    return is_sparse
 
 
 def _memory() -> float:

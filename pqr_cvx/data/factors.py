@@ -25,7 +25,6 @@ from pqr_cvx.errors import DataError
 from pqr_cvx.tolerances import SINGULAR
 
 BUILTINS = {"abs", "bool", "float", "int", "len", "list", "max", "min", "range", "round", "str"}
-ONE_FOR_EACH_ROW = "does not give one value for each row. Make it a column of the data."
 CHECKED_ROWS = 1000  # of the sample, which are coded again as new rows: more would only cost time
 
 
@@ -47,7 +46,7 @@ def complete(columns: Iterable[Any], size: int) -> Array:
     """Which rows have a value in every column."""
     missing = np.zeros(size, bool)
     for values in columns:
-        missing |= np.asarray(pd.isna(values))
+        missing |= np.isnan(values) if isinstance(values, np.ndarray) else np.asarray(values.isna())
     return ~missing
 
 
@@ -95,7 +94,7 @@ def _check_code(
 ) -> None:
     for function in factor.functions:
         check_function(function, defined, variables)
-    indexed = re.fullmatch(r"`?([^`(\[]+)`?\[+(.*?)\]+", factor.text)
+    indexed = re.fullmatch(r"`?([^`(\[]+)`?\[+([^\[\]<>=:]*)\]+", factor.text)
     if indexed and indexed[1] in frame.names:
         group, slope = indexed.groups()
         raise DataError(
@@ -153,25 +152,15 @@ class Transform:
         self.spans_intercept = False  # whether a constant lies in the span of its columns
 
     def fit(self, sample: Variables) -> Numbers | Categories:
-        """Its value on the sample.
-
-        Some of the sample's rows are then coded as new rows, and must give the same values. That
-        finds any code that looks across rows, such as ``x - x.mean()`` or ``x - x[0]``.
-        """
+        """Its value on the sample."""
         sample = sample.only(self.factor.names)
         value = self.evaluate(sample)
-        rng = np.random.default_rng(0)
-        rows = rng.choice(sample.size, min(sample.size // 2 + 1, CHECKED_ROWS), replace=False)
-        # Two disjoint sets of rows, since either might happen to share the sample's maximum.
-        parts = [part for part in (rows[:1], rows[1:]) if len(part)]
-        self.row_by_row = all(self._reproduces(value, sample, part) for part in parts)
-        if not self.row_by_row:
-            self._check_order(value, sample, rng.permutation(sample.size))
+        self._check_as_new_rows(value, sample)
         if isinstance(value, Categories):
             self.spans_intercept = value.spans_intercept
         elif len(value.names) > 1:
             # Beside an intercept, formulaic drops one column of a basis that spans it.
-            some = sample.at(rows) if self.row_by_row else sample
+            some = sample.at(np.arange(1)) if self.row_by_row else sample
             _, matrix = self._run(some, intercept=True)
             self.spans_intercept = matrix.shape[1] == len(value.names)
         return value
@@ -190,8 +179,11 @@ class Transform:
         """Its value on any rows. The first call sets the state."""
         categories, matrix = self._run(variables)
         text = self.factor.text
-        if len(categories.values if categories else matrix) != variables.size:
-            raise DataError(f"{text} {ONE_FOR_EACH_ROW}")
+        values = categories.values if categories else matrix
+        if not values.size or len(values) != variables.size:
+            raise DataError(
+                f"{text} does not give one value for each row. Make it a column of the data."
+            )
         if categories:
             return categories
         (term,) = matrix.model_spec.terms
@@ -205,10 +197,8 @@ class Transform:
         def keep_categories(value: Any) -> Any:
             """Keeps categories from formulaic, which is slow to make thousands of dummies."""
             nonlocal categories
-            if np.isscalar(value):
-                raise ValueError(f"it {ONE_FOR_EACH_ROW}")
             categories = _as_categories(value)
-            return None if categories else value
+            return None if categories or np.isscalar(value) else value  # None makes no column
 
         namespace = {**FUNCTIONS, **self.context, "_keep": keep_categories}
         for name, values in variables.only(self.factor.names).columns.items():
@@ -225,6 +215,28 @@ class Transform:
         self.state = matrix.model_spec.transform_state  # type: ignore[union-attr]
         return categories, matrix
 
+    def _check_as_new_rows(self, value: Numbers | Categories, sample: Variables) -> None:
+        """Code some of the sample's rows as new rows, and see whether they keep their values.
+
+        Code that looks across rows, as ``x - x.mean()`` does, cannot be used to predict. If it also
+        needs their order, as ``x - x[0]`` does, it is refused, since the sample has been sorted.
+        """
+        values = value.values.codes if isinstance(value, Categories) else value.column(0)
+        # A random half may share the sample's maximum, say, so two rows are also tried alone.
+        extremes = [np.array([values.argmin()]), np.array([values.argmax()])]
+        rng = np.random.default_rng(0)
+        some = rng.choice(sample.size, min(sample.size // 2 + 1, CHECKED_ROWS), replace=False)
+        self.row_by_row = all(self._reproduces(value, sample, rows) for rows in (some, *extremes))
+        if self.row_by_row:
+            return
+        for first in extremes:
+            rest = rng.permutation(np.delete(np.arange(sample.size), first))
+            if not self._reproduces(value, sample, np.append(first, rest)):
+                raise DataError(
+                    f"{self.factor.text} depends on the order of the rows, or on values from "
+                    "outside the data, so it cannot follow its rows. Make it a column of the data."
+                )
+
     def _reproduces(self, value: Numbers | Categories, sample: Variables, rows: Array) -> bool:
         """Whether these rows of the sample, evaluated alone, get the values that they had in it."""
         try:
@@ -240,14 +252,6 @@ class Transform:
             old, new = (pd.Series(v, dtype=object) for v in (value.values[rows], again.values))
             return old.equals(new)
         return False
-
-    def _check_order(self, value: Numbers | Categories, sample: Variables, shuffle: Array) -> None:
-        """Refuse code that needs the user's row order, since the sample is sorted and thinned."""
-        if not self._reproduces(value, sample, shuffle):
-            raise DataError(
-                f"{self.factor.text} depends on the order of the rows, or on values from outside "
-                "the data, so it cannot follow its rows. Make it a column of the data."
-            )
 
 
 def _as_categories(value: Any) -> Categories | None:

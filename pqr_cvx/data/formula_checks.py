@@ -95,7 +95,7 @@ def check_function(name: str, defined: Collection[str], columns: Collection[str]
         return
     if name.lower() in TRANSLATIONS:
         hint = f" Write {TRANSLATIONS[name.lower()]}."
-    elif callable(getattr(np, name, None)):
+    elif isinstance(getattr(np, name, None), np.ufunc):
         hint = f" Write np.{name}() for NumPy's."
     else:
         hint = nearest(name, defined)

@@ -146,7 +146,7 @@ class Lags:
         series = self.columns[inner.text] if inner.shifts else self.frame.column(inner.text)
         if not self.fitted and series.dtype.kind == "f" and len(self.timeline.rows):
             variable = Variables({inner.text: as_variable(series)}, len(series))
-            errors = rounding.of_variables(variable.at(self.timeline.rows)) | self.errors
+            errors = rounding.of_variables(variable, self.timeline.rows) | self.errors
             self.errors[shift.text] = errors.get(inner.text, 0.0)
         return series
 
@@ -158,8 +158,8 @@ class Lags:
         rows = rows[complete(variables.columns.values(), size)[rows]]
         if not len(rows):
             return self._missing()
-        variables = variables.at(rows)
-        value = transform.apply(variables) if self.fitted else transform.fit(variables)
+        present = variables.at(rows)
+        value = transform.apply(present) if self.fitted else transform.fit(present)
         positions = np.full(size, -1)
         positions[rows] = np.arange(len(rows))
         if isinstance(value, Categories) and not shift.inner.text.startswith("C("):
@@ -170,8 +170,8 @@ class Lags:
                 "poly(lag(x), 2)."
             )
         if not self.fitted:
-            errors = rounding.of_variables(variables) | self.errors
-            self.errors[shift.text] = rounding.of_transform(transform, variables, errors)
+            errors = rounding.of_variables(variables, rows) | self.errors
+            self.errors[shift.text] = rounding.of_transform(transform, present, errors)
         # An undefined value would pass for a missing one as NaN. As infinity it is refused.
         numbers = np.where(np.isnan(value.column(0)), np.inf, value.column(0))
         return _take(pd.Series(numbers), positions)

@@ -26,15 +26,18 @@ FAR_FROM_ZERO = 10  # a variable's size over its standard deviation, as for a ca
 JUMP = 0.01  # of a column's size: a change beyond this is a threshold crossed, as in x > 0.5
 
 
-def of_design(X: Array, encoder: Encoder, sample: Variables, lags: Mapping[str, float]) -> Array:
-    """The error in each column of X, as a root mean square in the user's units.
+def of_design(
+    X: Array, encoder: Encoder, variables: Variables, rows: Array, lags: Mapping[str, float]
+) -> Array:
+    """The error in each column of X, the design on these rows, as a root mean square.
 
     ``lags`` holds the relative errors of lags and differences, which their digits do not show.
     """
-    errors = of_variables(sample) | {name: lags[name] for name in sample.columns if name in lags}
+    errors = of_variables(variables, rows)
+    errors |= {name: error for name, error in lags.items() if name in variables.columns}
     if not any(errors.values()):
         return np.zeros(X.shape[1])
-    some = encoder.with_sample_levels(_some_rows(sample))
+    some = encoder.with_sample_levels(variables.at(_spread_over(rows)))
     uses = Counter(name for factor in encoder.side.factors for name in set(factor.names))
     for name in [name for name, error in errors.items() if error and uses[name] > 1]:
         # A year t and I(t**2) are nearly collinear, but share one error, which cancels.
@@ -42,18 +45,19 @@ def of_design(X: Array, encoder: Encoder, sample: Variables, lags: Mapping[str, 
             errors[name] = 0.0
     errors |= {text: of_transform(each, some, errors) for text, each in encoder.transforms.items()}
     squares = [sum(errors.get(f.text, 0.0) ** 2 for f in term) for term in encoder.origins]
-    return np.sqrt(np.array(squares) * sums_of_squares(X) / sample.size)
+    return np.sqrt(np.array(squares) * sums_of_squares(X) / len(rows))
 
 
-def of_variables(variables: Variables) -> dict[str, float]:
+def of_variables(variables: Variables, rows: Array) -> dict[str, float]:
     """The relative error of each numeric variable that may have been single precision."""
     numeric = {name: v for name, v in variables.columns.items() if isinstance(v, np.ndarray)}
-    names = [name for name, values in numeric.items() if not _needs_double(float(values[0]))]
+    names = [name for name, v in numeric.items() if not _needs_double(float(v[rows[0]]))]
     if not names:
         return {}
-    sizes = np.abs(list(_some_rows(variables.only(names)).columns.values()))
+    some = _spread_over(rows)
+    sizes = np.abs([numeric[name][some] for name in names])
     sizes[~((sizes > 1e-37) & (sizes < 1e38))] = 0  # missing, or beyond the range of float32
-    whole = ((sizes % 1 == 0) & (sizes < 2**24)).all(axis=1)
+    whole = ((sizes == np.floor(sizes)) & (sizes < 2**24)).all(axis=1)
     errors = np.zeros(len(names))
     if not whole.all():
         errors[~whole] = _round_trip_errors(sizes[~whole])
@@ -65,8 +69,8 @@ def of_transform(transform: Transform, variables: Variables, errors: Mapping[str
     inexact = [name for name in transform.factor.names if errors.get(name)]
     if not inexact:
         return 0.0
-    some, rng = _some_rows(variables.only(transform.factor.names)), np.random.default_rng(0)
-    perturbed = dict(some.columns)
+    some = variables.only(transform.factor.names).at(_spread_over(np.arange(variables.size)))
+    perturbed, rng = dict(some.columns), np.random.default_rng(0)
     for name in inexact:
         if isinstance(perturbed[name], np.ndarray):
             perturbed[name] = perturbed[name] * (1 + errors[name] * rng.choice([-1, 1], some.size))
@@ -116,12 +120,12 @@ def _round_trip_errors(sizes: Array) -> Array:
     return inexact * np.sqrt(variance.sum(axis=1) / (sizes**2).sum(axis=1))
 
 
-def _some_rows(variables: Variables) -> Variables:
-    if variables.size <= SAMPLED_ROWS:
-        return variables
+def _spread_over(rows: Array) -> Array:
+    if len(rows) <= SAMPLED_ROWS:
+        return rows
     # Steps of the golden ratio spread over the sample, and never fall in with a panel's periods.
     fractions = np.arange(SAMPLED_ROWS) * (math.sqrt(5) - 1) / 2 % 1
-    return variables.at((fractions * variables.size).astype(int))
+    return rows[(fractions * len(rows)).astype(int)]
 
 
 def _rms(values: Array) -> float:

@@ -27,11 +27,11 @@ class Dropped(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The columns that a model reads, on the rows that it uses, in their canonical order."""
+    """The rows that a model uses, in their canonical order, and the columns that it reads."""
 
     positions: Array  # each row's position in the frame
-    variables: dict[Side, Variables]
-    keys: dict[Hashable, Coded]  # the columns of individuals, periods and levels after the bar
+    variables: dict[Side, Variables]  # on every row of the frame
+    keys: dict[Hashable, Coded]  # each row's individual, period and levels after the bar
     weights: Array
     lags: Lags | None
     dropped: Dropped
@@ -67,7 +67,6 @@ def read_rows(
     rows = _in_order(rows, keys.get(entity), keys.get(time), [*contents, w, *keys.values()])
     kept_keys = {name: key.at(rows) for name, key in keys.items()}
     lost = 0 if entity is None else len(keys[entity].labels) - len(kept_keys[entity].labels)
-    variables = {side: each.at(rows) for side, each in variables.items()}
     return Rows(rows, variables, kept_keys, w[rows], lags, dropped, dropped_entities=lost)
 
 
@@ -93,8 +92,8 @@ def _usable(
     weighted = present & (weights > 0)
     usable = weighted & complete((columns[name] for name in lagged), size)
     if usable.any():
-        counts = [size, *map(np.count_nonzero, (present, weighted, usable))]
-        return np.flatnonzero(usable), Dropped(*(int(a - b) for a, b in pairwise(counts)))
+        counts = [size, *(int(np.count_nonzero(mask)) for mask in (present, weighted, usable))]
+        return np.flatnonzero(usable), Dropped(*(a - b for a, b in pairwise(counts)))
     if weighted.any():
         raise DataError(f"No row has all the periods that {listing(lagged)} would need.")
     empty = [name for name, values in unlagged.items() if pd.isna(values).all()]
@@ -113,7 +112,7 @@ def _in_order(
     if not (entity and time):
         first = entity or time
         return _lexsort(rows, first.codes.take(rows) if first else None, contents)
-    keys = entity.codes[rows] * len(time.labels) + time.codes[rows]
+    keys = (entity.codes * len(time.labels) + time.codes).take(rows)
     if (keys[1:] > keys[:-1]).all():
         return rows
     order = np.argsort(keys)

@@ -222,7 +222,7 @@ class _Design(NamedTuple):
     means: Any  # those means, by individual
     endogenous: Encoder | None
     instruments: Encoder | None
-    Z: Array | None  # the excluded instruments
+    Z: Any  # the excluded instruments
 
 
 def _design(
@@ -232,11 +232,9 @@ def _design(
     entity: Array,
     correlated: bool | Sequence[str],
 ) -> _Design:
-    lag_errors = rows.lags.errors if rows.lags else {}
-    regressors, variables = Encoder(formula.regressors, context), rows.variables[formula.regressors]
-    X = regressors.fit(variables)
+    X, regressors = _encode(formula.regressors, rows, context)
     blocks, terms, references = [X], regressors.terms, list(regressors.reference_columns)
-    error = rounding.of_design(X, regressors, variables, lag_errors)
+    error = _rounding_error(X, regressors, rows)
 
     averaged, means = _averaged_columns(X, terms, entity, correlated), None
     if averaged:
@@ -247,20 +245,29 @@ def _design(
 
     endogenous = instruments = Z = None
     if formula.endogenous and formula.instruments:
-        endogenous = Encoder(formula.endogenous, context)
-        instruments = Encoder(formula.instruments, context)
-        variables = rows.variables[formula.endogenous]
-        D = endogenous.fit(variables, after=regressors)
-        Z = dense(instruments.fit(rows.variables[formula.instruments], after=regressors))
+        D, endogenous = _encode(formula.endogenous, rows, context, after=regressors)
+        Z, instruments = _encode(formula.instruments, rows, context, after=regressors)
         _check_order_condition(endogenous, instruments)
         blocks.append(D)
         references += [len(terms) + j for j in endogenous.reference_columns]
         terms += endogenous.terms
-        error = np.append(error, rounding.of_design(D, endogenous, variables, lag_errors))
+        error = np.append(error, _rounding_error(D, endogenous, rows))
     X = hstack(blocks)
     return _Design(
         X, terms, error, references, regressors, averaged, means, endogenous, instruments, Z
     )
+
+
+def _encode(
+    side: Side, rows: Rows, context: Mapping[str, Any], after: Encoder | None = None
+) -> tuple[Any, Encoder]:
+    encoder = Encoder(side, context)
+    return encoder.fit(rows.variables[side], rows.positions, after), encoder
+
+
+def _rounding_error(X: Any, encoder: Encoder, rows: Rows) -> Array:
+    of_lags = rows.lags.errors if rows.lags else {}
+    return rounding.of_design(X, encoder, rows.variables[encoder.side], rows.positions, of_lags)
 
 
 def _averaged_columns(
@@ -289,8 +296,7 @@ def _numeric_column(
     side: Side, rows: Rows, context: Mapping[str, Any], role: str
 ) -> tuple[Array, Encoder]:
     """A side that must be one column of numbers."""
-    encoder = Encoder(side, context)
-    X = encoder.fit(rows.variables[side])
+    X, encoder = _encode(side, rows, context)
     if X.shape[1] != 1 or encoder.levels:
         found = listing(encoder.terms or encoder.levels)
         raise DataError(f"{role} must be one numeric column, not {found}.")
@@ -335,7 +341,7 @@ def _panel(
         period_labels=periods.labels if periods else None,
         factors=factors,
         endogenous=tuple(range(first_endogenous, p)),
-        instruments=design.Z,
+        instruments=None if design.Z is None else dense(design.Z),
         reference_columns=tuple(design.reference_columns),
         rounding_error=design.rounding_error,
     )

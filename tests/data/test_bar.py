@@ -8,11 +8,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pqr_cvx as pq
-from pqr_cvx.data.sample import build
 
 
 def factors(formula, data, **options):
-    panel = build(formula, data, effects=True, **options).panel
+    panel = pq.PanelQR(formula, data, **options).panel
     return panel, {factor.name: factor for factor in panel.factors}
 
 
@@ -40,7 +39,7 @@ def test_a_slope_is_spelt_as_among_the_terms(panel):
 
 
 def test_the_entity_is_the_first_name_unless_one_is_given(panel):
-    first, given = (build("y ~ x | kind + id", panel, entity=e, effects=True) for e in (None, "id"))
+    first, given = (pq.PanelQR("y ~ x | kind + id", panel, entity=e).sample for e in (None, "id"))
     assert (first.entity, first.panel.factors[0].name) == ("kind", "id")
     assert (given.entity, given.panel.factors[0].name) == ("id", "kind")
 
@@ -55,7 +54,7 @@ def test_a_pooled_model_takes_every_term_but_the_individuals_own(panel):
 @pytest.mark.parametrize("column", ["kind", "t", "v"])
 def test_a_missing_level_or_slope_drops_its_row(panel, column):
     holed = panel.assign(**{column: panel[column].mask(panel.index == 9)})
-    sample = build("y ~ x | id + kind:t[v]", holed, effects=True)
+    sample = pq.PanelQR("y ~ x | id + kind:t[v]", holed).sample
     assert sample.missing_rows == 1
     assert 9 not in sample.panel.source.positions
 
@@ -78,7 +77,7 @@ def test_rows_that_differ_only_after_the_bar_have_one_order(panel):
 
 
 def test_a_new_level_is_treated_as_a_new_individual(panel):
-    sample = build("y ~ x | id + kind:region + id[v]", panel, effects=True)
+    sample = pq.PanelQR("y ~ x | id + kind:region + id[v]", panel).sample
     new = panel.head(3).assign(kind=["a", "new", None], v=[2.0, 3.0, 4.0])
     with pytest.raises(pq.DataError, match=r"kind:region = \('new', 'N'\) was not in the fitted"):
         sample.new_rows(new, "raise", effects=True)
@@ -112,4 +111,4 @@ REFUSED = {
 @pytest.mark.parametrize(("formula", "message"), REFUSED.items(), ids=list(REFUSED))
 def test_nonsense_after_the_bar_is_explained(panel, formula, message):
     with pytest.raises(pq.DataError, match=re.escape(message)):
-        build(formula, panel, effects=True)
+        pq.PanelQR(formula, panel)

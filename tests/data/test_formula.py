@@ -42,6 +42,25 @@ REFUSED = {
     "log(x) ~ v": "log(x) is infinite or undefined",
     "y ~ C(kind.map({'a': 1, 'b': 2}))": "is infinite or undefined",
     "y ~ np.roll(x, 1)": "np.roll(x, 1) depends on the order of the rows",
+    "y ~ I(x - x[0])": "I(x - x[0]) depends on the order of the rows",
+    "y ~ I((t > 5) * 1 - (t[0] > 5))": "depends on the order of the rows",
+    "y ~ I(x - x.iloc[-1])": "depends on the order of the rows",
+    "y ~ I(x * x.index)": "depends on the order of the rows",
+    "y ~ I(x[::-1])": "depends on the order of the rows",
+    "y ~ I(3)": "does not give one value for each row",
+    "y ~ x + id[t]": 'write "y ~ t | id + id[t]"',
+    "y ~ x + kind[np.log(w)]": "kind + kind[np.log(w)]",
+    "y ~ x + id[[x]]": 'write "y ~ x | id + id[x]"',
+    "y ~ x | id[[x]]": "Write id[x]",
+    "y ~ i(t, ref=5)": "C(t, Treatment(5))",
+    "y ~ log1p(t)": "Write np.log1p()",
+    "y ~ sqrt(w)": "Write np.sqrt()",
+    "y ~ ln(w)": "Write np.log(x)",
+    "y ~ l(x)": "Write lag(x)",
+    "y ~ as.factor(t)": "Write C(t)",
+    "y ~ c.x##c.t": "Write x*t",
+    "y ~ v + c.x#i.kind": "Write x:C(kind)",
+    "y ~ ib2.t": "Write C(t, Treatment(2))",
 }
 
 
@@ -62,6 +81,10 @@ MEANT = {
     "I(x - x.mean())": lambda d: [d.x - d.x.mean()],
     "C(kind, Treatment('b'))": lambda d: [d.kind == "a", d.kind == "c"],
     "x.map(lambda a: a**3)": lambda d: [d.x**3],
+    "I(w.apply(lambda a: np.log(a)))": lambda d: [np.log(d.w)],
+    "x.map(lambda a: cube(a - knot))": lambda d: [(d.x - 0.5) ** 3],
+    "I([max(a, knot) for a in x])": lambda d: [d.x.clip(0.5)],
+    "I(x - x[x > 0].mean())": lambda d: [d.x - d.x[d.x > 0].mean()],
     "exp10(x)": lambda d: [10**d.x],
     "C(np.where(x > 0, 'hi', 'lo'))": lambda d: [d.x <= 0],
     "np.where(x > 0, 'hi', 'lo')": lambda d: [d.x <= 0],
@@ -166,7 +189,7 @@ def test_unknown_keywords_and_negative_lambdas_are_refused(panel):
     with pytest.raises(pq.PenaltyError, match=r"pq\.L1\(0\.5\)"):
         model.fit(0.5)
     with pytest.raises(pq.DataError, match="solver must be one of"):
-        model.fit(solver="osqp")
+        model.fit(solver="no such solver")
 
 
 def test_quantiles_from_arange_have_clean_labels(engel):

@@ -31,7 +31,9 @@ def test_dropping_columns_keeps_every_position_in_step(panel):
     sample = whole.without([2]).without([3])
     source = sample.panel.source
     assert sample.dropped_terms == ("z", "kind[b]:w")
-    named = [source.terms[j] for j in (*source.spare, *sample.averaged, *source.endogenous)]
+    named = [
+        source.terms[j] for j in (*source.reference_columns, *sample.averaged, *source.endogenous)
+    ]
     assert named == ["kind[a]:w", "mean(x)", "v"]
     assert_allclose(sample.panel.design, source.X @ source.basis, atol=1e-12)
     new = sample.new_rows(panel.drop(columns=["y", "cost"]), "raise", effects=True)
@@ -39,8 +41,16 @@ def test_dropping_columns_keeps_every_position_in_step(panel):
 
 
 def test_categorical_instruments_leave_out_a_base(panel):
-    sample = build("y ~ x + [v ~ kind + kind:x]", panel, effects=False)
+    sample = pq.InstrumentalQR("y ~ x + [v ~ kind + kind:x]", panel).sample
     assert sample.instrument_terms == ("kind[T.b]", "kind[T.c]", "kind[T.b]:x", "kind[T.c]:x")
+
+
+@pytest.mark.parametrize(
+    "terms", ["z + [v + v:z ~ w + w:z]", "lag(v) + [v ~ w]", "[lag(y) ~ diff(lag(y))]"]
+)
+def test_exogenous_parts_of_an_endogenous_term_stay_exogenous(panel, terms):
+    model = pq.InstrumentalQR(f"y ~ {terms}", panel, "id", "t", effects="none")
+    assert model.panel.source.endogenous[-1] == len(model.panel.terms) - 1
 
 
 REFUSED = {
@@ -48,6 +58,10 @@ REFUSED = {
     "y ~ x + [x ~ z]": "x is both an exogenous regressor and an endogenous regressor",
     "y ~ x + [v ~ x]": "x is both an exogenous regressor and an excluded instrument",
     "y ~ x + [v ~ y]": "y is both the outcome and an excluded instrument",
+    "y ~ z + v:z + [v ~ w]": "[v + v:z ~ w + w:z]",
+    "y ~ I(v**2) + [v ~ w]": "[v + I(v ** 2) ~ w + I(w ** 2)]",
+    "y ~ w:kind + [np.log(w) ~ z]": "np.log(w) is endogenous, so w:kind cannot be exogenous",
+    "y ~ x + [v ~ z] | kind[v]": "the slopes in kind[v] cannot be instrumented",
     "y ~ [x ~ w] + [v ~ z]": "one bracket",
     "y ~ x + [v ~ 1]": "Cannot read [v ~ 1]",
     "y ~ x + [v]": "Cannot read [v]",
@@ -60,4 +74,4 @@ REFUSED = {
 @pytest.mark.parametrize(("formula", "message"), REFUSED.items(), ids=list(REFUSED))
 def test_misplaced_instruments_are_explained(panel, formula, message):
     with pytest.raises(pq.DataError, match=re.escape(message)):
-        build(formula, panel, effects=False)
+        pq.InstrumentalQR(formula, panel)

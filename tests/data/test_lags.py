@@ -10,7 +10,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pqr_cvx as pq
-from pqr_cvx.data.sample import build
 
 
 @pytest.fixture
@@ -27,7 +26,7 @@ def back(data, values, k=1):
 
 
 def sample(formula, data, **options):
-    return build(formula, data, entity="id", time="t", effects=True, **options)
+    return pq.PanelQR(formula, data, entity="id", time="t", **options).sample
 
 
 def last_column(made):
@@ -143,6 +142,64 @@ def test_ambiguous_spacing_is_refused_only_when_a_lag_needs_it(panel, message, p
     assert len(sample("y ~ x", data).panel.y) == len(panel)
     with pytest.raises(pq.DataError, match=f"{message}.*ordered category"):
         sample("y ~ lag(x)", data)
+
+
+def balanced(periods):
+    """Five individuals, each seen in all of these periods."""
+    i, order = np.divmod(np.arange(5 * len(periods)), len(periods))
+    y, x = np.random.default_rng(0).normal(size=(2, len(i)))
+    return pd.DataFrame({"id": i, "t": pd.Index(periods)[order], "y": y, "x": x})
+
+
+WEEKDAYS = pd.bdate_range("2020-01-01", periods=30)
+DAYS = pd.date_range("2020-01-01", periods=40)
+HOURS = pd.date_range("2020-01-01", periods=120, freq="h")
+MONTHS = pd.period_range("2019-08", periods=30, freq="M")
+CALENDARS = {
+    "weekdays as periods": WEEKDAYS.to_period("D"),
+    "one weekend, as periods": WEEKDAYS[:7].to_period("D"),
+    "weekdays and a holiday": WEEKDAYS.delete(13),
+    "weekdays as day numbers": (WEEKDAYS - pd.Timestamp("1960-01-01")).days,
+    "no Sundays": DAYS[DAYS.day_of_week < 6],
+    "trading hours": HOURS[(HOURS.hour >= 9) & (HOURS.hour < 17)],
+    "YYMM": MONTHS.strftime("%y%m").astype(int),
+    "YYQ": [981, 982, 983, 984, 991, 992],
+    "YYMMDD": DAYS.strftime("%y%m%d").astype(int),
+}
+
+
+@pytest.mark.parametrize("periods", CALENDARS.values(), ids=CALENDARS)
+def test_a_gap_that_follows_the_calendar_is_refused_and_the_advice_works(periods):
+    data = balanced(periods)
+    with pytest.raises(pq.DataError, match=r"may be consecutive.*ordered category"):
+        sample("y ~ lag(x)", data)
+    advised = sample("y ~ lag(x)", data.assign(t=pd.Categorical(data.t, ordered=True)))
+    assert_array_equal(last_column(advised), data.groupby("id").x.shift())
+
+
+SURVEYS = {
+    "a long break": [*range(1935, 1940), *range(1946, 1955)],
+    "yearly, then every other year": [*range(1988, 1995), *range(1996, 2008, 2)],
+    "irregular": [68, 69, 70, 71, 72, 73, 75, 77, 78, 80, 82, 83, 85, 87, 88],
+    "two years ten apart": [year for year in range(1980, 2001) if year not in (1985, 1995)],
+    "pairs of years": [1981, 1982, 1991, 1992],
+}
+
+
+@pytest.mark.parametrize("years", SURVEYS.values(), ids=SURVEYS)
+def test_years_without_a_survey_are_gaps(years):
+    data = balanced(years)
+    assert_array_equal(last_column(sample("y ~ lag(x)", data)), back(data, data.x))
+
+
+@pytest.mark.parametrize("months", [[12, 6, 3, 12, 9], [1, 3, 6, 12, 12]])
+def test_fiscal_years_that_end_in_different_months_get_advice_that_works(months):
+    data = balanced(range(2001, 2007))
+    data["t"] = pd.to_datetime({"year": data.t, "month": np.array(months)[data.id], "day": 28})
+    with pytest.raises(pq.DataError, match=re.escape('data["t"].dt.year')):
+        sample("y ~ lag(x)", data)
+    advised = sample("y ~ lag(x)", data.assign(t=data["t"].dt.year))
+    assert_array_equal(last_column(advised), data.groupby("id").x.shift())
 
 
 REFUSED = {

@@ -1,5 +1,7 @@
 """New rows are coded as the sample was."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,6 +23,34 @@ def test_a_few_old_rows_get_their_fitted_values(panel, terms, effects):
     result, rows = fit(panel, terms, effects=effects), [40, 3]
     predicted = result.predict(panel.drop(columns="y").loc[rows])
     pd.testing.assert_frame_equal(predicted, result.fitted_values.loc[rows])
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "I(scale(x) + scale(x)**2)",
+        "I(center(x)*t + center(x)*v + center(x))",
+        "I(scale(center(x)**2) * scale(center(x)**2))",
+        "poly(center(x) * center(x), 2)",
+        "lag(scale(x) * scale(x))",
+    ],
+)
+def test_a_transform_that_is_repeated_remembers_the_sample_each_time(panel, term):
+    result = fit(panel, term, time="t")
+    assert_allclose(result.predict(panel[13:16]), result.fitted_values[13:16])
+
+
+@pytest.mark.parametrize("term", ["lag(diff(y))", "diff(lag(y))", "lag(y - lag(y))"])
+def test_a_forecast_needs_no_outcome_in_its_own_period(panel, term):
+    result, y = pq.PanelLS(f"y ~ {term}", panel, "id", "t").fit(), panel.y[panel.id == 107]
+    intercept, slope = result.params["mean"]
+    expected = intercept + result.effects[107] + slope * (y.iloc[-1] - y.iloc[-2])
+    assert_allclose(result.predict(pd.DataFrame({"id": [107], "t": [len(y)]})), [[expected]])
+
+
+def test_a_difference_needs_its_variable_in_the_new_rows(panel):
+    with pytest.raises(pq.DataError, match="no column 'x'"):
+        fit(panel, "diff(x)", time="t").predict(panel[["id", "t"]])
 
 
 def test_individual_means_are_those_of_the_sample(panel):
@@ -70,9 +100,10 @@ def test_an_incomplete_row_gets_nan(panel):
     assert fit(panel).predict(new)[0.3].isna().tolist() == [False, True, True, True]
 
 
-def test_a_term_that_pools_rows_is_not_recomputed_on_new_ones(panel):
-    with pytest.raises(pq.DataError, match=r"I\(x - x.mean\(\)\) depends on the other rows"):
-        fit(panel, "I(x - x.mean())").predict(panel.head(2))
+@pytest.mark.parametrize("term", ["I(x - x.mean())", "I(t / t.max())", "I(x / x.size)", "x.rank()"])
+def test_a_term_that_pools_rows_is_not_recomputed_on_new_ones(panel, term):
+    with pytest.raises(pq.DataError, match=f"{re.escape(term)} depends on the other rows"):
+        fit(panel, term).predict(panel.head(2))
 
 
 def test_an_unidentified_coefficient_predicts_nothing(panel):

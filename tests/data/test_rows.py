@@ -1,5 +1,7 @@
 """Ids, row order, missing values and the shape of the panel."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -145,3 +147,10 @@ def test_the_frame_is_neither_changed_nor_watched(panel):
     pd.testing.assert_frame_equal(panel, before)
     panel.loc[:, ["y", "x", "cost"]] = 0.0
     assert model.fit(pq.L1(weights="cost")).objective == objective
+
+
+def test_a_relabelled_column_follows_its_rows(panel):
+    whole = pq.PanelQR("y ~ x", panel, "id").panel
+    part = dataclasses.replace(whole, relabelled={"id": -whole.entity}).take(np.array([3, 1]))
+    assert part.per_entity("id").tolist() == [-3, -1]
+    assert_array_equal(part.column("id"), np.repeat([-3, -1], part.sizes))

@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pqr_cvx as pq
-from pqr_cvx.data.sample import build
 
 
 @pytest.fixture
@@ -41,7 +40,7 @@ ROUNDED = {
 
 
 def source(terms, data):
-    return build(f"y ~ {terms}", data, entity="id", time="year", effects=True).panel.source
+    return pq.PanelQR(f"y ~ {terms}", data, entity="id", time="year").panel.source
 
 
 @pytest.mark.parametrize("hold", ROUNDED.values(), ids=ROUNDED)
@@ -51,8 +50,8 @@ def source(terms, data):
 def test_the_error_is_near_the_true_one(spending, hold, term):
     rounded = source(term, hold(spending))
     true = np.sqrt(np.mean((rounded.X - source(term, spending).X)[:, 1] ** 2))
-    assert rounded.noise[0] == 0
-    assert 0.6 < rounded.noise[1] / true < 1.7
+    assert rounded.rounding_error[0] == 0
+    assert 0.6 < rounded.rounding_error[1] / true < 1.7
 
 
 def test_exact_numbers_have_none(spending):
@@ -64,7 +63,7 @@ def test_exact_numbers_have_none(spending):
         dose=spending.real.astype("float32"),
     )
     terms = "real + year + I(year**2) + eighths + price + people + I(dose > 8) + C(year)"
-    assert_array_equal(source(terms, data).noise, 0)
+    assert_array_equal(source(terms, data).rounding_error, 0)
 
 
 @pytest.mark.parametrize("hold", ROUNDED.values(), ids=ROUNDED)

@@ -1,4 +1,4 @@
-"""The slips of a first session each get a message that names the way out."""
+"""A newcomer's mistakes each get a message that names the way out."""
 
 import cvxpy as cp
 import numpy as np
@@ -18,7 +18,7 @@ def with_loss(function):
     return model(loss=pq.CustomLoss(function))
 
 
-SLIPS = {
+MISTAKES = {
     "write 0.95 and not 0.05": lambda: model().fit().bootstrap(3).conf_int(0.05),
     "drop_absorbed must be True or False": lambda: model(drop_absorbed="no"),
     "n_jobs is a number of workers": lambda: model().fit().bootstrap(3, n_jobs=0),
@@ -37,10 +37,10 @@ SLIPS = {
 }
 
 
-@pytest.mark.parametrize("message", SLIPS)
-def test_a_slip_is_named(message):
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named(message):
     with pytest.raises(pq.PqrError, match=message):
-        SLIPS[message]()
+        MISTAKES[message]()
 
 
 def test_the_periods_may_come_first_after_the_bar():

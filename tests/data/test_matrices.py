@@ -31,7 +31,7 @@ def test_random_formulas_give_formulaics_columns(panel, monkeypatch, seed):
     monkeypatch.setattr(design, "DENSE_COLUMNS", 1 if seed % 2 else np.inf)
     monkeypatch.setattr(design, "SPARSE_SHARE", 2)
     sample, expected = (
-        build(f"y ~ {side}", panel, effects=False),
+        pq.QuantReg(f"y ~ {side}", panel).sample,
         formulaic.model_matrix(side, panel),
     )
     source = sample.panel.source
@@ -39,6 +39,29 @@ def test_random_formulas_give_formulaics_columns(panel, monkeypatch, seed):
     assert_allclose(dense(source.X), expected.to_numpy(float)[source.positions], atol=1e-12)
     assert_allclose(dense(sample.new_rows(panel, "raise", False).X), expected, atol=1e-12)
     assert_allclose(dense(sample.panel.design), dense(source.X @ source.basis), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "bs(x, df=5, include_intercept=True)",
+        "0 + bs(x, df=5, include_intercept=True) + kind",
+        "bs(x, df=4, include_intercept=True) * kind",
+        "v + v:bs(x, df=4, include_intercept=True)",
+        "0 + hashed(t, levels=2)",
+        "0 + C(kind, spans_intercept=False)",
+        "C(t, Poly) + C(kind, contr.helmert):x",
+        "C(kind, [[1], [0], [-1]])",
+        "C(kind, {'a': [1, 0, 0], 'bc': [0, 1, -1]})",
+    ],
+)
+def test_bases_and_codings_have_formulaics_columns_and_full_rank(panel, terms):
+    fit, expected = pq.PooledLS(f"y ~ {terms}", panel).fit(), formulaic.model_matrix(terms, panel)
+    X = expected.to_numpy(float)
+    assert fit.params.index.tolist() == list(expected.columns)
+    assert np.linalg.matrix_rank(X) == X.shape[1]
+    assert_allclose(fit.params["mean"], np.linalg.lstsq(X, panel.y)[0], atol=1e-7)
+    assert_allclose(fit.predict(panel[5:8]), fit.fitted_values[5:8])
 
 
 def firms(rows, levels):
@@ -52,13 +75,13 @@ def firms(rows, levels):
 def test_thousands_of_dummies_are_never_dense():
     data = firms(50_000, 3000)
     tracemalloc.start()
-    panel = build("y ~ x + C(firm) + C(firm):x", data, entity="id", effects=True).panel
+    panel = pq.PanelQR("y ~ x + C(firm) + C(firm):x", data, entity="id").panel
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6  # a dense copy takes 2,400 MB
     assert panel.design.shape == (50_000, 6000)
     assert all(m.format == "csr" for m in (panel.design, panel.source.X, panel.source.basis))
-    assert isinstance(build("y ~ C(year)", data, effects=False).panel.design, np.ndarray)
+    assert isinstance(pq.QuantReg("y ~ C(year)", data).panel.design, np.ndarray)
 
 
 def test_a_sparse_design_fits_and_predicts_as_least_squares_does():
@@ -85,7 +108,7 @@ def test_means_of_a_sparse_design_are_those_of_pandas():
 def test_thousands_of_named_columns_may_outnumber_the_rows():
     names = [f"x{j}" for j in range(3000)]
     data = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 3001)), columns=["y", *names])
-    panel = build(f"y ~ {' + '.join(names)} + I(x0**2) - x1", data, effects=False).panel
+    panel = pq.QuantReg(f"y ~ {' + '.join(names)} + I(x0**2) - x1", data).panel
     assert panel.terms == ("Intercept", "x0", *names[2:], "I(x0 ** 2)")
     assert_array_equal(panel.X[:, -2], panel.column("x2999"))
     assert_allclose(panel.design, panel.X @ panel.source.basis, atol=1e-12)
@@ -107,13 +130,13 @@ def test_a_design_beyond_memory_is_refused_before_it_is_made(monkeypatch, terms)
 
 
 @pytest.mark.parametrize(
-    ("terms", "spare"),
+    ("terms", "references"),
     [
         ("C(year) + C(year, Treatment(1983)):black", ["C(year, Treatment(1983))[1983]:black"]),
         ("black:C(year)", ["black:C(year)[1980]"]),
         ("C(year)*black", []),
     ],
 )
-def test_a_base_category_that_keeps_its_column_is_spare(wages, terms, spare):
-    source = build(f"lwage ~ {terms}", wages, entity="nr", effects=True).panel.source
-    assert [source.terms[j] for j in source.spare] == spare
+def test_a_reference_level_that_keeps_its_column_is_marked(wages, terms, references):
+    source = pq.PanelQR(f"lwage ~ {terms}", wages, entity="nr").panel.source
+    assert [source.terms[j] for j in source.reference_columns] == references
