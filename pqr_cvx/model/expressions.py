@@ -1,6 +1,7 @@
 """Walks over cvxpy's expression trees: to evaluate, check, and print what a user has declared."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import cvxpy as cp
@@ -46,22 +47,35 @@ def relative_violation(constraint: cp.Constraint, point: Point, nearby: Point) -
 
 
 class ParameterValues:
-    """The values that some expressions' ``cp.Parameter``s have now, to tell if they change."""
+    """The value that each ``cp.Parameter`` had when a fit first met it.
 
-    def __init__(self, nodes: Iterable[Any]) -> None:
-        parameters = [parameter for node in nodes for parameter in node.parameters()]
-        self._recorded = [(parameter, np.copy(parameter.value)) for parameter in parameters]
+    The fit's draws, folds and statistics keep those values, whatever the user assigns later.
+    """
 
-    def __bool__(self) -> bool:
-        return bool(self._recorded)
+    def __init__(self) -> None:
+        self._recorded: dict[int, tuple[cp.Parameter, Array]] = {}  # by id
 
-    def changed(self) -> bool:
-        return any(not np.array_equal(parameter.value, old) for parameter, old in self._recorded)
+    def fixed_in(self, node: Any) -> Any:
+        """An expression or a constraint, on private copies of its parameters with these values."""
+        if not node.parameters():
+            return node
+        copies = {id(leaf): leaf for leaf in node.variables() + node.constants()}  # these stay
+        for parameter in node.parameters():
+            private = copy.deepcopy(parameter, copies)
+            private.value = self._value(parameter)
+        return copy.deepcopy(node, copies)
 
-    def require_set(self) -> None:
-        for parameter, _ in self._recorded:
+    def agree_with(self, other: "ParameterValues") -> bool:
+        """Whether every parameter that the other has recorded has the same value here."""
+        recorded = list(other._recorded.values())
+        return all(np.array_equal(self._value(parameter), value) for parameter, value in recorded)
+
+    def _value(self, parameter: cp.Parameter) -> Array:
+        if parameter.id not in self._recorded:
             if parameter.value is None:
                 raise PenaltyError(f"The cp.Parameter {parameter} has no value. Set its .value.")
+            self._recorded[parameter.id] = parameter, copy.copy(parameter.value)
+        return self._recorded[parameter.id][1]
 
 
 def refuse_nested(node: Any, owner: object) -> None:

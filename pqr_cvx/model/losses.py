@@ -15,6 +15,7 @@ from pqr_cvx import arrays, validation
 from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.errors import DataError, PenaltyError, PqrError
 from pqr_cvx.model import expressions, piecewise
+from pqr_cvx.model.expressions import ParameterValues
 from pqr_cvx.model.piecewise import Pieces
 from pqr_cvx.tolerances import ROUNDING
 
@@ -53,23 +54,25 @@ class Loss(ABC):
         taus = validation.quantiles(quantiles)
         weights = validation.quantile_weights(weights, taus)
         bound = self._copy(quantiles=taus, weights=weights, has_quantiles=True, _sized=None)
-        return bound.for_rows(self._rows) if self._sized else bound
+        return bound.for_rows(self._rows, self._sized.parameters) if self._sized else bound
 
     def like(self, other: "Loss") -> Self:
         """This loss at another's quantiles."""
         return self.at(other.quantiles, other.weights)
 
-    def for_rows(self, n: int) -> Self:
-        """This loss, declared on n residuals with the values that its parameters have now.
+    def for_rows(self, n: int, parameters: ParameterValues | None = None) -> Self:
+        """This loss, declared on a vector of n residuals.
 
         A fit does this once. Its draws and folds then share one declaration for each n.
         """
         if self._built_in:
             return self
-        is_current = self._sized is not None and not self._sized.parameters.changed()
-        by_size = self._sized.by_size if self._sized and is_current else {}
+        by_size: dict[int, Any] = {}
+        if self._sized and (parameters is None or parameters.agree_with(self._sized.parameters)):
+            by_size, parameters = self._sized.by_size, self._sized.parameters
         if n not in by_size:
-            by_size.setdefault(n, self._copy(_sized=_SizedLoss.of(self, n, by_size)))
+            sized = _SizedLoss.of(self, n, parameters or ParameterValues(), by_size)
+            by_size.setdefault(n, self._copy(_sized=sized))
         return by_size[n]
 
     def _copy(self, **changes: Any) -> Self:
@@ -97,7 +100,7 @@ class Loss(ABC):
         """The loss in the solvers' standard form, if it is piecewise linear or quadratic."""
         if self._built_in:
             return _built_in_pieces(self._built_in, tuple(self.quantiles.tolist()))
-        sized = self._sized or _SizedLoss.of(self, 1, {})
+        sized = self._sized or _SizedLoss.of(self, 1, ParameterValues(), {})
         return piecewise.read(sized.costs, sized.r)
 
     # How it treats the rows
@@ -372,11 +375,13 @@ class _SizedLoss(NamedTuple):
 
     r: cp.Variable
     costs: list[cp.Expression]  # by quantile
-    parameters: expressions.ParameterValues
+    parameters: ParameterValues
     by_size: dict[int, Any]  # the same loss for each length that has been asked for
 
     @classmethod
-    def of(cls, loss: Loss, n: int, by_size: dict[int, Any]) -> "_SizedLoss":
+    def of(
+        cls, loss: Loss, n: int, parameters: ParameterValues, by_size: dict[int, Any]
+    ) -> "_SizedLoss":
         r = cp.Variable(n)
         costs = [_checked(loss, r, tau) for tau in loss.quantiles]
         if any(x is not r for cost in costs for x in cost.variables()):
@@ -385,11 +390,7 @@ class _SizedLoss(NamedTuple):
                 "residuals alone. Use an atom that minimises over it, such as cp.huber, or "
                 "cp.sum_largest for a conditional value at risk."
             )
-        parameters = expressions.ParameterValues(costs)
-        parameters.require_set()
-        if parameters:  # a finished fit keeps their present values
-            r, costs = copy.deepcopy((r, costs))
-        return cls(r, costs, parameters, by_size)
+        return cls(r, [parameters.fixed_in(cost) for cost in costs], parameters, by_size)
 
     def value_at(self, residuals: Array) -> Array:
         columns = np.broadcast_to(residuals, (self.r.size, len(self.costs))).T

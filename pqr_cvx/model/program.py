@@ -19,7 +19,7 @@ A ``Program`` holds the ingredients, and ``declare`` writes them down in cvxpy. 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ from pqr_cvx.errors import PenaltyError, PqrError
 from pqr_cvx.model import atoms, expressions
 from pqr_cvx.model import blocks as kinds
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, Layout
-from pqr_cvx.model.expressions import Point
+from pqr_cvx.model.expressions import ParameterValues, Point
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.model.penalties.base import alike
@@ -52,22 +52,23 @@ class Program:
     blocks: Sequence[Block]
     penalty: Penalty | None = None
     constraints: Constraints | None = None
+    parameters: ParameterValues = field(default_factory=ParameterValues)
 
     def __post_init__(self) -> None:
         # A loss may depend on the number of rows, as a mean does.
-        object.__setattr__(self, "loss", self.loss.for_rows(len(self.panel.y)))
+        object.__setattr__(self, "loss", self.loss.for_rows(len(self.panel.y), self.parameters))
 
     # The problem
 
-    def declare(self) -> "Declaration":
+    def declare(self, fix_parameters: bool = True) -> "Declaration":
         """The program in cvxpy, on new variables. A faulty term is refused by name."""
         v = self.variables()
         penalties = [self._penalty_term(unweighted, v) for unweighted, _ in self.factored]
-        return Declaration(v, penalties, self.constraints_on(v))
+        return Declaration(v, penalties, self.constraints_on(v), fix_parameters)
 
     def problem(self) -> cp.Problem:
         """The whole problem in the user's units, to read, extend or solve."""
-        declaration = self.declare()
+        declaration = self.declare(fix_parameters=False)
         objective = _exported(cp.sum(declaration.loss)).set_label(self._loss_label())
         for m, (lam, term, weights) in enumerate(self._weighted_terms(declaration), 1):
             name = "lambda" if len(self.active) == 1 else f"lambda_{m}"
@@ -296,15 +297,19 @@ class Declaration:
     """
 
     def __init__(
-        self, v: Variables, penalties: list["PenaltyTerm"], constraints: list[cp.Constraint]
+        self,
+        v: Variables,
+        penalties: list["PenaltyTerm"],
+        constraints: list[cp.Constraint],
+        fix_parameters: bool,
     ) -> None:
         self.program = v.program
         self.variables = v
-        self.penalties = penalties
-        self.constraints = constraints
-        nodes = [term.expression for term in penalties] + constraints
-        self.parameters = expressions.ParameterValues(nodes)
+        self._fix_parameters = fix_parameters
+        self.penalties = [PenaltyTerm(self._fixed(t.expression), t.argument) for t in penalties]
+        self.constraints = [self._fixed(constraint) for constraint in constraints]
         # The variables that a penalty or a constraint created, such as a free centre.
+        nodes = [term.expression for term in penalties] + constraints
         blocks = {x.id for x in v.blocks.values()}
         own = {x.id: x for node in nodes for x in node.variables() if x.id not in blocks}
         self.own_variables: list[cp.Variable] = list(own.values())
@@ -316,8 +321,11 @@ class Declaration:
         It is built on first use. A piecewise loss reaches the solvers as ``Loss.pieces``, which is
         read off the same ``Loss.expression``, so most fits never put the design into cvxpy.
         """
-        program = self.program
-        return program.loss.total(program.residuals(self.variables), program.panel.weights)
+        residuals = self.program.residuals(self.variables)
+        return self._fixed(self.program.loss.total(residuals, self.program.panel.weights))
+
+    def _fixed(self, node: Any) -> Any:
+        return self.program.parameters.fixed_in(node) if self._fix_parameters else node
 
     def serves(self, program: Program) -> bool:
         """Whether a program on a reweighting of the same data has the same expressions."""
@@ -326,7 +334,9 @@ class Declaration:
             return False
         if program.loss.pieces is None and program.panel is not declared.panel:
             return False  # such a loss is compiled together with the rows' weights
-        if len(program.active) != len(declared.active) or self.parameters.changed():
+        if not program.parameters.agree_with(declared.parameters):
+            return False
+        if len(program.active) != len(declared.active):
             return False
         pairs = zip(program.factored, declared.factored, strict=True)
         return all(alike(one, other) for (one, _), (other, _) in pairs)

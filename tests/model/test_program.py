@@ -122,6 +122,31 @@ def test_a_parameter_in_a_penalty_or_a_constraint_is_read_at_every_fit(panel):
         assert declared.fit(penalty).objective == pytest.approx(expected.solve("CLARABEL"))
 
 
+@pytest.mark.parametrize("scheme", ["pairs", "weights"])
+def test_a_fit_keeps_the_values_of_its_parameters(panel, scheme):
+    bend, cap = cp.Parameter(nonneg=True, value=0.1), cp.Parameter(2, value=np.array([0.9, 1.0]))
+
+    def fit(bend, cap):
+        loss = pq.CustomLoss(lambda r, tau: cp.huber(r - tau, bend))
+        declared = model(panel, loss=loss, constraints=lambda v: [v.coef("x") <= cap])
+        return declared.fit(pq.Custom(lambda a: cp.sum(cp.huber(a, bend))))
+
+    early, by_numbers = fit(bend, cap), fit(bend.value, cap.value)
+    bend.value, cap.value = 3.0, np.zeros(2)
+    found, expected = (f.bootstrap(4, scheme=scheme).draws for f in (early, by_numbers))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_the_exported_problem_follows_its_parameters(panel):
+    bend = cp.Parameter(nonneg=True, value=0.1)
+    declared = model(panel, loss=pq.CustomLoss(lambda r, tau: cp.huber(r - tau, bend)))
+    penalty = pq.Custom(lambda a: bend * cp.norm1(a))
+    problem = declared.problem(penalty)
+    bend.value = 3.0
+    solved = problem.solve("CLARABEL", ignore_dpp=True)
+    assert solved == pytest.approx(declared.fit(penalty).objective)
+
+
 def test_a_warm_start_does_not_hide_a_changed_parameter(panel):
     bend = cp.Parameter(nonneg=True, value=0.01)
     penalty = pq.Custom(lambda a: cp.sum(cp.huber(a, bend)))

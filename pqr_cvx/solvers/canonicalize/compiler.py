@@ -25,7 +25,6 @@ def compile_program(program: Program, scaled: Scaled) -> tuple[Compiled, Declara
     """Declare a program, and compile that declaration or find it in the cache."""
     with cache.LOCK:
         declaration = program.declare()
-        declaration.parameters.require_set()
         # All that the compiled form depends on.
         expressions = [_variables(declaration), _costs(declaration), declaration.constraints]
         scales = [units.rounded(scaled.scale), list(scaled.slope_sizes.items())]
