@@ -8,8 +8,9 @@ from typing import Any
 import pandas as pd
 
 from pqr_cvx.data.formula import INTERCEPT
+from pqr_cvx.estimators.koenker import PanelQR
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
-from pqr_cvx.estimators.quantile import PanelQR, QuantReg
+from pqr_cvx.estimators.pooled import QuantReg
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.penalties import L1, L2, Penalty
 from pqr_cvx.model.program import SLOPES
