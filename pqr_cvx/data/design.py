@@ -44,8 +44,6 @@ class Contrasts:
     table: sparse.csr_array  # levels by columns
     reference: int | None  # the reference level's column, if it has one
 
-    base = property(lambda self: self.reference)  # SHIM
-
 
 @dataclass(frozen=True, eq=False)
 class Dummies:

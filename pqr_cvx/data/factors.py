@@ -194,16 +194,16 @@ class Transform:
         """Have formulaic run the code. The result is its categories, or else its model matrix."""
         categories = None
 
-        def keep_categories(value: Any) -> Any:
-            """Keeps categories from formulaic, which is slow to make thousands of dummies."""
+        def only_numbers(value: Any) -> Any:
+            """Sets categories aside, so that formulaic makes no dummies of them."""
             nonlocal categories
             categories = _as_categories(value)
             return None if categories or np.isscalar(value) else value  # None makes no column
 
-        namespace = {**FUNCTIONS, **self.context, "_keep": keep_categories}
+        namespace = {**FUNCTIONS, **self.context, "_only_numbers": only_numbers}
         for name, values in variables.only(self.factor.names).columns.items():
             namespace[name] = namespace[escape(name)] = pd.Series(values, name=name, copy=True)
-        code = f"_keep({_for_formulaic(self.factor.code)})"
+        code = f"_only_numbers({_for_formulaic(self.factor.code)})"
         terms = [Term([Factor("1", eval_method="literal")])] if intercept else []
         terms.append(Term([Factor(code, eval_method="python")]))
         spec = ModelSpec(terms, na_action="ignore", output="numpy", transform_state=self.state)  # type: ignore[arg-type]

@@ -328,7 +328,7 @@ def _shift(call: ast.Call) -> Shift:
     options = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
     k = ast.unparse(options[0]) if options else "1"
     misnamed = any(keyword.arg != "k" for keyword in call.keywords)
-    if not call.args or len(options) > 1 or misnamed or not k.isdigit():
+    if not call.args or len(options) > 1 or misnamed or not re.fullmatch(r"\d{1,9}", k):
         raise DataError(
             f"Cannot read {text}. Write {kind}(x), or {kind}(x, k) with k a whole number of "
             "periods such as 2. lag() looks back, and lead() ahead."

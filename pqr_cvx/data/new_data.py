@@ -25,8 +25,12 @@ class NewRows(NamedTuple):
     index: pd.Index  # type: ignore[assignment]
     X: Any  # stored like the source's, with zeros in unusable rows
     usable: Array  # by row: whether it is complete, and can be coded
-    who: Array  # each row's individual, or -1
+    entity: Array  # each row's individual, or -1
     factors: dict[str, tuple[Array, Array | None]]  # each row's level or -1, and its x in g[x]
+
+    @property
+    def who(self) -> Array:  # SHIM
+        return self.entity
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,7 @@ class Coding:
     averaged: list[int]  # the regressors whose individual means are in the design
     means: Any  # those means, by individual
     endogenous: Encoder | None
+    instruments: Encoder | None
     slopes: dict[Bar, Encoder | None]  # for every term after the bar
     kept: Array  # the design's columns that have not been dropped
     recombination: Any = None  # what those are multiplied by: see ``Sample.measured_from``

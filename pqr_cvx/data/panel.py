@@ -65,9 +65,6 @@ class Source:
     rounding_error: Array | None = None  # in each column of X, as a root mean square
     cache: dict[Any, Any] = field(default_factory=dict, init=False)
 
-    spare = property(lambda self: self.reference_columns)  # SHIM
-    noise = property(lambda self: self.rounding_error)  # SHIM
-    timed = property(lambda self: self.chronological)  # SHIM
     memo = property(lambda self: self.cache)  # SHIM
 
     def column(self, name: str) -> Array:
@@ -117,7 +114,13 @@ class Panel:
     multiples = property(lambda self: self.multipliers, doc="SHIM")  # SHIM
     copies = property(lambda self: self.counts, doc="SHIM")  # SHIM
     memo = property(lambda self: self.cache, doc="SHIM")  # SHIM
-    remembered = property(lambda self: self.cached, doc="SHIM")  # SHIM
+
+    @classmethod
+    def of(cls, source: Source, y: Array, design: Any, weights: Array) -> "Panel":
+        """The panel of all the source's rows."""
+        sizes = np.bincount(source.entity)
+        rows, individuals = np.arange(len(y)), np.arange(len(sizes))
+        return cls(source, y, design, weights, sizes, rows, individuals, source.factors)
 
     def __post_init__(self) -> None:
         for name in ("y", "weights"):  # a step that changed them in place would spoil every draw

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx.arrays import Array, order_within
+from pqr_cvx.data import rounding
+from pqr_cvx.data.design import Encoder
 from pqr_cvx.data.factors import Variables, complete, read_variables
 from pqr_cvx.data.formula import Formula, Side
 from pqr_cvx.data.frame import Coded, Frame, as_variable, factorize
@@ -29,6 +31,8 @@ class Dropped(NamedTuple):
 class Rows:
     """The rows that a model uses, in their canonical order, and the columns that it reads."""
 
+    frame: Frame
+    context: Mapping[str, Any]
     positions: Array  # each row's position in the frame
     variables: dict[Side, Variables]  # on every row of the frame
     keys: dict[Hashable, Coded]  # each row's individual, period and levels after the bar
@@ -36,6 +40,16 @@ class Rows:
     lags: Lags | None
     dropped: Dropped
     dropped_entities: int
+
+    def encode(self, side: Side, after: Encoder | None = None) -> tuple[Any, Encoder]:
+        """One side of the formula as a matrix, and the encoder that made it."""
+        encoder = Encoder(side, self.context)
+        return encoder.fit(self.variables[side], self.positions, after), encoder
+
+    def rounding_error(self, X: Any, encoder: Encoder) -> Array:
+        """In each column of a matrix that ``encode`` made."""
+        of_lags = self.lags.errors if self.lags else {}
+        return rounding.of_design(X, encoder, self.variables[encoder.side], self.positions, of_lags)
 
 
 def read_rows(
@@ -67,7 +81,7 @@ def read_rows(
     rows = _in_order(rows, keys.get(entity), keys.get(time), [*contents, w, *keys.values()])
     kept_keys = {name: key.at(rows) for name, key in keys.items()}
     lost = 0 if entity is None else len(keys[entity].labels) - len(kept_keys[entity].labels)
-    return Rows(rows, variables, kept_keys, w[rows], lags, dropped, dropped_entities=lost)
+    return Rows(frame, context, rows, variables, kept_keys, w[rows], lags, dropped, lost)
 
 
 def _weights(frame: Frame, name: Hashable) -> Array:

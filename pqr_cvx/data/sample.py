@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from scipy import sparse
 
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array, dense, lies_within
-from pqr_cvx.data import rounding, scaling
+from pqr_cvx.data import scaling
 from pqr_cvx.data.design import Encoder, group_means, hstack
 from pqr_cvx.data.formula import INTERCEPT, Bar, Formula, Side, Term, parse, term_name
 from pqr_cvx.data.frame import Coded, Frame, cells
@@ -45,8 +45,6 @@ class Sample:
     lagless_rows: int  # lost only for want of a lag or lead
     dropped_entities: int
     dropped_terms: tuple[str, ...] = ()
-
-    recipe = property(lambda self: self.coding)  # SHIM
 
     @property
     def regressors(self) -> Encoder:
@@ -138,45 +136,26 @@ def build(
     parsed, entity = _find_entity(parse(formula), frame, entity, time, effects)
     if entity is None and (effects or correlated):
         raise DataError("Name the column that identifies individuals with entity=.")
-    _check_instruments(parsed, frame)
+    _check_roles(parsed, effects)
+    _check_exogenous(parsed, frame)
+
     rows = read_rows(parsed, frame, entity, time, weights, context)
+    y, outcome = _numeric_column(parsed.outcome, rows, "The outcome")
+    panel, coding = _panel(y, parsed, rows, entity, time, correlated)
 
-    size = len(rows.positions)
-    individuals = rows.keys.get(entity) or Coded(np.arange(size), pd.RangeIndex(size))
-    y, left = _numeric_column(parsed.outcome, rows, context, "The outcome")
-    design = _design(parsed, rows, context, individuals.codes, correlated)
-    (outcome,) = left.terms
-    if not design.terms or (effects and design.terms[0] != INTERCEPT):
-        raise DataError('Each quantile needs its own intercept: remove "0 +" or "- 1".')
-    if outcome in design.terms or any(bar.name == outcome for bar in parsed.bars):
-        raise DataError(f"{outcome} is the outcome. Remove it from the right of the formula.")
-    bars = {bar: _factor(bar, rows, context, individuals.codes) for bar in parsed.bars}
-    factors = tuple(factor for factor, _ in bars.values())
-
-    coding = Coding(
-        context,
-        entity,
-        lags=rows.lags,
-        regressors=design.regressors,
-        averaged=design.averaged,
-        means=design.means,
-        endogenous=design.endogenous,
-        slopes={bar: slope for bar, (_, slope) in bars.items()},
-        kept=np.arange(len(design.terms)),
-    )
-    encoders = [encoder for encoder in (design.regressors, design.endogenous) if encoder]
-    instruments = [design.instruments] if design.instruments else []
-    first_mean = len(design.regressors.terms)
+    encoders = [encoder for encoder in (coding.regressors, coding.endogenous) if encoder]
+    instruments = [coding.instruments] if coding.instruments else []
+    first_mean = len(coding.regressors.terms)
     return Sample(
-        _panel(frame, rows, y, design, individuals, rows.keys.get(time), factors),
+        panel,
         coding,
         formula=formula,
-        outcome=outcome,
+        outcome=outcome.terms[0],
         entity=entity,
         time=time,
         weights=weights,
-        averaged=tuple(range(first_mean, first_mean + len(design.averaged))),
-        instrument_terms=design.instruments.terms if design.instruments else (),
+        averaged=tuple(range(first_mean, first_mean + len(coding.averaged))),
+        instrument_terms=coding.instruments.terms if coding.instruments else (),
         lagged_outcome=_lagged_outcomes(parsed.outcome, encoders, frame) if rows.lags else (),
         lagged_instruments=_lagged_outcomes(parsed.outcome, instruments, frame),
         constant_terms=tuple(name for encoder in encoders for name in encoder.constant),
@@ -210,64 +189,74 @@ def _find_entity(
 # The columns
 
 
-class _Design(NamedTuple):
-    """X = [regressors, their individual means, endogenous regressors], and the instruments."""
-
-    X: Any
-    terms: tuple[str, ...]
-    rounding_error: Array
-    reference_columns: list[int]
-    regressors: Encoder
-    averaged: list[int]  # the regressors whose individual means are in X
-    means: Any  # those means, by individual
-    endogenous: Encoder | None
-    instruments: Encoder | None
-    Z: Any  # the excluded instruments
-
-
-def _design(
+def _panel(
+    y: Array,
     formula: Formula,
     rows: Rows,
-    context: Mapping[str, Any],
-    entity: Array,
+    entity: Hashable | None,
+    time: Hashable | None,
     correlated: bool | Sequence[str],
-) -> _Design:
-    X, regressors = _encode(formula.regressors, rows, context)
-    blocks, terms, references = [X], regressors.terms, list(regressors.reference_columns)
-    error = _rounding_error(X, regressors, rows)
+) -> tuple[Panel, Coding]:
+    """The panel whose design is [regressors, their individual means, endogenous regressors]."""
+    individuals = rows.keys.get(entity) or Coded(np.arange(len(y)), pd.RangeIndex(len(y)))
+    periods = rows.keys.get(time)
 
-    averaged, means = _averaged_columns(X, terms, entity, correlated), None
+    X, regressors = rows.encode(formula.regressors)
+    blocks, terms, references = [X], regressors.terms, list(regressors.reference_columns)
+    error = rows.rounding_error(X, regressors)
+
+    averaged, means = _averaged_columns(X, terms, individuals.codes, correlated), None
     if averaged:
-        means = group_means(X[:, averaged], entity, rows.weights)
-        blocks.append(means[entity])
+        means = group_means(X[:, averaged], individuals.codes, rows.weights)
+        blocks.append(means[individuals.codes])
         terms += tuple(f"mean({terms[j]})" for j in averaged)
         error = np.append(error, error[averaged])
 
     endogenous = instruments = Z = None
+    first_endogenous = len(terms)
     if formula.endogenous and formula.instruments:
-        D, endogenous = _encode(formula.endogenous, rows, context, after=regressors)
-        Z, instruments = _encode(formula.instruments, rows, context, after=regressors)
+        D, endogenous = rows.encode(formula.endogenous, after=regressors)
+        Z, instruments = rows.encode(formula.instruments, after=regressors)
         _check_order_condition(endogenous, instruments)
         blocks.append(D)
-        references += [len(terms) + j for j in endogenous.reference_columns]
         terms += endogenous.terms
-        error = np.append(error, _rounding_error(D, endogenous, rows))
-    X = hstack(blocks)
-    return _Design(
-        X, terms, error, references, regressors, averaged, means, endogenous, instruments, Z
+        references += [first_endogenous + j for j in endogenous.reference_columns]
+        error = np.append(error, rows.rounding_error(D, endogenous))
+
+    X, intercept = hstack(blocks), terms[0] == INTERCEPT
+    design, basis = scaling.scaled(X, intercept)
+    bars = {bar: _factor(bar, rows, individuals.codes) for bar in formula.bars}
+    source = Source(
+        frame=rows.frame,
+        positions=rows.positions,
+        X=X,
+        basis=basis,
+        terms=terms,
+        intercept=intercept,
+        entity=individuals.codes,
+        entity_labels=individuals.labels,
+        chronological=periods is not None and chronological(periods.labels),
+        period=periods.codes if periods else None,
+        period_labels=periods.labels if periods else None,
+        factors=tuple(factor for factor, _ in bars.values()),
+        endogenous=tuple(range(first_endogenous, len(terms))),
+        instruments=None if Z is None else dense(Z),
+        reference_columns=tuple(references),
+        rounding_error=error,
     )
-
-
-def _encode(
-    side: Side, rows: Rows, context: Mapping[str, Any], after: Encoder | None = None
-) -> tuple[Any, Encoder]:
-    encoder = Encoder(side, context)
-    return encoder.fit(rows.variables[side], rows.positions, after), encoder
-
-
-def _rounding_error(X: Any, encoder: Encoder, rows: Rows) -> Array:
-    of_lags = rows.lags.errors if rows.lags else {}
-    return rounding.of_design(X, encoder, rows.variables[encoder.side], rows.positions, of_lags)
+    coding = Coding(
+        rows.context,
+        entity,
+        rows.lags,
+        regressors,
+        averaged,
+        means,
+        endogenous,
+        instruments,
+        slopes={bar: slope for bar, (_, slope) in bars.items()},
+        kept=np.arange(len(terms)),
+    )
+    return Panel.of(source, y, design, rows.weights), coding
 
 
 def _averaged_columns(
@@ -292,72 +281,26 @@ def _averaged_columns(
     return sorted({j for at in positions.values() for j in at if varies[j]})
 
 
-def _numeric_column(
-    side: Side, rows: Rows, context: Mapping[str, Any], role: str
-) -> tuple[Array, Encoder]:
+def _numeric_column(side: Side, rows: Rows, role: str) -> tuple[Array, Encoder]:
     """A side that must be one column of numbers."""
-    X, encoder = _encode(side, rows, context)
+    X, encoder = rows.encode(side)
     if X.shape[1] != 1 or encoder.levels:
         found = listing(encoder.terms or encoder.levels)
         raise DataError(f"{role} must be one numeric column, not {found}.")
     return X[:, 0], encoder
 
 
-def _factor(
-    bar: Bar, rows: Rows, context: Mapping[str, Any], entity: Array
-) -> tuple[Factor, Encoder | None]:
+def _factor(bar: Bar, rows: Rows, entity: Array) -> tuple[Factor, Encoder | None]:
     """A term after the bar, and the encoder of its slope."""
     codes, labels = cells([rows.keys[name] for name in bar.groups])
     factor = Factor(bar.name, labels, codes, np.arange(len(labels)), lies_within(codes, entity))
     if not bar.slope:
         return factor, None
-    x, encoder = _numeric_column(bar.slope, rows, context, f"The slope in {bar.name}")
+    x, encoder = _numeric_column(bar.slope, rows, f"The slope in {bar.name}")
     return replace(factor, slope=encoder.terms[0], values=x), encoder
 
 
-def _panel(
-    frame: Frame,
-    rows: Rows,
-    y: Array,
-    design: _Design,
-    individuals: Coded,
-    periods: Coded | None,
-    factors: tuple[Factor, ...],
-) -> Panel:
-    p, intercept = len(design.terms), design.terms[0] == INTERCEPT
-    first_endogenous = p - len(design.endogenous.terms) if design.endogenous else p
-    scaled, basis = scaling.scaled(design.X, intercept)
-    source = Source(
-        frame=frame,
-        positions=rows.positions,
-        X=design.X,
-        basis=basis,
-        terms=design.terms,
-        intercept=intercept,
-        entity=individuals.codes,
-        entity_labels=individuals.labels,
-        chronological=periods is not None and chronological(periods.labels),
-        period=periods.codes if periods else None,
-        period_labels=periods.labels if periods else None,
-        factors=factors,
-        endogenous=tuple(range(first_endogenous, p)),
-        instruments=None if design.Z is None else dense(design.Z),
-        reference_columns=tuple(design.reference_columns),
-        rounding_error=design.rounding_error,
-    )
-    return Panel(
-        source,
-        y=y,
-        design=scaled,
-        weights=rows.weights,
-        sizes=np.bincount(individuals.codes),
-        rows=np.arange(len(y)),
-        origin=np.arange(len(individuals.labels)),
-        factors=factors,
-    )
-
-
-# Instruments, and lags of the outcome
+# The roles of the terms
 
 
 def _inputs(term: Term, frame: Frame) -> set[tuple[str, int]]:
@@ -365,8 +308,15 @@ def _inputs(term: Term, frame: Frame) -> set[tuple[str, int]]:
     return {(name, back) for factor in term for name, back in factor.inputs if name in frame.names}
 
 
-def _check_instruments(formula: Formula, frame: Frame) -> None:
-    """Refuse a term with two roles, and an endogenous variable inside an exogenous term."""
+def _check_roles(formula: Formula, effects: bool) -> None:
+    """Refuse a missing intercept, and a term that has two roles."""
+    terms = formula.regressors.terms
+    if not (terms or formula.endogenous) or (effects and () not in terms):
+        raise DataError('Each quantile needs its own intercept: remove "0 +" or "- 1".')
+    outcome = formula.outcome.terms[-1]
+    if outcome in terms or any(bar.name == term_name(outcome) for bar in formula.bars):
+        name = term_name(outcome)
+        raise DataError(f"{name} is the outcome. Remove it from the right of the formula.")
     if not formula.endogenous or not formula.instruments:
         return
     roles: dict[frozenset[Any], str] = {}
@@ -382,6 +332,12 @@ def _check_instruments(formula: Formula, frame: Frame) -> None:
                     f"{term_name(term)} is both {other} and {role}. In y ~ x + [d ~ z] each term "
                     "stands once, and x is its own instrument."
                 )
+
+
+def _check_exogenous(formula: Formula, frame: Frame) -> None:
+    """Refuse an exogenous term that reads every variable of an endogenous one."""
+    if not formula.endogenous or not formula.instruments:
+        return
     for endogenous in formula.endogenous.terms:
         name, inputs = term_name(endogenous), _inputs(endogenous, frame)
         for term in formula.regressors.terms:

@@ -8,7 +8,6 @@ from scipy import linalg, sparse
 from pqr_cvx.arrays import Array, dense
 from pqr_cvx.tolerances import ILL_CONDITIONED, MACHINE, SINGULAR
 
-ILL = ILL_CONDITIONED  # SHIM
 SPARSE_BASIS = 1000  # columns beyond which T, being nearly diagonal, is held sparse
 
 

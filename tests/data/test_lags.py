@@ -205,6 +205,7 @@ def test_fiscal_years_that_end_in_different_months_get_advice_that_works(months)
 REFUSED = {
     "lag(x, -1)": "lead() ahead",
     "lag(x, 1.5)": "whole number",
+    f"lag(x, {10**21})": "whole number",
     "lag(x, n=2)": "lag(x, k)",
     "lag(x, 7)": "No row has all the periods that lag(x, 7) would need",
     "lag(kinds)": "Did you mean 'kind'?",

@@ -48,7 +48,7 @@ def test_random_formulas_give_formulaics_columns(panel, monkeypatch, seed):
         "0 + bs(x, df=5, include_intercept=True) + kind",
         "bs(x, df=4, include_intercept=True) * kind",
         "v + v:bs(x, df=4, include_intercept=True)",
-        "0 + hashed(t, levels=2)",
+        "0 + hashed(w, levels=2)",
         "0 + C(kind, spans_intercept=False)",
         "C(t, Poly) + C(kind, contr.helmert):x",
         "C(kind, [[1], [0], [-1]])",

@@ -1,1 +1,0 @@
-from pqr_cvx.data.scaling import sums_of_squares  # noqa: F401  # SHIM
