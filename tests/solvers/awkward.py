@@ -283,10 +283,10 @@ class Case:
     def _loss_rows(self):
         data, K = self.data, len(self.taus)
         w = data.w.to_numpy()
+        if self.loss_name == "mean":  # over the rows of positive weight, singletons included
+            w = w / np.count_nonzero(w)
         if self.penalty_name == "none" and K > 1:  # singletons would pull the quantiles together
             w = w * (np.bincount(data.id, w > 0)[data.id] > 1)
-        if self.loss_name == "mean":
-            w = w / np.count_nonzero(w)
         A, y = self.design, np.tile(data.y, K)
         lo, hi = np.outer(self.taus - 1, w).ravel() / K, np.outer(self.taus, w).ravel() / K
         if "tube" in self.loss_name:
