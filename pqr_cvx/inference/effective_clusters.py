@@ -29,7 +29,7 @@ from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.model.program import Program
 from pqr_cvx.tolerances import SINGULAR, TINY
 
-DOMINANT_SHARE = 2 / 3 - SINGULAR  # what one treated cluster holds beside just two controls
+DOMINANT_SHARE = 2 / 3 - SINGULAR  # one treated cluster holds this much even beside two controls
 MISSED_SHARE = 1 / 5  # an error that misses this much of the variance makes a 5% test an 8% one
 NONE = -1  # in place of a dominant cluster's number
 
@@ -57,7 +57,7 @@ class EffectiveClusters:
     def terms(self) -> ClusterCount:
         """For each term's coefficient."""
         effective, dominant = self._by_term
-        return self._least(effective, dominant != NONE)
+        return self._combined(effective, dominant != NONE)
 
     def contrast(self, weights: Array) -> ClusterCount:
         """For one linear combination of the coefficients, with ``weights`` by term and quantile."""
@@ -127,11 +127,11 @@ class EffectiveClusters:
             shares = _shares(self._gamma(clusters, a).sum(axis=1))
             behind_terms = np.setdiff1d(self._by_term[1][c, terms], NONE)
             missed = shares[behind_terms].sum()
-            effective.append([_effective_number(shares[:, None])[0]])
+            effective.append(_effective_number(shares[:, None]))
             dominated.append([shares.max() >= DOMINANT_SHARE or missed >= MISSED_SHARE])
-        return self._least(np.array(effective), np.array(dominated))
+        return self._combined(np.array(effective), np.array(dominated))
 
-    def _least(self, effective: Array, dominated: Array) -> ClusterCount:
+    def _combined(self, effective: Array, dominated: Array) -> ClusterCount:
         """One count from those of each clustering, which are the rows of both arguments."""
         units = np.full(effective.shape[1], "", object)
         for clusters, where in zip(self._independent, dominated, strict=True):

@@ -34,35 +34,40 @@ class NoInstrumentError(DataError, SolverError):
 class FirstStage:
     """Least squares of the endogenous d on the instruments z, the other terms x and the effects.
 
-    With x and the effects partialled out, ``left`` is d, ``instruments`` is an orthonormal basis
-    of z, and ``fitted`` is the projection of the one on the other. ``at`` and ``others`` are the
-    positions of d and x among the terms.
+    With x and the effects partialled out, ``partialled`` is d, ``instruments`` is an orthonormal
+    basis of z, and ``fitted`` is the projection of the one on the other.
     """
 
     def __init__(self, panel: Panel, effects: bool) -> None:
         self.panel, self.effects = panel, effects
-        self.at = list(panel.source.endogenous)
-        self.others = [j for j in range(len(panel.terms)) if j not in self.at]
+        endogenous = list(panel.source.endogenous)
+        exogenous = [j for j in range(len(panel.terms)) if j not in endogenous]
+        self.endogenous_terms, self.exogenous_terms = endogenous, exogenous  # their positions
         X, terms = panel.X, np.array(panel.terms)
-        self.names, self.d = terms[self.at].tolist(), X[:, self.at]
-        self.exogenous = panel.with_design(X[:, self.others], terms[self.others].tolist())
+        self.names, self.d = terms[endogenous].tolist(), X[:, endogenous]
+        self.exogenous = panel.with_design(X[:, exogenous], terms[exogenous].tolist())
         self._weights = panel.weights / panel.weights.sum()
 
         within = Within(self.exogenous, effects)
-        self.left = within.residuals(self.d)
+        self.partialled = within.residuals(self.d)
         self.instruments = self._orthonormal(within.residuals(_standardised_instruments(panel)))
-        self._slopes = (self.instruments.T * self._weights) @ self.left
+        self._slopes = (self.instruments.T * self._weights) @ self.partialled
         self.fitted = self.instruments @ self._slopes
         self._require_rank_condition()
 
-    def size(self, columns: Array) -> Array:
+    def rms(self, columns: Array) -> Array:
         """Each column's weighted root mean square."""
         return np.sqrt(self._weights @ columns**2)
+
+    size = rms  # SHIM
+    left = property(lambda self: self.partialled)  # SHIM
+    at = property(lambda self: self.endogenous_terms)  # SHIM
+    others = property(lambda self: self.exogenous_terms)  # SHIM
 
     def projected(self) -> Panel:
         """The panel with ``fitted`` in the place of d."""
         X = self.panel.X
-        X[:, self.at] = self.fitted
+        X[:, self.endogenous_terms] = self.fitted
         return self.panel.with_design(X, self.panel.terms)
 
     def strength(self) -> pd.DataFrame:
@@ -75,14 +80,14 @@ class FirstStage:
         for j in range(m):
             other = np.arange(m) != j
             two_stage = np.linalg.lstsq(self._slopes[:, other], self._slopes[:, j])[0]
-            d = self.left[:, j] - self.left[:, other] @ two_stage
+            d = self.partialled[:, j] - self.partialled[:, other] @ two_stage
             slopes = self._slopes[:, j] - self._slopes[:, other] @ two_stage
             residuals = d - self.instruments @ slopes
             scores = self.panel.sums(self.instruments * (self._weights * residuals)[:, None])
             ridge = MACHINE**2 * (slopes @ slopes) * np.eye(L)  # in case the fit is exact
             cov = scores.T @ scores + ridge
             wald = slopes @ np.linalg.solve(cov, slopes) * (n - 1) / n if n > L + 1 else np.nan
-            rows.append([wald / (L - m + 1), slopes @ slopes / self.size(d) ** 2])
+            rows.append([wald / (L - m + 1), slopes @ slopes / self.rms(d) ** 2])
         return pd.DataFrame(rows, pd.Index(self.names, name="term"), ["F", "partial_r2"])
 
     def pvalue(self, purged: Panel, fit: Estimate, clusters: Clusters) -> float:
@@ -105,9 +110,9 @@ class FirstStage:
         return z @ (right[kept].T / singular[kept])
 
     def _require_rank_condition(self) -> None:
-        sd = self.size(self.left)
+        sd = self.rms(self.partialled)
         correlations = self._slopes / np.where(sd > 0, sd, np.inf)
-        if not correlations.size or np.linalg.matrix_rank(correlations, SINGULAR) < len(self.at):
+        if not correlations.size or np.linalg.matrix_rank(correlations, SINGULAR) < len(sd):
             raise NoInstrumentError(
                 f"Given the other terms and any effects, the instruments say nothing about "
                 f"{listing(self.names)}. Each endogenous term needs an instrument of its own, "
@@ -126,7 +131,7 @@ def invert_test(
 ) -> list[tuple[float, float]]:
     """The intervals of values that a test accepts. One that extends to ``reach`` is unbounded.
 
-    The grid is ``centre + step tan(θ)`` for evenly spaced θ: dense near the centre, and far-flung.
+    The grid is ``centre + step tan(θ)`` for evenly spaced θ: dense near the centre, yet long.
     """
 
     def value(angle: float) -> float:

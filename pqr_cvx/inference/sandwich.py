@@ -36,9 +36,10 @@ from pqr_cvx.inference.intervals import ResidualDf, Uncertainty, rounding_error
 from pqr_cvx.least_squares.within import WithinRegression
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.program import Program
-from pqr_cvx.tolerances import SINGULAR, SOLVER, TINY
+from pqr_cvx.tolerances import SINGULAR, TINY
 
 ROWS_BEYOND = 10  # that a block's average level needs beyond the quantile, for the theory to hold
+DENSITY_FLOOR = 1e-6  # of the mean density, so that each individual has a density-weighted mean
 
 Influence = Callable[[int, Array], Array]  # influence(k, terms) is rows by terms, at quantile k
 
@@ -174,15 +175,15 @@ def _fixed_effects_quantile(program: Program, estimate: Estimate, request: _Requ
     asked = request.independent and request.kind in (None, "kernel") and request.cluster is None
     if others or not asked:
         raise _refusal(
-            "With fixed effects, the only formula is a kernel sandwich that needs one quantile "
-            "and errors independent over time. State that with asymptotic(independent=True). "
-            "Otherwise:"
+            "With fixed effects, the only formula is a kernel sandwich, "
+            "asymptotic(independent=True). It needs one quantile, and errors that are "
+            "independent over time."
         )
     T, w = panel.sizes, panel.weights
     if (w != w[panel.starts[:-1]][panel.entity]).any():
         raise _refusal("With fixed effects, the formula needs one weight for each individual.")
     density = w * sparsity.leave_one_out(panel, estimate.residuals(panel)[:, 0], tau)
-    density += SOLVER * w * density.mean() / w.mean()  # so that every individual has a mean of x
+    density += DENSITY_FLOOR * w * density.mean() / w.mean()
 
     # Centring x on its density-weighted mean removes this share of its variance from H.
     leverage = panel.sums(density**2) / np.maximum(panel.sums(density) ** 2, TINY)

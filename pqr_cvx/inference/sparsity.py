@@ -1,7 +1,8 @@
 """Estimates of the errors' density at a fitted quantile, whose reciprocal is called the sparsity.
 
-The asymptotic covariance of regression quantiles needs one for each row. The first three here
-follow quantreg's ``summary.rq`` (Koenker 2005, section 3.4).
+The asymptotic covariance of regression quantiles needs one for each row. ``siddiqui``,
+``hendricks_koenker`` and ``powell`` are the "iid", "nid" and "ker" of quantreg's ``summary.rq``
+(Koenker 2005, section 3.4).
 """
 
 from dataclasses import replace

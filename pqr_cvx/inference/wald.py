@@ -185,26 +185,30 @@ def _reference(
 def _hotelling_references(
     uncertainty: Uncertainty, R: sparse.csr_array, draws: float
 ) -> list[Reference]:
-    """Hotelling's law for the clusters as counted, and for the effective number of clusters."""
+    """Two versions of Hotelling's law: for the nominal clusters, and for the effective ones.
+
+    In the second, which is our own, the noise from few clusters and that from few draws each have
+    Hotelling's factor and degrees of freedom. The factors multiply, and the reciprocal df add.
+    """
     q, clusters = R.shape[0], uncertainty.effective_clusters
     assert clusters is not None
     if uncertainty.by_term:
         effective, rank = clusters.joint(_term_contrasts(R, uncertainty.estimate.shape[1]))
         # G clusters move a smooth estimate in only G directions over all quantiles. Quantile fits
         # can move in G directions at each, so one contrast at several quantiles counts once.
-        size = q if uncertainty.smooth else min(rank, q)
+        dimension = q if uncertainty.smooth else min(rank, q)
     else:
-        effective, size = float(clusters.overall().effective[0]), q
+        effective, dimension = float(clusters.overall().effective[0]), q
 
     nu = float(degrees_of_freedom(clusters.nominal, draws)) if draws > 1 else 0.0
-    few_clusters = effective < size + 1 - SOLVER
+    few_clusters = effective < dimension + 1 - SOLVER
     if nu < q or few_clusters:
         available = f"{min(effective, clusters.nominal):.0f} effective clusters"
         available += f" and {draws:.0f} usable draws" if np.isfinite(draws) else ""
         advice = "Test" if few_clusters or clusters.nominal <= q else "Raise reps, or test"
         raise InferenceError(f"{q} restrictions need more than {available}. {advice} fewer terms.")
-    df = 1 / (1 / (effective - size) + 1 / (draws - q))
-    factor = (1 - (size - 1) / (effective - 1)) * (1 - (q - 1) / (draws - 1))
+    df = 1 / (1 / (effective - dimension) + 1 / (draws - q))
+    factor = (1 - (dimension - 1) / (effective - 1)) * (1 - (q - 1) / (draws - 1))
     return [Reference(nu - q + 1, 1 - (q - 1) / nu), Reference(df, factor)]
 
 

@@ -170,6 +170,8 @@ class BIC(Rule):
     ) -> Curves:
         first, program = candidates[0], candidates[0].program(panel)
         N, K = panel.counts.sum(), len(program.loss.weights)
+
+        # The errors' scale comes from the unpenalized fit, unless that is exact (saturated).
         scale = None if self.high_dimensional else _error_scale(first.replace(penalty=None), panel)
         saturated = scale is None
         scale = scale or _error_scale(first, panel) or typical_size(panel.y - median(panel.y))
@@ -179,6 +181,7 @@ class BIC(Rule):
         for k, fit in enumerate(fit_path(candidates, jittered, n_jobs, progress)):
             residuals = fit.residuals(jittered)
             loss[k] = program.loss.value(winsorised(residuals, scale), panel.weights)
+            # Zero to the solver's accuracy, and far smaller than the jitter.
             exact = np.abs(residuals) < min(10 * fit.tolerance, OUTCOME_JITTER / 100 * scale)
             df[k] = panel.counts @ exact.sum(axis=1)
 
