@@ -151,7 +151,7 @@ def _name(single: Program) -> str:
     return repr(single.penalty) if single.active else "A constraint"
 
 
-# When weights are valid.
+# When weights are valid. Below, ``single`` is one of the programs from ``_single_terms``.
 
 
 class _Coupling(NamedTuple):
@@ -171,6 +171,7 @@ class _Coupling(NamedTuple):
         if self.links.nnz == sizes @ (sizes - 1):  # cliques are groups, which a draw preserves
             return False
         panel = self.single.panel
+        # A graph of nearest neighbours follows the outcomes, and each draw rebuilds it.
         permuted = panel.with_outcome(np.random.default_rng(0).permutation(panel.y))
         links = Structure.of(self.single.on(permuted)).coupling(self.block).links
         return links is not None and not ((links != 0) != (self.links != 0)).nnz
@@ -247,7 +248,7 @@ def _is_exchangeable(program: Program, single: Program, pairs: Pairs) -> bool:
     """Whether a term keeps its value when the clusters are permuted along with their effects."""
     order = np.random.default_rng(0).permutation(pairs.clusters.count)
     permuted = pairs.of(order)
-    if (permuted.origin == program.panel.origin).all():
+    if (permuted.origin == program.panel.origin).all():  # by chance, with very few clusters
         permuted = pairs.of(np.roll(order, 1))
     if single.declare().own_variables:  # only the optimum says what values those should take
         before, after = (minimise(p).objective for p in (program, program.on(permuted)))

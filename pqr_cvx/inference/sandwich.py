@@ -117,8 +117,7 @@ def _from_influence(
 
 
 def _columns(influence: Array, k: int, terms: Array) -> Array:
-    every_term = len(terms) == influence.shape[1]
-    return influence[:, :, k] if every_term else influence[:, terms, k]  # the first is no copy
+    return influence[:, terms, k]
 
 
 def _smooth_loss(program: Program, estimate: Estimate, request: _Request) -> Uncertainty:
