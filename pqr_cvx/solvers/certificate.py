@@ -12,18 +12,20 @@ excess over the optimum. It is only nearly zero, so this is a scaled test of opt
 proven bound. The scales are our own. They keep outliers and large multipliers from hiding an error.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers import cones, design
-from pqr_cvx.solvers.problem import Answer, Problem, Terms
+from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms
 
 TOLERANCE = 1e-7  # of the gap, of stationarity and of the cones. Linear constraints get a tenth.
 EPSILON = float(np.finfo(float).eps)
 ROUNDING = 1e-14  # the rounding error of a residual, relative to the terms in it
 TINY = 1e-150  # stands in for κ = 0, so that one formula serves kinks and squares
+BATCH = 20_000  # residuals that are handled at once, few enough to stay in the processor's cache
 
 # These are in the problem's own units, where a typical residual, unknown or slope is one.
 TYPICAL = 5.0  # the most that one residual counts for in the size of the objective
@@ -51,7 +53,7 @@ class _Part(NamedTuple):
 
 def certify(problem: Problem, answer: Answer, tolerance: float = TOLERANCE) -> Certificate | None:
     """The objective and the gap, if the answer meets the KKT conditions to this tolerance."""
-    if not all(np.isfinite(part).all() for part in (answer.z, answer.row_dual, answer.cone_dual)):
+    if not np.isfinite(np.concatenate([answer.z, answer.row_dual, answer.cone_dual])).all():
         return None
     # Allowing for rounding error takes further passes over the design. Most answers need none.
     strict = _test(problem, answer, tolerance, z_size=None)
@@ -79,35 +81,40 @@ def _test(
         rounding = LARGE * ROUNDING * float(scale @ z_size)
 
     # If z is huge, a better point may be as far away, and a smaller gradient would lead there.
-    distance = np.clip(np.abs(z).max() / LARGE, 1.0, 1e4)
+    distance = min(max(np.abs(z).max() / LARGE, 1.0), 1e4)
     error = np.abs(gradient) * distance + EPSILON * multipliers
     gap = loss.gap + rows.gap + rest.gap + max(abs(float(gradient @ z)) - rounding, 0.0)
     if gap <= tolerance * size and (error <= tolerance * scale).all():
-        objective = loss.value + rows.value + rest.value
-        return Certificate(objective, loss.value, size, max(gap, 0.0) / size, tolerance)
+        objective = float(loss.value + rows.value + rest.value)
+        return Certificate(objective, loss.value, size, float(max(gap, 0.0) / size), tolerance)
     return None
 
 
 def _loss(problem: Problem, answer: Answer, z_size: Array | None) -> tuple[_Part, Array]:
     """The loss's part without its magnitude, and its multipliers by quantile and row."""
     c, pieces = problem.weights, problem.pieces
-    knot, lo, hi, kappa = (part[:, :, None] for part in pieces[:4])
-    r = design.residuals(problem, answer.z)[:, None] - knot
+    residuals = design.residuals(problem, answer.z)
+    rounding = None
     if z_size is not None:
-        r[np.abs(r) <= ROUNDING * design.fitted(design.absolute(problem), z_size)[:, None]] = 0
-    value, gap, d = _fenchel_young(r, answer.loss_dual / (c + TINY), lo, hi, kappa)
-    # An outlier counts in full if the loss has a quadratic tail, since it then moves the optimum.
-    most = np.where(np.isfinite(hi - lo), TYPICAL, 1 / TINY)
-    size = np.minimum(np.abs(value), most * np.abs(d))
-    loss_dual = d.sum(axis=1) * c
-    part = _Part(
-        value=float((value @ c).sum() + pieces.constant.sum() * c.sum()),
-        size=float((size @ c).sum()),
-        gap=float((gap @ c).sum()),
-        gradient=-design.column_sums(problem, loss_dual),
-        magnitude=np.zeros(0),
-    )
-    return part, loss_dual
+        rounding = ROUNDING * design.fitted(design.absolute(problem), z_size)
+
+    value, size, gap = pieces.constant.sum() * c.sum(), 0.0, 0.0
+    loss_dual, per_weight = np.zeros(residuals.shape), 1 / (c + TINY)
+    (K, count), step = pieces.knot.shape, BATCH // len(c) + 1
+    for first, m in product(range(0, K, step), range(count)):
+        k = slice(first, first + step)  # a batch of quantiles, for piece m
+        knot, lo, hi, kappa = (part[k, m, None] for part in pieces[:4])
+        r = residuals[k] - knot
+        if rounding is not None:
+            r[np.abs(r) <= rounding[k]] = 0
+        values, gaps, d = _fenchel_young(r, answer.loss_dual[k, m] * per_weight, lo, hi, kappa)
+        # Under a quadratic tail an outlier counts in full, since it moves the optimum.
+        sizes = _winsorised(values, d) if np.isfinite(hi - lo).all() else np.abs(values)
+        value += (values @ c).sum()
+        size += (sizes @ c).sum()
+        gap += (gaps @ c).sum()
+        loss_dual[k] += c * d
+    return _Part(value, size, gap, -design.column_sums(problem, loss_dual), np.zeros(0)), loss_dual
 
 
 def _rows(terms: Terms, answer: Answer, tolerance: float, z_size: Array | None) -> _Part:
@@ -115,25 +122,32 @@ def _rows(terms: Terms, answer: Answer, tolerance: float, z_size: Array | None) 
     A, (b, lo, hi, kappa), n = terms.A, terms.rows, len(answer.z)
     if not len(b):
         return _Part(0.0, 0.0, 0.0, np.zeros(n), np.zeros(n))
-    row_size = 1 + np.abs(b) + (0 if z_size is None else abs(A) @ z_size)
-    r = b - A @ answer.z
-    r -= np.clip(r, -ROUNDING * row_size, ROUNDING * row_size)
-
-    # A constraint may be violated slightly. A steep kink acts as a constraint, with less slack.
-    slope = np.where(r > 0, hi, -lo)
-    is_steep = (kappa == 0) & (slope > LARGE * (1 + np.abs(answer.row_dual)))
-    slack = tolerance / 10 * row_size / np.where(slope == np.inf, 1, LARGE)
-    violation = np.where(is_steep & (np.abs(r) <= slack), r, 0.0)
-
-    value, gap, d = _fenchel_young(r - violation, answer.row_dual, lo, hi, kappa)
-    products = A.data * d.repeat(np.diff(A.indptr))
+    r, gap = b - A @ answer.z, 0.0
+    if (hi - lo).max() > LARGE:  # a constraint or a steep slope magnifies the least error in r
+        row_size = 1 + np.abs(b) + (0 if z_size is None else abs(A) @ z_size)
+        r -= _clip(r, -ROUNDING * row_size, ROUNDING * row_size)
+        violation = _tolerated_violation(terms.rows, r, answer.row_dual, tolerance / 10 * row_size)
+        r, gap = r - violation, np.abs(answer.row_dual) @ np.abs(violation)
+    values, gaps, d = _fenchel_young(r, answer.row_dual, lo, hi, kappa)
+    products = A.data * d.repeat(A.indptr[1:] - A.indptr[:-1])
     return _Part(
-        value=float(value.sum()),
-        size=float(np.minimum(np.abs(value), TYPICAL * np.abs(d)).sum()),
-        gap=float(gap.sum() + np.abs(answer.row_dual * violation).sum()),
+        value=values.sum(),
+        size=_winsorised(values, d).sum(),
+        gap=gap + gaps.sum(),
         gradient=-np.bincount(A.indices, products, n),
         magnitude=np.bincount(A.indices, np.abs(products), n),
     )
+
+
+def _tolerated_violation(rows: Rows, r: Array, d: Array, slack: Array) -> Array:
+    """r where it violates a constraint by no more than the slack, and zero elsewhere.
+
+    A kink that is far steeper than its multiplier acts as a constraint. It gets much less slack.
+    """
+    slope = np.where(r > 0, rows.hi, -rows.lo)
+    is_steep = (rows.kappa == 0) & (slope > LARGE * (1 + np.abs(d)))
+    is_slight = np.abs(r) <= np.where(slope == np.inf, slack, slack / LARGE)
+    return np.where(is_steep & is_slight, r, 0.0)
 
 
 def _costs_and_cones(problem: Problem, answer: Answer, tolerance: float) -> _Part:
@@ -162,16 +176,25 @@ def _fenchel_young(
 
     That d is clipped to [lo, hi]. At an outlier it is f'(r), since r would magnify any error in it.
     """
-    derivative = np.clip(r / (kappa + TINY), lo, hi)
-    d = np.clip(d, lo, hi)
-    is_outlier = np.abs(r) > LARGE
-    if is_outlier.any():
+    derivative = _clip(r * (1 / (kappa + TINY)), lo, hi)
+    d = _clip(d, lo, hi)
+    if np.abs(r).max() > LARGE:
         is_violated = np.abs(derivative) * TINY >= 1  # a constraint, where f(r) is infinite
-        d = np.where(is_outlier & ~is_violated, derivative, d)
-    if not kappa.any():
+        d = np.where((np.abs(r) > LARGE) & ~is_violated, derivative, d)
+    if not np.count_nonzero(kappa):
         return derivative * r, (derivative - d) * r, d
     value = derivative * (r - kappa * derivative / 2)
     return value, (derivative - d) * (r - kappa * (derivative + d) / 2), d
+
+
+def _clip(x: Array, lo: Array | float, hi: Array | float) -> Array:
+    """``np.clip``, at a fraction of its cost."""
+    return np.minimum(np.maximum(x, lo), hi)
+
+
+def _winsorised(values: Array, d: Array) -> Array:
+    """Each |f(r)|, as if no |r| were beyond ``TYPICAL``."""
+    return np.minimum(np.abs(values), TYPICAL * np.abs(d))
 
 
 def _loss_magnitude(problem: Problem, loss_dual: Array) -> Array | float:

@@ -14,7 +14,7 @@ from pqr_cvx.solvers.prepare import Prepared, level_free, prepare
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 from pqr_cvx.solvers.scaling import Scaled, scale
 from pqr_cvx.solvers.solution import Solution, SolverStats
-from pqr_cvx.solvers.verification import verify
+from pqr_cvx.solvers.verification import verified
 
 SOLVERS = ("auto", "structured", "clarabel", "highs")  # those that are not called through cvxpy
 # A solver that is called through cvxpy may be a first-order method, which seldom reaches the
@@ -41,9 +41,8 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
     tried, answer, certificate = _first_certified(route, program, problem, scaled, warm_start)
 
     # 5. Verify the answer on the declared problem, in the user's units.
-    verify(program, prepared, answer.z, certificate, objective_unit)
+    values, own = verified(program, prepared, answer.z, certificate, objective_unit)
 
-    values, own = prepared.unscale(program, answer.z)
     names = prepared.declaration.names
     free, shared = level_free(program, prepared)
     stats = SolverStats(

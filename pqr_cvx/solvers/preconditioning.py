@@ -19,6 +19,7 @@ from scipy import linalg, sparse
 
 from pqr_cvx import tolerances
 from pqr_cvx.arrays import Array, Indicators
+from pqr_cvx.data.scaling import eigenvalues_exceed
 from pqr_cvx.least_squares.absorb import Absorber, SweptDesign
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
@@ -54,11 +55,13 @@ def _nearly_absorbed(design: Array, blocks: Sequence[Block]) -> Array:
     panel = blocks[0].panel
     swept = SweptDesign(panel if design is panel.design else replace(panel, design=design), blocks)
     # A block absorbs its anchor exactly, as the effects do the intercept.
-    kept = np.delete(np.arange(design.shape[1]), [b.anchor for b in blocks if b.anchor is not None])
-    gram = swept.gram[np.ix_(kept, kept)] / panel.weights.sum()
+    kept = sorted(set(range(design.shape[1])) - {block.anchor for block in blocks})
+    gram = swept.gram.take(kept, 0).take(kept, 1) / panel.weights.sum()
     size = np.sqrt(np.maximum(gram.diagonal(), 1))  # above one only for a column with outliers
-    small = -np.inf, tolerances.ILL_CONDITIONED
-    _, vectors = linalg.eigh(gram / np.outer(size, size), subset_by_value=small)
+    gram /= size * size[:, None]
+    if not kept or eigenvalues_exceed(gram, tolerances.ILL_CONDITIONED):  # the usual case
+        return np.zeros((design.shape[1], 0))
+    _, vectors = linalg.eigh(gram, subset_by_value=(-np.inf, tolerances.ILL_CONDITIONED))
     combinations = np.zeros((design.shape[1], vectors.shape[1]))
     combinations[kept] = vectors / size[:, None]
     return combinations

@@ -53,7 +53,7 @@ class Scaled:
         """Each block in the user's units."""
         values = program.layout.unpack(z[: program.layout.size] * self.scale)
         values[PARAMS] = self.basis @ values[PARAMS]
-        values[PARAMS][0] += self.centre
+        values[PARAMS][:1] += self.centre
         for name, size in self.slope_sizes.items():
             values[name] = values[name] / size
         return values

@@ -37,7 +37,7 @@ class SolverStats:
 
     Examples
     --------
-    >>> stats = pq.QuantReg("foodexp ~ income", engel).fit().estimate.solution.stats
+    >>> stats = pq.QuantReg("foodexp ~ income", engel).fit().solver_stats
     >>> stats.route, stats.certified
     (('structured',), True)
     """

@@ -16,15 +16,16 @@ from pqr_cvx.solvers.prepare import Prepared
 MARGIN = 10.0  # on the certificate's tolerance, since the two checks measure in different units
 
 
-def verify(
+def verified(
     program: Program, prepared: Prepared, z: Array, certificate: Certificate, unit: float
-) -> None:
-    """Raise a ``SolverError`` unless the declared problem is feasible at z, and has that objective.
+) -> tuple[dict[str, Array], list[Array]]:
+    """The blocks and own variables at z, if the declared problem agrees with the certificate.
 
     ``unit`` takes the certificate's objective to the user's units.
     """
+    values, own = prepared.unscale(program, z)
+    declared = program.evaluate_at(prepared.declaration, values, own)
     tolerance = MARGIN * certificate.tolerance
-    declared = program.evaluate_at(prepared.declaration, *prepared.unscale(program, z))
     if not declared.violation <= tolerance:
         raise SolverError(
             f"The solver's answer violates a declared constraint, by {declared.violation:.1e} of "
@@ -36,8 +37,8 @@ def verify(
         expected, found = declared.objective, certificate.objective * unit
     elif program.loss.pieces is not None:
         expected, found = declared.loss, certificate.loss * unit
-    else:
-        return
+    else:  # the loss is canonicalized with that penalty, so neither has a value of its own
+        return values, own
     allowed = tolerance * certificate.size * unit + tolerances.ROUNDING * abs(found)
     excess = abs(expected - found) - allowed
     if not (excess <= 0 or excess <= _sensitivity(program, prepared, z, tolerance, declared)):
@@ -46,6 +47,7 @@ def verify(
             "at the same answer. Check that the loss and the penalty give the same expression each "
             "time that they are called."
         )
+    return values, own
 
 
 def _sensitivity(

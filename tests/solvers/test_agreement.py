@@ -43,11 +43,12 @@ def test_no_solver_passes_a_wrong_answer_and_auto_finds_the_right_one(seed):
     optimum = case.optimum()
     outcomes = {solver: case.outcome(solver, optimum) for solver in SOLVERS}
     assert "wrong" not in outcomes.values()
-    assert outcomes["auto"] != "raised"
+    assert outcomes["auto"] != "refused"
 
 
 def test_the_comparison_sees_a_small_error_in_a_slope_beside_wild_outcomes():
-    cases = [case for case in map(awkward, range(40)) if case.label.endswith(" wild")]
+    plain = (awkward(seed, plain=True) for seed in range(40))
+    cases = [case for case in plain if case.label.endswith(" wild")]
     assert cases
     for case in cases:
         optimum = case.optimum()
@@ -71,7 +72,7 @@ def test_penalties_beyond_linear_programs_agree_between_solvers(seed):
     def objective(solver):
         values = solve(program, solver).values
         fit = sum(block.fitted(values[block.name]) for block in program.blocks)
-        cost = sum(program.evaluate(part, values) for part in program.active)
+        cost = sum(program.penalty_at(part, values) for part in program.active)
         return cost + program.loss.value(mild[:, None] - fit, program.panel.weights)
 
     assert objective("auto") == pytest.approx(objective("clarabel"), rel=1e-6)

@@ -9,6 +9,7 @@ import pytest
 import pqr_cvx as pq
 from pqr_cvx.solvers import solve, structured
 from pqr_cvx.solvers.certificate import certify
+from pqr_cvx.solvers.prepare import Prepared
 
 from .awkward import program_of
 
@@ -72,3 +73,74 @@ def test_broken_constraints_do_not_cancel(panel):
     assert not certify(replace(solution.problem, terms=crossed), solution.answer)
     with pytest.raises(pq.SolverError):
         solve(program(1))
+
+
+@pytest.mark.parametrize("size", [1e3, 1e10, 1e17, 1e200])
+def test_huge_multipliers_that_cancel_do_not_widen_the_tolerance(panel, size):
+    """Opposite inequalities set x's slope to -v's. Zero slopes are feasible, but not optimal."""
+
+    def solved(constraints):
+        return solve(program_of("y ~ x + v", panel, [0.5], pq.L1(0.5), constraints))
+
+    right = solved(lambda v: [v.coef("x") >= -v.coef("v"), v.coef("x") <= -v.coef("v")])
+    wrong = solved(lambda v: [v.coef("x") == 0, v.coef("v") == 0])
+    assert wrong.objective > 1.01 * right.objective
+    row_dual = np.r_[wrong.answer.row_dual[:-2], -size, -size]
+    assert not certify(right.problem, wrong.answer._replace(row_dual=row_dual))
+
+
+def test_huge_cone_multipliers_that_cancel_do_not_widen_it_either(panel):
+    def solved(constraints):
+        return solve(program_of("y ~ x + v", panel, [0.5], None, constraints))
+
+    def opposite(v):  # |1| <= 1 ± the sum of the slopes
+        return [cp.SOC(1 + sign * cp.sum(v.slopes), cp.Constant([1.0])) for sign in (1, -1)]
+
+    right, wrong = solved(opposite), solved(lambda v: [v.slopes == 0])
+    assert wrong.objective > 1.01 * right.objective
+    z = np.zeros_like(right.answer.z)
+    z[: len(wrong.answer.z)] = wrong.answer.z
+    forged = right.answer._replace(
+        z=z, loss_dual=wrong.answer.loss_dual, cone_dual=np.array([1e12, -1e12, 1e12, -1e12])
+    )
+    assert not certify(right.problem, forged)
+
+
+@pytest.mark.parametrize("lam", [1e6, 1e10])
+def test_multipliers_as_large_as_a_huge_lambda_are_accepted(panel, lam):
+    model = pq.PanelQR("y ~ x + v", panel, "id", constraints=lambda v: [v.effects >= 0])
+    pooled = pq.QuantReg("y ~ x + v", panel).fit()
+    assert model.fit(pq.L1(lam)).objective == pytest.approx(pooled.objective, rel=1e-7)
+
+
+def test_a_canonical_form_that_differs_from_the_declared_objective_is_caught(panel):
+    """The loss's pieces, which the solvers read, are here those of another quantile."""
+
+    class Mislabelled(pq.Loss):
+        def expression(self, r, tau):
+            return cp.pos(r) + (tau - 1) * r
+
+        @property
+        def pieces(self):
+            return pq.Check().at([0.4]).pieces
+
+    with pytest.raises(pq.SolverError, match="the declared problem's is"):
+        pq.PanelQR("y ~ x", panel, "id", quantiles=0.7, loss=Mislabelled()).fit(pq.L1())
+
+
+def test_a_constraint_that_the_solver_was_not_given_is_caught(panel, monkeypatch):
+    loose = solve(program_of("y ~ x", panel, [0.5], None, lambda v: [v.coef("x") <= 100]))
+    tight = program_of("y ~ x", panel, [0.5], None, lambda v: [v.coef("x") <= -1])
+    monkeypatch.setattr(Prepared, "problem", lambda *_: (loose.problem, 1.0))
+    with pytest.raises(pq.SolverError, match="violates a declared constraint"):
+        solve(tight)
+
+
+@pytest.mark.parametrize("loss", [pq.Check(), pq.Expectile()])
+@pytest.mark.parametrize("penalty", [None, pq.L1(1e12), pq.GroupLasso(1e5, groups="region")])
+def test_rounding_error_is_not_mistaken_for_another_problem(panel, loss, penalty):
+    def fit(data):
+        return pq.PanelQR("y ~ x", data, "id", quantiles=0.31, loss=loss).fit(penalty)
+
+    shifted = fit(panel.assign(y=panel.y + 1e11, x=panel.x + 1e8))
+    assert shifted.objective == pytest.approx(fit(panel).objective, rel=1e-4)

@@ -4,9 +4,10 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 
+import clarabel
 import cvxpy as cp
+import highspy
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,7 +15,6 @@ from cvxpy.transforms.partial_optimize import partial_optimize
 
 import pqr_cvx as pq
 from pqr_cvx.solvers import structured
-from pqr_cvx.solvers.backends import native
 
 SOLVERS = ["structured", "clarabel", "highs"]
 
@@ -75,20 +75,30 @@ def test_an_atom_that_holds_a_problem_is_refused_by_name(data, name):
 
 @pytest.mark.parametrize("solver", ["clarabel", "highs"])
 def test_ctrl_c_stops_a_general_solver_at_its_next_iteration(data, solver, monkeypatch):
-    polls, interruptible = [], native._interruptible
+    polls = []
 
-    @contextmanager
-    def pressing():
-        with interruptible() as interrupted:
+    def pressing(callback):
+        def poll(*args):
+            signal.raise_signal(signal.SIGINT)
+            polls.append(args)
+            return callback(*args)
 
-            def poll():
-                signal.raise_signal(signal.SIGINT)
-                polls.append(interrupted())
-                return polls[-1]
+        return poll
 
-            yield poll
+    class Clarabel:
+        def __init__(self, *args, solver=clarabel.DefaultSolver):
+            self.solver = solver(*args)
+            self.solve = self.solver.solve
 
-    monkeypatch.setattr(native, "_interruptible", pressing)
+        def set_termination_callback(self, callback):
+            self.solver.set_termination_callback(pressing(callback))
+
+    class Highs(highspy.Highs):
+        def setCallback(self, callback, data):
+            return super().setCallback(pressing(callback), data)
+
+    monkeypatch.setattr(clarabel, "DefaultSolver", Clarabel)
+    monkeypatch.setattr(highspy, "Highs", Highs)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -96,7 +106,40 @@ def test_ctrl_c_stops_a_general_solver_at_its_next_iteration(data, solver, monke
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert all(polls) and 1 <= len(polls) <= 3
+    assert 1 <= len(polls) <= 3
+
+
+def test_an_option_that_highs_no_longer_knows_is_an_error(data, monkeypatch):
+    class Renamed(highspy.Highs):
+        def setOptionValue(self, name, value):
+            return super().setOptionValue(name.replace("small_matrix", "tiny_matrix"), value)
+
+    monkeypatch.setattr(highspy, "Highs", Renamed)
+    with pytest.raises(pq.SolverError, match="rejects the option small_matrix_value"):
+        quartiles(data).fit(solver="highs")
+
+
+def test_the_general_solvers_and_the_certificate_do_not_need_numba(data):
+    code = (
+        "import sys, pqr_cvx as pq;"
+        "data = pq.simulate.Design(n=60, T=6, beta=1).draw(3);"
+        "model = pq.PanelQR('y ~ x', data, 'id', quantiles=[0.25, 0.5, 0.75]);"
+        "print(*(model.fit(pq.L1(), solver=s).objective for s in ('clarabel', 'highs', 'scs')));"
+        "assert 'numba' not in sys.modules"
+    )
+    env = os.environ | {"NUMBA_DISABLE_JIT": "1"}
+    objectives = subprocess.check_output([sys.executable, "-c", code], env=env).split()
+    expected = quartiles(data).fit(pq.L1()).objective
+    assert [*map(float, objectives)] == pytest.approx([expected] * 3, rel=1e-6)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_the_statistics_describe_the_solve(data, solver):
+    stats = quartiles(data).fit(pq.L1(), solver=solver.upper()).solver_stats
+    assert (stats.solver, stats.route, stats.certified) == (solver, (solver,), True)
+    assert 0 <= stats.gap <= stats.accuracy == 1e-7
+    assert stats.iterations > 0
+    assert stats.seconds > 0
 
 
 def test_auto_hands_an_uncertified_solve_to_clarabel(data, monkeypatch):
@@ -108,6 +151,7 @@ def test_auto_hands_an_uncertified_solve_to_clarabel(data, monkeypatch):
     monkeypatch.setattr(structured, "solve", uncertified)
     fit = quartiles(data).fit(pq.L1())
     assert (fit.solver, fit.objective) == ("clarabel", pytest.approx(expected, rel=1e-8))
+    assert fit.solver_stats.route == ("structured", "clarabel")
 
 
 @pytest.mark.parametrize("solver", ["auto", *SOLVERS])

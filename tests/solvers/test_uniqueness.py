@@ -11,7 +11,7 @@ from pqr_cvx.solvers import solve
 from .awkward import program_of
 
 
-@pytest.mark.parametrize("solver", ["structured", "clarabel", "highs"])
+@pytest.mark.parametrize("solver", ["structured", "clarabel", "highs", "scs", "scipy"])
 @pytest.mark.parametrize(("treated", "expected"), [([7, 2, 9, 1], True), ([7, 2, 9], False)])
 def test_the_median_of_an_even_number_is_not_unique(solver, treated, expected):
     y = [0, 1, 3, *treated]

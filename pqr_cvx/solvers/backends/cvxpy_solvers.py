@@ -20,6 +20,8 @@ from pqr_cvx.solvers.backends.refinement import Output
 from pqr_cvx.solvers.canonicalize.cache import LOCK
 from pqr_cvx.solvers.problem import Cones, Terms
 
+SCS_INTERRUPTED = -5  # its status after Ctrl-C
+
 
 @cache
 def installed() -> tuple[str, ...]:
@@ -42,7 +44,7 @@ def by_cvxpy(solver: str, terms: Terms, attempt: int) -> Output:
             ) from error
     try:
         raw = chain.solve_via_data(problem, data, solver_opts=options)
-        if solver == "scs" and raw["info"]["status"] == "interrupted":
+        if solver == "scs" and raw["info"]["status_val"] == SCS_INTERRUPTED:
             raise KeyboardInterrupt  # SCS catches Ctrl-C, and reports it as a failure
         with LOCK, warnings.catch_warnings(action="ignore"):  # the certificate judges the accuracy
             problem.unpack_results(raw, chain, inverse)
