@@ -28,22 +28,21 @@ def value_at(node: Any, point: Point) -> Any:
         return value(node)
 
 
-def relative_violation(constraint: cp.Constraint, point: Point, nearby: Point) -> float:
-    """A constraint's violation at ``point``, over how far its sides move from there to ``nearby``.
+def violation(constraint: cp.Constraint, point: Point) -> float:
+    """By how much a constraint fails at a point, in its own units. Zero if it holds."""
+    if isinstance(constraint, atoms.Inequality):
+        return float(np.max(value_at(constraint.expr, point), initial=0.0))
+    if isinstance(constraint, atoms.Equality):
+        return float(np.max(np.abs(value_at(constraint.expr, point)), initial=0.0))
+    sides = [cp.Constant(value_at(side, point)) for side in constraint.args]
+    return float(np.max(atoms.rebuilt(constraint, sides).violation()))
 
-    The ratio does not depend on the units in which the constraint is written.
-    """
-    sides = [value_at(side, point) for side in constraint.args]
-    at_point = atoms.rebuilt(constraint, [cp.Constant(side) for side in sides])
-    violation = float(np.max(at_point.violation()))
-    if violation == 0:
-        return 0.0
-    moves = [
-        np.nanmax(np.abs(value_at(side, nearby) - before), initial=0.0)
-        for side, before in zip(constraint.args, sides, strict=True)
-        if side.variables()
-    ]
-    return violation / (max(moves, default=0.0) or 1.0)
+
+def largest_change(constraint: cp.Constraint, point: Point, other: Point) -> float:
+    """The most that an entry of a constraint's sides differs between two points, or else one."""
+    sides = [side for side in constraint.args if side.variables()]
+    changes = [np.abs(value_at(side, other) - value_at(side, point)) for side in sides]
+    return max((np.nanmax(change, initial=0.0) for change in changes), default=0.0) or 1.0
 
 
 class ParameterValues:

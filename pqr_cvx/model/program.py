@@ -357,16 +357,22 @@ class Declaration:
         return point | {x.id: value for x, value in zip(self.own_variables, own, strict=True)}
 
     def violation_at(self, point: Point) -> float:
-        """The largest relative violation of a constraint, or of the domain of a penalty."""
-        constraints = self.constraints + self._domain
-        if not constraints:
+        """The largest violation of a constraint, or of the domain of a penalty.
+
+        To be free of units, each is relative to how much that constraint changes in a typical move.
+        """
+        violations = [(c, expressions.violation(c, point)) for c in self.constraints + self._domain]
+        violated = [(constraint, amount) for constraint, amount in violations if amount != 0]
+        if not violated:
             return 0.0
-        nearby = self._typical_move_from(point)
-        return max(expressions.relative_violation(c, point, nearby) for c in constraints)
+        moved = self._typical_move_from(point)
+        relative = [amount / expressions.largest_change(c, point, moved) for c, amount in violated]
+        return float(np.max(relative))
 
     @cached_property
     def _domain(self) -> list[cp.Constraint]:
-        return [constraint for term in self.penalties for constraint in term.expression.domain]
+        domains = [constraint for term in self.penalties for constraint in term.expression.domain]
+        return [constraint for constraint in domains if constraint.variables()]
 
     def _typical_move_from(self, point: Point) -> Point:
         """A point at which each unknown has moved by its own size, and by the scale of y."""
@@ -431,7 +437,7 @@ class Evaluation(NamedTuple):
 
     loss: float
     penalty: float  # NaN if a term cannot take a draw's weights: see ``PenaltyTerm``
-    violation: float  # the largest, relative to a typical move of that constraint's sides
+    violation: float  # of the constraints, as in ``Declaration.violation_at``
 
     @property
     def objective(self) -> float:

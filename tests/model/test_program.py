@@ -110,6 +110,18 @@ def test_a_violation_is_measured_whatever_the_units(panel, constraint, unit):
     assert 1e-3 < violation(1.02) < 1e-1
 
 
+def test_a_point_outside_a_penaltys_domain_is_a_violation(panel):
+    declared = model(panel)
+    entropy = pq.Custom(lambda a: -cp.sum(cp.entr(a + 1)))
+    program = declared.replace(penalty=entropy).program(declared.panel)
+    inside, outside = (
+        program.evaluate_at(program.declare(), {"params": np.ones((2, 2)), "effects": a})
+        for a in (np.zeros(24), np.full(24, -2.0))
+    )
+    assert inside.violation == 0
+    assert outside.violation > 0.1
+
+
 def test_a_parameter_in_a_penalty_or_a_constraint_is_read_at_every_fit(panel):
     bend, cap = cp.Parameter(nonneg=True), cp.Parameter()
     declared = model(panel, constraints=lambda v: [v.coef("x") <= cap])

@@ -1,4 +1,4 @@
-"""Compiled terms: affine parts, shares, reach, free levels, own variables and reuse."""
+"""Canonicalization: affine parts, weights by level, own variables, cones and reuse."""
 
 import math
 from dataclasses import replace
@@ -9,15 +9,29 @@ import pytest
 from scipy import sparse
 
 import pqr_cvx as pq
-from pqr_cvx.solvers import reach, solve
+from pqr_cvx.model import atoms
+from pqr_cvx.solvers import solve
 from pqr_cvx.solvers.canonicalize import affine, conic
-
-from .awkward import program_of
+from pqr_cvx.solvers.canonicalize.structure import Structure
 
 n, TAUS = 24, [0.3, 0.8]
 GROUP = np.arange(n) % 4
 STEPS = np.diff(np.eye(n), axis=0)
 C = np.random.default_rng(0).normal(size=(4, 3))
+
+
+def model_of(formula, data, taus=TAUS, **options):
+    return pq.PanelQR(formula, data, "id", quantiles=taus, weights="w", **options)
+
+
+def program_of(formula, data, taus, penalty=None, constraints=None, **options):
+    model = model_of(formula, data, taus, constraints=constraints, **options)
+    return model.replace(penalty=penalty).program(model.panel)
+
+
+def coupling(program, block):
+    return Structure.of(program).coupling(block)
+
 
 AFFINE = [
     lambda x: x[1:, ::-1].T - 2,
@@ -40,16 +54,16 @@ def test_an_affine_expression_is_read_as_cvxpy_evaluates_it(function):
     np.testing.assert_allclose(found.M @ z + found.c, function(x).value.ravel("F"))
 
 
-def linked(shares, d=1):
-    """The weight of a piece on these levels, where a level lies in d such pieces on average."""
+def linked(weights, d=1):
+    """The weight of a summand on these levels, where a level lies in d such summands on average."""
     p = 1.85 - 1.75 / (d + 3)
-    return (shares**p).mean() / math.gamma(p + 1) if np.ptp(shares) else shares[0]
+    return (weights**p).mean() / math.gamma(p + 1) if np.ptp(weights) else weights[0]
 
 
-def mean_by(rows, shares):
-    links = np.array([row != 0 for row in rows if np.ptp(shares[row != 0])]).reshape(-1, n)
+def mean_by(rows, weights):
+    links = np.array([row != 0 for row in rows if np.ptp(weights[row != 0])]).reshape(-1, n)
     d = links.sum() / max(links.any(axis=0).sum(), 1)
-    return np.array([linked(shares[row != 0], d) for row in rows])
+    return np.array([linked(weights[row != 0], d) for row in rows])
 
 
 def lava(a, s):
@@ -57,7 +71,7 @@ def lava(a, s):
     return s @ cp.square(a - part) + s @ cp.abs(part) / 2
 
 
-# Each penalty's summands and their weights, written out by hand; and its widest piece.
+# Each penalty's summands and their weights, written out by hand; and its widest summand.
 WEIGHTED = {
     "kinks": (lambda a, s: s @ cp.abs(a - 0.1), 1),
     "one-sided": (lambda a, s: s @ cp.pos(a) + s @ cp.maximum(-2 * a, a / 3, 0.1), 1),
@@ -77,47 +91,47 @@ WEIGHTED = {
 
 
 @pytest.mark.parametrize("name", WEIGHTED)
-def test_each_piece_follows_the_mean_share_of_its_levels(panel, name):
+def test_each_summand_follows_the_mean_weight_of_its_levels(panel, name):
     function, widest = WEIGHTED[name]
     program = program_of("y ~ x", panel, TAUS, pq.Custom(lambda a: function(a, np.ones(n)), 0.4))
-    shares = np.random.default_rng(2).exponential(size=n) * (GROUP > 0) * (np.arange(n) != 1)
-    drawn = program.on(program.panel.reweighted(shares[program.panel.entity]))
+    weights = np.random.default_rng(2).exponential(size=n) * (GROUP > 0) * (np.arange(n) != 1)
+    drawn = program.on(program.panel.reweighted(weights[program.panel.entity]))
     v = drawn.variables()
     loss = drawn.loss.total(drawn.residuals(v), drawn.panel.weights)
-    by_hand = cp.Problem(cp.Minimize(loss + 0.4 * function(v.effects, shares))).solve("CLARABEL")
+    by_hand = cp.Problem(cp.Minimize(loss + 0.4 * function(v.effects, weights))).solve("CLARABEL")
     start = solve(program)
     is_linear = name in ("kinks", "one-sided", "free centre", "graph", "largest")
     for solver in ["structured", "clarabel", "highs"][: 2 + is_linear]:
         assert solve(drawn, solver, start).objective == pytest.approx(by_hand, rel=1e-6)
-    assert reach(program, "effects").widest == widest
+    assert coupling(program, "effects").widest == widest
 
 
 def test_weights_on_slopes_follow_the_users_terms_in_any_basis(panel):
     data, v = panel.assign(t=panel.t + 2000.0), {"x": 3.0, "t": 0.0, "I(t ** 2)": 50.0}
     penalty = pq.L1(on="slopes", weights=v)
-    program = program_of("y ~ x + t + I(t**2)", data, TAUS, penalty, effects=False)
+    model = pq.QuantReg("y ~ x + t + I(t**2)", data, quantiles=TAUS, weights="w")
     by_hand = pq.Custom(lambda b: cp.sum(np.array([3, 0, 50]) @ cp.abs(b)), on="slopes")
-    expected = solve(replace(program, penalty=by_hand)).objective
-    assert solve(program).objective == pytest.approx(expected, rel=1e-7)
+    assert model.fit(penalty).objective == pytest.approx(model.fit(by_hand).objective, rel=1e-7)
 
 
-def test_reach_lists_a_graphs_links_and_counts_constraints(panel):
+def test_the_coupling_lists_a_graphs_links_and_counts_constraints(panel):
     chain = pq.Custom(lambda a: cp.norm1(cp.diff(a)))
-    links = reach(program_of("y ~ x", panel, TAUS, chain), "effects").links
+    links = coupling(program_of("y ~ x", panel, TAUS, chain), "effects").links
     np.testing.assert_array_equal(links.toarray(), np.eye(n, k=1) + np.eye(n, k=-1))
-    by_row = program_of("y ~ x | kind", panel, TAUS, pq.GroupLasso(), shared=False)
-    assert (reach(by_row, "effects").widest, reach(by_row, "kind").widest) == (1, 0)
+    by_row = program_of("y ~ x | kind", panel, TAUS, pq.GroupLasso(), effects="by_quantile")
+    assert (coupling(by_row, "effects").widest, coupling(by_row, "kind").widest) == (1, 0)
     centred = program_of("y ~ x", panel, TAUS, None, lambda v: [cp.sum(v.effects) == 0])
-    assert reach(centred, "effects") == (n, None)
+    assert coupling(centred, "effects") == (n, None)
 
 
 def test_a_grid_over_two_lambdas_compiles_once(panel, monkeypatch):
-    program, calls, compile_part = program_of("y ~ x", panel, TAUS), [], conic.compile_part
-    solve(replace(program, penalty=pq.L1(1) + pq.L2(1)))
+    model, calls, compile_part = model_of("y ~ x", panel), [], conic.compile_part
+    model.fit(pq.L1(1) + pq.L2(1))
     monkeypatch.setattr(conic, "compile_part", lambda *a: calls.append(a) or compile_part(*a))
     for a, b in [(0.1, 3), (2, 0.01)]:
-        other = replace(program, penalty=pq.L1(a) + pq.L2(b))
-        assert solve(other).objective == pytest.approx(other.problem().solve("CLARABEL"), rel=1e-7)
+        penalty = pq.L1(a) + pq.L2(b)
+        expected = model.problem(penalty).solve("CLARABEL")
+        assert model.fit(penalty).objective == pytest.approx(expected, rel=1e-7)
     assert calls == []
 
 
@@ -144,18 +158,18 @@ def test_a_named_variable_is_read_in_the_users_units_and_may_serve_two_terms(pan
     penalty = pq.Custom(lambda a: cp.sum_squares(a - part), 1e-3) + pq.Custom(
         lambda a: cp.norm1(part), 0.5
     )
-    solution = solve(program_of("y ~ x", panel.assign(y=1000 * panel.y), TAUS, penalty))
-    a = solution.values["effects"]
+    blocks = model_of("y ~ x", panel.assign(y=1000 * panel.y)).fit(penalty).blocks
+    a = blocks["effects"]
     thresholded = np.sign(a) * np.maximum(np.abs(a) - 250, 0)
     assert thresholded.any()
-    np.testing.assert_allclose(solution.variables["sparse"], thresholded, atol=0.1)
+    np.testing.assert_allclose(blocks["sparse"], thresholded, atol=0.1)
 
 
 def test_a_level_is_free_only_if_no_term_notices_it(panel):
     def free(penalty, constraints=None):
-        return solve(
-            program_of("y ~ x | kind + id[x]", panel, TAUS, penalty, constraints)
-        ).level_free
+        program = program_of("y ~ x | kind + id[x]", panel, TAUS, penalty, constraints)
+        shifts = {b.name: Structure.of(program).level_shifts(b) for b in program.effect_blocks}
+        return {name: found.variables for name, found in shifts.items() if found.basis.size}
 
     assert set(free(None)) == set(free(pq.Fused())) == {"effects", "kind", "id[x]"}
     assert set(free(pq.L1())) == {"kind", "id[x]"}
@@ -163,7 +177,7 @@ def test_a_level_is_free_only_if_no_term_notices_it(panel):
     assert set(free(None, lambda v: [v.coef("Intercept") >= 0])) == {"id[x]"}
     assert "effects" in free(pq.Custom(lambda a: cp.max(a) - cp.min(a)))
     centred = free(pq.Custom(lambda a: cp.norm1(a + 2 * cp.Variable(4, name="means")[GROUP])))
-    np.testing.assert_allclose(centred["effects"]["means"], np.full(4, -0.5))
+    np.testing.assert_allclose(centred["effects"]["means"], np.full((4, 1), -0.5))
 
 
 def test_two_variables_of_one_name_are_both_kept(panel):
@@ -171,11 +185,9 @@ def test_two_variables_of_one_name_are_both_kept(panel):
         return cp.sum_squares(a - cp.Variable(name="centre"))
 
     penalty = pq.Custom(centred) + pq.Custom(centred, on="id[x]")
-    solution = solve(program_of("y ~ x | id[x]", panel, [0.5], penalty))
-    means = {"centre": "effects", "centre (2)": "id[x]"}
-    assert solution.variables == pytest.approx(
-        {k: solution.values[b].mean() for k, b in means.items()}
-    )
+    blocks = model_of("y ~ x | id[x]", panel, 0.5).fit(penalty).blocks
+    for name, block in {"centre": "effects", "centre (2)": "id[x]"}.items():
+        assert blocks[name] == pytest.approx(blocks[block].to_numpy().mean(), abs=1e-7)
 
 
 def test_a_start_lends_its_work_even_after_other_fits_on_its_panel():
@@ -194,3 +206,10 @@ def test_hubers_function_is_one_row_for_each_effect(panel, scale):
     solution = solve(program, "structured")
     assert solution.problem.terms.A.shape == (program.panel.n_entities, program.layout.size)
     assert solution.objective == pytest.approx(program.problem().solve(cp.CLARABEL), rel=1e-6)
+
+
+def test_rows_in_a_cone_that_we_do_not_know_are_refused(panel, monkeypatch):
+    compile_cones = atoms.cone_program
+    monkeypatch.setattr(atoms, "cone_program", lambda p: compile_cones(p)._replace(exponential=0))
+    with pytest.raises(pq.SolverError, match="a cone that pqr_cvx does not know"):
+        model_of("y ~ x", panel).fit(pq.Custom(lambda a: cp.sum(cp.exp(a)) / 7))
