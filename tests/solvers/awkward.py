@@ -54,6 +54,10 @@ class Rows:
     def __add__(self, other):
         return Rows(**{name: np.r_[mine, vars(other)[name]] for name, mine in vars(self).items()})
 
+    def scales(self):
+        """Row divisors. Dividing by the largest entry itself would lose a row's small entries."""
+        return np.sqrt(np.abs(self.A).max(axis=1, initial=1))
+
     def residuals(self, z):
         r = self.b - self.A @ z
         return np.where(np.abs(r) > ROUNDING * np.abs(self.A) @ (1 + np.abs(z)), r, 0)
@@ -84,7 +88,7 @@ class Rows:
 def linear_program(rows, capped):
     """Answers to: minimise hi'u - lo'v over u, v ≥ 0 and z[capped] ≤ 0, where Az + u - v = b."""
     m, n = rows.A.shape
-    size = np.abs(rows.A).max(axis=1, initial=1)
+    size = rows.scales()
     A, eye = sparse.csr_array(rows.A / size[:, None]), sparse.eye_array(m)
     bounds = np.array([(-np.inf, np.inf)] * n + [(0, np.inf)] * 2 * m)
     bounds[capped, 1] = 0
@@ -101,10 +105,11 @@ def quadratic_program(rows, capped):
     """The same, where Az + e + u - v = b and e is the part of a residual within its rounded kink.
 
     That part costs (lo + hi) e / 2 + (hi - lo) e² / 4h. Clarabel is inaccurate beside wild
-    outcomes, so it also gets them clipped, which moves no optimum that stays far from them.
+    values, so its answer is refined: solved again for a step, from residuals that are clipped.
+    Clipping a residual moves no optimum at which it keeps its sign.
     """
     m, n = rows.A.shape
-    size, rounded = np.abs(rows.A).max(axis=1, initial=1), rows.h > 0
+    size, rounded = rows.scales(), rows.h > 0
     scaled, eye = sparse.diags_array(1 / size).tocsc(), sparse.eye_array(m)
     equalities = sparse.hstack([scaled @ rows.A, scaled[:, rounded], eye, -eye])
     select = sparse.eye_array(equalities.shape[1], format="csr")
@@ -116,11 +121,22 @@ def quadratic_program(rows, capped):
     settings = clarabel.DefaultSettings()
     settings.verbose, settings.max_threads = False, 1
     settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = 1e-12
-    for limit in (1e3, np.inf) if np.abs(rows.b).max() > 1e3 else (np.inf,):
-        b = np.r_[np.clip(rows.b, -limit, limit) / size, np.zeros(A.shape[0] - m)]
-        z = np.array(clarabel.DefaultSolver(P, cost, A, b, cones, settings).solve().x[:n])
+    settings.static_regularization_constant = 1e-12
+    settings.tol_infeas_abs = settings.tol_infeas_rel = 1e-30  # the problem is always feasible
+
+    def refined(z, limit):
+        residuals = np.clip(rows.b - rows.A @ z, -limit, limit)
+        b = np.r_[residuals / size, -z[capped], np.zeros(2 * m)]
+        step = clarabel.DefaultSolver(P, cost, A, b, cones, settings).solve().x[:n]
+        z = z + np.nan_to_num(step, posinf=0, neginf=0)
         z[capped] = np.minimum(z[capped], 0)
-        if np.isfinite(z).all():
+        return z
+
+    yield refined(np.zeros(n), limit=1e3)
+    if np.abs(rows.b).max() > 1e3 or np.abs(rows.A).max() > 1e3:
+        z = np.zeros(n)
+        for limit in (np.inf, 1e6, 1e3, 1e3):
+            z = refined(z, limit)
             yield z
 
 
