@@ -31,6 +31,8 @@ class Singletons:
         """The singletons of the free blocks, if several quantiles share one of those blocks."""
         if len(program.loss.weights) == 1 or not any(block.shared for block in program.free):
             return cls(program)
+        if not program.loss.is_elementwise:  # a zero weight would not take a row out of it
+            return cls(program)
         free = program.free
         found = _search(free)
         if found and program.constraints:

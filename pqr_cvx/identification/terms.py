@@ -84,6 +84,9 @@ def _drop_and_centre(sample: Sample, null_space: NullSpace) -> Identified:
         else:
             dropped |= time_invariant
 
+    if len(dropped) == len(panel.terms):
+        raise DataError(f"The effects absorb every term: {listing(panel.terms)}.")
+
     references = _reference_levels(panel, null_space.common)
     if dropped or references:
         # Fits along a path share one smaller panel, and with it what has been computed from it.

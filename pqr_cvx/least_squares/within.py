@@ -92,7 +92,9 @@ class WithinRegression:
         if self._stores_design:
             h = (solved.T @ self._design.columns.T).T
         else:
-            h = self.absorber.residuals((solved.T @ self.panel.design.T).T)
+            h = (solved.T @ self.panel.design.T).T
+            if self.absorber.blocks:
+                h = self.absorber.residuals(h)
         for k in np.flatnonzero(on_mean):
             h[:, k] += on_mean[k] / self.weights.sum()
         return h

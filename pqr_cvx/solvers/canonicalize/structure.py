@@ -155,12 +155,9 @@ class Structure:
             directions = level_directions(self.program, block)
             space.cache[key] = space.intersection(directions), space.extended(directions)
         basis, moves = space.cache[key]
+        own = zip(self.prepared.declaration.names, self.prepared.compiled.own, strict=True)
         variables = {
-            name: moves[at].reshape((*shape, -1), order="F")
-            for name, (at, shape) in zip(
-                self.prepared.names, self.prepared.compiled.own, strict=True
-            )
-            if name
+            name: moves[at].reshape((*shape, -1), order="F") for name, (at, shape) in own if name
         }
         return LevelShifts(basis, variables)
 
