@@ -15,11 +15,11 @@ from pqr_cvx.errors import (
 )
 from pqr_cvx.estimators.base import Estimator
 from pqr_cvx.estimators.canay import Canay
-from pqr_cvx.estimators.grouped import GroupedQR
-from pqr_cvx.estimators.instrumental import InstrumentalQR
+from pqr_cvx.estimators.grouped import GroupedQR, GroupedResult
+from pqr_cvx.estimators.instrumental import InstrumentalQR, InstrumentalResult
 from pqr_cvx.estimators.koenker import PanelQR
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
-from pqr_cvx.estimators.location_scale import LocationScale
+from pqr_cvx.estimators.location_scale import LocationScale, LocationScaleResult
 from pqr_cvx.estimators.pooled import QuantReg
 from pqr_cvx.estimators.unconditional import UnconditionalQR
 from pqr_cvx.fitting.estimate import Estimate
@@ -40,9 +40,6 @@ from pqr_cvx.model.penalties import (
 from pqr_cvx.model.program import Variables
 from pqr_cvx.report.tables import Table
 from pqr_cvx.results.compare import plot, plot_coefficients, table
-from pqr_cvx.results.grouped import GroupedResult
-from pqr_cvx.results.instrumental import InstrumentalResult
-from pqr_cvx.results.location_scale import LocationScaleResult
 from pqr_cvx.results.result import Result
 from pqr_cvx.results.sequences import Choice, Path, Sweep
 

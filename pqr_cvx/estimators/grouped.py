@@ -1,25 +1,99 @@
-"""Quantile regression with grouped effects, or grouped slopes."""
+"""Quantile regression with grouped effects or slopes (Gu and Volgushev 2019)."""
 
-from dataclasses import replace
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
+import pandas as pd
 
 from pqr_cvx import validation
+from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.estimators.base import Model
-from pqr_cvx.estimators.group_searches import alternate, fusion_path
-from pqr_cvx.estimators.grouping import Grouping
+from pqr_cvx.estimators.group_search import Grouping, alternate, fusion_path
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Specification
 from pqr_cvx.model import blocks
 from pqr_cvx.model.blocks import EFFECTS
-from pqr_cvx.results.grouped import GroupedResult, Groups
+from pqr_cvx.report import plots
+from pqr_cvx.results.result import Result
 from pqr_cvx.tuning.grid import checked_lams
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 ALL_PAIRS_UP_TO = 100  # levels, past which each is fused with five neighbours
 STARTS = 20
+
+
+class Groups(NamedTuple):
+    """What a search found, beyond the estimate."""
+
+    on: str
+    groups: Array  # by level
+    lam: float
+    curve: list[tuple[float, int, float, float]]  # λ, groups, loss and criterion along a path
+    fused: Array  # the penalized values along it, levels by λ
+    unidentified: int  # how many levels are not identified
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GroupedResult(Result):
+    """A ``Result`` whose individuals share a few effects.
+
+    >>> data = pq.simulate.Design(n=30, T=60, effects="grouped").draw(seed=1)
+    >>> pq.GroupedQR("y ~ x", data, entity="id").fit().group_effects.round().tolist()
+    [-1.0, 0.0, 1.0]
+    """
+
+    @property
+    def _search(self) -> Groups:
+        return self.estimate.details
+
+    @property
+    def groups(self) -> pd.Series:
+        """Each individual's (or level's) group, numbered from 0 in increasing order of value."""
+        labels = self.block(self._search.on)[0].labels
+        return pd.Series(self._search.groups, labels, name="group", copy=True)
+
+    @property
+    def n_groups(self) -> int:
+        """The number of groups."""
+        return int(self._search.groups.max()) + 1
+
+    @property
+    def group_effects(self) -> pd.Series:
+        """Each group's effect, or its slope's deviation from the coefficient in ``params``.
+
+        The median individual's effect is zero, and so is the mean of any other block.
+        """
+        return self.blocks[self._search.on].groupby(self.groups).first()
+
+    @property
+    def lam(self) -> float:
+        """The λ of the adaptive ``Fused`` penalty at which the groups were read."""
+        return float(self._search.lam)
+
+    @property
+    def curve(self) -> pd.DataFrame:
+        """By λ: the number of groups, their refitted loss, and the information criterion."""
+        if not self._search.curve:
+            raise DataError("A fit with n_groups= has no path of λ and no criterion.")
+        columns = ["lam", "n_groups", "loss", "criterion"]
+        return pd.DataFrame(self._search.curve, columns=columns).set_index("lam")
+
+    def plot_criterion(self, ax: "Axes | None" = None) -> "Axes":
+        """The information criterion against λ."""
+        return plots.criterion(self.curve.criterion, self.lam, "Information criterion", ax)
+
+    def plot_path(self, ax: "Axes | None" = None) -> "Axes":
+        """The effects merging as λ grows, coloured by their final group."""
+        found = self._search
+        lams, caption = self.curve.index.to_numpy(), self.block(found.on)[0].caption
+        ax = plots.effect_paths(lams, found.fused, caption, ax, found.groups)
+        plots.mark(ax, self.lam, "upper right")  # free, since the paths have merged there
+        return ax
 
 
 class GroupedQR(Model):
@@ -76,13 +150,14 @@ class GroupedQR(Model):
         if self.neighbours is None:
             levels = self.program(self.panel).block(self.on).size
             self.neighbours = "all" if levels <= ALL_PAIRS_UP_TO else 5
-        elif self.neighbours != "all":
-            validation.count("neighbours", self.neighbours)
+        self._neighbours = None  # which Fused takes for all pairs
+        if self.neighbours != "all":
+            self._neighbours = validation.count("neighbours", self.neighbours)
         if self.lams is not None:
             self.lams = checked_lams(self.lams)
         if self.n_groups is not None:
             validation.count("n_groups", self.n_groups)
-        self.starts = validation.count("starts", STARTS if self.starts is None else self.starts)
+        self._starts = validation.count("starts", STARTS if self.starts is None else self.starts)
         validation.count("seed", self.seed, 0)
 
     def fit(self, penalty: None = None, *, solver: str = "auto") -> GroupedResult:
@@ -91,28 +166,24 @@ class GroupedQR(Model):
 
     def estimate(self, panel: Panel) -> Estimate:
         """The whole search, and the refit on the best grouping."""
-        model = Grouping(
-            self.program(panel), self.on, self.spec.solver, self.spec.centred, self.spec.start
-        )
-        if not model.copies.any():
+        model = Grouping(self.program(panel), self.spec, self.on)
+        if not model.counts.any():
             raise DataError(
                 f"The individual effects absorb {self.on}, so it has no groups to find."
             )
-        steps = []
         if self.n_groups:
-            best = alternate(model, self.n_groups, self.starts or STARTS, self.seed)
+            path, best = [], alternate(model, self.n_groups, self._starts, self.seed)
         else:
-            neighbours = None if self.neighbours == "all" else self.neighbours
-            steps = fusion_path(model, neighbours, self.lams)
-            best = min(steps, key=lambda step: step.criterion)
-        best = model.with_those_seen_once(best)
+            path = fusion_path(model, self._neighbours, self.lams)
+            best = min(path, key=lambda partition: partition.criterion)
+        best = model.with_singletons(best)
         details = Groups(
             on=self.on,
             groups=best.groups,
             lam=best.lam,
-            curve=[(s.lam, s.count, s.refit.objective, s.criterion) for s in steps],
-            fused=np.array([step.fused for step in steps]).T,
-            unknown=int((model.copies == 0).sum()),
+            curve=[(p.lam, p.n_groups, p.refit.objective, p.criterion) for p in path],
+            fused=np.array([partition.fused for partition in path]).T,
+            unidentified=int((model.counts == 0).sum()),
         )
         return replace(best.refit, details=details)
 
@@ -126,11 +197,11 @@ class GroupedQR(Model):
         return {label: f"{len(sizes)}, {how}, of sizes {', '.join(f'{n:,}' for n in sizes)}"}
 
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
-        """Which levels were put in a group without evidence."""
+        """How many levels were put in a group although they are not identified."""
         found = estimate.details
-        if self.on == EFFECTS or not isinstance(found, Groups) or not found.unknown:
+        if self.on == EFFECTS or not isinstance(found, Groups) or not found.unidentified:
             return []
         return [
-            f"The data say nothing of {found.unknown:,} of the levels of {self.on}, which are "
+            f"The data do not identify {found.unidentified:,} levels of {self.on}, which are "
             "counted in the largest group."
         ]

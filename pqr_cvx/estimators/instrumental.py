@@ -1,29 +1,55 @@
-"""Chernozhukov and Hansen's inverse quantile regression, with Galvao's (2011) effects."""
+"""Chernozhukov and Hansen's (2006) inverse quantile regression, with Galvao's (2011) effects."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy  # which loads optimize on first use
 
-from pqr_cvx import validation
+from pqr_cvx import tolerances, validation
 from pqr_cvx.arrays import Array, dense, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError, SolverError
 from pqr_cvx.estimators.base import SeparateQuantiles
-from pqr_cvx.fitting import roots
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference import clusters as clustering
 from pqr_cvx.inference import instruments, kernels
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.instruments import FirstStage
-from pqr_cvx.results.instrumental import InstrumentalResult
+from pqr_cvx.inference.jackknife import Jackknife
+from pqr_cvx.results.result import Result
 from pqr_cvx.validation import listing
 
-WEAK = 10  # a first stage's F below this is remarked on
-SEARCH_ENDS = 300  # the search ends where d a is this many times the size of the errors
+WEAK = 10  # the first-stage F below which instruments are called weak (Staiger and Stock 1997)
+SEARCH_RADIUS = 300  # the farthest that the search moves d'a, in typical errors
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InstrumentalResult(Result):
+    """A ``Result`` with a first stage.
+
+    >>> formula = "lwage ~ exper + [union ~ lag(union)]"
+    >>> fit = pq.InstrumentalQR(formula, wages, "nr", "year", effects="none").fit()
+    >>> fit.first_stage.columns.tolist()
+    ['F', 'partial_r2']
+    """
+
+    @property
+    def _instrumented(self) -> Any:
+        return self.method.inner if isinstance(self.method, Jackknife) else self.method
+
+    @property
+    def first_stage(self) -> pd.DataFrame:
+        """The model's ``first_stage``: the instruments' F and partial R², by endogenous term."""
+        return self._instrumented.first_stage
+
+    def robust_set(self, level: float = 0.95, *, cluster: str | None = None) -> pd.DataFrame:
+        """The model's ``robust_set``: intervals that hold however weak the instruments are."""
+        return self._instrumented.robust_set(level, cluster=cluster)
 
 
 class InstrumentalQR(SeparateQuantiles):
@@ -86,7 +112,7 @@ class InstrumentalQR(SeparateQuantiles):
         signs = np.sign(residuals) * (np.abs(residuals) > estimate.tolerance)
         for tau, u, sign in zip(self.loss.quantiles, residuals.T, signs.T, strict=True):
             J = (psi.T * kernels.epanechnikov(u, panel.weights, estimate.tolerance)) @ panel.design
-            if not np.linalg.cond(J) < 1e13:
+            if not np.linalg.cond(J) < 0.1 / tolerances.MACHINE:
                 raise InferenceError(f"Too few rows lie near τ = {tau:g}. Use fit.bootstrap().")
             bread = panel.source.basis @ np.linalg.inv(J)
             by_quantile.append((psi * (tau - 0.5 + sign / 2)[:, None]) @ bread.T)
@@ -158,8 +184,8 @@ class _Search:
         residuals = ordinary.residuals(stage.panel)
         self.scale = typical_size(residuals[np.abs(residuals) > ordinary.tolerance])
         self.start = ordinary.params[stage.at, 0]
-        self.reach = SEARCH_ENDS * self.scale / stage.size(stage.left)
-        self.unit = self.scale / stage.size(stage.fitted)  # of γ: it moves the fit by one error
+        self.radius = SEARCH_RADIUS * self.scale / stage.size(stage.left)
+        self.unit = self.scale / stage.size(stage.fitted)  # the γ that moves the fit by one error
 
     def purged(self, panel: Panel, a: Array) -> Panel:
         return panel.with_outcome(panel.y - self.stage.d @ a)
@@ -168,16 +194,19 @@ class _Search:
         return self.solve(self.purged(self.projected, a)).params[self.stage.at, 0]
 
     def root(self) -> Array:
-        return roots.root(self.gamma, self.start, self.reach, 1e-6 * self.unit)
+        return _root(self.gamma, self.start, self.radius, tolerances.SOLVER * self.unit)
 
     def solution(self) -> tuple[Array, Estimate]:
         """The a at which γ is zero, and the fit of y - d a on x alone."""
-        with suppress(roots.NoRoot):
+        with suppress(_NoRoot):
             a = self.root()
             without = self.solve(self.purged(self.stage.exogenous, a))
             with_p = self.solve(self.purged(self.projected, a))
             # γ can jump across zero. At a true zero, P lowers the loss by next to nothing.
-            allowed = 0.01 * self.scale * self.projected.weights.mean() + 1e-6 * without.objective
+            allowed = (
+                0.01 * self.scale * self.projected.weights.mean()
+                + tolerances.SOLVER * without.objective
+            )
             if without.objective - with_p.objective <= allowed:
                 return a, without
         remedy = " and model.robust_set()" if len(self.start) == 1 else ""
@@ -195,7 +224,56 @@ class _Search:
             return self.stage.pvalue(purged, self.solve(purged), clusters) > size
 
         centre = self.start
-        with suppress(roots.NoRoot):
+        with suppress(_NoRoot):
             centre = self.root()
         step = 4 * self.unit[0] / np.sqrt(len(self.projected.y))  # about two standard errors
-        return instruments.accepted(accepts, centre[0], step, 2 * self.reach[0])
+        return instruments.accepted(accepts, centre[0], step, 2 * self.radius[0])
+
+
+class _NoRoot(Exception):
+    """The function keeps one sign within the radius of the search."""
+
+
+def _root(
+    function: Callable[[Array], Array], start: Array, radius: Array, precision: Array
+) -> Array:
+    """A zero within ``radius`` of ``start``, by Brent's method, which needs no derivative.
+
+    With two unknowns, the second equation is solved anew for each trial value of the first.
+    """
+
+    @cache
+    def completed(first: float) -> Array:
+        if len(start) == 1:
+            return np.array([first])
+        rest = _root(lambda a: function(np.r_[first, a])[1:], start[1:], radius[1:], precision[1:])
+        return np.r_[first, rest]
+
+    @cache
+    def first_equation(first: float) -> float:
+        value = function(completed(first))[0]
+        return 0.0 if abs(value) < precision[0] else value
+
+    ends = _bracket(first_equation, start[0], radius[0])
+    return completed(scipy.optimize.brentq(first_equation, *ends, xtol=precision[0], maxiter=500))
+
+
+def _bracket(
+    function: Callable[[float], float], start: float, radius: float
+) -> tuple[float, float]:
+    """Two points on either side of a zero, from doubling steps in both directions.
+
+    The first step takes the function's value for the distance to its zero, as γ(a) roughly is.
+    """
+    distance = function(start)
+    step, inner = 1.5 * distance, {1: start, -1: start}
+    while True:
+        step = np.clip(step, -radius, radius)
+        for side in (1, -1):
+            trial = start + side * step
+            if function(trial) * np.sign(distance) <= 0:
+                return inner[side], trial
+            inner[side] = trial
+        if abs(step) == radius:
+            raise _NoRoot
+        step *= 2

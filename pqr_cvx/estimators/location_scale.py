@@ -1,26 +1,29 @@
 """Machado and Santos Silva's (2019) quantiles via moments."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from pqr_cvx import arrays
+from pqr_cvx import arrays, tolerances
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.estimators.base import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.method import Method, Specification
 from pqr_cvx.fitting.within import Within
 from pqr_cvx.inference.sparsity import bandwidth
-from pqr_cvx.results.location_scale import LocationScaleResult
+from pqr_cvx.model.losses import Squared
+from pqr_cvx.results.result import Result
 
 N_OVER_T = 10  # beyond which the bias of order 1/T rivals the standard error
 
 
 class Moments(NamedTuple):
-    """The three steps' estimates, and what the first two leave by row."""
+    """The three steps' estimates, with the residuals and fitted scales."""
 
     location: Estimate  # b and a_i
     scale: Estimate  # g and d_i
@@ -36,6 +39,46 @@ class Moments(NamedTuple):
         location, scale, q = self.location, self.scale, self.q
         blocks = {name: a + q * scale.blocks[name] for name, a in location.blocks.items()}
         return Estimate(location.params + q * scale.params, blocks, details=self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LocationScaleResult(Result):
+    """A ``Result`` whose coefficients are ``location + error_quantiles × scale``.
+
+    >>> fit = pq.LocationScale("lwage ~ union + exper", wages, "nr", quantiles=0.9).fit()
+    >>> round(float(fit.location.params.loc["union", "mean"]), 4)
+    0.0856
+    """
+
+    @property
+    def tested_quantiles(self) -> list[int]:
+        """The outer two. Coefficients lie on a line in q, so the others would repeat them."""
+        taus = self.loss.quantiles
+        return sorted({int(taus.argmin()), int(taus.argmax())})
+
+    def _part(self, name: str) -> Result:
+        part = _Part(self.method, name)
+        return Result(part, self.sample, part.of(self.estimate))
+
+    @property
+    def location(self) -> Result:
+        """b and a_i, as a result that takes standard errors and enters a table like any other."""
+        return self._part("location")
+
+    @property
+    def scale(self) -> Result:
+        """g and d_i, likewise. Its fitted values are the rows' scales."""
+        return self._part("scale")
+
+    @property
+    def error_quantiles(self) -> pd.Series:
+        """q, the quantiles of the residuals over their fitted scales."""
+        return pd.Series(self.estimate.details.q, self.params.columns, name="q", copy=True)
+
+    @property
+    def negative_scales(self) -> int:
+        """How many rows have a negative fitted scale, and so fitted quantiles that cross."""
+        return int((self.estimate.details.s < 0).sum())
 
 
 class LocationScale(SeparateQuantiles):
@@ -73,8 +116,10 @@ class LocationScale(SeparateQuantiles):
         r = location.details[:, 0]
         scale = within.fit(np.abs(r)[:, None])
         s = np.abs(r) - scale.details[:, 0]
-        # For an individual seen once, r / s is 0 / 0. That row is left out of q.
-        rounding = 1e-8 * (w @ np.abs(r)) / w.sum() + 1e-13 * np.abs(y).max()
+        # For a singleton, r / s is 0 / 0. That row is left out of q.
+        rounding = 10 * (
+            tolerances.SINGULAR * (w @ np.abs(r)) / w.sum() + tolerances.MACHINE * np.abs(y).max()
+        )
         s[np.abs(s) <= rounding] = 0
         q, sparsity = _quantiles(r, s, w, self.loss.quantiles)
         return Moments(location, scale, q=q, sparsity=sparsity, r=r, s=s, within=within).combined()
@@ -105,20 +150,14 @@ class LocationScale(SeparateQuantiles):
             influence[:, term] += g * of_q
         return influence
 
-    def influence_of(self, part: str, panel: Panel, moments: Moments) -> Array:
-        """The influence of "location" or of "scale"."""
-        if part == "location":
-            return moments.within.influence(moments.r[:, None], moments.location)
-        return moments.within.influence(_scale_errors(panel, moments), moments.scale)
-
     def _of_q(self, panel: Panel, moments: Moments, errors: Array) -> Array:
         """[ (τ - 1{e ≤ q}) / f - (r + q (v - s)) / mean(s) ] / N, by row and quantile."""
         r, s = moments.r, moments.s
         weights = panel.weights * (s != 0)
-        shares = weights / (weights.sum() or 1)
+        proportions = weights / (weights.sum() or 1)
         below = (r / np.where(s != 0, s, 1))[:, None] <= moments.q
         directly = (self.loss.quantiles - below) * moments.sparsity
-        return shares[:, None] * (directly - errors / (shares @ s or 1))
+        return proportions[:, None] * (directly - errors / (proportions @ s or 1))
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         """The errors' quantiles, and the rows at which the model fails."""
@@ -138,6 +177,33 @@ class LocationScale(SeparateQuantiles):
             f"With n/T over {N_OVER_T}, a bias of order 1/T draws the quantiles' slopes together "
             "by enough to mislead intervals. Use .jackknife()."
         ]
+
+
+class _Part(Method):
+    """The location or the scale of a ``LocationScale`` fit, as an estimator of its own."""
+
+    def __init__(self, whole: Method, part: str) -> None:
+        self.whole, self.part = whole, part
+        self.spec = Specification(
+            name=f"{whole.spec.name}: the {part}",
+            loss=Squared().at(0.5),
+            sharing=whole.spec.sharing,
+            conditional=part == "location",
+        )
+
+    def estimate(self, panel: Panel) -> Estimate:
+        return self.of(self.whole(panel))
+
+    def of(self, whole: Estimate) -> Estimate:
+        part = getattr(whole.details, self.part)
+        return replace(part, unidentified=whole.unidentified, details=whole.details)
+
+    def influence(self, panel: Panel, estimate: Estimate) -> Array | None:
+        moments = estimate.details
+        if moments.corrected:
+            return None
+        errors = moments.r[:, None] if self.part == "location" else _scale_errors(panel, moments)
+        return moments.within.influence(errors, getattr(moments, self.part))
 
 
 def _quantiles(r: Array, s: Array, weights: Array, taus: Array) -> tuple[Array, Array]:

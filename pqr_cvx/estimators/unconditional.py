@@ -17,7 +17,7 @@ from pqr_cvx.inference import kernels
 from pqr_cvx.inference.sparsity import normal_density
 from pqr_cvx.validation import listing
 
-HEAPED = 0.02  # the share of rows at a quantile beyond which a summary remarks on it
+HEAPED = 0.02  # the share of rows tied at a quantile, beyond which the summary warns of heaping
 
 
 class _Marginal(NamedTuple):
@@ -73,10 +73,10 @@ class UnconditionalQR(SeparateQuantiles):
         """That of least squares, plus what each row does through q and through f."""
         q, h, f = estimate.details
         within, rif = Within(panel, self.has_effects), self._rif(panel.y, estimate.details)
-        shares, u = panel.weights / panel.weights.sum(), (panel.y[:, None] - q) / h
+        proportions, u = panel.weights / panel.weights.sum(), (panel.y[:, None] - q) / h
         kernel = normal_density(u) / h
-        of_q = shares[:, None] * (rif - shares @ rif)
-        of_f = shares[:, None] * (kernel - f) + (shares @ (kernel * u) / h) * of_q
+        of_q = proportions[:, None] * (rif - proportions @ rif)
+        of_f = proportions[:, None] * (kernel - f) + (proportions @ (kernel * u) / h) * of_q
         by_q = within.fit(1 - kernel / f).params  # the coefficients' derivatives
         by_f = within.fit((q - rif) / f).params
         given_both = within.influence(rif - estimate.fitted(panel), estimate)
