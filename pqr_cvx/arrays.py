@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from pqr_cvx.tolerances import ROUNDING
+
 Array: TypeAlias = np.ndarray[Any, Any]
 MAD_TO_SD = 1.4826  # a normal law's standard deviation, over its median absolute deviation
 
@@ -20,22 +22,22 @@ def median(values: Array) -> float:
 def quantiles(values: Array, weights: Array, taus: Array) -> Array:
     """Weighted sample quantiles. Where several values would do, their midpoint."""
     if weights.min() == weights.max():
-        ordered, reached = np.sort(values), np.arange(1, len(values) + 1)
+        ordered, cumulative = np.sort(values), np.arange(1, len(values) + 1)
     else:
         order = values.argsort()
-        ordered, reached = values[order], weights[order].cumsum()
-    target = taus * reached[-1]
-    low, high = reached.searchsorted([target * (1 - 1e-12), target * (1 + 1e-12)])
+        ordered, cumulative = values[order], weights[order].cumsum()
+    target = taus * cumulative[-1]
+    low, high = cumulative.searchsorted([target * (1 - ROUNDING), target * (1 + ROUNDING)])
     return (ordered[low] + ordered[high]) / 2
 
 
 def weighted_median(values: Array, weights: Array) -> float:
-    """The median that copies would give, if the weights counted them."""
+    """The median, with the weights as frequencies."""
     return float(quantiles(values, weights, np.array(0.5)))
 
 
 def typical_size(deviations: Array, weights: Array | None = None) -> float:
-    """The median of the nonzero absolute values: a scale that ties and outliers leave alone."""
+    """The median of the nonzero absolute values: a scale that is robust to ties and outliers."""
     if weights is not None and np.ptp(weights):
         counted = (deviations != 0) & (weights > 0)
         if counted.any():
@@ -45,14 +47,14 @@ def typical_size(deviations: Array, weights: Array | None = None) -> float:
 
 
 def distinct_ranks(values: Array, tolerance: float) -> Array:
-    """Number the values from 0 up. Those that no gap above the tolerance parts share a number."""
+    """Number the values from 0 up. Neighbours within the tolerance share a number."""
     order, ranks = np.argsort(values), np.zeros(len(values), int)
     ranks[order[1:]] = np.cumsum(np.diff(values[order]) > tolerance)
     return ranks
 
 
 def renumbered(numbers: Array) -> tuple[Array, Array]:
-    """Each small whole number's position among those that occur, and those that occur."""
+    """``np.unique`` for small nonnegative integers: the inverse, and then the distinct values."""
     occurs = np.bincount(numbers) > 0
     used = occurs.nonzero()[0]
     return numbers if len(used) == len(occurs) else (occurs.cumsum() - 1).take(numbers), used
@@ -73,7 +75,7 @@ def ranges(starts: Array, lengths: Array) -> Array:
 
 
 def lies_within(inner: Array, outer: Array) -> bool:
-    """Whether each of the inner levels lies within one outer level. Both are given by row."""
+    """Whether the inner factor is nested in the outer one. Both are codes by row."""
     home = np.empty(inner.max() + 1, outer.dtype)
     home[inner] = outer
     return bool((home[inner] == outer).all())
@@ -101,7 +103,7 @@ def times_rows(weights: Array, matrix: Any) -> Any:
 
 
 def triangular_factor(matrix: Array, weights: Array) -> Array:
-    """R, with R'R = X'WX. It comes from X itself, since the product has lost half the digits."""
+    """R, with R'R = X'WX. It comes from a QR factorisation, since X'WX squares the condition."""
     return np.asarray(np.linalg.qr(matrix * np.sqrt(weights)[:, None], mode="r"))
 
 

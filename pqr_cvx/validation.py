@@ -32,7 +32,7 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 
 def level(value: float) -> float:
-    """A confidence level. A small one is a slip, since other libraries ask for one less this."""
+    """A confidence level. A small one is refused: it is surely meant as a significance level."""
     if not isinstance(value, Real) or not 0 < value < 1:
         raise DataError(f"level must lie strictly between 0 and 1, such as 0.95, not {value!r}.")
     if value <= 0.1:
@@ -58,7 +58,7 @@ def choice(name: str, value: Any, options: Sequence[Any]) -> None:
 
 
 def by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
-    """A dict with its keys as text, which must still tell them apart."""
+    """A dict with its keys as text, which must stay distinct."""
     keys: dict[str, Any] = {}
     for key in values:
         if str(key) in keys:
@@ -121,7 +121,7 @@ def nearest(name: object, known: Iterable[object]) -> str:
 
 
 def positions(term: str, terms: Sequence[str]) -> list[int]:
-    """Where a coefficient stands among the terms, or all those of a term such as ``C(year)``.
+    """The position of a coefficient, or those of all the columns of a term such as ``C(year)``.
 
     Spaces and backticks in a name are ignored.
     """
@@ -136,7 +136,7 @@ def positions(term: str, terms: Sequence[str]) -> list[int]:
 
 
 def position(term: str, terms: Sequence[str]) -> int:
-    """Where one coefficient stands among the terms."""
+    """The position of one coefficient."""
     found = positions(term, terms)
     if len(found) > 1:
         several = listing(repr(terms[j]) for j in found)

@@ -87,7 +87,7 @@ class Grouping:
         return replace(fit, blocks={**fit.blocks, self.on: a})
 
     def refit(self, groups: Array) -> Partition:
-        """The unpenalized fit with one value for each group. Unidentified levels join the largest."""
+        """The unpenalized fit with a value for each group. Unidentified levels join the largest."""
         identified = self.counts > 0
         numbers, _ = renumbered(groups[identified])
         groups = np.full(len(groups), np.bincount(numbers).argmax())

@@ -33,10 +33,10 @@ class Estimate:
     unidentified: Array | None = None  # by term: whether its coefficients are arbitrary
     variables: Mapping[str, Array] = field(default_factory=dict)  # a penalty's own, by name
     objective: float = np.nan
-    tolerance: float = 0.0  # the one rule for zero: effects, residuals and differences below this
+    tolerance: float = 0.0  # an effect, residual or difference below this counts as zero
     solution: Solution | None = None  # the solver's certified answer, if one made it
     details: Any = None  # whatever else the estimator keeps for its result
-    origins: Mapping[str, Array] = field(default_factory=dict)  # its panel's, if it may meet others
+    origins: Mapping[str, Array] = field(default_factory=dict)  # which levels the blocks hold
 
     def __post_init__(self) -> None:
         params = np.asarray(self.params, float)
@@ -73,7 +73,7 @@ class Estimate:
         return replace(self, blocks=blocks, origins={})
 
     def laid_out(self, panel: Panel) -> list[tuple[Block, Array]]:
-        """Each block, with its labels and its design on this panel, and its values."""
+        """Each block as it is on this panel, with its values."""
         values = {PARAMS: self.params, **self.on(panel).blocks}
         sharing = {name: block.ndim == 1 for name, block in self.blocks.items()}
         return [(block, values[block.name]) for block in kinds.declared(panel, sharing)]
@@ -89,15 +89,15 @@ class Estimate:
 
 
 def origins(panel: Panel) -> dict[str, Array]:
-    """By block, where each of this panel's individuals or levels stands in the user's data."""
+    """By block, the position of each of this panel's levels among the whole sample's."""
     return {EFFECTS: panel.origin} | {factor.name: factor.origin for factor in panel.factors}
 
 
-def _reordered(values: Array, held: Array, wanted: Array) -> Array:
+def _reordered(values: Array, present: Array, wanted: Array) -> Array:
     """The values of the wanted levels. Copies of one level in a resample are interchangeable."""
-    if np.array_equal(held, wanted):
+    if np.array_equal(present, wanted):
         return values
-    distinct, first = np.unique(held, return_index=True)
+    distinct, first = np.unique(present, return_index=True)
     found = pd.Index(distinct).get_indexer(wanted)
     reordered = values[first[found]]
     reordered[found < 0] = np.nan

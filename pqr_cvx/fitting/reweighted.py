@@ -114,7 +114,7 @@ def _pilot_fit(program: Program, solve: Solve, start: Estimate | None) -> PilotF
     for part in adaptive:
         block = program.block(part.on)
         part.check_size(block.levels, 1 if block.shared else len(loss.weights))
-    row_weight = weighted_median((panel.base or panel).weights, panel.copies)
+    row_weight = weighted_median(panel.original.weights, panel.counts)
 
     def small_lam(error_sd: float) -> float:
         subgradient = row_weight * error_sd * (loss.weights @ scales.curvature(loss, error_sd))

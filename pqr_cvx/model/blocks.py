@@ -1,4 +1,8 @@
-"""Named blocks of unknowns, and where each lies in a solver's vector."""
+"""The blocks of unknowns in a model, and their layout in a solver's vector.
+
+The fit is x'β + Σ_b Z_b θ_b. The coefficients β are one block. The individual effects α are another,
+and so is each term after the formula's bar, such as ``year`` or the slopes ``id[x]``.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +14,7 @@ import pandas as pd
 
 from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.data.formula import INTERCEPT
-from pqr_cvx.data.panel import Panel
-from pqr_cvx.data.source import Factor
+from pqr_cvx.data.panel import Factor, Panel
 
 PARAMS, EFFECTS = "params", "effects"
 
@@ -56,7 +59,7 @@ class Block:
 
     @property
     def anchor(self) -> int | None:
-        """The term whose coefficient can trade places with a constant added to this block."""
+        """The term that is collinear with this block's sum: the intercept, or the x of g[x]."""
         term = self.factor.slope if self.factor and self.factor.slope else INTERCEPT
         if self.name == PARAMS or term not in self.panel.terms:
             return None
@@ -65,16 +68,16 @@ class Block:
     @property
     def levels(self) -> Panel:
         """The panel that a penalty on this block sees: each level is one of its individuals."""
-        panel = self.panel.base or self.panel
+        panel = self.panel.original
         return panel.by(self.factor) if self.factor else panel
 
     def sums(self, rows: Array) -> Array:
         """The design's transpose, times values by row."""
-        in_runs = self.name == EFFECTS and rows.flags.f_contiguous
-        return self.panel.sums(rows) if in_runs else self.design.sums(rows)
+        is_sorted = self.name == EFFECTS and rows.flags.f_contiguous  # adjacent rows add quickly
+        return self.panel.sums(rows) if is_sorted else self.design.sums(rows)
 
     def totals(self, rows: Array) -> Array:
-        """Each level's sum of a vector by row, which the x of g[x] does not multiply."""
+        """Each level's plain sum of a vector by row, without the factor x of g[x]."""
         if self.design.values is None:
             return self.sums(rows)
         return np.bincount(self.design.codes, rows, self.size)
@@ -87,25 +90,24 @@ class Block:
 
     @cached_property
     def shares(self) -> Array | None:
-        """What each level's part of a penalty is multiplied by, in a reweighted panel.
+        """Each level's bootstrap count or weight, which multiplies its part of a penalty.
 
-        A level that lies within one reweighted unit follows it. A block that cuts across the units
-        is left alone, as it is when they are drawn.
+        It is None in the sample itself, and for a block that is not nested in the resampled units.
         """
-        multiples = self.panel.multiples
-        if multiples is None or self.name == PARAMS:
+        multipliers = self.panel.multipliers
+        if multipliers is None or self.name == PARAMS:
             return None
         shares = np.ones(self.size)
-        shares[self.design.codes] = multiples
-        return shares if (shares[self.design.codes] == multiples).all() else None
+        shares[self.design.codes] = multipliers
+        return shares if (shares[self.design.codes] == multipliers).all() else None
 
     def fitted(self, values: Array) -> Array:
         """The block's part of the fit, by row and quantile, from values in the user's units."""
         panel = self.panel
         if self.name == PARAMS:
-            whole = len(panel.rows) * 2 > len(panel.source.positions)
+            most_rows = len(panel.rows) * 2 > len(panel.source.positions)
             X = panel.source.X
-            if whole:  # stored by column, on which sums with a vector are several times quicker
+            if most_rows:  # multiply first, and pick the rows after
                 return (values.T @ X.T).take(panel.rows, axis=-1).T
             return X[panel.rows] @ values
         return self.design @ values.reshape(self.size, -1)
