@@ -40,8 +40,8 @@ from pqr_cvx.model.penalties import (
 from pqr_cvx.model.program import Variables
 from pqr_cvx.report.tables import Table
 from pqr_cvx.results.compare import plot, plot_coefficients, table
+from pqr_cvx.results.paths import Choice, Path, Sweep
 from pqr_cvx.results.result import Result
-from pqr_cvx.results.sequences import Choice, Path, Sweep
 
 __version__ = version("pqr_cvx")
 __all__ = [

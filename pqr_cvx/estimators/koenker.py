@@ -41,10 +41,11 @@ from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.reweighted import Steps, minimise_in_steps
 from pqr_cvx.identification import normalise
 from pqr_cvx.model.losses import Loss
-from pqr_cvx.model.penalties import Fused, Penalty
+from pqr_cvx.model.penalties import Penalty
+from pqr_cvx.model.penalties.adaptive import Adaptive
 from pqr_cvx.model.program import Constraints
+from pqr_cvx.results.paths import Choice, Path, Sweep
 from pqr_cvx.results.result import Result
-from pqr_cvx.results.sequences import Choice, Path, Sweep
 from pqr_cvx.tuning.candidates import Candidates
 from pqr_cvx.tuning.chains import fit_all
 from pqr_cvx.tuning.criteria import Curves
@@ -98,9 +99,9 @@ class PenalizedModel(Model):
 
     @property
     def weights_are_copies(self) -> bool:
-        """They are, unless a pilot estimate makes a graph, in which each copy would be a node."""
+        """They are, unless a step relates levels to each other, as a graph of neighbours does."""
         parts = self.spec.penalty.parts if self.spec.penalty else ()
-        return not any(isinstance(part, Fused) and part.has_steps for part in parts)
+        return all(p.is_elementwise for p in parts if isinstance(p, Adaptive) and p.has_steps)
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         """How many steps the penalty took, if it has any."""

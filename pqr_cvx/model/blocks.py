@@ -1,7 +1,7 @@
 """The blocks of unknowns in a model, and their layout in a solver's vector.
 
-The fit is x'β + Σ_b Z_b θ_b. The coefficients β are one block. The individual effects α are another,
-and so is each term after the formula's bar, such as ``year`` or the slopes ``id[x]``.
+The fit is x'β + Σ_b Z_b θ_b. The coefficients β are one block. The individual effects α are
+another, and so is each term after the formula's bar, such as ``year`` or the slopes ``id[x]``.
 """
 
 from collections.abc import Mapping, Sequence

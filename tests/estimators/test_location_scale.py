@@ -61,7 +61,7 @@ def test_individuals_seen_once_change_nothing(panel):
     ]
     assert_allclose(fits[1].params[1:], fits[0].params[1:])
     assert_allclose(fits[1].std_errors[1:], fits[0].std_errors[1:])
-    assert "Seen once" in str(fits[1])
+    assert "Singletons" in str(fits[1])
 
 
 def test_a_weight_is_a_count_of_rows_and_estimates_follow_the_units(panel):

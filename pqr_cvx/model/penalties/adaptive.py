@@ -46,6 +46,11 @@ class Adaptive(Penalty):
         """Whether it needs a pilot estimate."""
         return True
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each level's penalty depends on its own pilot value alone."""
+        return False
+
     def prior_weights(self, panel: Panel) -> Array:
         """The weight of each level before any fit. Zero leaves a level unpenalized."""
         return np.ones(len(level_positions(self.on, panel)))
@@ -89,6 +94,13 @@ class Concave(Weighted, Adaptive):
     @abstractmethod
     def derivative(self, size: Array) -> Array:
         """p'(size)."""
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether the derivative is the same at several sizes at once as at each alone."""
+        sizes = np.linspace(0.1, 5, 8)[:, None]
+        one_by_one = np.vstack([self.derivative(size[None]) for size in sizes])
+        return np.allclose(self.derivative(sizes), one_by_one)
 
     def unit(self, pilot: Pilot) -> Any:
         """The unit of a size: the standard deviation of the errors."""
