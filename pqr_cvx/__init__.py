@@ -42,6 +42,7 @@ from pqr_cvx.report.tables import Table
 from pqr_cvx.results.compare import plot, plot_coefficients, table
 from pqr_cvx.results.paths import Choice, Path, Sweep
 from pqr_cvx.results.result import Result
+from pqr_cvx.solvers import SolverStats
 
 __version__ = version("pqr_cvx")
 __all__ = [
@@ -84,6 +85,7 @@ __all__ = [
     "Reweighted",
     "Smoothed",
     "SolverError",
+    "SolverStats",
     "Squared",
     "Sweep",
     "Table",

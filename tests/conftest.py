@@ -10,8 +10,8 @@ from scipy.optimize import linprog
 
 import pqr_cvx as pq
 from pqr_cvx import parallel
-from pqr_cvx.inference.clusters import individuals
-from pqr_cvx.inference.schemes import Pairs
+from pqr_cvx.inference.clusters import by_individual
+from pqr_cvx.inference.resampling import Pairs
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def draw():
 
     def copies(data):
         sample = pq.QuantReg("y ~ 1", data, "id", "t").panel
-        ids = Pairs(sample, individuals(sample)).draw(parallel.generator(0, 1)).entities
+        ids = Pairs(sample, by_individual(sample)).draw(parallel.generator(0, 1)).entities
         drawn = [data[data.id == i].assign(id=k) for k, i in enumerate(ids)]
         return pd.concat(drawn, ignore_index=True)
 

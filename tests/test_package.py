@@ -13,7 +13,7 @@ import pqr_cvx as pq
 ROOT = Path(pq.__file__).parent
 # A module may import from its own layer and from earlier ones.
 LAYERS = [
-    *("errors", "arrays", "tolerances", "validation", "parallel", "datasets", "data", "model"),
+    *("errors", "tolerances", "arrays", "validation", "parallel", "datasets", "data", "model"),
     *("least_squares", "solvers", "identification"),
     *("fitting", "inference", "tuning", "report", "results", "estimators", "simulate"),
 ]

@@ -80,7 +80,7 @@ class Model(Method):
         )
         if sample.panel.source.endogenous and not self.takes_instruments:
             raise DataError(f"{type(self).__name__} takes no instruments. Use InstrumentalQR.")
-        self.sample = terms.without_idle_terms(sample, self.drop_absorbed)
+        self.sample = terms.without_redundant_means(sample, self.drop_absorbed)
         self.spec = self._specification(self.sample.panel)
         self.loss = self.spec.loss
         vars(self)["name"] = self.spec.name  # SHIM
@@ -100,7 +100,7 @@ class Model(Method):
         after_the_bar = {factor.name: False for factor in panel.factors}  # they vary, as dummies do
         sharing = _with_effects(after_the_bar, self._individual_effects, panel)
         sharing = _with_effects(sharing, self.effects or {}, panel)
-        loss = _loss_at(self.loss or Check(), self.quantiles, self.quantile_weights)
+        loss = _loss_at(self.loss or Check(), self.quantiles, self.quantile_weights, len(panel.y))
         return Specification(
             name=self.name or type(self).__name__,
             loss=with_default_bandwidth(loss, blocks.declared(panel, sharing)),
@@ -117,12 +117,12 @@ class Model(Method):
             )
         # λ = 0 is one end of a path. A term that only the penalty identifies is NaN there.
         program = self.replace(penalty=penalty and penalty.at_one()).program(self.sample.panel)
-        sample, centred = terms.identified(
-            self.sample, program, self.drop_absorbed, self.absorbed_remedy
+        sample, centred = terms.identify(
+            self.sample, program, drop=self.drop_absorbed, remedy=self.absorbed_remedy
         )
-        if program.penalized:
-            terms.refuse_unheld(program.on(sample.panel), centred)
-        model = self.replace(penalty=penalty, solver=solver_name(solver), centred=centred)
+        model = self.replace(
+            loss=program.loss, penalty=penalty, solver=solver_name(solver), centred=centred
+        )
         model.sample = sample
         return model
 
@@ -223,14 +223,15 @@ class SeparateQuantiles(Model):
         return EFFECTS in self.spec.sharing
 
 
-def _loss_at(loss: Loss, quantiles: Any, weights: Any) -> Loss:
+def _loss_at(loss: Loss, quantiles: Any, weights: Any, rows: int) -> Loss:
     """The user's loss at the model's quantiles. It must be coercive."""
     if not isinstance(loss, Loss):
         raise DataError(
             f"loss must be one such as pq.Expectile() or pq.CustomLoss(function), not {loss!r}."
         )
     bound = loss.at(quantiles, weights)
-    if bound.pieces is not None and not bound.pieces.rises_both_ways:
+    pieces = bound.for_rows(rows).pieces
+    if pieces is not None and not pieces.rises_both_ways:
         raise PenaltyError(
             f"The loss {loss!r} must rise for large residuals of either sign. Otherwise the fit "
             "can move away from the data at no cost."

@@ -8,7 +8,8 @@ from pqr_cvx.estimators.base import Model
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Specification
 from pqr_cvx.fitting.within import within_regression
-from pqr_cvx.identification import normalise
+from pqr_cvx.identification.normalise import minimum_norm
+from pqr_cvx.identification.singletons import Singletons
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 
 
@@ -35,17 +36,14 @@ class Canay(Model):
 
     def estimate(self, panel: Panel) -> Estimate:
         """Both steps."""
-        # An individual seen once would enter the second step with an error of exactly zero.
-        repeated, once = panel, panel.starts[:-1][panel.sizes == 1]
-        if len(once):
-            repeated = replace(panel, weights=panel.weights * (panel.sizes > 1)[panel.entity])
-        effects = within_regression(repeated).blocks[EFFECTS]
-        purged = repeated.with_outcome(panel.y - effects[panel.entity])
+        # A singleton would enter the second step with an error of exactly zero.
+        singletons = Singletons.of_individuals(self.program(panel))
+        informative = singletons.informative.panel
+
+        effects = within_regression(informative).effects
+        purged = informative.with_outcome(panel.y - effects[panel.entity])
         pooled = self.solve(purged, effects="none", start=self.spec.start)
 
         values = {PARAMS: pooled.params, EFFECTS: effects, **pooled.blocks}
-        program = self.program(repeated)
-        values = normalise.settled(program, values)
-        if len(once):
-            normalise.fit_rows(program, values, [(program.block(EFFECTS), once)])
+        values = singletons.fitted(minimum_norm(singletons.informative, values))
         return replace(pooled, params=values.pop(PARAMS), blocks=values)

@@ -202,6 +202,6 @@ class GroupedQR(Model):
         if self.on == EFFECTS or not isinstance(found, Groups) or not found.unidentified:
             return []
         return [
-            f"The data do not identify {found.unidentified:,} levels of {self.on}, which are "
-            "counted in the largest group."
+            f"The data do not identify {found.unidentified:,} of the levels of {self.on}, which "
+            "are counted in the largest group."
         ]

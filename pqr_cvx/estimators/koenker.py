@@ -36,21 +36,21 @@ from pqr_cvx import validation
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, PenaltyError, PqrWarning
 from pqr_cvx.estimators.base import Effects, Model
-from pqr_cvx.fitting.convex import with_centring
+from pqr_cvx.fitting.convex import normalised
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.reweighted import Steps, minimise_in_steps
-from pqr_cvx.identification import normalise
+from pqr_cvx.identification.normalise import declared
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.model.penalties.adaptive import Adaptive
 from pqr_cvx.model.program import Constraints
 from pqr_cvx.results.paths import Choice, Path, Sweep
 from pqr_cvx.results.result import Result
-from pqr_cvx.tuning.candidates import Candidates
-from pqr_cvx.tuning.chains import fit_all
+from pqr_cvx.solvers import solve
 from pqr_cvx.tuning.criteria import Curves
 from pqr_cvx.tuning.grid import checked_lams, default_grid
-from pqr_cvx.tuning.selection import Selection, grid_for, rule_for
+from pqr_cvx.tuning.select import Candidates, Selection, grid_for, rule_for
+from pqr_cvx.tuning.warm_start import fit_path
 
 
 class PenalizedModel(Model):
@@ -64,14 +64,24 @@ class PenalizedModel(Model):
 
         ``solver`` is "auto", "structured", or the name of any solver that cvxpy has installed.
         """
-        model = self._identify(penalty, solver)  # 1. Identify: refuse or drop absorbed terms.
-        estimate = model.estimate(model.sample.panel)  # Steps 2 to 4, which each resample repeats.
-        return Result(model, model.sample, estimate)  # 5. Label: name the terms and individuals.
+        # 1. Identify: refuse the terms that the effects absorb, or drop them if asked to.
+        model = self._identify(penalty, solver)
+        # Steps 2 to 4 are a method of their own, since every resample repeats them.
+        estimate = model.estimate(model.sample.panel)
+        # 5. Label: give the values the names of the user's terms, quantiles and individuals.
+        return Result(model, model.sample, estimate)
 
     def estimate(self, panel: Panel) -> Estimate:
         """The optimum on these data."""
-        spec = self.spec
-        return minimise_in_steps(self.program(panel), spec.solver, spec.start, spec.centred)
+        spec, program = self.spec, self.program(panel)
+        if not self.solves_one_program:  # as under SCAD, which repeats the three steps below
+            return minimise_in_steps(program, spec.solver, spec.start, spec.centred)
+        # 2. Declare: loss + penalty, without singletons. This is what ``problem()`` shows.
+        problem = declared(program, spec.centred)
+        # 3. Solve: scale it, canonicalize it, call a solver, and certify the answer.
+        solution = solve(problem, spec.solver, spec.start.solution if spec.start else None)
+        # 4. Normalise: fix what the optimum leaves open, such as the level of the effects.
+        return normalised(program, solution, spec.centred)
 
     def problem(self, penalty: Penalty | None = None) -> cp.Problem:
         """The declared ``cvxpy.Problem``, in the user's units, to read, extend or solve by hand.
@@ -84,8 +94,7 @@ class PenalizedModel(Model):
         program = model.program(model.sample.panel)
         if any(part.has_steps for part in program.active):
             program = dataclasses.replace(program, penalty=model(program.panel).details.last)
-        program = normalise.without_rows(program, normalise.seen_once(program))
-        return with_centring(program, model.spec.centred).problem()
+        return declared(program, model.spec.centred).problem()
 
     @property
     def panel(self) -> Panel:
@@ -116,7 +125,7 @@ class PenalizedModel(Model):
     def _fit_all(self, models: Sequence[Self], n_jobs: int | None) -> tuple[Result, ...]:
         """The fits of identified models on one sample, each started from the one before."""
         sample = models[0].sample
-        estimates = fit_all(models, sample.panel, n_jobs)
+        estimates = fit_path(models, sample.panel, n_jobs)
         return tuple(Result(m, sample, e) for m, e in zip(models, estimates, strict=True))
 
     def _scalable(self, penalty: Penalty, solver: str) -> Self:
@@ -124,7 +133,7 @@ class PenalizedModel(Model):
         program = model.program(model.sample.panel)
         if not program.active:
             raise PenaltyError("λ multiplies the whole penalty, so give one such as pq.L1().")
-        program.terms(program.variables())  # a faulty term is named now, at the user's own λ
+        program.declare()  # a faulty term is named now, at the user's own λ
         return model
 
     def path(

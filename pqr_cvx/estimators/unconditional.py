@@ -13,8 +13,7 @@ from pqr_cvx.estimators.base import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Specification
 from pqr_cvx.fitting.within import Within
-from pqr_cvx.inference import kernels
-from pqr_cvx.inference.sparsity import normal_density
+from pqr_cvx.inference.sparsity import normal_density, silverman_bandwidth
 from pqr_cvx.validation import listing
 
 HEAPED = 0.02  # the share of rows tied at a quantile, beyond which the summary warns of heaping
@@ -61,7 +60,7 @@ class UnconditionalQR(SeparateQuantiles):
         q = np.array(
             [y[(y >= x) & (w > 0)].min() for x in arrays.quantiles(y, w, self.loss.quantiles)]
         )
-        h = self.bandwidth or kernels.rule_of_thumb(y, w, 1.0592)
+        h = self.bandwidth or silverman_bandwidth(y, w, 1.0592)
         marginal = _Marginal(q, h, w @ normal_density((y[:, None] - q) / h) / (h * w.sum()))
         fit = Within(panel, self.has_effects).fit(self._rif(y, marginal))
         return replace(fit, details=marginal)

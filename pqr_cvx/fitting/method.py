@@ -13,7 +13,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.estimate import Estimate, origins
-from pqr_cvx.identification import normalise
+from pqr_cvx.identification.null_space import NullSpace
 from pqr_cvx.model import blocks
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty
@@ -114,7 +114,7 @@ class Method(ABC):
             return estimate
         program = self.program(panel)
         _check_shapes(name, estimate, program)
-        unidentified = normalise.unidentified(program, self.spec.centred) | estimate.unreported
+        unidentified = NullSpace(program).unidentified(self.spec.centred) | estimate.unreported
         return dataclasses.replace(estimate, unidentified=unidentified)
 
     def __getattr__(self, name: str) -> Any:  # SHIM

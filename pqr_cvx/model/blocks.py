@@ -73,8 +73,9 @@ class Block:
 
     def sums(self, rows: Array) -> Array:
         """The design's transpose, times values by row."""
-        is_sorted = self.name == EFFECTS and rows.flags.f_contiguous  # adjacent rows add quickly
-        return self.panel.sums(rows) if is_sorted else self.design.sums(rows)
+        if self.name == EFFECTS and self.design.values is None and rows.flags.f_contiguous:
+            return self.panel.sums(rows)  # quicker, since each individual's rows are adjacent
+        return self.design.sums(rows)
 
     def totals(self, rows: Array) -> Array:
         """Each level's plain sum of a vector by row, without the factor x of g[x]."""

@@ -115,7 +115,7 @@ def test_a_slope_that_the_data_cannot_see_makes_no_group(sloped):
     data = sloped.assign(x=sloped.x.mask(sloped.id == 0, 5))
     fit = pq.GroupedQR("y ~ x | id[x]", data, "id", on="id[x]").fit()
     assert_array_equal(fit.groups[1:], truth(data)[1:])
-    assert "nothing of 1 of the levels" in str(fit.summary())
+    assert "not identify 1 of the levels" in str(fit.summary())
 
 
 def test_further_blocks_and_lags_stay_in_the_refit(planted):
@@ -134,3 +134,11 @@ def test_individuals_seen_once_join_a_group_and_move_nothing(planted):
     )
     assert_allclose(joined.params, alone.params, atol=1e-5)
     assert (joined.groups[once.id].to_numpy() == once.group).mean() > 0.6
+
+
+def test_grouping_a_block_drops_what_the_matching_fixed_effects_drop(panel):
+    data = panel.assign(firm=panel.t % 3, size=(panel.t % 3) ** 2)
+    stated = {"quantiles": [0.25, 0.75], "drop_absorbed": True}
+    grouped = pq.GroupedQR("y ~ x + size | firm", data, "id", on="firm", n_groups=2, **stated)
+    free = pq.PanelQR("y ~ x + size | firm", data, "id", effects={"firm": "shared"}, **stated)
+    assert grouped.fit().panel.terms == free.fit().panel.terms == ("Intercept", "x", "size")

@@ -79,7 +79,7 @@ def test_a_sweep_that_stops_short_is_not_accepted(wages, monkeypatch):
         return pq.PanelLS("lwage ~ union | year + educ:exper", unbalanced, "nr").fit()
 
     exact = fit()
-    monkeypatch.setattr("pqr_cvx.least_squares.absorb.PRECISION", 1e-2)
+    monkeypatch.setattr("pqr_cvx.least_squares.absorb.CG_TOLERANCE", 1e-2)
     second_try = fit()
     assert (exact.solver, second_try.solver) == ("sweeping", "structured")
     assert second_try.objective == pytest.approx(exact.objective)

@@ -84,5 +84,5 @@ def test_a_subclass_of_l1_is_not_trusted_to_hold_a_trend():
             return cp.norm1(cp.diff(effects, 2))
 
     model = pq.PanelQR("y ~ x + I(1.0 * t) | t", pq.simulate.Design(n=20).draw(0), "id")
-    with pytest.raises(pq.DataError, match="the penalty does not mind"):
+    with pytest.raises(pq.DataError, match="the penalty does not change"):
         model.fit(Bends(on="t"))

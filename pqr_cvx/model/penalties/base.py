@@ -63,11 +63,6 @@ class Penalty(ABC):
         return None
 
     @property
-    def is_plain_norm(self) -> bool:
-        """Whether it is one sum over its block's entries, which holds each and reads no data."""
-        return False
-
-    @property
     def has_steps(self) -> bool:
         """Whether it depends on a pilot estimate, so that no one convex program states it."""
         return False

@@ -31,10 +31,6 @@ class Weighted(Penalty):
             return self, None
         return replace(self, weights=None), self.v(panel)
 
-    @property
-    def is_plain_norm(self) -> bool:
-        return self.weights is None and type(self) in (L1, L2)
-
     def weigh(self, effects: cp.Expression, panel: Panel, power: float = 1) -> cp.Expression:
         """Each effect times its weight to this power."""
         if self.weights is None:
