@@ -121,7 +121,11 @@ class Model(Method):
             self.sample, program, drop=self.drop_absorbed, remedy=self.absorbed_remedy
         )
         model = self.replace(
-            loss=program.loss, penalty=penalty, solver=solver_name(solver), centred=centred
+            loss=program.loss,
+            parameters=program.parameters,
+            penalty=penalty,
+            solver=solver_name(solver),
+            centred=centred,
         )
         model.sample = sample
         return model

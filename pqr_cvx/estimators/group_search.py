@@ -108,7 +108,7 @@ class Grouping:
         # Later blocks are normalised to the least norm. So with this one last, groups that no other
         # block connects get values that are close together.
         blocks = sorted(self.program.on(panel).blocks, key=lambda block: block.name == self.on)
-        return Program(self.program.loss, blocks)
+        return replace(self.program, blocks=blocks)
 
     def _by_level(self, fit: Estimate, groups: Array) -> Partition:
         """A fit of ``_merged(groups)``, with each group's value given to its levels."""

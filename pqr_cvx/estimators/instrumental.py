@@ -92,7 +92,10 @@ class InstrumentalQR(SeparateQuantiles):
         for k, tau in enumerate(self.loss.quantiles):
             search = _Search(self, tau, stage)
             a, fit = search.solution()
-            params[stage.at, k], params[stage.others, k] = a, fit.params[:, 0]
+            params[stage.endogenous_terms, k], params[stage.exogenous_terms, k] = (
+                a,
+                fit.params[:, 0],
+            )
             fits.append(fit)
         blocks = {
             name: np.column_stack([fit.blocks[name] for fit in fits]) for name in self.spec.sharing
@@ -182,15 +185,15 @@ class _Search:
         ordinary = self.solve(stage.panel)
         residuals = ordinary.residuals(stage.panel)
         self.scale = typical_size(residuals[np.abs(residuals) > ordinary.tolerance])
-        self.start = ordinary.params[stage.at, 0]
-        self.radius = SEARCH_RADIUS * self.scale / stage.size(stage.left)
-        self.unit = self.scale / stage.size(stage.fitted)  # the γ that moves the fit by one error
+        self.start = ordinary.params[stage.endogenous_terms, 0]
+        self.radius = SEARCH_RADIUS * self.scale / stage.rms(stage.partialled)
+        self.unit = self.scale / stage.rms(stage.fitted)  # the γ that moves the fit by one error
 
     def purged(self, panel: Panel, a: Array) -> Panel:
         return panel.with_outcome(panel.y - self.stage.d @ a)
 
     def gamma(self, a: Array) -> Array:
-        return self.solve(self.purged(self.projected, a)).params[self.stage.at, 0]
+        return self.solve(self.purged(self.projected, a)).params[self.stage.endogenous_terms, 0]
 
     def root(self) -> Array:
         return _root(self.gamma, self.start, self.radius, tolerances.SOLVER * self.unit)

@@ -15,6 +15,7 @@ from pqr_cvx.errors import DataError
 from pqr_cvx.fitting.estimate import Estimate, origins
 from pqr_cvx.identification.null_space import NullSpace
 from pqr_cvx.model import blocks
+from pqr_cvx.model.expressions import ParameterValues
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.model.program import Constraints, Program
@@ -30,6 +31,7 @@ class Specification:
     sharing: Mapping[str, bool]  # each block of effects, and whether the quantiles share it
     penalty: Penalty | None = None
     constraints: Constraints | None = None
+    parameters: ParameterValues | None = None  # the values of any cp.Parameter when it was fitted
     centred: tuple[int, ...] = ()  # the terms normalised to Σ_k w_k β_k = 0
 
     # How it is computed.
@@ -62,7 +64,8 @@ class Method(ABC):
         """The model as a convex program, whether or not the estimate comes from solving it."""
         spec = self.spec
         declared = blocks.declared(panel, spec.sharing)
-        return Program(spec.loss, declared, spec.penalty, spec.constraints)
+        parameters = spec.parameters or ParameterValues()
+        return Program(spec.loss, declared, spec.penalty, spec.constraints, parameters)
 
     @property
     def solves_one_program(self) -> bool:
