@@ -32,7 +32,7 @@ def has_conditional_fit(fit: Result) -> bool:
 def predict(fit: Result, rows: NewRows) -> Array:
     """The fit by row and quantile, with NaN where a row is incomplete or is not estimable."""
     require_effects(fit)
-    levels = {EFFECTS: (rows.who, None)} | rows.factors
+    levels = {EFFECTS: (rows.entity, None)} | rows.factors
     predicted = rows.X @ fit.estimate.params
     for name, values in fit.estimate.blocks.items():
         codes, x = levels[name]  # each row's level and, in a block such as id[x], its x
