@@ -181,7 +181,3 @@ def varies_only_over_time(panel: Panel) -> Array:
             differs = columns[row_of_period[period[rows]]] != columns[panel.rows[rows]]
             common[common] = np.ravel(differs.sum(axis=0)) == 0
     return common & (len(one_row_each) < len(period))
-
-
-stated = clusterings  # SHIM
-individuals = by_individual  # SHIM

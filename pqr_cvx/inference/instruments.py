@@ -59,11 +59,6 @@ class FirstStage:
         """Each column's weighted root mean square."""
         return np.sqrt(self._weights @ columns**2)
 
-    size = rms  # SHIM
-    left = property(lambda self: self.partialled)  # SHIM
-    at = property(lambda self: self.endogenous_terms)  # SHIM
-    others = property(lambda self: self.exogenous_terms)  # SHIM
-
     def projected(self) -> Panel:
         """The panel with ``fitted`` in the place of d."""
         X = self.panel.X
@@ -151,6 +146,3 @@ def invert_test(
         upper = np.inf if after == GRID_POINTS else boundary(angles[after - 1], angles[after])
         intervals.append((lower, upper))
     return intervals
-
-
-accepted = invert_test  # SHIM

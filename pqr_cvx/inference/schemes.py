@@ -1,3 +1,0 @@
-# SHIM
-# ruff: noqa
-from pqr_cvx.inference.resampling import *

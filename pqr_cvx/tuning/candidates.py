@@ -1,3 +1,0 @@
-# SHIM
-# ruff: noqa
-from pqr_cvx.tuning.select import *
