@@ -107,6 +107,3 @@ class WarmStart(NamedTuple):
     z: Array | None  # if the two problems have the same unknowns
     loss_dual: Array | None = None  # if they have the same rows and weights too
     residuals: Callable[[], Array] | None = None  # by quantile and row, if there is no z
-
-
-Guess = WarmStart  # SHIM

@@ -130,8 +130,8 @@ def clarabel_objective(problem):
     return cp.Problem(cp.Minimize(total), constraints).solve(cp.CLARABEL)
 
 
-def objective(problem, guess=None):
-    certificate = certify(problem, structured.solve(problem, guess))
+def objective(problem, warm_start=None):
+    certificate = certify(problem, structured.solve(problem, warm_start))
     assert certificate is not None
     return certificate.objective
 

@@ -4,16 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 from pqr_cvx.errors import DataError, SolverError
-from pqr_cvx.solvers import structured
-from pqr_cvx.solvers.structured import (
-    cores,
-    elimination,
-    interior,
-    limits,
-    parts,
-)
+from pqr_cvx.solvers import design, structured
+from pqr_cvx.solvers.structured import decomposition
+from pqr_cvx.solvers.structured.interior_point import mehrotra
+from pqr_cvx.solvers.structured.linear_systems import dense, ordering, sparse_ldl
 
 from .problems import clarabel_objective, objective, random_problem
 
@@ -26,40 +23,51 @@ def test_blocks_pieces_and_cones_agree_with_clarabel(seed):
 
 @pytest.mark.parametrize("way", ["quantiles first", "dense core", "sparse core", "iterative core"])
 @pytest.mark.parametrize("seed", range(50, 60))
-def test_every_elimination_reaches_the_same_optimum(seed, way, monkeypatch):
-    expected, bordered = objective(random_problem(seed, n=40, K=2, p=3)), elimination._bordered
+def test_every_ordering_reaches_the_same_optimum(seed, way, monkeypatch):
+    expected = objective(random_problem(seed, n=40, K=2, p=3))
+    envelope_ordering = ordering._envelope_ordering
 
-    def biased(where, tail, clique):
+    def biased(pattern, is_border, clique):
         wanted = way == "quantiles first" and clique.max() >= 0
-        return bordered(where, tail, clique)._replace(seconds=0 if wanted else 1e9)
+        return envelope_ordering(pattern, is_border, clique)._replace(seconds=0 if wanted else 1e9)
 
-    monkeypatch.setattr(elimination, "_bordered", biased)
+    monkeypatch.setattr(ordering, "_envelope_ordering", biased)
     if way == "iterative core":
-        monkeypatch.setattr(cores, "choose", cores.IterativeCore)
+        monkeypatch.setattr(sparse_ldl, "core_solver", sparse_ldl.IterativeCore)
     if way == "sparse core":
-        monkeypatch.setattr(cores, "choose", cores.SparseCore)
+        monkeypatch.setattr(sparse_ldl, "core_solver", sparse_ldl.SparseCore)
     assert objective(random_problem(seed, n=40, K=2, p=3)) == pytest.approx(expected, rel=1e-7)
 
 
-def test_large_crossed_blocks_are_peeled(paths):
+def test_large_crossed_blocks_are_eliminated_in_levels(paths):
     problem = random_problem(3, n=1500, T=2, K=1, p=2, loss="check", penalty="ridge", further=[900])
     assert objective(problem) == pytest.approx(clarabel_objective(problem), rel=1e-6)
-    assert paths[-1].system.S.counts
+    assert paths[-1].system.S.level_sizes
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_the_compiled_loop_gives_the_same_bits(seed, paths, monkeypatch):
-    problem = random_problem(seed, p=3, loss="check", penalty="lasso")
-    monkeypatch.setattr(interior, "WARM_UP", 0)
+def test_a_zero_pivot_in_a_later_sparse_factor_is_an_error():
+    core, no_ridge = sparse_ldl.SparseCore(sparse.csr_array(np.ones((2, 2)))), np.zeros(2)
+    core.factorise(sparse.csr_array([[2.0, 1], [1, 2]]), no_ridge)
+    assert core.solve(np.array([[3.0], [3]])).ravel() == pytest.approx([1, 1])
+    with pytest.raises(SolverError, match="lost its accuracy"):
+        core.factorise(sparse.csr_array(np.ones((2, 2))), no_ridge)
+
+
+@pytest.mark.parametrize("penalty", ["none", "lasso", "ridge", "form", "ordered"])
+def test_the_iteration_is_the_same_compiled_and_in_python(penalty, paths, monkeypatch):
+    problem = random_problem(1, p=3, loss="check", penalty=penalty)
     compiled = structured.solve(problem)
-    assert paths[0].is_plain()
-    monkeypatch.setattr(interior, "QUICK", 0)
-    assert all(map(np.array_equal, structured.solve(problem), compiled))
+    assert paths[0].is_compiled
+    monkeypatch.setattr(mehrotra, "MAX_COMPILED_ROWS", 0)
+    in_python = structured.solve(problem)
+    assert in_python.iterations == compiled.iterations
+    fits = [design.fitted(problem, answer.z) for answer in (in_python, compiled)]
+    assert fits[0] == pytest.approx(fits[1], abs=1e-6)
 
 
 def test_a_quadratic_problem_takes_no_steps_beyond_its_start(paths):
     objective(random_problem(0, n=30, p=3, loss="squares", penalty="ridge"))
-    assert paths[0].steps == 0
+    assert paths[0].iterations == 0
 
 
 def test_unknowns_that_nothing_touches_are_zero():
@@ -77,7 +85,7 @@ def test_an_unbounded_problem_is_an_error():
 
 
 def test_a_factor_beyond_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ENTRIES", 10_000)
+    monkeypatch.setattr(dense, "MAX_ENTRIES", 10_000)
     problem = random_problem(0, n=1000, T=4, K=1, p=2, penalty="none", further=[800])
     with pytest.raises(DataError, match="too large"):
         structured.solve(problem)
@@ -88,7 +96,7 @@ def test_quantiles_that_share_nothing_reach_the_same_optimum_apart(penalty, path
     drawn = (random_problem(seed, K=3, p=3, penalty=penalty, further=[]) for seed in range(50))
     problem = next(found for found in drawn if not found.columns[1].shared)
     together = objective(problem)
-    monkeypatch.setattr(parts, "SMALL", 0)
+    monkeypatch.setattr(decomposition, "MIN_WORK", 0)
     assert objective(problem) == pytest.approx(together, rel=1e-6)
     assert len(paths) == 1 + 3
 
@@ -96,5 +104,5 @@ def test_quantiles_that_share_nothing_reach_the_same_optimum_apart(penalty, path
 def test_a_path_that_stalls_at_the_end_leaves_its_first_close_point(monkeypatch):
     problem = random_problem(5, penalty="groups")
     expected = objective(problem)
-    monkeypatch.setattr(interior, "FEASIBLE", 0.0)  # a balance that no step can reach
+    monkeypatch.setattr(mehrotra, "DUAL_RESIDUAL", 0.0)  # which no step can reach
     assert objective(problem) == pytest.approx(expected, rel=1e-8)

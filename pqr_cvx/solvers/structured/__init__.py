@@ -1,23 +1,32 @@
-"""An interior-point method that uses the panel's structure. It names no loss and no penalty."""
+"""An interior-point solver that uses the panel's structure. It names no loss and no penalty.
+
+``driver`` takes a problem through these stages, and skips any that would not save time:
+
+1. ``decomposition`` solves quantiles separately if nothing links them.
+2. ``working_set`` leaves out the columns, constraints and rows that seem not to matter, and checks
+   afterwards that they did not. ``simplex`` reoptimises a wide problem from a nearby optimum.
+3. ``stack`` puts the remaining rows in one matrix, which ``matrix`` stores by its structure.
+4. ``interior_point`` follows the central path, and ``linear_systems`` solves for each step.
+"""
 
 from collections.abc import Iterator
 
-from pqr_cvx.solvers.problem import Answer, Guess, Problem
+from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 
 __all__ = ["answers", "solve"]
 
 
-def solve(problem: Problem, guess: Guess | None = None) -> Answer:
+def solve(problem: Problem, warm_start: WarmStart | None = None) -> Answer:
     """An optimum with its duals. Raises ``SolverError`` if none is reached."""
     from pqr_cvx.solvers.structured import driver  # numba loads on the first solve
 
-    return driver.solve(problem, guess)
+    return driver.solve(problem, warm_start)
 
 
-def answers(problem: Problem, guess: Guess | None) -> Iterator[Answer]:
-    """The quickest answer, and then any that is slower and may be more exact."""
-    yield solve(problem, guess)
+def answers(problem: Problem, warm_start: WarmStart | None) -> Iterator[Answer]:
+    """The quickest answer, and then any that is slower and may be more accurate."""
     from pqr_cvx.solvers.structured import driver
 
-    if answer := driver.solve_in_full(problem):
+    yield solve(problem, warm_start)
+    if answer := driver.solve_on_all_rows(problem):
         yield answer

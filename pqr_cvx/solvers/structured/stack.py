@@ -1,48 +1,70 @@
-"""A problem as one stack of rows: the loss's, the penalty's, and the cones'.
+"""A problem as one stack of rows: the loss's, then the penalty's, then the cones'.
 
-minimise  z'Pz / 2 + q'z + offset + Σ_j f_j(b_j - a_j'z),   with h - G z in the cones
+    minimise   z'Pz / 2 + q'z + offset + Σ_j f_j(b_j - a_j'z),   with h - G z in the cones
+
+    f(r) = max of d r - κ d² / 2 over lo <= d <= hi
+
+Rows of the loss and of the penalty are *box rows*, since their dual d lies in the box [lo, hi].
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from pqr_cvx.arrays import Array, ranges
-from pqr_cvx.solvers.problem import Problem, Rows, Terms
-from pqr_cvx.solvers.structured import limits, matrix
-from pqr_cvx.solvers.structured.design import SplitDesign
+from pqr_cvx.arrays import Array, Indicators, largest_by_column, ranges
+from pqr_cvx.errors import DataError
+from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms
+from pqr_cvx.solvers.structured import matrix
 from pqr_cvx.solvers.structured.matrix import Matrix
-from pqr_cvx.solvers.structured.rows import HI, KAPPA, LO, B
+
+B, LO, HI, KAPPA = range(4)  # what each line of ``Stack.boxes`` holds
+MAX_ROWS = 150_000_000  # of the loss, each of which takes up to 120 bytes
+MIN_KEPT_SHARE = 0.02  # a smaller share would ask for a duality gap that rounding does not allow
+ORDINARY_ENTRY = 100.0  # in the design. Constraints are rescaled only on account of larger ones
 
 
 class Pattern(NamedTuple):
-    """Where the penalty's entries are. Its rows are A's, G's, and two more for each cone."""
+    """The sparsity pattern of the rows after the loss's, in CSR format, and of P.
+
+    Those rows are the penalty's, G's, and two *extra rows* for each cone: see ``cones``.
+    """
 
     indptr: Array
     indices: Array
-    bounds: Array  # each cone's first row of G, and then the end
-    cells: Array  # where each of G's entries adds to the extra rows, counted from their first
-    P_row: Array
-    P_column: Array
-    width: int  # the number of unknowns
+    cone_starts: Array  # by cone: its first row of G; then the end
+    extra_entries: Array  # by entry of G: the entry in the same column of its cone's extra rows
+    P_rows: Array
+    P_columns: Array
+    unknowns: int
+
+
+class Optimum(NamedTuple):
+    z: Array
+    d: Array  # by row of the stack
+    iterations: int
 
 
 class Stack(NamedTuple):
     A: Matrix
-    rows: Array  # b, lo, hi and κ, for the rows before the cones'
-    losses: int  # how many of them are the loss's
-    lifts: Array  # by row after the loss's: the unknown that stands for it if it is long, or -1
-    cones: tuple[Array, Array, Array]  # h, and the pattern's bounds and cells
-    P: tuple[Array, Array, Array]  # by coordinates
+    boxes: Array  # b, lo, hi and κ, by box row
+    loss_rows: int
+    augmented: Array  # by row after the loss's: its unknown in the augmented system, or -1
+    h: Array
+    cone_starts: Array  # these two are as in ``Pattern``
+    extra_entries: Array
+    P: tuple[Array, Array, Array]  # rows, columns and entries
     q: Array
-    offset: float  # roughly: it only sets the scale of the gap to stop at
-    mass: float  # the loss's total weight, and so the size of an objective without outliers
-    share: float = 1.0  # of the problem's rows that it keeps, and so of the gap at any μ
+    total_weight: float  # of the loss, and so the size of an objective without outliers
+    offset: float = 0.0  # roughly: it only sets the scale of the gap to stop at
+    kept_share: float = 1.0  # of the problem's rows, and so of its duality gap at any μ
+
+    @property
+    def box_rows(self) -> int:
+        return self.boxes.shape[1]
 
     @property
     def height(self) -> int:
-        return self.losses + len(self.lifts)
+        return self.loss_rows + len(self.augmented)
 
     def times(self, z: Array) -> Array:
         """A z."""
@@ -50,121 +72,177 @@ class Stack(NamedTuple):
         matrix.multiply(self.A, z, out)
         return out
 
-    def keeping(self, keep: Array, kept: Array, duals: Array) -> "Stack":
-        """Some rows, by mask and by number. The others have these duals, and become linear."""
-        pull = np.zeros(len(self.q))
-        matrix.add_transposed(self.A, duals, pull)
-        losses = int(kept.searchsorted(self.losses))
-        A, lifts = _keeping_losses(self.A, kept[:losses]), self.lifts
-        if len(kept) - losses < len(keep) - self.losses:
-            A, lifts = _keeping_penalty(A, lifts, keep[self.losses :])
+    def reduced(self, kept: Array, duals: Array) -> "Stack":
+        """The stack with these box rows. Each other row becomes the linear term d (b - a'z).
+
+        ``duals`` has that d by row, and zero for the rows that are kept.
+        """
+        gradient = np.zeros(len(self.q))
+        matrix.add_transposed(self.A, duals, gradient)
+        loss_rows = int(kept.searchsorted(self.loss_rows))
+        A, augmented = self.A.with_loss_rows(kept[:loss_rows]), self.augmented
+        if len(kept) - loss_rows < self.box_rows - self.loss_rows:
+            is_dropped = np.ones(self.box_rows - self.loss_rows, bool)
+            is_dropped[kept[loss_rows:] - self.loss_rows] = False
+            A, augmented = _without_penalty_rows(A, augmented, is_dropped)
         return self._replace(
             A=A,
-            losses=losses,
-            share=max(len(kept) / len(keep), 0.02),
-            lifts=lifts,
-            rows=self.rows.take(kept, axis=1),
-            q=self.q - pull,
-            offset=float(duals[: len(keep)] @ self.rows[B]),
+            boxes=self.boxes.take(kept, axis=1),
+            loss_rows=loss_rows,
+            augmented=augmented,
+            q=self.q - gradient,
+            offset=float(duals[: self.box_rows] @ self.boxes[B]),
+            kept_share=max(len(kept) / self.box_rows, MIN_KEPT_SHARE),
         )
 
 
-def _keeping_losses(A: Matrix, kept: Array) -> Matrix:
-    """The matrix with some of the loss's rows, each group on observations of its own.
-
-    A's groups share their observations. Loops over a row or two are slow, so any effects become a
-    layer.
-    """
-    shifts = A.spans[:, 2] - A.spans[:, 0]
-    spans = kept.searchsorted(A.spans.take([0, 1, 0], axis=1) + shifts[:, None])
-    observations = kept - shifts.repeat(spans[:, 1] - spans[:, 0])
-    X, codes, values = (part.take(observations, axis=1) for part in (A.X, A.codes, A.values))
-    A = A._replace(spans=spans, X=X, codes=codes, values=values)
-    if not A.effects.size:
-        return A
-    own = (A.effects[0] - A.effects[0, 0]).repeat(A.starts[0, 1:] - A.starts[0, :-1])
-    return A._replace(
-        starts=A.starts[:, :1].copy(),
-        effects=np.empty((len(spans), 0), np.int64),
-        codes=np.concatenate([own[None, observations], codes]),
-        values=np.concatenate([np.ones((1, len(kept))), values]),
-        offsets=np.concatenate([A.effects[:, :1], A.offsets], axis=1),
+def too_large(need: str) -> DataError:
+    """Not a ``SolverError``, since the other solvers would need more still."""
+    return DataError(
+        f"The model is too large: solving it would take {need}. Use fewer quantiles, columns or "
+        "linked effects, or let the quantiles share large blocks of effects."
     )
 
 
-def _keeping_penalty(A: Matrix, lifts: Array, keep: Array) -> tuple[Matrix, Array]:
-    """The matrix and the lifts with some of the penalty's rows, and all of the cones'."""
-    kept, lengths = np.ones(len(lifts), bool), A.indptr[1:] - A.indptr[:-1]
-    kept[: len(keep)] = keep
-    (entries,) = kept.repeat(lengths).nonzero()
-    indptr = np.concatenate([A.indptr[:1], lengths[kept].cumsum()])
-    return A._replace(indptr=indptr, indices=A.indices[entries], data=A.data[entries]), lifts[kept]
+def build(problem: Problem, observations: Array | None, augmented: Array) -> Stack:
+    """The stack on these observations, or on all. Their weights must be positive."""
+    terms, pieces, sparsity = problem.terms, problem.pieces, pattern(problem.terms)
+    A, y, weights = matrix.loss_matrix(problem), problem.y, problem.weights
+    if observations is not None:
+        A, y, weights = A.with_observations(observations), y[observations], weights[observations]
+    loss_rows = pieces.lo.size * len(y)
+    if loss_rows > MAX_ROWS:
+        raise too_large(f"{loss_rows:,} rows times quantiles, and the limit is {MAX_ROWS:,}")
 
+    penalty, q = np.array(terms.rows), np.array(terms.q)
+    data = np.zeros(len(sparsity.indices))  # the extra rows' entries are set at each iteration
+    in_A, in_G = len(terms.A.data), len(terms.G.data)
+    data[:in_A], data[in_A : in_A + in_G] = terms.A.data, terms.G.data
+    if (scales := _constraint_scales(problem)) is not None:
+        data[:in_A] *= scales.repeat(np.diff(terms.A.indptr))
+        penalty[B] *= scales
+    A = A._replace(indptr=sparsity.indptr, indices=sparsity.indices, data=data)
 
-def pattern(terms: Terms) -> Pattern:
-    if "pattern" not in terms.memo:
-        bounds = np.append(0, np.cumsum(terms.cones.second_order)).astype(np.int64)
-        count, G, width = len(bounds) - 1, terms.G, len(terms.q)
-        cone = np.repeat(np.arange(count), np.diff(G.indptr[bounds]))
-        union, cells = np.unique(cone * width + G.indices, return_inverse=True)
-        sizes = np.bincount(union // width, minlength=count)
-        firsts, doubled = np.cumsum(sizes) - sizes, np.repeat(sizes, 2)
-        extra = (union % width)[ranges(np.repeat(firsts, 2), doubled)]
-        lengths = np.concatenate([[0], np.diff(terms.A.indptr), np.diff(G.indptr), doubled])
-        terms.memo["pattern"] = Pattern(
-            indptr=np.cumsum(lengths, dtype=np.int64),
-            indices=np.concatenate([terms.A.indices, G.indices, extra], dtype=np.int64),
-            bounds=bounds,
-            cells=cells + firsts[cone],
-            P_row=np.repeat(np.arange(width), np.diff(terms.P.indptr)),
-            P_column=terms.P.indices.astype(np.int64),
-            width=width,
-        )
-    return terms.memo["pattern"]
+    if (is_linear := _is_linear(terms.rows)).any():
+        if terms.rows.lo[is_linear].any():
+            q -= np.where(is_linear, _linear_duals(terms.rows), 0.0) @ terms.A
+        A, augmented = _without_penalty_rows(A, augmented, is_linear)
+        penalty = penalty.compress(~is_linear, axis=1)
 
-
-def live(rows: Rows) -> Array:
-    """Which rows have a dual that can vary. The others are constant or linear."""
-    return (rows.lo < rows.hi) & (rows.kappa < np.inf)
-
-
-def build(problem: Problem, design: SplitDesign, y: Array, weights: Array, lifts: Array) -> Stack:
-    """The stack for these observations, whose weights are positive."""
-    terms, pieces, N = problem.terms, problem.pieces, len(y)
-    where, groups = pattern(terms), pieces.lo.size
-    limits.refuse_rows(groups * N)
-    data = np.zeros(len(where.indices))
-    own, conic = len(terms.A.data), len(terms.G.data)
-    data[:own], data[own : own + conic] = terms.A.data, terms.G.data
-    A = Matrix(
-        spans=np.array([(0, N, group * N) for group in range(groups)]),
-        X=design.X,
-        dense=design.dense,
-        starts=design.starts[None].repeat(groups, axis=0),
-        effects=design.effects,
-        codes=design.codes,
-        values=design.values,
-        offsets=design.offsets,
-        indptr=where.indptr,
-        indices=where.indices,
-        data=data,
-    )
-    penalty, q = np.array(terms.rows), terms.q
-    if not (used := live(terms.rows)).all():
-        if terms.rows.lo[~used].any():
-            q = q - np.where(used, 0.0, np.clip(0.0, penalty[LO], penalty[HI])) @ terms.A
-        A, lifts = _keeping_penalty(A, lifts, used)
-        penalty = penalty.compress(used, axis=1)
-    rows = np.empty((4, groups * N + penalty.shape[1]))
-    rows[:, groups * N :] = penalty
-    loss = rows[:, : groups * N].reshape(4, -1, pieces.lo.shape[1], N)
+    boxes = np.empty((4, loss_rows + penalty.shape[1]))
+    boxes[:, loss_rows:] = penalty
+    loss = boxes[:, :loss_rows].reshape(4, *pieces.lo.shape, len(y))
     np.subtract(y, pieces.knot[..., None], out=loss[B])
     np.multiply(weights, pieces.lo[..., None], out=loss[LO])
     np.multiply(weights, pieces.hi[..., None], out=loss[HI])
     np.divide(pieces.kappa[..., None], weights, out=loss[KAPPA])
-    cones, P = (terms.h, where.bounds, where.cells), (where.P_row, where.P_column, terms.P.data)
-    return Stack(A, rows, groups * N, lifts, cones, P, q, offset=0.0, mass=float(weights.sum()))
+    return Stack(
+        A=A,
+        boxes=boxes,
+        loss_rows=loss_rows,
+        augmented=augmented,
+        h=np.array(terms.h, float),
+        cone_starts=sparsity.cone_starts,
+        extra_entries=sparsity.extra_entries,
+        P=(sparsity.P_rows, sparsity.P_columns, np.array(terms.P.data, float)),
+        q=q,
+        total_weight=float(weights.sum()),
+    )
 
 
-def penalty_rows(indptr: Array, indices: Array, data: Array, width: int) -> sparse.csr_array:
-    return sparse.csr_array((data, indices, indptr), (len(indptr) - 1, width))
+def answer(problem: Problem, observations: Array | None, stack: Stack, optimum: Optimum) -> Answer:
+    """The inverse of ``build``: a stack's optimum, with a dual for every row of the problem."""
+    rows, shape, d = problem.terms.rows, problem.pieces.lo.shape, optimum.d
+    loss_dual = d[: stack.loss_rows].reshape(*shape, -1)
+    if observations is not None:
+        stacked, loss_dual = loss_dual, np.zeros((*shape, len(problem.y)))
+        for group in np.ndindex(shape):
+            loss_dual[group][observations] = stacked[group]
+    row_dual = d[stack.loss_rows : stack.box_rows]
+    if len(row_dual) < len(rows.b):
+        stacked, row_dual = row_dual, _linear_duals(rows)
+        row_dual[~_is_linear(rows)] = stacked
+    if (scales := _constraint_scales(problem)) is not None:
+        row_dual = row_dual * scales
+    cone_dual = -d[stack.box_rows : stack.box_rows + len(stack.h)]
+    return Answer(optimum.z, loss_dual, row_dual, cone_dual, optimum.iterations)
+
+
+def pattern(terms: Terms) -> Pattern:
+    if "pattern" not in terms.memo:
+        terms.memo["pattern"] = _pattern(terms)
+    return terms.memo["pattern"]
+
+
+def _pattern(terms: Terms) -> Pattern:
+    G, unknowns, cones = terms.G, len(terms.q), len(terms.cones.second_order)
+    cone_starts = np.append(0, np.cumsum(terms.cones.second_order)).astype(np.int64)
+    # Both of a cone's extra rows have an entry in every column that its rows of G have.
+    cone = np.repeat(np.arange(cones), np.diff(G.indptr[cone_starts]))  # by entry of G
+    pairs, pair_of_entry = np.unique(cone * unknowns + G.indices, return_inverse=True)
+    lengths = np.bincount(pairs // unknowns, minlength=cones)
+    firsts, extra_lengths = np.cumsum(lengths) - lengths, np.repeat(lengths, 2)
+    extra_indices = (pairs % unknowns)[ranges(np.repeat(firsts, 2), extra_lengths)]
+    all_lengths = np.concatenate([[0], np.diff(terms.A.indptr), np.diff(G.indptr), extra_lengths])
+    return Pattern(
+        indptr=np.cumsum(all_lengths, dtype=np.int64),
+        indices=np.concatenate([terms.A.indices, G.indices, extra_indices], dtype=np.int64),
+        cone_starts=cone_starts,
+        extra_entries=pair_of_entry + firsts[cone],
+        P_rows=np.repeat(np.arange(unknowns), np.diff(terms.P.indptr)),
+        P_columns=terms.P.indices.astype(np.int64),
+        unknowns=unknowns,
+    )
+
+
+def _is_linear(rows: Rows) -> Array:
+    """Which rows have a dual that cannot vary, as under a penalty weight of zero."""
+    return (rows.lo >= rows.hi) | (rows.kappa == np.inf)
+
+
+def _linear_duals(rows: Rows) -> Array:
+    """The dual of each such row: the point of its box that is nearest to zero."""
+    return np.minimum(np.maximum(rows.lo, 0.0), rows.hi)
+
+
+def _without_penalty_rows(A: Matrix, augmented: Array, is_dropped: Array) -> tuple[Matrix, Array]:
+    """A and ``augmented`` without these of the penalty's box rows. The cones' rows all stay."""
+    is_kept = np.ones(len(augmented), bool)
+    is_kept[: len(is_dropped)] = ~is_dropped
+    return A.with_penalty_rows(is_kept), augmented[is_kept]
+
+
+def _constraint_scales(problem: Problem) -> Array | None:
+    """A factor for each of the penalty's rows, or None if the design has no extreme entry.
+
+    A constraint that binds at an observation of high leverage must balance that observation's row,
+    whose entries may be 1e8. With entries near one, its dual would have to grow to 1e8, and the
+    cap on the Newton weights lets it grow only slowly. So we scale each constraint up until one of
+    its entries is, relatively, as large as the design's largest in the same column.
+    """
+    A, (_, lo, hi, kappa) = problem.terms.A, problem.terms.rows
+    is_constraint = hi - lo == np.inf
+    if not is_constraint.any() or (sizes := _extreme_sizes(problem)).max() == 1:
+        return None
+    (rows,) = np.diff(A.indptr).nonzero()
+    relative = np.abs(A.data) / sizes[A.indices]
+    largest, largest_relative = (
+        np.maximum.reduceat(entries, A.indptr[rows]) for entries in (np.abs(A.data), relative)
+    )
+    scales = np.ones(len(lo))
+    scales[rows] = np.divide(largest, largest_relative, out=np.ones(len(rows)), where=largest > 0)
+    return np.where(is_constraint & (kappa == 0), scales, 1.0)
+
+
+def _extreme_sizes(problem: Problem) -> Array:
+    """By unknown, its column's largest entry over an ordinary one, and at least one."""
+    if "largest entries" not in problem.memo:
+        problem.memo["largest entries"] = [
+            largest_by_column(columns.tocsr() if isinstance(columns, Indicators) else columns)
+            for columns, _, _ in problem.columns
+        ]
+    K, largest = len(problem.pieces.lo), np.zeros(len(problem.terms.q))
+    for block, by_column in zip(problem.columns, problem.memo["largest entries"], strict=True):
+        by_unknown = np.tile(by_column, 1 if block.shared else K)
+        largest[block.start : block.start + len(by_unknown)] = by_unknown
+    return np.maximum(largest / ORDINARY_ENTRY, 1.0)

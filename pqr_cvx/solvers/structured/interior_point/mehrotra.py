@@ -1,0 +1,317 @@
+"""Mehrotra's (1992) predictor-corrector method on a stack of rows.
+
+Each iteration factorises the normal equations once, and solves them twice:
+
+    (P + A'WA) dz = A'g - (P z + q)
+
+``boxes`` and ``cones`` supply each row's W and g. ``iterate`` is the method, and ``CentralPath``
+starts and stops it. On a small problem Python's calls would cost more than the arithmetic, so
+there the same ``iterate`` runs compiled.
+"""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.errors import SolverError
+from pqr_cvx.solvers.structured import matrix
+from pqr_cvx.solvers.structured.interior_point import boxes
+from pqr_cvx.solvers.structured.interior_point.boxes import D, E, G, W
+from pqr_cvx.solvers.structured.interior_point.cones import ConeRows
+from pqr_cvx.solvers.structured.jit import compiled_as, helper, kernel
+from pqr_cvx.solvers.structured.linear_systems.envelope_ldl import EnvelopeSystem
+from pqr_cvx.solvers.structured.linear_systems.ordering import Ordering, System
+from pqr_cvx.solvers.structured.stack import KAPPA, B, Optimum, Stack
+
+MAX_ITERATIONS = 200
+MIN_GAP, MAX_GAP = 1e-60, 1e60  # beyond these, the iteration has broken down
+GAP = 5e-10  # the duality gap to stop at, relative to the objective
+DUAL_RESIDUAL = 5e-8  # and the dual residual, relative to the size of each column's terms
+ROUNDING = 1e-15  # what floating point leaves in a residual, relative to the largest unknown
+
+# The share of the way to the boundary that a step goes. Nearer to one is quicker, and less central.
+TO_BOUNDARY, TO_CONE_BOUNDARY = 0.9995, 0.99
+# W is capped at 1 / (this × μ). With less, steep rows drown the rest in rounding error. With more,
+# their duals move too slowly.
+REGULARISATION, MAX_REGULARISATION = 2e-4, 1e-6
+MAX_COMPILED_ROWS = 10_000  # with more, Python's share of an iteration is small
+
+
+class Iterate(NamedTuple):
+    """The primal-dual point, whose arrays change in place."""
+
+    z: Array
+    x: Array  # the rows' state, as in ``boxes``
+    dz: Array  # followed by the augmented system's further unknowns
+    pairs: int  # of complementary variables: μ is the gap over this
+    is_quadratic: bool  # if so, the primal and dual steps must have one length
+
+
+@helper
+def iterate(
+    stack: Stack,
+    system: System,
+    point: Iterate,
+    cones: ConeRows | None,
+    gap: float,
+    target: float,
+    limit: int,
+) -> tuple[float, int]:
+    """Step until the gap is below the target, from 1 to ``limit`` times. Returns gap and steps."""
+    x, count, steps = point.x, stack.boxes.shape[1], 0
+    while steps == 0 or (steps < limit and target <= gap < MAX_GAP):
+        mu = gap / point.pairs
+        _factorise(system, x[W])
+
+        # The predictor aims at μ = 0. How near it gets sets the centring parameter σ.
+        _newton_direction(stack, system, point)
+        primal, dual, linear, bilinear = boxes.predictor_ratios(x, count)
+        if cones is not None:
+            cone_primal, cone_dual, cone_linear, cone_bilinear = cones.ratios()
+            primal, dual = max(primal, cone_primal), max(dual, cone_dual)
+            linear, bilinear = linear + cone_linear, bilinear + cone_bilinear
+        primal, dual = _step_lengths(primal, dual, point.is_quadratic)
+        predicted_gap = (1 - primal) * gap + (dual - primal) * linear + primal * dual * bilinear
+        sigma = boxes.clip(predicted_gap / gap, 0.0, 1.0) ** 3
+
+        # The corrector aims at σ μ.
+        boxes.set_corrector(x, stack.boxes, sigma * mu)
+        if cones is not None:
+            cones.set_corrector(sigma * mu)
+        _newton_direction(stack, system, point)
+        primal, dual = boxes.corrector_ratios(x, count)
+        primal, dual = primal / TO_BOUNDARY, dual / TO_BOUNDARY
+        if cones is not None:
+            cone_primal, cone_dual, _, _ = cones.ratios()
+            primal = max(primal, cone_primal / TO_CONE_BOUNDARY)
+            dual = max(dual, cone_dual / TO_CONE_BOUNDARY)
+        primal, dual = _step_lengths(primal, dual, point.is_quadratic)
+
+        _add_multiple(point.z, primal, point.dz)
+        boxes.take_step(x, count, primal, dual)
+        if cones is not None:
+            cones.take_step(primal, dual)
+        gap = _set_predictor(stack, point, cones, mu)
+        steps += 1
+    return gap, steps
+
+
+compiled_iterate = kernel(iterate)
+
+
+@helper
+def _step_lengths(primal: float, dual: float, is_quadratic: bool) -> tuple[float, float]:
+    """The primal and dual lengths, at most one, from their ratios."""
+    if is_quadratic:
+        primal = dual = boxes.maximum(primal, dual)
+    return 1 / boxes.maximum(primal, 1.0), 1 / boxes.maximum(dual, 1.0)
+
+
+@helper
+def _set_predictor(stack: Stack, point: Iterate, cones: ConeRows | None, mu: float) -> float:
+    """Set every row's W and g for the next iteration. Returns the complementarity gap."""
+    regularisation = boxes.minimum(REGULARISATION * mu, MAX_REGULARISATION)
+    gap = boxes.set_predictor(point.x, stack.boxes, regularisation)
+    if cones is not None:
+        gap += cones.set_predictor()
+    return gap
+
+
+@kernel
+def _add_multiple(z: Array, length: float, dz: Array) -> None:
+    for i in range(len(z)):
+        z[i] += length * dz[i]
+
+
+@kernel
+def _negative_gradient(P: tuple[Array, Array, Array], q: Array, z: Array, out: Array) -> None:
+    """out = -(P z + q), followed by zeros."""
+    rows, columns, entries = P
+    for i in range(len(out)):
+        out[i] = -q[i] if i < len(q) else 0.0
+    for at in range(len(entries)):
+        out[rows[at]] -= entries[at] * z[columns[at]]
+
+
+# Python handles any kind of system. Compiled code takes only a small ``EnvelopeSystem`` with no
+# augmented rows, so each of these names the one case that it runs.
+
+
+@compiled_as(EnvelopeSystem.factorise)
+def _factorise(system: System, weights: Array) -> None:
+    system.factorise(weights)
+
+
+@compiled_as(EnvelopeSystem.solve)
+def _solve(system: System, right_side: Array) -> None:
+    system.solve(right_side)
+
+
+def _solve_normal_equations(stack: Stack, system: System, point: Iterate) -> None:
+    _negative_gradient(stack.P, stack.q, point.z, point.dz)
+    matrix.add_transposed(stack.A, point.x[G], point.dz)
+    _solve(system, point.dz)
+    matrix.multiply(stack.A, point.dz, point.x[E])
+
+
+@compiled_as(_solve_normal_equations)
+def _newton_direction(stack: Stack, system: System, point: Iterate) -> None:
+    """Solve for dz, and set e = A dz."""
+    if len(point.dz) > len(point.z):
+        _solve_augmented_system(stack, system, point)
+    else:
+        _solve_normal_equations(stack, system, point)
+
+
+def _solve_augmented_system(stack: Stack, system: System, point: Iterate) -> None:
+    """The Newton direction when some rows are augmented.
+
+    Such a row has an unknown ν, which is minus its step in d, and the equation
+    a'dz - ν / W = (g - d) / W. Its W may be huge, so the right side has its d in place of its g.
+    """
+    x, dz, (rows,) = point.x, point.dz, (stack.augmented >= 0).nonzero()
+    unknowns, rows = stack.augmented[rows], stack.loss_rows + rows
+    g, d, weights = x[G, rows], x[D, rows], x[W, rows]
+    _negative_gradient(stack.P, stack.q, point.z, dz)
+    x[G, rows], dz[unknowns] = d, (g - d) / weights
+    matrix.add_transposed(stack.A, x[G], dz)
+    system.solve(dz)
+    matrix.multiply(stack.A, dz, x[E])
+    x[G, rows], x[E, rows] = g, (dz[unknowns] + (g - d)) / weights
+    # A cone's extra row needs no e, so its step in d is passed on in g, free of cancellation.
+    is_extra = rows >= stack.box_rows + len(stack.h)
+    x[G, rows[is_extra]], x[E, rows[is_extra]] = -dz[unknowns[is_extra]], 0.0
+
+
+class CentralPath:
+    """One run of the method. Enter it by ``start`` or ``resume``, then ``follow`` or ``finish``."""
+
+    def __init__(self, stack: Stack, ordering: Ordering) -> None:
+        self.stack, self.system = stack, ordering.system(stack)
+        self.z, self.x = np.zeros(len(stack.q)), np.empty((boxes.LINES, stack.height))
+        self.cones = ConeRows(stack, self.x) if len(stack.h) else None
+        self.pairs = 2 * stack.box_rows + len(stack.cone_starts) - 1
+        is_quadratic = bool(len(stack.P[2]) or np.count_nonzero(stack.boxes[KAPPA]))
+        self.point = Iterate(self.z, self.x, np.zeros(self.system.size), self.pairs, is_quadratic)
+        self.gap, self.iterations = float(self.pairs), 0
+        self.final_gap = GAP * stack.total_weight * stack.kept_share
+
+    @property
+    def mu(self) -> float:
+        return self.gap / self.pairs
+
+    @property
+    def d(self) -> Array:
+        return self.x[D]
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether ``compiled_iterate`` suits. It cannot be interrupted, so it must be quick."""
+        system = self.system
+        if self.cones or system.size > len(self.z) or self.stack.height > MAX_COMPILED_ROWS:
+            return False
+        return isinstance(system, EnvelopeSystem) and system.is_small
+
+    def start(self, z: Array | None = None, mu: float = 0.0) -> "CentralPath":
+        """Put every row near the central path, at z or else at a least-squares fit.
+
+        A small μ is a gain only if z is about that near the optimum. By default μ is ample.
+        """
+        if z is None:
+            boxes.set_least_squares(self.x, self.stack.boxes)
+            self.z[:] = self._newton_step()
+        else:
+            self.z[:] = z
+            matrix.multiply(self.stack.A, self.z, self.x[E])
+        max_dual = max(1.0, np.abs(self.stack.q).max())
+        mu = boxes.start(self.x, self.stack.boxes, max_dual, z is not None, mu)
+        if self.cones:
+            self.cones.start(mu, max_dual)
+        self.gap = _set_predictor(self.stack, self.point, self.cones, 1.0)
+        return self
+
+    def resume(self, earlier: "CentralPath", sources: Array) -> "CentralPath":
+        """Carry on from another path's point. ``sources`` has each box row's row there, or -1."""
+        self.z[:], is_old = earlier.z, sources >= 0
+        if not is_old.all():
+            matrix.multiply(self.stack.A, self.z, self.x[E])
+            boxes.start(self.x, self.stack.boxes, 1.0, True, earlier.mu)
+        variables = slice(boxes.R, D + 1)
+        old = earlier.x[variables].take(sources, axis=1)
+        np.copyto(self.x[variables, : len(sources)], old, where=is_old)
+        if self.cones and earlier.cones:
+            self.cones.x[:] = earlier.cones.x
+        self.gap = _set_predictor(self.stack, self.point, self.cones, earlier.mu)
+        return self
+
+    def least_squares(self, weights: Array, targets: Array) -> Array:
+        """The z that fits A z to targets by box row, with these weights. It replaces ``start``."""
+        count = self.stack.box_rows
+        self.x[W, :count], self.x[G, :count], self.x[D] = weights, weights * targets, 0.0
+        return self._newton_step()
+
+    def follow(self, target: float, limit: int = MAX_ITERATIONS) -> None:
+        """Iterate until the gap is below the target, or the point is optimal."""
+        run = compiled_iterate if self.is_compiled else iterate
+        state = self.stack, self.system, self.point, self.cones
+        with np.errstate(all="ignore"):  # an unbounded problem overflows, and ends in the error
+            while not (self.gap < target or self.is_optimal()):
+                if self.iterations >= limit or not MIN_GAP < self.gap < MAX_GAP:
+                    raise SolverError(
+                        'The structured solver did not reach an optimum. Try solver="clarabel".'
+                    )
+                until = float(max(target, self.final_gap))
+                self.gap, steps = run(*state, self.gap, until, limit - self.iterations)
+                self.iterations += steps
+
+    def finish(self) -> Optimum:
+        """The optimum, or else the first point with so small a gap, for the certificate to judge.
+
+        At a cone's boundary, further steps can lose more dual feasibility to rounding than they
+        regain.
+        """
+        self.follow(self.final_gap)
+        z, d = self.z.copy(), self.d.copy()
+        if not self.is_optimal():
+            with suppress(SolverError):
+                self.follow(0.0)
+                z, d = self.z, self.d.copy()
+        return Optimum(z, d, self.iterations)
+
+    def is_optimal(self) -> bool:
+        """Whether z and d by themselves have a small duality gap and a small dual residual."""
+        if not self.gap < self.final_gap:
+            return False
+        stack, z, weight = self.stack, self.z, self.stack.total_weight
+        # A z far beyond the data earns no further allowance for rounding.
+        plausible = max(1.0, 100 * np.abs(stack.boxes[B]).max())
+        rounding = ROUNDING * min(np.abs(z).max(), plausible)
+        residual = np.empty(len(z))
+        _negative_gradient(stack.P, stack.q, z, residual)
+
+        matrix.multiply(stack.A, z, self.x[E])
+        objective, gap, dual_norm = boxes.objective_and_gap(self.x, stack.boxes, GAP + rounding)
+        objective += stack.offset + (stack.q - residual) @ z / 2
+        if self.cones:
+            gap += self.cones.gap(GAP + rounding)
+        # Outliers inflate the objective, and an exact fit leaves none, so its scale is clipped.
+        scale = min(weight, max(abs(objective), 1e-5 * weight))
+        if not gap <= GAP * scale + rounding * (weight + dual_norm):
+            return False
+
+        matrix.add_transposed(stack.A, self.d, residual)
+        residual = np.abs(residual)
+        if residual.max() <= DUAL_RESIDUAL * min(scale, 1.0):
+            return True
+        sizes = np.zeros(len(z))
+        matrix.add_transposed(stack.A, np.abs(self.d), sizes)
+        sizes = min(scale, 1.0) + np.abs(sizes) + np.abs(stack.q)
+        sizes[stack.A.dense] += dual_norm / weight**0.5  # X has both signs, which cancel in A'|d|
+        return bool((residual <= DUAL_RESIDUAL * sizes).all())
+
+    def _newton_step(self) -> Array:
+        self.system.factorise(self.x[W])
+        _newton_direction(self.stack, self.system, self.point)
+        return self.point.dz[: len(self.z)]

@@ -1,0 +1,148 @@
+"""Just-in-time compilation by numba, and the cache of compiled code.
+
+A ``kernel`` runs as machine code. A ``helper`` is compiled into any kernel that calls it, and stays
+a Python function otherwise. Kernels allocate nothing and return only numbers, so they never call
+back into Python, where a pending Ctrl-C would turn into a ``SystemError``.
+"""
+
+import hashlib
+import inspect
+import sqlite3
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache, wraps
+from importlib.metadata import version
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import platformdirs
+from numba.core import event
+from numba.extending import overload
+
+Function = Callable[..., Any]
+
+IS_DISABLED = bool(numba.config.DISABLE_JIT)  # type: ignore[attr-defined]
+OPTIONS: dict[str, Any] = {
+    # Sums may be reordered, but infinities and NaN keep their meaning.
+    "fastmath": {"reassoc", "contract", "arcp", "nsz"},
+    "error_model": "numpy",
+}
+# Read on import, so that it is the source that runs even if the files are edited later.
+SOLVER_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+LOCK_TIMEOUT = 60  # seconds to wait for another process to compile, before compiling here too
+
+
+def compiled_as(implementation: Function) -> Callable[[Function], Function]:
+    """Let kernels call the decorated function. They run ``implementation`` in its place."""
+
+    def register(function: Function) -> Function:
+        # Left as a call, it would round differently when freshly compiled and when cached.
+        options: Any = OPTIONS | {"forceinline": True}
+        source = inspect.unwrap(implementation)  # if it is a kernel, its Python function
+        overload(function, jit_options=options, strict=False)(lambda *_: source)
+        return function
+
+    return register
+
+
+def helper(function: Function) -> Function:
+    """Let kernels call this function."""
+    return compiled_as(function)(function)
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function when it is first called. It runs without the interpreter's lock."""
+    if IS_DISABLED:
+        return function
+    compiled = None
+
+    @compiled_as(function)
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        nonlocal compiled
+        if compiled is not None:
+            return compiled(*arguments)
+        compiled, result = _on_another_thread(lambda: _compile_and_call(function, arguments))
+        return result
+
+    return call
+
+
+def _on_another_thread(task: Callable[[], Any]) -> Any:
+    """Wait for a task where Ctrl-C can be heard. Inside LLVM it would be lost or garbled."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(task())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result()
+
+
+def _compile_and_call(function: Function, arguments: tuple[Any, ...]) -> tuple[Function, Any]:
+    """The compiled function, from the cache if that is usable, and the result of its first call."""
+    with event.install_listener("numba:compile", _CompilationNotice()):
+        for is_retry in False, True:
+            with suppress(Exception):  # a damaged or unwritable cache can raise anything
+                copy = _copy_in_cache(Path(function.__code__.co_filename))
+                code = function.__code__.replace(co_filename=str(copy))
+                relocated = FunctionType(code, function.__globals__)
+                with _locked(copy.parent):
+                    compiled = numba.njit(nogil=True, cache=True, **OPTIONS)(relocated)
+                    if is_retry:
+                        compiled.recompile()  # which discards what was cached
+                    return compiled, compiled(*arguments)
+        compiled = numba.njit(nogil=True, **OPTIONS)(function)
+        return compiled, compiled(*arguments)
+
+
+@cache
+def _copy_in_cache(source: Path) -> Path:
+    """A copy of a source file in the user's cache folder, or under ``NUMBA_CACHE_DIR``.
+
+    numba saves code beside the file that defines it, and pip would leave that behind in
+    site-packages. So kernels are attributed to this copy. Its folder is named by a hash of the
+    whole solver, since numba would miss an edit to a helper or a constant in another file.
+    """
+    digest = hashlib.sha256(numba.__version__.encode() + SOLVER_SOURCE)
+    if not source.is_relative_to(Path(__file__).parent):  # a kernel from outside the solver
+        digest.update(source.read_bytes())
+    root = numba.config.CACHE_DIR or platformdirs.user_cache_dir("pqr_cvx")  # type: ignore[attr-defined]
+    copy = Path(root, f"pqr_cvx-{version('pqr_cvx')}-{digest.hexdigest()[:16]}", source.name)
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with _locked(copy.parent):
+        if not copy.exists():
+            copy.write_bytes(source.read_bytes())
+    return copy
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Let one process at a time compile into this folder. The others then load what it saved."""
+    with ExitStack() as stack:
+        with suppress(sqlite3.Error):  # SQLite's lock is portable, and dies with its process
+            lock = sqlite3.connect(folder / "compiling.lock", timeout=LOCK_TIMEOUT)
+            stack.enter_context(closing(lock)).execute("BEGIN EXCLUSIVE")
+        yield
+
+
+class _CompilationNotice(event.Listener):
+    def on_start(self, event: Any) -> None:
+        if event.data["dispatcher"].py_func.__module__.startswith("pqr_cvx."):
+            _announce_once()
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+@cache
+def _announce_once() -> None:
+    print("pqr_cvx: compiling the solver for this machine. It takes seconds.", file=sys.stderr)
