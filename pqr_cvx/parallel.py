@@ -1,4 +1,4 @@
-"""The one way that work is spread and stopped: joblib, with the user's own settings if any."""
+"""Parallel work through joblib, under the user's own settings if any, and stopping it on Ctrl-C."""
 
 import signal
 import threading
@@ -18,7 +18,7 @@ from threadpoolctl import ThreadpoolController
 from pqr_cvx.errors import DataError
 
 T = TypeVar("T")
-ROUND = 4  # items for each worker at a time, on a backend that returns only whole lists
+ITEMS_PER_ROUND = 4  # for each worker. More leave workers less idle, and report progress later
 
 
 def generator(seed: int, replication: int) -> np.random.Generator:
@@ -32,22 +32,22 @@ def batches(count: int, size: int) -> list[range]:
 
 @dataclass
 class _Job:
-    """One call of ``run``. Threads cannot be killed, so they look here to see that it is over."""
+    """One call of ``run``. Threads cannot be killed, so they check here whether to stop."""
 
     outer: "_Job | None" = None
-    over: bool = False
-    sent: bool = False  # whether this is a copy, in another process
+    is_cancelled: bool = False
+    is_remote: bool = False  # whether this is a copy in another process
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Job, (None, False, True)
 
     @property
-    def abandoned(self) -> bool:
-        return self.over or (self.outer is not None and self.outer.abandoned)
+    def should_stop(self) -> bool:
+        return self.is_cancelled or (self.outer is not None and self.outer.should_stop)
 
 
-_current: ContextVar[_Job | None] = ContextVar("job", default=None)
-_presses: ContextVar[list[int] | None] = ContextVar("presses", default=None)
+_current_job: ContextVar[_Job | None] = ContextVar("job", default=None)
+_interrupts: ContextVar[list[int] | None] = ContextVar("interrupts", default=None)
 
 
 def run(
@@ -59,24 +59,19 @@ def run(
 ) -> Generator[T, None, None]:
     """``task(item)`` for each item, in order, under a progress bar if there is a label.
 
-    Threads suit the structured solver, which releases the interpreter, and start at once.
+    Threads suit the structured solver, which releases the interpreter's lock, and start at once.
     """
     import joblib  # these two are slow to load, and a single fit needs neither
     from tqdm import tqdm
 
     if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
         raise DataError(f"n_jobs is a number of workers, or -1 for every core, not {n_jobs!r}.")
-    backend, configured = joblib.parallel.get_active_backend()
     if n_jobs is None:  # joblib forgets a configured n_jobs when threads are preferred
-        n_jobs = configured
-    job = _Job(outer=_current.get())
+        n_jobs = joblib.Parallel().n_jobs
+    job = _Job(outer=_current_job.get())
     calls = [partial(_perform, job, task, item) for item in items]
     with _blas().limit(limits=1):
-        if backend.supports_return_generator or joblib.effective_n_jobs(n_jobs) == 1:
-            pool = joblib.Parallel(n_jobs=n_jobs, prefer=prefer, return_as="generator")
-            done = pool(joblib.delayed(call)() for call in calls)
-        else:
-            done = _in_rounds(calls, n_jobs)
+        done = _results(calls, n_jobs, prefer)
         try:
             # Any value for disable= would override the user's TQDM_DISABLE.
             hidden: dict[str, Any] = {} if label else {"disable": True}
@@ -85,10 +80,20 @@ def run(
                     yield result
                     bar.update()
         except BaseException:
-            job.over = True
+            job.is_cancelled = True
             with warnings.catch_warnings(action="ignore"):  # joblib's, on the cancelled tasks
                 done.close()
             raise
+
+
+def _results(calls: list[Any], n_jobs: int | None, prefer: str) -> Generator[Any, None, None]:
+    from joblib import Parallel, delayed
+
+    try:
+        pool = Parallel(n_jobs=n_jobs, prefer=prefer, return_as="generator")
+    except ValueError:  # the configured backend returns only whole lists
+        return _in_rounds(calls, n_jobs)
+    return pool(delayed(call)() for call in calls)
 
 
 def _in_rounds(calls: list[Any], n_jobs: int | None) -> Generator[Any, None, None]:
@@ -96,7 +101,7 @@ def _in_rounds(calls: list[Any], n_jobs: int | None) -> Generator[Any, None, Non
     from joblib import Parallel, delayed, effective_n_jobs
 
     with Parallel(n_jobs=n_jobs) as pool:
-        for some in batches(len(calls), ROUND * effective_n_jobs(n_jobs)):
+        for some in batches(len(calls), ITEMS_PER_ROUND * effective_n_jobs(n_jobs)):
             sent = (delayed(_call_pickled)(cloudpickle.dumps(calls[k])) for k in some)
             yield from map(cloudpickle.loads, pool(sent))
 
@@ -111,12 +116,12 @@ def _blas() -> ThreadpoolController:
 
 
 def _perform(job: _Job, task: Callable[[Any], T], item: Any) -> T:
-    token = _current.set(job)
+    token = _current_job.set(job)
     try:
-        with _blas().limit(limits=1) if job.sent else nullcontext(), interruptible():
+        with _blas().limit(limits=1) if job.is_remote else nullcontext(), interruptible():
             return task(item)
     finally:
-        _current.reset(token)
+        _current_job.reset(token)
 
 
 @contextmanager
@@ -126,49 +131,49 @@ def interruptible() -> Iterator[None]:
     Compiled code turns it into a ``SystemError``, and a bare ``except`` swallows it. A worker
     thread never receives it, and so stops on entering the block once its caller has gone.
     """
-    job = _current.get()
-    if job is not None and job.abandoned:
+    job = _current_job.get()
+    if job is not None and job.should_stop:
         raise KeyboardInterrupt
-    with _watching() as presses:
+    with _recording_interrupts() as interrupts:
         try:
             yield
         except Exception as error:
-            if not presses and not _from_interrupt(error):
+            if not interrupts and not _is_caused_by_interrupt(error):
                 raise
             raise KeyboardInterrupt from None
-    if presses:
+    if interrupts:
         raise KeyboardInterrupt
 
 
 @contextmanager
-def _watching() -> Iterator[list[int]]:
+def _recording_interrupts() -> Iterator[list[int]]:
     """A list that gains an entry whenever Ctrl-C raises ``KeyboardInterrupt`` in this thread."""
-    if (outer := _presses.get()) is not None:
+    if (outer := _interrupts.get()) is not None:
         yield outer
         return
-    presses: list[int] = []
-    usual = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield presses
+    interrupts: list[int] = []
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield interrupts
         return
 
-    def noting(number: int, frame: Any) -> None:
+    def recording(number: int, frame: Any) -> None:
         try:
-            usual(number, frame)
+            handler(number, frame)
         except KeyboardInterrupt:
-            presses.append(number)
+            interrupts.append(number)
             raise
 
-    token = _presses.set(presses)
+    token = _interrupts.set(interrupts)
     try:
-        signal.signal(signal.SIGINT, noting)
-        yield presses
+        signal.signal(signal.SIGINT, recording)
+        yield interrupts
     finally:
-        _presses.reset(token)
-        signal.signal(signal.SIGINT, usual)
+        _interrupts.reset(token)
+        signal.signal(signal.SIGINT, handler)
 
 
-def _from_interrupt(error: BaseException) -> bool:
+def _is_caused_by_interrupt(error: BaseException) -> bool:
     """Whether an interrupt is among the causes that an exception names."""
     causes: list[BaseException] = []
     while error.__cause__ is not None and error.__cause__ not in causes:
