@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse
 
 from pqr_cvx.errors import DataError, SolverError
-from pqr_cvx.solvers import design, structured
+from pqr_cvx.solvers import structured
 from pqr_cvx.solvers.structured import decomposition
 from pqr_cvx.solvers.structured.interior_point import mehrotra
 from pqr_cvx.solvers.structured.linear_systems import dense, ordering, sparse_ldl
@@ -56,13 +56,11 @@ def test_a_zero_pivot_in_a_later_sparse_factor_is_an_error():
 @pytest.mark.parametrize("penalty", ["none", "lasso", "ridge", "form", "ordered"])
 def test_the_iteration_is_the_same_compiled_and_in_python(penalty, paths, monkeypatch):
     problem = random_problem(1, p=3, loss="check", penalty=penalty)
-    compiled = structured.solve(problem)
+    expected = objective(problem)
     assert paths[0].is_compiled
     monkeypatch.setattr(mehrotra, "MAX_COMPILED_ROWS", 0)
-    in_python = structured.solve(problem)
-    assert in_python.iterations == compiled.iterations
-    fits = [design.fitted(problem, answer.z) for answer in (in_python, compiled)]
-    assert fits[0] == pytest.approx(fits[1], abs=1e-6)
+    assert objective(problem) == pytest.approx(expected, rel=1e-10)
+    assert paths[1].iterations == paths[0].iterations
 
 
 def test_a_quadratic_problem_takes_no_steps_beyond_its_start(paths):
