@@ -35,7 +35,8 @@ def violation(constraint: cp.Constraint, point: Point) -> float:
     if isinstance(constraint, atoms.Equality):
         return float(np.max(np.abs(value_at(constraint.expr, point)), initial=0.0))
     sides = [cp.Constant(value_at(side, point)) for side in constraint.args]
-    return float(np.max(atoms.rebuilt(constraint, sides).violation()))
+    with np.errstate(all="ignore"):  # cvxpy divides by a norm, which may be zero
+        return float(np.max(atoms.rebuilt(constraint, sides).violation()))
 
 
 def largest_change(constraint: cp.Constraint, point: Point, other: Point) -> float:

@@ -97,7 +97,10 @@ class Loss(ABC):
 
     @cached_property
     def pieces(self) -> Pieces | None:
-        """The loss in the solvers' standard form, if it is piecewise linear or quadratic."""
+        """The loss in the solvers' standard form, if it is piecewise linear or quadratic.
+
+        Until ``for_rows`` has given it a number of rows, it is read as the loss of a single row.
+        """
         if self._built_in:
             return _built_in_pieces(self._built_in, tuple(self.quantiles.tolist()))
         sized = self._sized or _SizedLoss.of(self, 1, ParameterValues(), {})
