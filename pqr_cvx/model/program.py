@@ -234,12 +234,6 @@ class Program:
         """Whether each individual has an effect that is not penalized."""
         return any(block.name == EFFECTS for block in self.free)
 
-    restrict = constraints_on  # SHIM
-    evaluate = penalty_at  # SHIM
-
-    def terms(self, v: "Variables") -> Any:  # SHIM
-        return self.declare()
-
 
 @dataclass(frozen=True, eq=False)
 class Variables:
@@ -413,9 +407,10 @@ class PenaltyTerm:
             return self.expression
         if self.power is None:
             raise PenaltyError("Only a lasso or a ridge can be stated with a draw's weights.")
-        v = cp.Constant(self._by_entry(weights) ** (1 / self.power), name="v")
+        by_entry = np.broadcast_to(self._aligned(weights), self.argument.shape)
+        v = cp.Constant(by_entry ** (1 / self.power), name="v" if self.power == 1 else "sqrt(v)")
         norm = cp.norm1 if self.power == 1 else cp.sum_squares
-        return norm(cp.multiply(v.set_label("v" if self.power == 1 else "sqrt(v)"), self.argument))
+        return norm(cp.multiply(v, self.argument))
 
     def value_at(self, point: Point, weights: Array | None) -> float:
         """The value of ``weighted``, or NaN if there is no such expression."""
@@ -424,12 +419,13 @@ class PenaltyTerm:
         if self.power is None:
             return np.nan
         a = expressions.value_at(self.argument, point)
-        return float(np.vdot(self._by_entry(weights), np.abs(a) ** self.power))
+        return float((self._aligned(weights) * np.abs(a) ** self.power).sum())
 
-    def _by_entry(self, weights: Array) -> Array:
-        """The block's weights in the argument's shape, which for slopes omits the intercept."""
-        shape = self.argument.shape
-        return np.broadcast_to(weights[-shape[0] :].T, shape[::-1]).T
+    def _aligned(self, weights: Array) -> Array:
+        """The block's weights, shaped to multiply the argument."""
+        levels = self.argument.shape[0]
+        weights = weights[-levels:]  # the slopes leave out the intercept, which comes first
+        return weights.reshape(levels, -1) if self.argument.ndim == 2 else weights.ravel()
 
 
 class Evaluation(NamedTuple):
