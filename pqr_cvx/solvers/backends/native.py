@@ -132,9 +132,12 @@ def _highs_options(form: standard_form.Form, attempt: int) -> dict[str, Any]:
         "primal_feasibility_tolerance": tolerance,
         "dual_feasibility_tolerance": tolerance,
         "small_matrix_value": 1e-12,
+        # On an ill-conditioned problem, each of its methods can cycle or stall without end.
+        "ipm_iteration_limit": 300,
+        "simplex_iteration_limit": 20 * sum(form.A.shape),
+        "qp_iteration_limit": 20 * sum(form.A.shape),
     }
     if form.P.nnz:
-        options["qp_iteration_limit"] = 20 * sum(form.A.shape)  # its active-set method can cycle
         options["qp_regularization_value"] = 1e-8 if attempt else 1e-7
     else:
         options["solver"] = "simplex" if attempt > 1 else "ipx"
