@@ -11,12 +11,11 @@
 """
 
 from pqr_cvx.solvers.canonicalize.separability import Reach
-from pqr_cvx.solvers.dispatch import SOLVERS, solve, solver_name
+from pqr_cvx.solvers.dispatch import solve, solver_name
 from pqr_cvx.solvers.prepare import costless, reach
 from pqr_cvx.solvers.solution import Solution, SolverStats
 
 __all__ = [
-    "SOLVERS",
     "Reach",
     "Solution",
     "SolverStats",

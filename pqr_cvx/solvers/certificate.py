@@ -71,12 +71,14 @@ def _test(
     size = max(loss.size + rows.size + rest.size, EXACT_FIT * len(problem.y))
     gradient = loss.gradient + rows.gradient + rest.gradient
 
-    # Multipliers that cancel can be of any size, so they count only as far as the data need them.
+    # Multipliers that cancel can be of any size, so they count only as far as the data need them:
+    # up to the size of the whole objective, plus the gradients that they have to offset.
     multipliers = rows.magnitude + rest.magnitude
     needed = len(problem.y) + size + np.abs(loss.gradient) + np.abs(terms.q)
-    scale = min(size, 1.0) + np.minimum(multipliers, needed)
-    rounding = 0.0
-    if z_size is not None:
+    if z_size is None:
+        scale, rounding = min(size, 1.0) + np.minimum(multipliers, needed), 0.0
+    else:
+        scale = min(size, 1.0) + np.minimum(multipliers, needed * _column_sizes(terms))
         scale += _loss_magnitude(problem, loss_dual) + _penalty_rounding(terms, z) / tolerance
         rounding = LARGE * ROUNDING * float(scale @ z_size)
 
@@ -212,6 +214,17 @@ def _loss_magnitude(problem: Problem, loss_dual: Array) -> Array | float:
     room = np.abs(np.minimum(d - lo, hi - d))
     cut_down = np.abs(d) * (LARGE / (norm + 1) + 10 * ROUNDING / TOLERANCE)
     return design.column_sums(absolute, c * np.minimum(np.abs(d), cut_down + room))
+
+
+def _column_sizes(terms: Terms) -> Array:
+    """By unknown, its largest entry in A or G, clipped to lie between 1 and ``LARGE``.
+
+    It exceeds 1 only for the unknown of a weak direction (see ``preconditioning``).
+    """
+    largest = np.ones(len(terms.q))
+    for matrix in (terms.A, terms.G):
+        np.maximum.at(largest, matrix.indices, np.abs(matrix.data))
+    return np.minimum(largest, LARGE)
 
 
 def _penalty_rounding(terms: Terms, z: Array) -> Array:

@@ -35,19 +35,25 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
     prepared = _prepared(program, scaled, start)
     problem, objective_unit = prepared.problem(program)
 
-    # 3. Solve and 4. certify, with each suitable solver in turn until an answer passes.
     route = _route(solver_name(solver), program, problem, scaled)
     warm_start = start.warm_start(program, scaled, problem) if start else None
-    tried, answer, certificate = _first_certified(route, program, problem, scaled, warm_start)
+    for solver in route:
+        try:
+            # 3. Solve, and 4. certify the answer on the canonical form.
+            answer, certificate = _certified(solver, program, problem, scaled, warm_start)
 
-    # 5. Verify the answer on the declared problem, in the user's units.
-    values, own = verified(program, prepared, answer.z, certificate, objective_unit)
+            # 5. Verify it on the declared problem, in the user's units.
+            values, own = verified(program, prepared, answer.z, certificate, objective_unit)
+            break
+        except SolverError:
+            if solver == route[-1]:
+                raise
 
     names = prepared.declaration.names
     free, shared = level_free(program, prepared)
     stats = SolverStats(
-        solver=tried[-1],
-        route=tried,
+        solver=solver,
+        route=route[: route.index(solver) + 1],
         iterations=answer.iterations,
         gap=certificate.gap,
         seconds=time.perf_counter() - began,
@@ -66,7 +72,7 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
         prepared=prepared,
         problem=problem,
         answer=answer,
-        interior_answer=partial(_interior_answer, program, problem, scaled, tried[-1], answer),
+        interior_answer=partial(_interior_answer, program, problem, scaled, solver, answer),
     )
 
 
@@ -122,26 +128,20 @@ def _refuse_unsuitable(solver: str, program: Program, problem: Problem) -> None:
     )
 
 
-def _first_certified(
-    route: tuple[str, ...],
-    program: Program,
-    problem: Problem,
-    scaled: Scaled,
-    warm_start: WarmStart | None,
-) -> tuple[tuple[str, ...], Answer, Certificate]:
-    """The solvers that were tried, and the first answer to pass the certificate."""
-    for count, solver in enumerate(route, 1):
-        tolerances = (TOLERANCE,) if solver in (*SOLVERS, "sweeping") else CVXPY_TOLERANCES
-        answers_to = partial(_answers, solver, program, scaled, warm_start)
-        try:
-            # The solver may see outliers winsorised. The certificate sees the data as they are.
-            for answer in winsorising.answers(problem, scaled, answers_to):
-                for tolerance in tolerances:
-                    if certificate := certify(problem, answer, tolerance):
-                        return route[:count], answer, certificate
-        except SolverError as error:
-            failure = error
-    raise failure
+def _certified(
+    solver: str, program: Program, problem: Problem, scaled: Scaled, warm_start: WarmStart | None
+) -> tuple[Answer, Certificate]:
+    """The first of this solver's answers to pass the certificate, or a ``SolverError``."""
+    tolerances = (TOLERANCE,) if solver in (*SOLVERS, "sweeping") else CVXPY_TOLERANCES
+    # The solver may see outliers winsorised. The certificate sees the data as they are.
+    answers = winsorising.answers(
+        problem, scaled, partial(_answers, solver, program, scaled, warm_start)
+    )
+    while True:
+        answer = next(answers)  # it raises a SolverError after the last
+        for tolerance in tolerances:
+            if certificate := certify(problem, answer, tolerance):
+                return answer, certificate
 
 
 def _answers(
@@ -172,10 +172,9 @@ def _interior_answer(
     """
     if solver in ("sweeping", "structured", "clarabel"):
         return answer
-    route = _route("auto", program, problem, scaled)
-    if "clarabel" not in route:
+    if cones.largest_semidefinite(problem.terms.cones) > LARGEST_FOR_CLARABEL:
         return None
-    return _first_certified(route[: route.index("clarabel") + 1], program, problem, scaled, None)[1]
+    return _certified("clarabel", program, problem, scaled, None)[0]
 
 
 def _zero_tolerance(scaled: Scaled, certificate: Certificate) -> float:

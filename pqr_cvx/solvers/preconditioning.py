@@ -26,6 +26,8 @@ from pqr_cvx.model.program import Program
 from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.problem import Columns, Problem, Rows, Terms
 
+WEAK = 1e-3  # the size of a swept column, relative to an ordinary one, below which it is weak
+
 
 class WeakDirection(NamedTuple):
     """A large move of the blocks that changes the fit by a vector of size one."""
@@ -79,7 +81,7 @@ def _directions(
     levels = absorber.fit(columns)
     swept = absorber.less(columns, levels)
     _, sizes, axes = np.linalg.svd(swept / np.sqrt(len(swept)), full_matrices=False)
-    is_weak = sizes > tolerances.SINGULAR  # the rest are absorbed exactly
+    is_weak = (sizes > tolerances.SINGULAR) & (sizes < WEAK)  # any smaller is absorbed exactly
 
     directions, shared = [], any(block.shared for block in blocks)
     for axis in axes[is_weak] / sizes[is_weak, None]:

@@ -412,21 +412,6 @@ def awkward(seed, plain=False):
     return Case(seed, plain)
 
 
-# SHIM
-def program_of(formula, data, taus, penalty=None, constraints=None, *, effects=True, shared=True):
-    """The program as stated, without what an estimator does about identification."""
-    from pqr_cvx.data.sample import build
-    from pqr_cvx.model import blocks
-    from pqr_cvx.model.program import Program
-
-    weights = "w" if "w" in data else None
-    panel = build(formula, data, entity="id", weights=weights, effects=effects).panel
-    sharing = {factor.name: False for factor in panel.factors}
-    if effects:
-        sharing["effects"] = shared
-    return Program(pq.Check().at(taus), blocks.declared(panel, sharing), penalty, constraints)
-
-
 def main():
     parser = argparse.ArgumentParser(description="Count outcomes on seeds FIRST to LAST - 1.")
     parser.add_argument("first", type=int)

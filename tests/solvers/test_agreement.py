@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import pqr_cvx as pq
 from pqr_cvx.solvers import solve
 
-from .awkward import awkward, program_of
+from .awkward import awkward
+from .programs import program_of
 
 HERE = Path(__file__).parent
 SOLVERS = ["auto", "structured", "clarabel", "highs"]
@@ -37,7 +38,7 @@ CURVED = {
 PENALTIES = LINEAR | CURVED
 
 
-@pytest.mark.parametrize("seed", [*range(60), 119, 361, 905, 6904])
+@pytest.mark.parametrize("seed", [*range(60), 119, 361, 535, 905, 1346, 6904])
 def test_no_solver_passes_a_wrong_answer_and_auto_finds_the_right_one(seed):
     case = awkward(seed)
     optimum = case.optimum()

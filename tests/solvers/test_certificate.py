@@ -11,7 +11,7 @@ from pqr_cvx.solvers import solve, structured
 from pqr_cvx.solvers.certificate import certify
 from pqr_cvx.solvers.prepare import Prepared
 
-from .awkward import program_of
+from .programs import program_of
 
 PENALTIES = {
     "kinks": pq.L1(0.5),

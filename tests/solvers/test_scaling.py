@@ -71,6 +71,15 @@ def test_a_level_that_costs_nothing_to_absorb_leaves_the_fit_alone(data, formula
     assert_same_fit(fit(1e7 * data.eval(level) + data.w), fit(data.w))
 
 
+@pytest.mark.parametrize(
+    "normalisation", [lambda a: a[0] == 0, lambda a: cp.sum(a) == 0, lambda a: a >= 0]
+)
+def test_so_does_a_level_beside_a_constraint_that_only_normalises(data, normalisation):
+    data["v"] = 1e7 * data.level + data.w
+    model = pq.PanelQR("y ~ x + v", data, "id", constraints=lambda v: [normalisation(v.effects)])
+    assert model.fit().objective == pytest.approx(111.93106, abs=1e-4)
+
+
 def test_so_does_a_level_in_least_squares_and_in_draws(data):
     large, small = data.assign(v=1e7 * data.level + data.w), data.assign(v=data.w)
     assert_same_fit(*(pq.PanelLS("y ~ x + v", d, "id").fit() for d in (large, small)))

@@ -8,7 +8,7 @@ import pytest
 import pqr_cvx as pq
 from pqr_cvx.solvers import solve
 
-from .awkward import program_of
+from .programs import program_of
 
 
 @pytest.mark.parametrize("solver", ["structured", "clarabel", "highs", "scs", "scipy"])
