@@ -129,7 +129,7 @@ def _rows(terms: Terms, answer: Answer, tolerance: float, z_size: Array | None) 
         row_size = 1 + np.abs(b) + (0 if z_size is None else abs(A) @ z_size)
         r -= _clip(r, -ROUNDING * row_size, ROUNDING * row_size)
         violation = _tolerated_violation(terms.rows, r, answer.row_dual, tolerance / 10 * row_size)
-        r, gap = r - violation, np.abs(answer.row_dual) @ np.abs(violation)
+        r, gap = r - violation, float(np.abs(answer.row_dual) @ np.abs(violation))
     values, gaps, d = _fenchel_young(r, answer.row_dual, lo, hi, kappa)
     products = A.data * d.repeat(A.indptr[1:] - A.indptr[:-1])
     return _Part(

@@ -6,9 +6,12 @@ residual is the same at every optimum. We call such rows active. The optima diff
 of the active rows, and a random direction in that space moves every coefficient that can move.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import qdldl
-from scipy import sparse
+from scipy import linalg, sparse
 
 from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.solvers import cones, design
@@ -18,7 +21,8 @@ from pqr_cvx.solvers.scaling import Scaled
 
 NEGLIGIBLE = 1e-6  # an entry of a direction, whose entries are otherwise of size one
 RIDGE = 1e-13  # a smaller eigenvalue, of a matrix with ones on its diagonal, is zero
-ROUNDS = 12  # of adding rows in ``_with_fit_fixed``. Two or three are usually enough
+ROUNDS = 12  # the most times that ``_with_fit_fixed`` adds rows
+DENSE = 0.2  # the share of nonzeros above which a dense factorisation is the quicker
 
 
 def not_unique(problem: Problem, answer: Answer, scaled: Scaled, candidates: Array) -> Array:
@@ -116,14 +120,27 @@ def _active_in_cones(problem: Problem, answer: Answer) -> sparse.csr_array:
 
 def _null_directions(M: sparse.csr_array, rng: np.random.Generator) -> Array:
     """Two random z with M z = 0, by inverse iteration on M'M plus a slight ridge."""
-    M = algebra.unit_rows(M)[0]
-    gram = M.T @ M
-    ridge = RIDGE * np.maximum(gram.diagonal(), 1)
-    factor = qdldl.Solver(sparse.triu(gram + sparse.diags_array(ridge), format="csc"), upper=True)
-    directions = rng.normal(size=(2, M.shape[1]))
-    for _ in range(4):
-        directions = np.array([factor.solve(ridge * direction) for direction in directions])
-    return directions.T
+    # A row with one entry fixes that unknown at zero. A lasso leaves few others to solve for.
+    is_free = np.ones(M.shape[1], bool)
+    is_free[M[np.diff(M.indptr) == 1].nonzero()[1]] = False
+    directions = rng.normal(size=(M.shape[1], 2)) * is_free[:, None]
+    if is_free.any():
+        M = algebra.unit_rows(M[:, is_free])[0]
+        ridge = RIDGE * np.maximum(M.power(2).sum(axis=0), 1)
+        solve = _ridge_solver(M, ridge)
+        for _ in range(4):
+            directions[is_free] = solve(ridge[:, None] * directions[is_free])
+    return directions
+
+
+def _ridge_solver(M: sparse.csr_array, ridge: Array) -> Callable[[Array], Array]:
+    """A function that solves (M'M + diag(ridge)) X = B for X."""
+    if M.nnz > DENSE * max(M.shape) * M.shape[1]:
+        rows = M.toarray()
+        return partial(linalg.lu_solve, linalg.lu_factor(rows.T @ rows + np.diag(ridge)))
+    upper = sparse.triu(M.T @ M + sparse.diags_array(ridge), format="csc")
+    factor = qdldl.Solver(upper, upper=True)
+    return lambda B: np.column_stack([factor.solve(column) for column in B.T])
 
 
 def _some_moving_rows(problem: Problem, direction: Array, rng: np.random.Generator) -> Array:

@@ -39,6 +39,15 @@ def test_slopes_are_flagged_just_where_a_slight_tilt_moves_them():
     assert any(moved)
 
 
+def test_a_wide_dense_design_flags_only_the_tied_coefficient():
+    """Two rows alone determine d's coefficient, so any value between theirs is optimal."""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(61, 9)), columns=list("abcefghiy"))
+    data = data.assign(d=data.index < 2, id=data.index)
+    program = program_of("y ~ a + b + c + e + f + g + h + i + d", data, [0.5], effects=False)
+    assert solve(program).not_unique.tolist() == [False] * 9 + [True]
+
+
 def test_a_level_that_moves_no_fitted_value_is_not_flagged(panel):
     solution = solve(program_of("y ~ x + z", panel, [0.3, 0.8]))
     assert not solution.not_unique.any()
