@@ -44,6 +44,7 @@ def test_a_wide_dense_design_flags_only_the_tied_coefficient():
     rng = np.random.default_rng(0)
     data = pd.DataFrame(rng.normal(size=(61, 9)), columns=list("abcefghiy"))
     data = data.assign(d=data.index < 2, id=data.index)
+    data.loc[:1, "y"] = -20.0, 20.0
     program = program_of("y ~ a + b + c + e + f + g + h + i + d", data, [0.5], effects=False)
     assert solve(program).not_unique.tolist() == [False] * 9 + [True]
 
