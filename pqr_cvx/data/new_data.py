@@ -28,10 +28,6 @@ class NewRows(NamedTuple):
     entity: Array  # each row's individual, or -1
     factors: dict[str, tuple[Array, Array | None]]  # each row's level or -1, and its x in g[x]
 
-    @property
-    def who(self) -> Array:  # SHIM
-        return self.entity
-
 
 @dataclass(frozen=True, eq=False)
 class Coding:

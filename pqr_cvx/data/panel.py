@@ -65,8 +65,6 @@ class Source:
     rounding_error: Array | None = None  # in each column of X, as a root mean square
     cache: dict[Any, Any] = field(default_factory=dict, init=False)
 
-    memo = property(lambda self: self.cache)  # SHIM
-
     def column(self, name: str) -> Array:
         """Any column of the user's data, in the source's row order."""
         return self.frame.column(name).to_numpy()[self.positions]
@@ -104,16 +102,12 @@ class Panel:
     rows: Array  # each row's position in the source
     origin: Array  # each individual's position in the source
     factors: tuple[Factor, ...] = ()
-    base: "Panel | None" = None  # SHIM: becomes reweighted_from
+    reweighted_from: "Panel | None" = None
     multipliers: Array | None = None  # what ``reweighted`` multiplied each row's weight by
     # By column name: labels by row that replace the frame's, so that each copy of a resampled
     # individual can have an id of its own (Stata's idcluster).
     relabelled: Mapping[str, Array] = field(default_factory=dict)
     cache: dict[Any, Any] = field(default_factory=dict, init=False)
-
-    multiples = property(lambda self: self.multipliers, doc="SHIM")  # SHIM
-    copies = property(lambda self: self.counts, doc="SHIM")  # SHIM
-    memo = property(lambda self: self.cache, doc="SHIM")  # SHIM
 
     @classmethod
     def of(cls, source: Source, y: Array, design: Any, weights: Array) -> "Panel":
@@ -169,7 +163,7 @@ class Panel:
     @property
     def original(self) -> "Panel":
         """The same rows with the weights that they had before any reweighting."""
-        return self.base or self
+        return self.reweighted_from or self
 
     @cached_property
     def starts(self) -> Array:
@@ -279,18 +273,18 @@ class Panel:
 
     def with_weights(self, weights: Array) -> "Panel":
         """The same panel with other weights. Its ``counts`` and its ``original`` stay."""
-        return replace(self, weights=weights, base=self.original)
+        return replace(self, weights=weights, reweighted_from=self.original)
 
     def reweighted(self, multipliers: Array) -> "Panel":
         """The same rows with their weights multiplied, as in a bootstrap draw."""
         counts = multipliers if self.multipliers is None else multipliers * self.multipliers
         weights = self.weights * multipliers
-        return replace(self, weights=weights, base=self.original, multipliers=counts)
+        return replace(self, weights=weights, reweighted_from=self.original, multipliers=counts)
 
     def _replace(self, **changes: Any) -> "Panel":
         """``dataclasses.replace``, applied to the ``original`` too."""
-        original = self.base and replace(self.base, **changes)
-        return replace(self, **changes, base=original)
+        original = self.reweighted_from and replace(self.reweighted_from, **changes)
+        return replace(self, **changes, reweighted_from=original)
 
     # Other rows, or other individuals
 
@@ -347,7 +341,8 @@ class Panel:
             rows=self.rows[rows],
             origin=origin,
             factors=tuple(factor.at(rows) for factor in self.factors),
-            base=self.base and self.base._select(rows, sizes, origin),
+            reweighted_from=self.reweighted_from
+            and self.reweighted_from._select(rows, sizes, origin),
             multipliers=None if self.multipliers is None else self.multipliers[rows],
             relabelled={name: labels[rows] for name, labels in self.relabelled.items()},
         )

@@ -83,7 +83,6 @@ class Model(Method):
         self.sample = terms.without_redundant_means(sample, self.drop_absorbed)
         self.spec = self._specification(self.sample.panel)
         self.loss = self.spec.loss
-        vars(self)["name"] = self.spec.name  # SHIM
         if not self.takes_penalty:  # no penalty can identify a term later, so check them now
             identified = self._identify()
             self.sample, self.spec = identified.sample, identified.spec

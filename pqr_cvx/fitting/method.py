@@ -120,20 +120,6 @@ class Method(ABC):
         unidentified = NullSpace(program).unidentified(self.spec.centred) | estimate.unreported
         return dataclasses.replace(estimate, unidentified=unidentified)
 
-    def __getattr__(self, name: str) -> Any:  # SHIM
-        new = {"workers": "prefer", "in_draws": "draws_note", "shares_effects": "location_shift"}
-        if name == "spec":
-            stated = {new.get(key, key): v for key, v in (vars(type(self)) | vars(self)).items()}
-            stated["location_shift"] = "location_shift" in stated and self.shares_effects
-            known = Specification.__dataclass_fields__
-            self.spec = Specification(**{key: v for key, v in stated.items() if key in known})
-            return self.spec
-        if name == "one_step":
-            return self.solves_one_program
-        if new.get(name, name) in Specification.__dataclass_fields__:
-            return getattr(self.spec, new.get(name, name))
-        raise AttributeError(name)
-
 
 def _check_shapes(name: str, estimate: Estimate, program: Program) -> None:
     terms, quantiles = program.layout.shapes[blocks.PARAMS]

@@ -85,6 +85,3 @@ def _least_squares_sd(blocks: Sequence[Block]) -> float:
         residuals -= Z @ np.linalg.lstsq(Z, residuals, rcond=tolerances.SINGULAR)[0]
     unfitted = residuals[np.abs(residuals) > tolerances.SINGULAR * limit]
     return MAD_TO_SD * typical_size(unfitted) if len(unfitted) else tolerances.SOLVER * limit
-
-
-deviation, spreads = robust_sd, regressor_sd  # SHIM

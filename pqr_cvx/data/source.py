@@ -1,1 +1,0 @@
-from pqr_cvx.data.panel import Factor, Source  # noqa: F401  # SHIM
