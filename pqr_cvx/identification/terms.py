@@ -187,14 +187,3 @@ def _null_space_message(program: Program, absorbed: Array) -> str:
         "quantile or more. Remove what is absorbed, or add a penalty on the effects' size, such "
         "as L2."
     )
-
-
-without_idle_terms = without_redundant_means  # SHIM
-
-
-def identified(sample, program, drop, remedy):  # type: ignore[no-untyped-def]  # SHIM
-    return identify(sample, program, drop=drop, remedy=remedy)
-
-
-def refuse_unheld(program, centred):  # type: ignore[no-untyped-def]  # SHIM
-    pass

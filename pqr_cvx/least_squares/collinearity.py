@@ -82,9 +82,6 @@ def dependencies(
     return panel.cached(key, lambda: _find(panel, blocks, terms))
 
 
-relations = dependencies  # SHIM
-
-
 def _find(panel: Panel, blocks: Sequence[Block], terms: Sequence[int]) -> Dependencies:
     p, anchors = len(panel.terms), {block.anchor for block in blocks}
     columns = [j for j in terms if j not in anchors or _other_blocks_absorb(panel, blocks, j)]
