@@ -1,1 +1,0 @@
-from pqr_cvx.results.paths import Choice, Path, Sweep  # noqa: F401  # SHIM
