@@ -61,7 +61,7 @@ class NullSpace:
     def unidentified(self, centred: Collection[int] = ()) -> Array:
         """By term: whether its coefficients are arbitrary, once the ``centred`` terms are fixed."""
         program, vectors = self.program, self._arbitrary(centred)
-        arbitrary = vectors.any(axis=1)
+        arbitrary = np.count_nonzero(vectors, axis=1) > 0
         if program.free and vectors.size:
             # What the effects absorb shifts their anchors too, unless it is a dummy with no rows.
             direction = vectors @ np.random.default_rng(0).uniform(1, 2, (vectors.shape[1], 1))
@@ -174,7 +174,7 @@ def _movable_terms(program: Program, space: PenaltyNullSpace) -> list[int] | Non
     """The terms that a direction in the penalty's null space may move, or None if all are."""
     panel, at = program.panel, program.layout.slices[PARAMS]
     fixed = space.excludes(at) if len(panel.terms) <= MANY_TERMS else space.involves(at)
-    fixed = fixed.reshape(-1, len(panel.terms)).all(axis=0)
+    fixed = fixed.reshape(-1, len(panel.terms)).min(axis=0)  # at every quantile
     fixed[0] &= not panel.source.intercept  # the other columns are centred with its help
     return np.flatnonzero(~fixed).tolist() if fixed.any() else None
 

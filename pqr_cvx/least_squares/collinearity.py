@@ -28,6 +28,8 @@ OUTLYING = 100
 ROUNDING_MARGIN = 5
 # Past this many sparse columns, conjugate gradients are quicker than a dense factor.
 MANY_DUMMIES = 2000
+# A subsample with this many rows for each column is usually enough to confirm full rank.
+ROWS_PER_COLUMN = 25
 # A Gram matrix squares the columns' errors, so its pivots cannot be trusted down to SINGULAR².
 GRAM_PIVOT = 1e-10
 # In a dependency among columns of unit size, a smaller coefficient is rounding error.
@@ -53,7 +55,7 @@ class Dependencies(NamedTuple):
     @property
     def involved(self) -> Array:
         """By term: whether it takes part in any dependency."""
-        return self.vectors.any(axis=1)
+        return np.count_nonzero(self.vectors, axis=1) > 0
 
     def where(self, chosen: Array) -> "Dependencies":
         """Those that a mask selects."""
@@ -123,8 +125,16 @@ def _is_well_conditioned(panel: Panel, blocks: Sequence[Block], columns: list[in
     if source.rounding_error is not None:
         variances = source.rounding_error**2 @ source.basis**2
         least = max(least, ROUNDING_MARGIN**2 * variances[columns].sum())
-    gram = PartialledDesign(panel, blocks).gram[np.ix_(columns, columns)]
-    return eigenvalues_exceed(gram, least * panel.weights.sum())
+
+    def passes(gram: Array) -> bool:
+        return eigenvalues_exceed(gram[np.ix_(columns, columns)], least * panel.weights.sum())
+
+    stride = len(panel.y) // (ROWS_PER_COLUMN * len(columns))
+    if not blocks and stride > 2:  # try a subsample, since more rows can only raise eigenvalues
+        subsample = panel.design[::stride] * np.sqrt(panel.weights[::stride, None])
+        if passes(subsample.T @ subsample):
+            return True
+    return passes(PartialledDesign(panel, blocks).gram)
 
 
 def _recovers_coefficients(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:

@@ -65,9 +65,9 @@ class Orthogonalised(NamedTuple):
         for block, onto, multiples in reversed(self.steps):
             rows = entries[onto].reshape(len(entries[onto]), -1)
             columns = entries[block][multiples.codes].reshape(len(rows), -1)
-            data = multiples.entries[:, None]
-            data, rows, columns = map(np.ravel, np.broadcast_arrays(data, rows, columns))
-            T = T - sparse.csr_array((data, (rows, columns)), T.shape) @ T
+            by_quantile = np.broadcast_arrays(multiples.entries[:, None], rows, columns)
+            data, i, j = map(np.ravel, by_quantile)
+            T = T - sparse.csr_array((data, (i, j)), T.shape) @ T
         return T
 
 
@@ -86,18 +86,10 @@ def orthogonalise(blocks: Sequence[Block], free: Collection[str]) -> Orthogonali
 
     Only the values of the free blocks change their meaning.
     """
-    designs, steps = {}, []
-    if any(has_slopes(block) for block in blocks):
-        earlier: list[Block] = []
-        for block in blocks:
-            nested = [e for e in earlier if lies_within(e.design.codes, block.design.codes)]
-            if nested and any(has_slopes(member) for member in [block, *nested]):
-                designs[block.name], taken = _project_out(block, nested)
-                block = replace(block, design=designs[block.name])
-                steps += taken
-            if block.name in free:
-                earlier.append(block)
-    return Orthogonalised(designs, steps)
+    if not any(map(has_slopes, blocks)):
+        return Orthogonalised({}, [])
+    key = ("orthogonalised", *((block.name, block.name in free) for block in blocks))
+    return blocks[0].panel.cached(key, lambda: _gram_schmidt(blocks, free))
 
 
 def orthogonalise_for_solver(program: Program) -> Orthogonalised:
@@ -109,6 +101,20 @@ def orthogonalise_for_solver(program: Program) -> Orthogonalised:
         return block.name not in free, block.shared and several, *finest_first(block)
 
     return orthogonalise(sorted(program.effect_blocks, key=order), free)
+
+
+def _gram_schmidt(blocks: Sequence[Block], free: Collection[str]) -> Orthogonalised:
+    designs, steps = {}, []
+    earlier: list[Block] = []
+    for block in blocks:
+        nested = [e for e in earlier if lies_within(e.design.codes, block.design.codes)]
+        if nested and any(map(has_slopes, [block, *nested])):
+            designs[block.name], taken = _project_out(block, nested)
+            block = replace(block, design=designs[block.name])
+            steps += taken
+        if block.name in free:
+            earlier.append(block)
+    return Orthogonalised(designs, steps)
 
 
 def _project_out(block: Block, nested: Sequence[Block]) -> tuple[Indicators, list[Step]]:

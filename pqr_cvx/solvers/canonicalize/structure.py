@@ -72,7 +72,7 @@ class PenaltyNullSpace:
 
     def contains(self, directions: Array) -> Array:
         """By column: whether that direction lies in the null space."""
-        return ~self._changes(self.extended(directions)).any(axis=0)
+        return np.count_nonzero(self._changes(self.extended(directions)), axis=0) == 0
 
     def intersection(self, directions: Array) -> Array:
         """An orthonormal basis for the vectors c such that ``directions @ c`` is in the null space.
@@ -85,7 +85,7 @@ class PenaltyNullSpace:
             # A row's change is measured against its terms' sizes, and so is free of units.
             size = (abs(rows) @ np.abs(moves)).max(axis=1, keepdims=True)
             relative = rows @ moves / np.where(size > 0, size, 1)
-            R = np.linalg.qr(np.vstack([R, relative]), mode="r")
+            R = np.asarray(np.linalg.qr(np.vstack([R, relative]), mode="r"))
         _, singular_values, axes = np.linalg.svd(R)
         return axes[np.count_nonzero(singular_values > SINGULAR) :].T
 
