@@ -150,7 +150,7 @@ def test_a_zero_weight_leaves_a_slope_free(panel):
 def test_a_midpoint_minimises_its_levels_loss(panel, shared):
     how = {"id[x]": "shared" if shared else "by_quantile"}
     fit = pq.PanelQR("y ~ x | id[x]", panel, "id", "t", quantiles=[0.3, 0.6], effects=how).fit()
-    block, values = fit._block("id[x]")
+    block, values = fit.block("id[x]")
     residuals = np.random.default_rng(0).normal(size=(len(panel), 2))
     found = midpoints(block, fit.loss, 0 * values, residuals).reshape(24, -1)
     for i, own in panel.groupby("id").indices.items():
@@ -167,7 +167,7 @@ def test_a_midpoint_minimises_its_levels_loss(panel, shared):
 def test_an_even_median_is_taken_at_its_middle():
     data = pd.DataFrame({"id": [0, 0, 1, 1, 1, 1], "y": [1, 5, 0, 2, 3, 9.0]})
     fit = pq.PanelQR("y ~ 1", data, "id").fit()
-    block = fit._block("effects")[0]
+    block = fit.block("effects")[0]
     assert midpoints(block, fit.loss, np.zeros(2), fit.panel.y[:, None]).tolist() == [3, 2.5]
 
 
