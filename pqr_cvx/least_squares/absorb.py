@@ -58,9 +58,6 @@ class Absorber:
         values = self._regress(columns)
         return self._basis.restore(values), self._subtract(columns, values)
 
-    def less(self, columns: Array, values: Mapping[str, Array]) -> Array:  # SHIM
-        return self.residuals(columns)
-
     def gram(self, columns: Any, weights: Array) -> Array:
         """X̃'WX̃, for the residuals X̃ of a dense or sparse matrix X.
 
@@ -248,6 +245,3 @@ def _cross_tabulation(one: Block, other: Block) -> Any:
 def _reciprocal(values: Array) -> Array:
     """1 / values, and zero where they are not positive."""
     return np.divide(1, values, out=np.zeros(values.shape), where=values > 0)
-
-
-SweptDesign = PartialledDesign  # SHIM

@@ -10,17 +10,7 @@
 ``dispatch`` runs the stages. ``solution`` holds the result, and ``uniqueness`` examines it.
 """
 
-from pqr_cvx.solvers.canonicalize.separability import Reach
 from pqr_cvx.solvers.dispatch import solve, solver_name
-from pqr_cvx.solvers.prepare import costless, reach
 from pqr_cvx.solvers.solution import Solution, SolverStats
 
-__all__ = [
-    "Reach",
-    "Solution",
-    "SolverStats",
-    "costless",
-    "reach",
-    "solve",
-    "solver_name",
-]
+__all__ = ["Solution", "SolverStats", "solve", "solver_name"]

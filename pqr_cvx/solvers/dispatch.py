@@ -10,7 +10,7 @@ from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import cones, structured, winsorising
 from pqr_cvx.solvers.backends import cvxpy_solvers, native, refinement, sweeping
 from pqr_cvx.solvers.certificate import TOLERANCE, Certificate, certify
-from pqr_cvx.solvers.prepare import Prepared, level_free, prepare
+from pqr_cvx.solvers.prepare import Prepared, prepare
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 from pqr_cvx.solvers.scaling import Scaled, scale
 from pqr_cvx.solvers.solution import Solution, SolverStats
@@ -50,7 +50,6 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
                 raise
 
     names = prepared.declaration.names
-    free, shared = level_free(program, prepared)
     stats = SolverStats(
         solver=solver,
         route=route[: route.index(solver) + 1],
@@ -67,8 +66,6 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
         objective=certificate.objective * objective_unit,
         stats=stats,
         tolerance=_zero_tolerance(scaled, certificate),
-        level_free=free,
-        level_shared=shared,
         prepared=prepared,
         problem=problem,
         answer=answer,

@@ -20,7 +20,8 @@ from scipy import linalg, sparse
 from pqr_cvx import tolerances
 from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.data.scaling import eigenvalues_exceed
-from pqr_cvx.least_squares.absorb import Absorber, SweptDesign
+from pqr_cvx.least_squares.absorb import Absorber, PartialledDesign
+from pqr_cvx.least_squares.orthogonalise import Orthogonalised, has_slopes
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers.canonicalize import algebra
@@ -38,24 +39,31 @@ class WeakDirection(NamedTuple):
 
 
 def weak_directions(
-    program: Program, design: Any, slope_sizes: Mapping[str, float]
+    program: Program, design: Any, basis: Orthogonalised, slope_sizes: Mapping[str, float]
 ) -> list[WeakDirection]:
     """The weak directions of a dense design. Identification refuses a sparse one that has any."""
     blocks = program.effect_blocks
     if not blocks or not isinstance(design, np.ndarray) or design.shape[1] >= len(design):
         return []
-    if not _nearly_absorbed(design, blocks).size:
+    # Slopes by quantile can nearly absorb an intercept that shared effects absorb exactly.
+    varying = [block for block in blocks if not block.shared]
+    suspects = [blocks, varying] if any(map(has_slopes, varying)) else [blocks]
+    if not any(_nearly_absorbed(design, subset).size for subset in suspects):
         return []
     # Sweeping out all the blocks may move one that is penalized, or shared, when there is no need.
-    subsets = [blocks, [b for b in blocks if not b.shared], *([b] for b in blocks)]
+    subsets = [blocks, varying, *([b] for b in blocks)]
     distinct = dict.fromkeys(tuple(subset) for subset in subsets if subset)
-    return [u for subset in distinct for u in _directions(program, design, subset, slope_sizes)]
+    return [
+        u for subset in distinct for u in _directions(program, design, subset, basis, slope_sizes)
+    ]
 
 
 def _nearly_absorbed(design: Array, blocks: Sequence[Block]) -> Array:
     """Combinations of the design's columns that these blocks absorb, or nearly: one per column."""
     panel = blocks[0].panel
-    swept = SweptDesign(panel if design is panel.design else replace(panel, design=design), blocks)
+    swept = PartialledDesign(
+        panel if design is panel.design else replace(panel, design=design), blocks
+    )
     # A block absorbs its anchor exactly, as the effects do the intercept.
     kept = sorted(set(range(design.shape[1])) - {block.anchor for block in blocks})
     gram = swept.gram.take(kept, 0).take(kept, 1) / panel.weights.sum()
@@ -70,7 +78,11 @@ def _nearly_absorbed(design: Array, blocks: Sequence[Block]) -> Array:
 
 
 def _directions(
-    program: Program, design: Array, blocks: Sequence[Block], slope_sizes: Mapping[str, float]
+    program: Program,
+    design: Array,
+    blocks: Sequence[Block],
+    basis: Orthogonalised,
+    slope_sizes: Mapping[str, float],
 ) -> list[WeakDirection]:
     """The weak directions that move the coefficients and these blocks."""
     combinations, absorber = _nearly_absorbed(design, blocks), Absorber(blocks)
@@ -78,17 +90,36 @@ def _directions(
         return []
     # A Gram matrix has lost half the digits, so the sizes come from the swept columns themselves.
     columns = design @ combinations
-    levels = absorber.fit(columns)
-    swept = absorber.less(columns, levels)
+    levels, swept = absorber.partial_out(columns)
     _, sizes, axes = np.linalg.svd(swept / np.sqrt(len(swept)), full_matrices=False)
     is_weak = (sizes > tolerances.SINGULAR) & (sizes < WEAK)  # any smaller is absorbed exactly
 
     directions, shared = [], any(block.shared for block in blocks)
     for axis in axes[is_weak] / sizes[is_weak, None]:
-        move = {name: -slope_sizes.get(name, 1) * (levels[name] @ axis) for name in levels}
+        move = {block.name: np.zeros(block.size) for block in program.effect_blocks}
+        move = basis.transform(move | {name: -levels[name] @ axis for name in levels})
+        move = {name: slope_sizes.get(name, 1) * values for name, values in move.items()}
         move[PARAMS] = combinations @ axis
-        directions.append(WeakDirection(_in_layout(program, move, shared), swept @ axis, shared))
+        fit = _without_rounding_error(swept @ axis, design, program, basis)
+        directions.append(WeakDirection(_in_layout(program, move, shared), fit, shared))
     return directions
+
+
+def _without_rounding_error(
+    fit: Array, design: Array, program: Program, basis: Orthogonalised
+) -> Array:
+    """A weak direction's fit, made to lie exactly in the other columns' span if it nearly does.
+
+    Scaling it up has magnified its rounding error. Solvers would take that error for a direction
+    of descent, and follow it to values so large that the fit loses its digits.
+    """
+    panel = replace(program.panel)  # with a cache of its own, since the blocks' designs differ
+    blocks = [replace(block, panel=panel) for block in basis.apply(program.effect_blocks)]
+    swept = Absorber(blocks).residuals(np.column_stack([fit, design]))
+    target, others = swept[:, 0], swept[:, 1:]
+    cutoff = np.sqrt(tolerances.ILL_CONDITIONED)  # leaves the weak directions themselves out
+    residuals = target - others @ np.linalg.lstsq(others, target, rcond=cutoff)[0]
+    return fit - residuals if np.abs(residuals).max() < tolerances.SOLVER else fit
 
 
 def _in_layout(program: Program, move: Mapping[str, Array], shared: bool) -> sparse.csr_array:
@@ -97,7 +128,7 @@ def _in_layout(program: Program, move: Mapping[str, Array], shared: bool) -> spa
     quantiles = np.ones((K, 1)) if shared else np.eye(K)
     parts = []
     for block in program.blocks:
-        values = move.get(block.name, np.zeros(block.size))[:, None]
+        values = move[block.name][:, None]
         parts.append(sparse.kron(quantiles[:1] if block.shared else quantiles, values))
     return sparse.vstack(parts, "csr")
 

@@ -15,6 +15,7 @@ from pqr_cvx.arrays import Array, Indicators, largest_by_column, median, typical
 from pqr_cvx.data import scaling
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
+from pqr_cvx.least_squares.orthogonalise import Orthogonalised, has_slopes, orthogonalise_for_solver
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.piecewise import Pieces
@@ -31,7 +32,7 @@ LIGHTEST = 1e-4  # the least quantile weight, relative to the largest
 
 @dataclass(frozen=True, eq=False)
 class Scaled:
-    """A program's data in the solvers' units. It depends on neither row weights nor the penalty.
+    """A program's data in the solvers' units. It depends on neither the row weights nor the λs.
 
     Solvers see (y - centre) / scale, every unknown / scale, and the loss / ``loss_unit``.
     """
@@ -46,6 +47,7 @@ class Scaled:
     columns: tuple[Columns, ...]
     basis: Any  # the user's coefficients are basis @ b, plus the centre in the intercepts
     slope_sizes: dict[str, float]  # for a block g[x], the typical x, by which its design is divided
+    orthogonalised: Orthogonalised  # the basis of the blocks, where some have slopes
     weak_directions: list[WeakDirection]
     memo: dict[Any, Any] = field(default_factory=dict)  # what solvers work out from the columns
 
@@ -56,12 +58,14 @@ class Scaled:
         values[PARAMS][:1] += self.centre
         for name, size in self.slope_sizes.items():
             values[name] = values[name] / size
-        return values
+        return self.orthogonalised.restore(values)
 
 
 def scale(program: Program) -> Scaled:
     """The program's scaled data. The fits along a path, and reweighted draws, share one object."""
-    panel, key = program.panel.original, (program.loss, program.layout.shapes)
+    # How blocks of slopes are orthogonalised depends on which blocks are penalized.
+    penalized = program.penalized if any(map(has_slopes, program.effect_blocks)) else None
+    panel, key = program.panel.original, (program.loss, program.layout.shapes, penalized)
     cached_key, scaled = panel.cache.get("scaled", (None, None))
     if cached_key != key:
         scaled = _scale(program if panel is program.panel else program.on(panel))
@@ -79,7 +83,8 @@ def _scale(program: Program) -> Scaled:
 
     design, basis = _scaled_design(panel)
     columns, slope_sizes = [Columns(design, False, slices[PARAMS].start)], {}
-    for block in program.effect_blocks:
+    orthogonalised = orthogonalise_for_solver(program)
+    for block in orthogonalised.apply(program.effect_blocks):
         matrix: Indicators = block.design
         if matrix.values is not None:
             slope_sizes[block.name] = typical_size(matrix.values)
@@ -96,7 +101,8 @@ def _scale(program: Program) -> Scaled:
         columns=tuple(columns),
         basis=basis,
         slope_sizes=slope_sizes,
-        weak_directions=weak_directions(program, design, slope_sizes),
+        orthogonalised=orthogonalised,
+        weak_directions=weak_directions(program, design, orthogonalised, slope_sizes),
     )
 
 

@@ -53,13 +53,7 @@ class SolverStats:
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """A checked optimum, in the user's units.
-
-    ``level_free`` has each block to which a constant can be added, and taken from its anchor, at no
-    cost. It maps to each named variable's move for a constant of one. If the block is not shared,
-    there is a constant for each quantile, and the move has a last axis for them. For those
-    in ``level_shared``, the quantiles' constants must be equal.
-    """
+    """A checked optimum, in the user's units."""
 
     program: Program
     values: dict[str, Array]  # by block
@@ -67,8 +61,6 @@ class Solution:
     objective: float
     stats: SolverStats
     tolerance: float  # effects, residuals and differences below this count as zero
-    level_free: dict[str, dict[str, Array]]
-    level_shared: set[str]
     prepared: Prepared = field(repr=False)
     problem: Problem = field(repr=False)
     answer: Answer = field(repr=False)
@@ -102,6 +94,8 @@ class Solution:
         """Whether a program has this loss and these blocks, on a reweighting of this panel."""
         own = self.program
         same_model = program.loss is own.loss and program.layout.shapes == own.layout.shapes
+        if self.prepared.scaled.orthogonalised.steps:  # they depend on which blocks are penalized
+            same_model &= program.penalized == own.penalized
         return same_model and program.panel.original is own.panel.original
 
     def warm_start(self, program: Program, scaled: Scaled, problem: Problem) -> WarmStart | None:

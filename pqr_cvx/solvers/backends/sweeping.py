@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pqr_cvx.least_squares.regression import SweptRegression
+from pqr_cvx.least_squares.within import WithinRegression
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.losses import Squared
 from pqr_cvx.model.program import Program
@@ -21,8 +21,8 @@ def suits(program: Program, scaled: Scaled) -> bool:
 
 def solve(program: Program, problem: Problem, scaled: Scaled) -> Answer:
     """The optimum, with the loss's derivative at each residual as its multiplier."""
-    coefficients, levels, residuals = SweptRegression(program).fit(problem.y[:, None])
-    values = levels | {PARAMS: coefficients}
+    coefficients, levels, residuals = WithinRegression(program).fit(problem.y[:, None])
+    values = scaled.orthogonalised.transform(levels) | {PARAMS: coefficients}
     z = [values[b.name][:, 0] * scaled.slope_sizes.get(b.name, 1) for b in program.blocks]
     loss_dual = residuals[:, 0] * problem.weights / problem.pieces.kappa.item()
     return Answer(np.concatenate(z), loss_dual[None, None], np.zeros(0), np.zeros(0))

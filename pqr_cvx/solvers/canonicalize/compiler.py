@@ -28,7 +28,9 @@ def compile_program(program: Program, scaled: Scaled) -> tuple[Compiled, Declara
         # All that the compiled form depends on.
         expressions = [_variables(declaration), _costs(declaration), declaration.constraints]
         scales = [units.rounded(scaled.scale), list(scaled.slope_sizes.items())]
-        basis = [scaled.basis, scaled.centre] if _uses_coefficients(declaration) else []
+        basis = []
+        if _depends_on_basis(declaration, scaled):
+            basis = [scaled.basis, scaled.centre, scaled.orthogonalised.matrix(program.layout)]
         key = cache.fingerprint([list(program.layout.shapes), expressions, scales, basis])
         compiled = cache.cached(key, lambda: _compile(declaration, scaled), _entries)
     return compiled, declaration
@@ -57,7 +59,7 @@ def _compile(declaration: Declaration, scaled: Scaled) -> Compiled:
 
     # Restate the parts in the variables that the solvers see.
     rebased, n_block_entries = in_user_units, program.layout.size
-    if _uses_coefficients(declaration):
+    if _depends_on_basis(declaration, scaled):
         change = _change_of_basis(program, scaled, width=len(in_user_units[0].q))
         rebased = [algebra.substituted(part, change) for part in in_user_units]
     sizes = units.propagated_sizes(rebased, sizes[:n_block_entries], sizes[n_block_entries:])
@@ -83,10 +85,12 @@ def _costs(declaration: Declaration) -> list[cp.Expression]:
     return [*costs, declaration.loss] if declaration.program.loss.pieces is None else costs
 
 
-def _uses_coefficients(declaration: Declaration) -> bool:
-    """Whether the coefficients occur. If not, the compiled form serves any design."""
+def _depends_on_basis(declaration: Declaration, scaled: Scaled) -> bool:
+    """Whether an unknown occurs that has a new basis. If not, the result serves any design."""
+    names = [PARAMS, *(step.onto for step in scaled.orthogonalised.steps)]
+    rebased = {declaration.variables.blocks[name].id for name in names}
     nodes = [*_costs(declaration), *declaration.constraints]
-    return any(x is declaration.variables.params for node in nodes for x in node.variables())
+    return any(x.id in rebased for node in nodes for x in node.variables())
 
 
 def _entries(compiled: Compiled) -> int:
@@ -138,7 +142,7 @@ def _user_sizes(declaration: Declaration, scaled: Scaled, sizes: Array) -> list[
     """For each part, the same sizes with the coefficients in the user's basis."""
     program, sizes = declaration.program, sizes.copy()
     coefficients = program.layout.slices[PARAMS]
-    if _uses_coefficients(declaration):
+    if _depends_on_basis(declaration, scaled):
         _, largest = algebra.unit_rows(sparse.csr_array(scaled.basis))
         sizes[coefficients] *= np.tile(largest, len(program.loss.weights))
     by_part = [sizes] * (len(_costs(declaration)) + 1)
@@ -164,10 +168,11 @@ def _in_one_vector(parts: list[Terms], n_declared: int) -> list[Terms]:
 
 
 def _change_of_basis(program: Program, scaled: Scaled, width: int) -> AffineMap:
-    """z with the user's coefficients, as a function of z with the scaled design's."""
+    """The user's z, from z in the scaled design's basis and with the blocks orthogonalised."""
     bases = [sparse.csr_array(scaled.basis)] * len(program.loss.weights)
     count = program.layout.slices[PARAMS].stop  # the coefficients come first
-    M = sparse.block_diag([*bases, sparse.eye_array(width - count)], "csr")
+    blocks = scaled.orthogonalised.matrix(program.layout)[count:, count:]
+    M = sparse.block_diag([*bases, blocks, sparse.eye_array(width - program.layout.size)], "csr")
     shift = np.zeros(width)
     shift[: count : len(program.panel.terms)] = scaled.centre  # in each intercept
     return AffineMap(M, shift)

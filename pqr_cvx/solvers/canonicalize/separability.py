@@ -114,17 +114,6 @@ class Summands:
             weights[summands] = _total_weights(involved, share) / np.diff(involved.indptr)
         return weights
 
-    def reach(self, at: slice, levels: int) -> "Reach":  # SHIM
-        touched = pattern(self.involved(at, levels) @ level_indicators(at, levels))
-        widest = int(np.diff(touched.indptr).max())
-        upper = sparse.triu(touched.T @ touched, 1) if widest <= 8 else None
-        return Reach(widest, None if upper is None else pattern(upper + upper.T))
-
-
-class Reach(NamedTuple):  # SHIM
-    widest: int
-    links: sparse.csr_array | None
-
 
 def _total_weights(involved: sparse.csr_array, share: Shares) -> Array:
     """Each summand's sum of its entries' weights, with our correction for links in a bootstrap.

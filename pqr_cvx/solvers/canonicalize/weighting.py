@@ -44,10 +44,6 @@ class Compiled:
     n_declared: int  # the entries before the auxiliary variables
     memo: dict[Any, Any] = field(default_factory=dict)
 
-    stated = property(lambda self: self.user_units)  # SHIM
-    blocks = property(lambda self: self.n_block_entries)  # SHIM
-    declared = property(lambda self: self.n_declared)  # SHIM
-
     @cached_property
     def summands(self) -> Summands:
         return Summands.of(self.user_units, self.n_block_entries, self.n_declared)
@@ -58,16 +54,6 @@ class Compiled:
             (z[at] * self.sizes[at] * (scale / self.unit)).reshape(shape, order="F")
             for at, shape in self.own
         ]
-
-    def without_weightless(self, shares: Sequence[Shares | None]) -> "Compiled":  # SHIM
-        if not any(shares):
-            return self
-        is_live = self.summands.weights(shares)[self.summands.of_row] > 0
-        stated, scaled = (
-            [algebra.with_rows(p, is_live[self._part_of_row == k]) for k, p in enumerate(parts)]
-            for parts in (self.user_units, self.scaled)
-        )
-        return replace(self, user_units=stated, scaled=scaled, memo={})
 
     def weighted(
         self, lams: Sequence[float], level_weights: Sequence[Shares | None], scale: float
