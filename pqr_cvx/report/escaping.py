@@ -16,22 +16,22 @@ LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "²": r"\textsuperscript{2}",
     "−": "$-$",
 }
-# pdflatex reads accented letters, but neither Greek nor mathematical signs.
+# pdflatex reads accented letters, but neither Greek nor mathematical symbols.
 SYMBOLS = {
     "αβγδεζηθικλμ": "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu",
     "νξπρστυφχψω": "nu xi pi rho sigma tau upsilon phi chi psi omega",
     "ΓΔΘΛΞΠΣΦΨΩ": "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega",
     "ℓ≤≥≠≈∞": "ell leq geq neq approx infty",
 }
-for _signs, _names in SYMBOLS.items():
-    LATEX |= {sign: f"$\\{name}$" for sign, name in zip(_signs, _names.split(), strict=True)}
+for _symbols, _names in SYMBOLS.items():
+    LATEX |= {sign: f"$\\{name}$" for sign, name in zip(_symbols, _names.split(), strict=True)}
 LATEX |= {chr(ord("₀") + k): f"$_{k}$" for k in range(10)}
-LATEX_SIGNS = str.maketrans(LATEX)
+LATEX_ESCAPES = str.maketrans(LATEX)
 # A printed number, in groups: "(", the minus sign, the digits, the exponent, ")" and the stars.
 NUMBER = re.compile(r"(\(?)(-?)(\d+\.\d+|\d+)(?:e([-+]\d+))?(\)?)(\**)")
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
 DASHES = re.compile("-(?=-)")
-MARKDOWN_SIGNS = str.maketrans({sign: "\\" + sign for sign in "\\`*_[]|$~"})
+MARKDOWN_ESCAPES = str.maketrans({sign: "\\" + sign for sign in "\\`*_[]|$~"})
 # Where a backslash must go at the start of a paragraph: after the 1 of "1.", or before "-" or "#".
 BLOCK_START = re.compile(r"\d+(?=[.)](?: |$))|(?=[-+#=:])")
 
@@ -42,26 +42,26 @@ def one_line(cell: str) -> str:
 
 
 def latex(cell: str) -> str:
-    """A number set with a true minus and raised stars, or any other text escaped."""
+    """A number, with a minus sign and superscript stars, or else escaped text."""
     if found := NUMBER.fullmatch(cell):
         before, minus, digits, exponent, after, stars = found.groups()
-        # Signs and stars hang outside the number, which keeps centred decimals in line.
+        # The sign and the stars take no width, so that a centred column's decimal points align.
         if minus:
             minus = "$-$" if before else r"\llap{$-$}"
         if stars:
             stars = rf"\rlap{{$^{{{stars}}}$}}"
         power = rf"$\times 10^{{{int(exponent)}}}$" if exponent else ""
         return before + minus + digits + power + after + stars
-    return DASHES.sub("-{}", one_line(cell).translate(LATEX_SIGNS))  # or TeX would set a dash
+    return DASHES.sub("-{}", one_line(cell).translate(LATEX_ESCAPES))  # or -- would become a dash
 
 
 def markdown(cell: str) -> str:
     """Text in which no character starts emphasis, a link, mathematics, HTML or a new cell."""
-    return html.escape(one_line(cell), quote=False).translate(MARKDOWN_SIGNS)
+    return html.escape(one_line(cell), quote=False).translate(MARKDOWN_ESCAPES)
 
 
 def markdown_paragraph(text: str) -> str:
-    """Text whose first characters also start no heading, list, rule or block of code."""
+    """As ``markdown``, and the text cannot be read as a heading, list, rule or code block."""
     escaped = markdown(text).strip()
     start = BLOCK_START.match(escaped)
     return f"{start[0]}\\{escaped[start.end() :]}" if start else escaped

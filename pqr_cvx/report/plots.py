@@ -20,27 +20,37 @@ if TYPE_CHECKING:
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000", "#56B4E9")
 DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
 MARKERS = "os^DvP<>X"
-STAR: dict[str, Any] = {"marker": "*", "ms": 14, "color": "white", "mec": "black", "ls": ""}
+CHOSEN_MARKER: dict[str, Any] = {
+    "marker": "*",
+    "ms": 14,
+    "color": "white",
+    "mec": "black",
+    "ls": "",
+}
 
-# What stays legible on a figure of the default size.
-MOST_LINES = 1000  # more paths than this are thinned to evenly spaced ranks
-MOST_LEVELS = 30  # labels of categories along the x-axis
-MOST_TICKS = 12  # labels of numbers or dates along the x-axis
-MOST_ROWS = 60  # labels along the y-axis
-AXIS_CHARACTERS = 70  # along the x-axis
+# Limits that keep a figure of the default size legible.
+MAX_LINES = 1000  # more paths than this are thinned to evenly spaced ranks
+MAX_LEVELS = 30  # labels of categories along the x-axis
+MOST_LEVELS = MAX_LEVELS  # SHIM
+MAX_TICKS = 12  # labels of numbers or dates along the x-axis
+MAX_ROWS = 60  # labels along the y-axis
+AXIS_CHARACTERS = 70  # of labels that fit along the x-axis
 LEGEND_CHARACTERS_PER_INCH = 15
 
 
 # Styles and axes
 
 
-def style(k: int) -> dict[str, Any]:
+def _colour(k: int) -> str:
+    return COLOURS[k % len(COLOURS)]
+
+
+def _style(k: int) -> dict[str, Any]:
     """The colour and dashes of the k-th line."""
-    return {"color": COLOURS[k % len(COLOURS)], "linestyle": DASHES[k % len(DASHES)]}
+    return {"color": _colour(k), "linestyle": DASHES[k % len(DASHES)]}
 
 
-def marker(k: int) -> str:
-    """The marker of the k-th line."""
+def _marker(k: int) -> str:
     return MARKERS[k % len(MARKERS)]
 
 
@@ -66,7 +76,7 @@ def _legend(ax: Axes, where: Any = "best") -> None:
 
 
 def lambda_axis(ax: Axes, lams: Array) -> None:
-    """Make the x-axis logarithmic if the grid of λ is geometric, with a linear part for λ = 0."""
+    """Make the x-axis logarithmic if the grid of λ is geometric, or symlog if it includes 0."""
     positive = lams[lams > 0]
     if len(positive) <= 2 or np.median(positive) >= positive.max() / 6:  # about evenly spaced
         return
@@ -75,7 +85,7 @@ def lambda_axis(ax: Axes, lams: Array) -> None:
         return
     threshold = 10 ** np.floor(np.log10(positive.min()))
     decades = np.log10(positive.max() / threshold)
-    # The linear part is wide enough for the label of 0 to stand clear of the next.
+    # The linear part must be wide enough that the label 0 does not overlap the next one.
     ax.set_xscale("symlog", linthresh=threshold, linscale=max(0.3, decades / 10))
     ax.set_xlim(0, positive.max() * 1.1)
 
@@ -123,23 +133,22 @@ def quantile_process(fits: Mapping[str, Process], term: str, ax: Axes | None) ->
 
 def _mean_line(ax: Axes, frame: pd.DataFrame, name: str, k: int) -> None:
     estimate, low, high = frame.iloc[0]
-    ax.axhline(estimate, color="0.25", linestyle=style(k)["linestyle"], lw=1, label=_escaped(name))
+    ax.axhline(estimate, color="0.25", linestyle=_style(k)["linestyle"], lw=1, label=_escaped(name))
     if not np.isnan(low):
         ax.axhspan(low, high, color="0.5", alpha=0.12, lw=0)
 
 
 def _banded_line(ax: Axes, x: Array, frame: pd.DataFrame, name: str, k: int) -> None:
-    """A line in a band. An interval with no neighbour to form a band with is a vertical bar."""
+    """The estimates and their confidence band, or an error bar for an isolated interval."""
     estimate, low, high = frame.to_numpy().T
-    colour = style(k)["color"]
-    ax.plot(x, estimate, marker=marker(k), markersize=4, label=_escaped(name), **style(k))
+    ax.plot(x, estimate, marker=_marker(k), markersize=4, label=_escaped(name), **_style(k))
     has_interval = ~np.isnan(low)
     if has_interval.sum() > 1:
-        ax.fill_between(x, low, high, color=colour, alpha=0.15, lw=0)
+        ax.fill_between(x, low, high, color=_colour(k), alpha=0.15, lw=0)
     padded = np.pad(has_interval, 1)
     isolated = has_interval & ~padded[:-2] & ~padded[2:]
     if isolated.any():
-        ax.vlines(x[isolated], low[isolated], high[isolated], colour)
+        ax.vlines(x[isolated], low[isolated], high[isolated], _colour(k))
 
 
 # Many coefficients, each with its interval
@@ -149,13 +158,13 @@ class Points(NamedTuple):
     """The coefficients of one fit at one quantile."""
 
     fit: str
-    quantile: str  # its heading
+    quantile: str  # as a heading, such as "τ = 0.5"
     frame: pd.DataFrame  # position (a term or a level), estimate, conf_low and conf_high
     base: list[Any]  # the reference level, which is zero by construction, if there is one
 
 
 def intervals_by_term(series: Sequence[Points], labels: Mapping[str, str], ax: Axes | None) -> Axes:
-    """A row for each term, which leaves room for long names."""
+    """A forest plot: a row for each term, which leaves room for long names."""
     height = 1.3 + len(labels) * (0.16 + 0.07 * len(series))
     ax = _axes(ax, "Coefficient", "", size=(6, float(np.clip(height, 2.5, 11))))
     rows = {term: k for k, term in enumerate(labels)}
@@ -164,7 +173,7 @@ def intervals_by_term(series: Sequence[Points], labels: Mapping[str, str], ax: A
         y = frame["position"].map(rows).to_numpy(float) + offset
         ax.hlines(y, frame.conf_low, frame.conf_high, color=options["color"], lw=1.2)
         ax.plot(frame.estimate, y, **options)
-    step = math.ceil(len(rows) / MOST_ROWS)
+    step = math.ceil(len(rows) / MAX_ROWS)
     ax.set_yticks(range(len(rows))[::step], [*map(_escaped, labels.values())][::step])
     ax.set_ylim(len(rows) - 0.5, -0.5)
     if len(series) > 1:
@@ -175,7 +184,7 @@ def intervals_by_term(series: Sequence[Points], labels: Mapping[str, str], ax: A
 def intervals_by_level(
     series: Sequence[Points], levels: Sequence[Any], xlabel: str, ylabel: str, ax: Axes | None
 ) -> Axes:
-    """An event study: the levels from left to right, with the base as a hollow mark at zero."""
+    """An event study: the levels from left to right, with the base as a hollow marker at zero."""
     bases = list(dict.fromkeys(level for points in series for level in points.base))
     used = set(bases).union(*(points.frame["position"] for points in series))
     x_of = _coordinates([level for level in levels if level in used])
@@ -200,7 +209,7 @@ def intervals_by_level(
 
 
 def _coordinates(levels: list[Any]) -> dict[Any, float]:
-    """Numbers stand at their own values, unless a stray one such as -99 would crush the rest."""
+    """Each level's x: its rank, or its value if it is a number and none is an outlier like -99."""
     if all(isinstance(level, Real) and math.isfinite(level) for level in levels):
         levels = sorted(levels)
         gaps = np.diff(np.array(levels, float))
@@ -231,9 +240,9 @@ def _level_ticks(ax: Axes, x_of: Mapping[Any, float], bases: list[Any]) -> None:
 
 
 def _dodged(series: Sequence[Points]) -> Iterator[tuple[Points, float, dict[str, Any]]]:
-    """Each series, an offset that keeps it clear of the others, and its options for ``plot``.
+    """Each series, an offset that stops it overlapping the others, and its options for ``plot``.
 
-    Colour tells fits apart, and the marker quantiles. If only one of those varies, it sets both.
+    The colour shows the fit, and the marker the quantile. If only one varies, both show that one.
     """
     fits = list(dict.fromkeys(points.fit for points in series))
     quantiles = list(dict.fromkeys(points.quantile for points in series))
@@ -243,8 +252,8 @@ def _dodged(series: Sequence[Points]) -> Iterator[tuple[Points, float, dict[str,
         names = [points.fit] if len(fits) > 1 else []
         names += [points.quantile] if len(quantiles) > 1 else []
         options = {
-            "color": style(fit if len(fits) > 1 else quantile)["color"],
-            "marker": marker(quantile if len(quantiles) > 1 else fit),
+            "color": _colour(fit if len(fits) > 1 else quantile),
+            "marker": _marker(quantile if len(quantiles) > 1 else fit),
             "markersize": 4.5 if len(series) * len(points.frame) < 60 else 3,
             "linestyle": "none",
             "label": _escaped(", ".join(names)),
@@ -271,15 +280,15 @@ def _legend_in_top_strip(ax: Axes) -> None:
 
 
 def effects_by_level(effects: pd.DataFrame, name: str, ax: Axes | None) -> Axes:
-    """Each level's effect above its label. Numbers and dates have an order, and are joined."""
+    """Each level's effect, joined by a line if the levels are numbers or dates."""
     ax, levels = _axes(ax, name, f"Effect of {name}"), effects.index
     ordered = levels.dtype.kind in "iufM"
     x = levels if ordered else np.arange(len(levels))
     for k, (heading, values) in enumerate(effects.items()):
-        line = style(k) if ordered else style(k) | {"linestyle": "none"}
-        ax.plot(x, values.to_numpy(), marker=marker(k), markersize=4, label=heading, **line)
-    if not ordered or len(levels) <= MOST_TICKS:
-        step = math.ceil(len(levels) / MOST_LEVELS)
+        line = _style(k) if ordered else _style(k) | {"linestyle": "none"}
+        ax.plot(x, values.to_numpy(), marker=_marker(k), markersize=4, label=heading, **line)
+    if not ordered or len(levels) <= MAX_TICKS:
+        step = math.ceil(len(levels) / MAX_LEVELS)
         parts = levels[::step].to_frame().astype(str).to_numpy()  # an interaction has several
         labels = [_escaped(", ".join(part)) for part in parts]
         ax.set_xticks(x[::step], labels, rotation=90 if sum(map(len, labels)) > 50 else 0)
@@ -296,7 +305,7 @@ def histogram(effects: pd.DataFrame, bins: Any, xlabel: str, ylabel: str, ax: Ax
         return ax
     edges = np.histogram_bin_edges(effects, bins).tolist()
     for k, heading in enumerate(effects):
-        ax.hist(effects[heading], bins=edges, histtype="step", label=heading, **style(k))
+        ax.hist(effects[heading], bins=edges, histtype="step", label=heading, **_style(k))
     _legend(ax)
     return ax
 
@@ -312,7 +321,7 @@ def lines_by_quantile(
     for k, (heading, y) in enumerate(values.items()):
         own_x = x if x.ndim == 1 else x[:, k]
         order = own_x.argsort()
-        ax.plot(own_x[order], y.to_numpy()[order], label=heading, **style(k))
+        ax.plot(own_x[order], y.to_numpy()[order], label=heading, **_style(k))
     _legend(ax)
     return ax
 
@@ -324,10 +333,10 @@ def effect_paths(
     from matplotlib.collections import LineCollection
 
     ax, order = _axes(ax, "λ", label), np.argsort(lams)
-    ranks = np.linspace(0, len(effects) - 1, min(len(effects), MOST_LINES)).astype(int)
+    ranks = np.linspace(0, len(effects) - 1, min(len(effects), MAX_LINES)).astype(int)
     shown = np.argsort(effects[:, order[0]])[ranks]
     lines = [np.column_stack([lams[order], effects[i, order]]) for i in shown]
-    colours = [style(0 if groups is None else groups[i])["color"] for i in shown]
+    colours = [_colour(0 if groups is None else groups[i]) for i in shown]
     opacity = float(np.clip(60 / len(shown), 0.2, 0.8))
     ax.add_collection(LineCollection(lines, colors=colours, linewidths=0.7, alpha=opacity))
     ax.autoscale_view()
@@ -339,7 +348,7 @@ def slope_paths(lams: Array, slopes: Array, names: Sequence[str], ax: Axes | Non
     """A colour for each term, and a line for each quantile. ``slopes`` is λ by term by quantile."""
     ax, order = _axes(ax, "λ", "Slope"), np.argsort(lams)
     for k, name in enumerate(names):
-        first, *_ = ax.plot(lams[order], slopes[order, k], **style(k))
+        first, *_ = ax.plot(lams[order], slopes[order, k], **_style(k))
         first.set_label(_escaped(name))
     _legend(ax)
     lambda_axis(ax, lams)
@@ -351,8 +360,8 @@ def slope_paths(lams: Array, slopes: Array, names: Sequence[str], ax: Axes | Non
 
 def criterion(curve: pd.Series, chosen: float, label: str, ax: Axes | None) -> Axes:
     """A criterion against λ, with the chosen λ marked."""
-    ax, curve = _axes(ax, "λ", label), curve.sort_index()
-    ax.plot(curve.index, curve.to_numpy(), marker="o", markersize=3, **style(0))
+    ax = _axes(ax, "λ", label)
+    ax.plot(curve.sort_index(), marker="o", markersize=3, **_style(0))
     mark(ax, chosen)
     lambda_axis(ax, curve.index.to_numpy())
     return ax
@@ -361,7 +370,7 @@ def criterion(curve: pd.Series, chosen: float, label: str, ax: Axes | None) -> A
 def criterion_by_candidate(
     places: Sequence[Place], curve: pd.DataFrame, chosen: int, label: str, ax: Axes | None
 ) -> Axes:
-    """A heat map over two λs, a line for each family of penalties with one, or else dots."""
+    """A heat map if the candidates have two λs, lines if they have one, or else a dot plot."""
     values = curve.criterion.replace(np.inf, np.nan).to_numpy()
     families, dimensions = {p.family for p in places}, {len(p.numbers) for p in places}
     distinct = len(set(places)) == len(places)
@@ -369,8 +378,8 @@ def criterion_by_candidate(
         return _heat_map(np.array([p.numbers for p in places]), values, chosen, label, ax)
     if distinct and dimensions <= {0, 1} and len(families) < len(places):
         return _lines_by_family(places, values, chosen, label, ax)
-    from_list = curve.index.equals(pd.RangeIndex(len(curve)))  # and so without names
-    return _dots([*(curve.penalty if from_list else curve.index)], values, chosen, label, ax)
+    unnamed = curve.index.equals(pd.RangeIndex(len(curve)))  # the candidates came as a list
+    return _dots([*(curve.penalty if unnamed else curve.index)], values, chosen, label, ax)
 
 
 def _heat_map(points: Array, values: Array, chosen: int, label: str, ax: Axes | None) -> Axes:
@@ -382,7 +391,7 @@ def _heat_map(points: Array, values: Array, chosen: int, label: str, ax: Axes | 
     for axis, ticks in ((ax.xaxis, xs), (ax.yaxis, ys)):
         shown = range(0, len(ticks), math.ceil(len(ticks) / 10))
         axis.set_ticks(shown, [f"{ticks[k]:.3g}" for k in shown])
-    ax.plot(x[chosen], y[chosen], **STAR)
+    ax.plot(x[chosen], y[chosen], **CHOSEN_MARKER)
     ax.figure.colorbar(image, ax=ax, label=label)
     return ax
 
@@ -390,20 +399,18 @@ def _heat_map(points: Array, values: Array, chosen: int, label: str, ax: Axes | 
 def _lines_by_family(
     places: Sequence[Place], values: Array, chosen: int, label: str, ax: Axes | None
 ) -> Axes:
-    """A candidate without a λ, such as no penalty, is a horizontal line."""
+    """A line for each family of penalties. One without a λ, such as no penalty, is horizontal."""
     ax = _axes(ax, "λ", label)
     lams = np.array([p.numbers[0] if p.numbers else np.nan for p in places])
-    families = np.array([p.family for p in places])
-    for k, family in enumerate(dict.fromkeys(families)):
-        members = np.flatnonzero(families == family)
-        members = members[lams[members].argsort()]
-        options = {"label": _escaped(family), **style(k)}
-        if np.isnan(lams[members[0]]):
-            ax.axhline(values[members[0]], linewidth=1, **options)
+    families = pd.Series(values, lams).groupby(np.array([p.family for p in places]), sort=False)
+    for k, (family, curve) in enumerate(families):
+        options = {"label": _escaped(family), **_style(k)}
+        if curve.index.isna().all():
+            ax.axhline(curve.iloc[0], linewidth=1, **options)
         else:
-            ax.plot(lams[members], values[members], marker="o", markersize=3, **options)
+            ax.plot(curve.sort_index(), marker="o", markersize=3, **options)
     x = np.nanmin(lams) if np.isnan(lams[chosen]) else lams[chosen]
-    ax.plot(x, values[chosen], label="chosen", **STAR)
+    ax.plot(x, values[chosen], label="chosen", **CHOSEN_MARKER)
     lambda_axis(ax, np.unique(lams[~np.isnan(lams)]))
     _legend(ax)
     return ax
@@ -412,7 +419,7 @@ def _lines_by_family(
 def _dots(names: Sequence[object], values: Array, chosen: int, label: str, ax: Axes | None) -> Axes:
     ax, rows = _axes(ax, label, ""), np.arange(len(names))
     ax.plot(values, rows, "o", color=COLOURS[0])
-    ax.plot(values[chosen], chosen, **STAR)
+    ax.plot(values[chosen], chosen, **CHOSEN_MARKER)
     ax.set_yticks(rows, [_escaped(name) for name in names])
     ax.set_ylim(len(names) - 0.5, -0.5)
     ax.grid(axis="y", color="0.9")

@@ -17,11 +17,11 @@ from pqr_cvx.report import escaping
 
 STAR_LEVELS = (0.1, 0.05, 0.01)
 STAR_NOTE = "* p < 0.1, ** p < 0.05, *** p < 0.01."
-SMALL_PRINT = r"\footnotesize\raggedright"
+NOTE_STYLE = r"\footnotesize\raggedright"
 EMS_PER_CHARACTER = 0.43  # a little under the average in LaTeX's default font
-LEAST_NOTE_EMS = 13.0  # a LaTeX note in a narrower box would be a column of single words
+MIN_NOTE_EMS = 13.0  # in a narrower box, a LaTeX note would wrap after every word
 
-Row = Sequence[str | None]  # None extends the cell to its left
+Row = Sequence[str | None]  # None is merged with the cell on its left
 
 
 def number(value: float, digits: int = 4) -> str:
@@ -88,7 +88,7 @@ class Table:
 
     @property
     def _sections(self) -> list[list[Row]]:
-        """The other rows, in the groups that rules divide: each panel, and the footer."""
+        """The rows below the header, split at each horizontal rule: the panels, and the footer."""
         sections: list[list[Row]] = [[]]
         for row in self.body:
             if _is_heading(row):
@@ -98,7 +98,7 @@ class Table:
 
     @property
     def _flat(self) -> list[list[str]]:
-        """One row of header, and then the others, with nothing merged."""
+        """All the rows, for a format with a one-row header and no merged cells."""
         header = [", ".join(filter(None, column)) for column in zip(*self.header, strict=True)]
         return [header, *map(_unmerged, (*self.body, *self.footer))]
 
@@ -107,7 +107,7 @@ class Table:
         return [line for line in (self.title, *(f"{k}: {v}" for k, v in self.facts)) if line]
 
     def to_text(self) -> str:
-        """Plain text, with the decimals in line."""
+        """Plain text, with the decimal points aligned."""
         sections = [[*map(_padded_cells, rows)] for rows in (self._head, *self._sections)]
         widths = _widths([cell for rows in sections for row in rows for cell in row])
         rule = "-" * (sum(widths) + len(widths) - 1)
@@ -135,8 +135,8 @@ class Table:
     def to_markdown(self) -> str:
         """A pipe table, between its title and its notes."""
         header, *rows = [[*map(escaping.markdown, row)] for row in self._flat]
-        for row, stated in zip(rows, self.body, strict=False):
-            if _is_heading(stated):
+        for row, original in zip(rows, self.body, strict=False):
+            if _is_heading(original):
                 row[0] = f"**{row[0].strip()}**"
         alignment = [":--"] + ["--:"] * (len(header) - 1)
         table = "\n".join(f"| {' | '.join(row)} |" for row in (header, alignment, *rows))
@@ -155,18 +155,18 @@ class Table:
         """A booktabs ``tabular``, to be placed inside your own ``table`` environment."""
         width = len(self.header[0])
         starred = any(text and text.endswith("*") for row in self.body for text in row[1:])
-        column = r"c@{\hspace{1.5em}}" if starred else "c"  # with space for the stars to hang in
+        column = r"c@{\hspace{1.5em}}" if starred else "c"  # the stars overhang into that space
         box = rf"\multicolumn{{{width}}}{{@{{}}p{{{self._latex_width(starred):.1f}em}}@{{}}}}"
 
-        def small_print(lines: Sequence[str]) -> list[str]:
+        def note_rows(lines: Sequence[str]) -> list[str]:
             """Each line as a paragraph that wraps to the table's width."""
             paragraphs = (escaping.latex(line) for line in lines if line)
             return [
-                rf"{box}{{\parbox[t]{{\linewidth}}{{{SMALL_PRINT} {p}\strut}}}} \\"
+                rf"{box}{{\parbox[t]{{\linewidth}}{{{NOTE_STYLE} {p}\strut}}}} \\"
                 for p in paragraphs
             ]
 
-        lines = [rf"\begin{{tabular}}{{l{column * (width - 1)}}}", *small_print(self._preamble)]
+        lines = [rf"\begin{{tabular}}{{l{column * (width - 1)}}}", *note_rows(self._preamble)]
         lines.append(r"\toprule")
         *upper, lowest = self._head
         for row in upper:
@@ -177,15 +177,15 @@ class Table:
         for rows in self._sections:
             lines += [r"\midrule", *(_latex_row(row, column) for row in rows)]
         remarks = " ".join(note for note in self.notes if note != STAR_NOTE)
-        notes = small_print([remarks, STAR_NOTE] if STAR_NOTE in self.notes else [remarks])
+        notes = note_rows([remarks, STAR_NOTE] if STAR_NOTE in self.notes else [remarks])
         return "\n".join([*lines, r"\bottomrule", *notes, r"\end{tabular}", ""])
 
     def _latex_width(self, starred: bool) -> float:
-        """A low estimate of the table's width in ems, so that notes as wide cannot stretch it."""
+        """The table's width in ems, underestimated so that notes of this width never widen it."""
         cells = [cell for row in (*self._head, *self.body, *self.footer) for cell in _cells(row)]
         widths = _widths([cell._replace(text=cell.text.rstrip("*")) for cell in cells])
         gaps = 1.0 + (2.0 if starred else 1.0) * (len(widths) - 1)
-        return max(EMS_PER_CHARACTER * sum(widths) + gaps, LEAST_NOTE_EMS)
+        return max(EMS_PER_CHARACTER * sum(widths) + gaps, MIN_NOTE_EMS)
 
     def __repr__(self) -> str:
         return self.to_text()
@@ -227,7 +227,7 @@ def _unmerged(row: Row) -> list[str]:
 
 
 def _is_heading(row: Row) -> bool:
-    """Whether the first cell is extended, as a panel's title is."""
+    """Whether the row is a panel's title, whose first cell spans several columns."""
     return len(row) > 1 and row[1] is None
 
 
@@ -235,7 +235,7 @@ def _is_heading(row: Row) -> bool:
 
 
 def _padded_cells(row: Row) -> list[Cell]:
-    """Each value with room for three stars after it, which keeps the decimals in line."""
+    """Each value with room for three stars after it, which aligns the decimal points."""
     cells = []
     for text, start, span in _cells(row):
         suffix = len(text) - len(text.rstrip("*)"))
@@ -245,12 +245,12 @@ def _padded_cells(row: Row) -> list[Cell]:
 
 
 def _widths(cells: list[Cell]) -> list[int]:
-    """The least widths of columns that hold these cells. Merged ones widen theirs evenly."""
+    """The smallest column widths that fit the cells. A merged cell widens its columns equally."""
     widths = [0] * max(cell.start + cell.span for cell in cells)
     for cell in sorted(cells, key=lambda cell: cell.span):
-        if (lacking := len(cell.text) - _width(cell, widths)) > 0:
+        if (shortfall := len(cell.text) - _width(cell, widths)) > 0:
             for k in range(cell.start, cell.start + cell.span):
-                widths[k] += math.ceil(lacking / cell.span)
+                widths[k] += math.ceil(shortfall / cell.span)
     return widths
 
 
