@@ -1,4 +1,4 @@
-"""Monte Carlo studies: data-generating processes that know the truth, and one runner."""
+"""Monte Carlo studies: designs with known coefficients, and a runner that scores estimators."""
 
 from pqr_cvx.simulate.checkpoint import load, versions
 from pqr_cvx.simulate.designs import CanayDesign, Design, frame

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from pqr_cvx.errors import CheckpointError, PqrWarning
-from pqr_cvx.simulate.scores import Outcome, Row, Simulation, tabulate
+from pqr_cvx.simulate.scores import Record, Row, Simulation, tabulate
 from pqr_cvx.validation import listing
 
 FORMAT = 2
@@ -33,9 +33,9 @@ BATCH_REMEDY = (
 )
 
 Cell = tuple[int, str]  # a replication and an estimator's name
-Outcomes = dict[Cell, Outcome]
+Records = dict[Cell, Record]
 
-_installed_version = cache(version)  # which would read the disk each time
+_installed_version = cache(version)  # version() reads from disk at every call
 
 
 def versions() -> dict[str, str]:
@@ -54,9 +54,9 @@ class Batch:
 
     design: int
     reps: range
-    outcomes: Outcomes = field(default_factory=dict)
+    records: Records = field(default_factory=dict)
     fingerprints: dict[str, str] = field(default_factory=dict)  # by estimator; none in format 1
-    # Format 1 wrote nothing when an estimator returned {}. These cells are either that, or lost.
+    # Cells with no record in format 1: either the estimator returned {}, or the record was lost.
     unrecorded: list[Cell] = field(default_factory=list)
 
     @property
@@ -67,13 +67,13 @@ class Batch:
 def assemble(batches: Iterable[Batch], settings: dict[str, Any]) -> Simulation:
     """The study made of the first ``settings["reps"]`` replications in these batches."""
     designs = list(settings["designs"])
-    outcomes = (
-        ((designs[batch.design], rep, name), batch.outcomes[rep, name])
+    records = (
+        ((designs[batch.design], rep, name), batch.records[rep, name])
         for batch in batches
         for rep, name in product(batch.reps, settings["estimators"])
         if rep < settings["reps"]
     )
-    return tabulate(outcomes, settings)
+    return tabulate(records, settings)
 
 
 def load(folder: str | os.PathLike[str]) -> Simulation:
@@ -99,9 +99,9 @@ def load(folder: str | os.PathLike[str]) -> Simulation:
     if saved < planned:
         message = f"The study in {folder} is unfinished: it has {saved} of {planned} samples."
         warnings.warn(message, PqrWarning, stacklevel=2)
-    if doubtful := [batch.name for batch in batches if batch.unrecorded]:
+    if with_gaps := [batch.name for batch in batches if batch.unrecorded]:
         message = (
-            f"Some replications have no measures in {listing(doubtful)}. Unless an estimator "
+            f"Some replications have no measures in {listing(with_gaps)}. Unless an estimator "
             "returned an empty dict, records have been lost."
         )
         warnings.warn(message, PqrWarning, stacklevel=2)
@@ -141,12 +141,12 @@ class Checkpoint:
         self._write("settings.json", settings)
 
     def save(self, batch: Batch) -> None:
-        records = _to_format_2(batch.outcomes)
+        records = _encode_records(batch.records)
         content = {"name": batch.name, "code": batch.fingerprints, "records": records}
         self._write(batch.name, content | {"checksum": _checksum([batch.fingerprints, records])})
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
-        """Write beside the target and rename, so that a killed run leaves no half of a file."""
+        """Write atomically, by renaming, so that a killed run leaves no truncated file."""
         header = {"version": FORMAT, "study": self.study_id}
         partial = self.folder / f"{name}.{os.getpid()}.partial"
         try:
@@ -156,7 +156,7 @@ class Checkpoint:
             partial.unlink(missing_ok=True)
 
     def batches(self) -> dict[tuple[int, int], Batch]:
-        """The saved batches, by design and first replication. Of two, the longer counts."""
+        """The saved batches, by design and first replication. A longer one replaces a shorter."""
         names = (BATCH_NAME.fullmatch(path.name) for path in self.folder.glob("design*.json"))
         longest = {}
         for design, start, stop in sorted([*map(int, name.groups())] for name in names if name):
@@ -172,10 +172,10 @@ class Checkpoint:
             raise self.bad_batch(batch, "belongs to no design of this study")
         try:
             if saved["version"] == 1:
-                batch.outcomes = _from_format_1(saved["records"])
+                batch.records = _decode_format_1(saved["records"])
                 return
             study_id, name, checksum = saved["study"], saved["name"], saved["checksum"]
-            batch.outcomes, batch.fingerprints = _from_format_2(saved["records"]), saved["code"]
+            batch.records, batch.fingerprints = _decode_records(saved["records"]), saved["code"]
         except (AttributeError, KeyError, TypeError, ValueError):
             raise self.bad_batch(batch, "is damaged: its records cannot be read") from None
         if study_id != self.study_id:
@@ -188,16 +188,16 @@ class Checkpoint:
     def _check_cells(self, batch: Batch) -> None:
         """Check that the batch has each of its cells, and no other."""
         expected = set(product(batch.reps, self.settings["estimators"]))
-        if batch.outcomes.keys() - expected:
+        if batch.records.keys() - expected:
             raise self.bad_batch(batch, "holds the records of another batch")
         if not batch.fingerprints:  # format 1, which has no checksum to show a lost record
-            gave_fits = {name for (_, name), saved in batch.outcomes.items() if saved.coefficients}
-            absent = sorted(expected - batch.outcomes.keys())
-            batch.unrecorded = [(rep, name) for rep, name in absent if name not in gave_fits]
-            batch.outcomes |= {cell: Outcome([], {}) for cell in batch.unrecorded}
-            if short := _lacking_a_quantile(batch.outcomes):
-                raise self.incomplete(batch, min(short))
-        if missing := expected - batch.outcomes.keys():
+            return_fits = {name for (_, name), saved in batch.records.items() if saved.coefficients}
+            absent = sorted(expected - batch.records.keys())
+            batch.unrecorded = [(rep, name) for rep, name in absent if name not in return_fits]
+            batch.records |= {cell: Record([], {}) for cell in batch.unrecorded}
+            if truncated := _lacking_a_quantile(batch.records):
+                raise self.incomplete(batch, min(truncated))
+        if missing := expected - batch.records.keys():
             raise self.incomplete(batch, min(missing))
 
     def bad_batch(self, batch: Batch, fault: str) -> CheckpointError:
@@ -242,37 +242,38 @@ def _decode_row(stored: list[Any]) -> Row:
     return Row(term, *map(_decode, numbers))
 
 
-def _to_format_2(outcomes: Outcomes) -> list[Any]:
-    records = []
-    for (rep, name), outcome in outcomes.items():
-        rows = [[term, *map(_encode, numbers)] for term, *numbers in outcome.rows]
-        scores = {key: _encode(value) for key, value in outcome.scores.items()}
-        records.append([rep, name, outcome.error, rows, scores])
+def _encode_records(records: Records) -> list[Any]:
+    stored = []
+    for (rep, name), record in records.items():
+        rows = [[term, *map(_encode, numbers)] for term, *numbers in record.rows]
+        scores = {key: _encode(value) for key, value in record.scores.items()}
+        stored.append([rep, name, record.error, rows, scores])
+    return stored
+
+
+def _decode_records(stored: list[Any]) -> Records:
+    records = {}
+    for rep, name, error, rows, stored_scores in stored:
+        scores = {key: _decode(value) for key, value in stored_scores.items()}
+        records[rep, name] = Record([_decode_row(row) for row in rows], scores, error)
     return records
 
 
-def _from_format_2(records: list[Any]) -> Outcomes:
-    outcomes = {}
-    for rep, name, error, rows, stored in records:
-        scores = {key: _decode(value) for key, value in stored.items()}
-        outcomes[rep, name] = Outcome([_decode_row(row) for row in rows], scores, error)
-    return outcomes
-
-
-def _from_format_1(records: list[Any]) -> Outcomes:
-    outcomes: Outcomes = {}
-    for rep, name, error, *row in records:
-        outcome = outcomes.setdefault((rep, name), Outcome([], {}, error))
+def _decode_format_1(stored: list[Any]) -> Records:
+    """Format 1 stores each row on its own, and no scores."""
+    records: Records = {}
+    for rep, name, error, *row in stored:
+        record = records.setdefault((rep, name), Record([], {}, error))
         if not error:
-            outcome.rows.append(_decode_row(row))
-    return outcomes
+            record.rows.append(_decode_row(row))
+    return records
 
 
-def _lacking_a_quantile(outcomes: Outcomes) -> set[Cell]:
+def _lacking_a_quantile(records: Records) -> set[Cell]:
     """The cells in which a term has fewer quantiles than in every other replication."""
     quantiles: dict[tuple[str, str], dict[int, set[float]]] = defaultdict(lambda: defaultdict(set))
-    for (rep, name), outcome in outcomes.items():
-        for row in outcome.coefficients:
+    for (rep, name), record in records.items():
+        for row in record.coefficients:
             quantiles[name, row.term][rep].add(row.quantile)
     lacking = set()
     for (name, _), by_rep in quantiles.items():

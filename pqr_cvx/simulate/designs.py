@@ -12,7 +12,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
 
 Seed = int | np.random.Generator
-# The distributions, by their quantile functions, which give the true slopes and the copula.
+# Each distribution's quantile function, which gives the true slopes and transforms the copula.
 DISTRIBUTIONS = {
     "normal": special.ndtri,
     "t3": lambda p: special.stdtrit(3, p),
@@ -33,7 +33,7 @@ def _iid(distribution: str, rng: np.random.Generator, size: Any) -> Array:
 
 
 def frame(y: Array, **columns: Any) -> pd.DataFrame:
-    """A long frame with ``id`` and ``t``, from arrays that broadcast to y's individuals by periods.
+    """A long frame with ``id`` and ``t``. y is individuals by periods; the rest broadcast to it.
 
     >>> import numpy as np
     >>> pq.simulate.frame(np.zeros((2, 3)), effect=[[5], [7]]).effect.tolist()
@@ -88,6 +88,8 @@ class Design:
         validation.choice("model", self.model, ["location", "scale"])
         validation.choice("errors", self.errors, list(DISTRIBUTIONS))
         validation.choice("effects", self.effects, [None, *DISTRIBUTIONS, "sparse", "grouped"])
+        for name in ("serial", "rho", "beta", "gamma"):
+            validation.numbers(name, getattr(self, name))
         if not -1 < self.serial < 1 or self.gamma < 0:
             raise DataError("serial must lie strictly between -1 and 1, and gamma be zero or more.")
         stray_rho = self.model == "scale" and self.rho != 0
@@ -142,6 +144,10 @@ class CanayDesign:
 
     n: int = 100
     T: int = 5
+
+    def __post_init__(self) -> None:
+        validation.count("n", self.n)
+        validation.count("T", self.T)
 
     def draw(self, seed: Seed = 0) -> pd.DataFrame:
         """One sample."""

@@ -1,9 +1,11 @@
 """A hash of an estimator or a design: its bytecode, and the functions and values that it uses.
 
-It tells a resumed study whether it must replay every saved cell or only a few (see replay.py). A
-needless change of hash so costs time, and never a result. Comments, layout and file names do not
-count. A hash of the pickle would not serve: it omits the code of imported functions, and differs
-between two runs of one script.
+An edit may change the result of a single replication, which only a full replay would find. So a
+resumed study replays every saved cell if the hash has changed, and a few if not (see replay.py).
+Comments, layout and file names do not affect it.
+
+A hash of cloudpickle's output would miss an edit to an imported function. For a script that
+defines a class, it would also differ from one run to the next.
 """
 
 import hashlib
@@ -15,16 +17,15 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
-INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+LIBRARY_PATHS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def fingerprint(value: Any) -> str:
     """Hash every object that can be reached from the value, by depth-first search."""
     digest = hashlib.sha256()
-    seen: dict[int, tuple[int, Any]] = {}  # holding each object keeps its id from being reused
+    seen: dict[int, tuple[int, Any]] = {}  # storing the object stops its id being reused
     stack = [value]
     while stack:
         item = stack.pop()
@@ -33,7 +34,7 @@ def fingerprint(value: Any) -> str:
         elif id(item) in seen:
             digest.update(f"@{seen[id(item)][0]},".encode())
         else:
-            # Python may or may not merge equal constants, so their identity must not count.
+            # Python may or may not intern equal constants, so these are hashed by value alone.
             if not isinstance(item, tuple | frozenset):
                 seen[id(item)] = len(seen), item
             parts = list(_parts(item))
@@ -59,7 +60,7 @@ def _parts(item: Any) -> Iterable[Any]:
             return [item.func]
         case staticmethod() | classmethod():
             return [item.__func__]
-        case np.ndarray() | pd.DataFrame() | pd.Series() | pd.Index() if _holds_no_functions(item):
+        case np.ndarray() if not item.dtype.hasobject:
             import joblib  # it is slow to load
 
             return [joblib.hash(item)]
@@ -72,20 +73,16 @@ def _parts(item: Any) -> Iterable[Any]:
     return _pickled_state(item)
 
 
-def _holds_no_functions(item: Any) -> bool:
-    values = np.asarray(item)
-    return values.dtype != object or not any(map(callable, values.flat))
-
-
 def _pickled_state(item: Any) -> list[Any]:
     """What a pickle would keep of an object, or just its class if it cannot be pickled."""
     try:
-        recipe = item.__reduce_ex__(4)
+        reduced = item.__reduce_ex__(4)
     except Exception:
         return [type(item)]
-    if isinstance(recipe, str):  # a name, as for a ufunc or a cached function
-        return [recipe, getattr(item, "__wrapped__", None)]
-    return [*recipe[:3], *(list(entries or ()) for entries in recipe[3:5])]
+    if isinstance(reduced, str):  # a name, as for a ufunc or a cached function
+        return [reduced, getattr(item, "__wrapped__", None)]
+    # A constructor, its arguments and a state, then iterators over a container's items.
+    return [*reduced[:3], *(list(entries or ()) for entries in reduced[3:5])]
 
 
 def _function_parts(function: FunctionType) -> list[Any]:
@@ -97,9 +94,9 @@ def _function_parts(function: FunctionType) -> list[Any]:
         except ValueError:  # a variable that has no value yet
             continue
     names = _names_used(function.__code__)
-    if _is_users(function.__module__):
+    if _is_user_code(function.__module__):
         reached += _look_up(names, function.__globals__)
-    modules = [m for m in reached if isinstance(m, ModuleType) and _is_users(m.__name__)]
+    modules = [m for m in reached if isinstance(m, ModuleType) and _is_user_code(m.__name__)]
     reached += [_look_up(names, vars(module)) for module in modules]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, *reached]
 
@@ -114,8 +111,8 @@ def _look_up(names: list[str], namespace: Mapping[str, Any]) -> list[Any]:
 
 
 def _class_parts(kind: type) -> list[Any]:
-    """A library's class is known by its name, and a user's by its bases and members."""
-    if not _is_users(kind.__module__):
+    """The name of a library's class, or the bases and members of a user's."""
+    if not _is_user_code(kind.__module__):
         return [kind.__qualname__]
     members = [
         (name, member)
@@ -125,11 +122,11 @@ def _class_parts(kind: type) -> list[Any]:
     return [*kind.__bases__, *members]
 
 
-def _is_users(module: str | None) -> bool:
+def _is_user_code(module: str | None) -> bool:
     """Whether a module is a script, a notebook or a file of the user's, and not a library."""
     package = str(module).partition(".")[0]
     if package == "pqr_cvx":
         return str(module).startswith("pqr_cvx.experiments")
     path = getattr(sys.modules.get(str(module)), "__file__", None) or ""
-    installed = path.startswith(INSTALLED) or "site-packages" in path
+    installed = path.startswith(LIBRARY_PATHS) or "site-packages" in path
     return not installed and package not in sys.stdlib_module_names

@@ -1,4 +1,4 @@
-"""The rows and columns of Koenker's (2004) tables."""
+"""The six designs and six estimators of Koenker's (2004) Monte Carlo study."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -43,7 +43,7 @@ def koenker_designs(**changes: Any) -> dict[str, Design]:
 
 @dataclass(frozen=True)
 class Regression:
-    """A fit of y on the terms that a design knows, as a function of the design's frame."""
+    """An estimator for the runner, which regresses y on the terms in a design's ``truth``."""
 
     fit: Callable[[str, pd.DataFrame], Result]  # from a formula and a frame
     terms: tuple[str, ...] = ()  # by default those of ``Design``

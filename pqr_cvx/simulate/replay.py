@@ -1,10 +1,11 @@
-"""Before a study resumes, saved cells are computed again, to check that they still hold.
+"""Before a study resumes, saved cells are recomputed, to check that today's code reproduces them.
 
-Only this replay decides. Fingerprints and package versions choose how many cells it takes: one
-for each design and estimator if nothing changed, and more as the doubt grows.
+A cell is one estimator on one sample. One is replayed for each design and estimator, the first
+batch after an upgrade, and all of them after an edit. An edit that changes no number is accepted.
 """
 
 import json
+import math
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -16,8 +17,8 @@ import pandas as pd
 
 from pqr_cvx import tolerances
 from pqr_cvx.errors import CheckpointError, PqrWarning
-from pqr_cvx.simulate.checkpoint import Batch, Cell, Checkpoint, Outcomes, versions
-from pqr_cvx.simulate.scores import Outcome
+from pqr_cvx.simulate.checkpoint import Batch, Cell, Checkpoint, Records, versions
+from pqr_cvx.simulate.scores import Record
 from pqr_cvx.validation import listing
 
 Task = tuple[Batch, list[Cell]]  # some cells of a batch, to be computed
@@ -39,7 +40,7 @@ class Replay:
     checkpoint: Checkpoint
     fingerprints: list[dict[str, str]]  # today's, by design and estimator
     draw: Callable[[int, int], pd.DataFrame]  # the sample of a design and a replication
-    compute: Callable[[list[Task]], Generator[tuple[Batch, Outcomes], None, None]]
+    compute: Callable[[list[Task]], Generator[tuple[Batch, Records], None, None]]
 
     def require_same_settings(self, settings: dict[str, Any]) -> None:
         saved = self.checkpoint.settings
@@ -51,8 +52,8 @@ class Replay:
     def reproduces(self, batches: list[Batch], finished: bool) -> bool:
         """Whether today's code reproduces the saved batches.
 
-        If it does not, that is an error, with one exception: a finished study stands, with a
-        warning, when the cause is an upgrade or a broken environment and not the user's edit.
+        If it does not, that is an error, with one exception. A finished study gives only a warning
+        when the cause is an upgrade or a broken environment, and not the user's edit.
         """
         self._require_no_copies(batches)
         self._require_no_lost_records(batches)
@@ -95,10 +96,10 @@ class Replay:
 
     def _first_difference(self, batches: list[Batch]) -> Difference | None:
         with closing(self.compute(list(self._tasks(batches)))) as replayed:
-            for batch, outcomes in replayed:
-                for (rep, name), outcome in outcomes.items():
-                    if not _same(batch.outcomes[rep, name], outcome):
-                        return Difference(batch, rep, name, outcome.error)
+            for batch, records in replayed:
+                for (rep, name), record in records.items():
+                    if not _same(batch.records[rep, name], record):
+                        return Difference(batch, rep, name, record.error)
         return None
 
     def _tasks(self, batches: list[Batch]) -> Iterator[Task]:
@@ -107,7 +108,7 @@ class Replay:
         for batch in batches:
             spot_checks, rest = [], []
             for name in self.checkpoint.settings["estimators"]:
-                cells = [(rep, name) for rep in batch.reps if not batch.outcomes[rep, name].error]
+                cells = [(rep, name) for rep in batch.reps if not batch.records[rep, name].error]
                 if not cells:
                     continue
                 is_first_batch = (batch.design, name) not in visited
@@ -121,23 +122,23 @@ class Replay:
             yield batch, rest
 
     def _require_no_copies(self, batches: list[Batch]) -> None:
-        """Format 1 does not name a batch's design. A copy has the same fits, but other data."""
+        """In format 1, only this reveals a copied batch: equal estimates from different samples."""
         first_with: dict[str, Batch] = {}
         for batch in batches:
-            estimates = [row.estimate for o in batch.outcomes.values() for row in o.coefficients]
-            if batch.fingerprints or not any(estimates):  # zeros can be equal without a copy
+            estimates = [row.estimate for r in batch.records.values() for row in r.coefficients]
+            if batch.fingerprints or not any(estimates):  # a lasso may give zeros in any design
                 continue
-            first, rep = first_with.setdefault(repr(batch.outcomes), batch), batch.reps.start
+            first, rep = first_with.setdefault(repr(batch.records), batch), batch.reps.start
             if first is batch or self.draw(first.design, rep).equals(self.draw(batch.design, rep)):
                 continue
             fault = f"has the same records as {first.name}, so one is a copy"
             raise self.checkpoint.bad_batch(batch, fault)
 
     def _require_no_lost_records(self, batches: list[Batch]) -> None:
-        """A cell that format 1 has no record of must be one whose estimator returns nothing."""
+        """Where format 1 has no record of a cell, its estimator must return an empty dict."""
         with closing(self.compute([(batch, batch.unrecorded) for batch in batches])) as replayed:
-            for batch, outcomes in replayed:
-                if lost := [cell for cell, outcome in outcomes.items() if outcome.rows]:
+            for batch, records in replayed:
+                if lost := [cell for cell, record in records.items() if record.rows]:
                     raise self.checkpoint.incomplete(batch, min(lost))
 
     def _other_study(self, reason: str) -> CheckpointError:
@@ -151,10 +152,13 @@ class Replay:
         return f"pq.simulate.load({str(self.checkpoint.folder)!r}) reads it as it was saved."
 
 
-def _same(saved: Outcome, replayed: Outcome) -> bool:
-    """Whether each row agrees, to the solver's accuracy relative to the row's largest number."""
+def _same(saved: Record, replayed: Record) -> bool:
+    """Whether each saved score and row is reproduced, to the solver's relative accuracy."""
     if replayed.error or [row.term for row in saved.rows] != [row.term for row in replayed.rows]:
         return False
+    for name, score in saved.scores.items():
+        if not math.isclose(score, replayed.scores.get(name, math.nan), rel_tol=tolerances.SOLVER):
+            return False
     for old, new in zip(saved.rows, replayed.rows, strict=True):
         _term, _quantile, *numbers = old
         largest = max((abs(number) for number in numbers if np.isfinite(number)), default=0)

@@ -20,14 +20,14 @@ from pqr_cvx.simulate.checkpoint import (
     Batch,
     Cell,
     Checkpoint,
-    Outcomes,
+    Records,
     assemble,
     versions,
 )
 from pqr_cvx.simulate.designs import DataGenerator
 from pqr_cvx.simulate.fingerprint import fingerprint
 from pqr_cvx.simulate.replay import Replay, Task
-from pqr_cvx.simulate.scores import Outcome, Simulation, score
+from pqr_cvx.simulate.scores import Record, Simulation, score
 
 Function = Callable[[pd.DataFrame], Any]
 
@@ -69,7 +69,7 @@ def run(
         experiment.complete(batches)
         simulation = assemble(batches, experiment.settings)
     else:
-        simulation = _run_from(Checkpoint(checkpoint), experiment)
+        simulation = _resume(Checkpoint(checkpoint), experiment)
     if len(simulation.failures):
         count, first = len(simulation.failures), simulation.failures.iloc[0]
         message = f"{count} fits failed, the first in {first.estimator}: {first.error}"
@@ -102,7 +102,7 @@ def _named_estimators(estimators: Any) -> dict[str, Function]:
 
 @dataclass(frozen=True)
 class Experiment:
-    """The checked arguments of ``run``, and the work that they call for."""
+    """The validated arguments of ``run``. It draws the samples and applies the estimators."""
 
     designs: dict[str, DataGenerator]
     estimators: dict[str, Function]
@@ -143,39 +143,39 @@ class Experiment:
         for batch in batches:
             reps = range(batch.reps.start, min(batch.reps.start + BATCH_SIZE, self.reps))
             batch.reps = max(batch.reps, reps, key=len)  # an earlier run may have asked for more
-            done = {cell for cell, outcome in batch.outcomes.items() if not outcome.error}
+            done = {cell for cell, record in batch.records.items() if not record.error}
             tasks.append((batch, [c for c in product(reps, self.estimators) if c not in done]))
         with closing(self.compute(tasks)) as computed:
-            for batch, outcomes in computed:
-                batch.outcomes |= outcomes
+            for batch, records in computed:
+                batch.records |= records
                 save(batch)
 
-    def compute(self, tasks: list[Task]) -> Generator[tuple[Batch, Outcomes], None, None]:
-        """The outcomes of each task that has cells, in order. Closing it stops the workers."""
+    def compute(self, tasks: list[Task]) -> Generator[tuple[Batch, Records], None, None]:
+        """The records of each task that has cells, in order. Closing it stops the workers."""
         tasks = [(batch, cells) for batch, cells in tasks if cells]
         items = [(batch.design, cells) for batch, cells in tasks]
         label = "simulation" if self.progress else None
-        results = parallel.run(self._outcomes, items, self.n_jobs, label, prefer="processes")
+        results = parallel.run(self._records, items, self.n_jobs, label, prefer="processes")
         with closing(results):
             yield from zip((batch for batch, _ in tasks), results, strict=True)
 
     def draw(self, design: int, rep: int) -> pd.DataFrame:
         return list(self.designs.values())[design].draw(parallel.generator(self.seed, rep))
 
-    def _outcomes(self, item: tuple[int, list[Cell]]) -> Outcomes:
+    def _records(self, item: tuple[int, list[Cell]]) -> Records:
         """A worker's job: these cells of one design, with each sample drawn once."""
         position, cells = item
-        design, outcomes = list(self.designs.values())[position], {}
+        design, records = list(self.designs.values())[position], {}
         for rep in sorted({rep for rep, _ in cells}):
             data = self.draw(position, rep)
             for name, estimator in self.estimators.items():
                 if (rep, name) in cells:
-                    outcomes[rep, name] = _attempt(estimator, data, design)
-        return outcomes
+                    records[rep, name] = _attempt(estimator, data, design)
+        return records
 
 
-def _attempt(estimator: Function, data: pd.DataFrame, design: DataGenerator) -> Outcome:
-    """One estimator on one sample. An exception is an outcome too, but Ctrl-C is not."""
+def _attempt(estimator: Function, data: pd.DataFrame, design: DataGenerator) -> Record:
+    """One estimator on one sample. An exception is recorded as a failure, but Ctrl-C is not."""
     try:
         with parallel.interruptible(), warnings.catch_warnings():
             # The score "at_edge" counts these, in place of a warning for each replication.
@@ -185,11 +185,11 @@ def _attempt(estimator: Function, data: pd.DataFrame, design: DataGenerator) -> 
             # Each estimator gets a copy, so that none can change what the next one sees.
             return score(estimator(copy.deepcopy(data)), design, list(data.columns))
     except Exception as error:
-        return Outcome([], {}, f"{type(error).__name__}: {error}")
+        return Record([], {}, f"{type(error).__name__}: {error}")
 
 
-def _run_from(checkpoint: Checkpoint, experiment: Experiment) -> Simulation:
-    """The study, from the saved batches as far as they go. New ones are saved as they finish."""
+def _resume(checkpoint: Checkpoint, experiment: Experiment) -> Simulation:
+    """Resume the study from its saved batches, if any, and save each new one as it finishes."""
     settings, fingerprints = experiment.settings, experiment.fingerprints()
     batches = planned = experiment.empty_batches()
     if checkpoint.settings:
@@ -198,10 +198,10 @@ def _run_from(checkpoint: Checkpoint, experiment: Experiment) -> Simulation:
         saved = checkpoint.batches()
         batches = [saved.get((batch.design, batch.reps.start), batch) for batch in planned]
         finished = all(
-            batch.outcomes and batch.reps.stop >= plan.reps.stop
+            batch.records and batch.reps.stop >= plan.reps.stop
             for batch, plan in zip(batches, planned, strict=True)
         )
-        reproduced = replay.reproduces([batch for batch in batches if batch.outcomes], finished)
+        reproduced = replay.reproduces([batch for batch in batches if batch.records], finished)
         if finished and (checkpoint.format == 1 or not reproduced):  # its files stay as they are
             return assemble(batches, checkpoint.settings | {"reps": experiment.reps})
 
@@ -212,6 +212,6 @@ def _run_from(checkpoint: Checkpoint, experiment: Experiment) -> Simulation:
     checkpoint.save_settings(settings, fingerprints)
     for batch in batches:
         if batch.fingerprints and batch.fingerprints != fingerprints[batch.design]:
-            save(batch)  # the edit changed no number, so it need not be replayed again
+            save(batch)  # with the new fingerprints, so that the next run skips the full replay
     experiment.complete(batches, save)
     return assemble(batches, settings)

@@ -1,7 +1,7 @@
-"""Scores against the truth: of one fit (``Outcome``), and over replications (``Simulation``)."""
+"""Scores against the truth: of one fit (``Record``), and over replications (``Simulation``)."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -15,10 +15,9 @@ from pqr_cvx.results.paths import Choice
 from pqr_cvx.results.result import Result
 from pqr_cvx.simulate.designs import DataGenerator
 
-# The columns that identify an entry of a table, a fit, and a row of the summary.
-ENTRY = ["design", "estimator"]
-FIT = ["design", "rep", "estimator"]
-KEYS = [*ENTRY, "term", "quantile"]
+TABLE_KEYS = ["design", "estimator"]
+FIT_KEYS = ["design", "rep", "estimator"]
+SUMMARY_KEYS = [*TABLE_KEYS, "term", "quantile"]
 
 
 class Row(NamedTuple):
@@ -33,8 +32,8 @@ class Row(NamedTuple):
     conf_high: float = np.nan
 
 
-class Outcome(NamedTuple):
-    """One estimator on one sample."""
+class Record(NamedTuple):
+    """What one estimator gave on one sample."""
 
     rows: list[Row]
     scores: dict[str, float]  # of the fit as a whole: its λ, and the accuracy of its effects
@@ -45,7 +44,7 @@ class Outcome(NamedTuple):
         return [row for row in self.rows if not np.isnan(row.quantile)]
 
 
-def score(returned: Any, design: DataGenerator, columns: list[str]) -> Outcome:
+def score(returned: Any, design: DataGenerator, columns: list[str]) -> Record:
     """Score what an estimator returned for a sample of the design, which has these columns."""
     fit, measures = _fit_and_measures(returned)
     rows, tuning, effects = [], {}, {}
@@ -63,7 +62,7 @@ def score(returned: Any, design: DataGenerator, columns: list[str]) -> Outcome:
         rows.append(Row(str(name), estimate=_measure(name, value)))
     if fit is not None and not rows and not effects:
         raise DataError("The fit has none of the terms whose truth the design knows.")
-    return Outcome(rows, tuning | effects)
+    return Record(rows, tuning | effects)
 
 
 def _fit_and_measures(returned: Any) -> tuple[Result | Choice | None, Mapping[Any, Any]]:
@@ -149,17 +148,15 @@ def _effect_scores(truth: Array, estimates: Array, tolerance: float) -> dict[str
         scores["nonzeros_found"] = 1 - estimated_zero[~is_zero].mean()
     true_groups = distinct_ranks(truth, 0.0)
     if true_groups.max() + 1 < len(truth):
-        groups = np.zeros(len(truth), int)
-        for column in estimates.T:  # two levels form a group if they agree at every quantile
-            groups = _intersection(groups, distinct_ranks(column, tolerance))
+        groups = _common_refinement(*(distinct_ranks(column, tolerance) for column in estimates.T))
         scores["groups"] = groups.max() + 1
         scores["rand_index"] = _adjusted_rand_index(true_groups, groups)
     return scores
 
 
-def _intersection(one: Array, other: Array) -> Array:
-    """The partition in which two items are together if they are together in both of these."""
-    return np.unique(one * len(other) + other, return_inverse=True)[1]
+def _common_refinement(*partitions: Array) -> Array:
+    """The partition in which two items share a group if they share one in each of these."""
+    return np.unique(np.column_stack(partitions), axis=0, return_inverse=True)[1].ravel()
 
 
 def _adjusted_rand_index(one: Array, other: Array) -> float:
@@ -174,7 +171,7 @@ def _adjusted_rand_index(one: Array, other: Array) -> float:
     largest = (pairs_together(one) + pairs_together(other)) / 2
     if largest == expected:
         return 1.0
-    return (pairs_together(_intersection(one, other)) - expected) / (largest - expected)
+    return (pairs_together(_common_refinement(one, other)) - expected) / (largest - expected)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -189,8 +186,7 @@ class Simulation:
     draws: pd.DataFrame  # one row per design, replication, estimator, term and quantile
     failures: pd.DataFrame  # one row per estimator that raised, with its message
     settings: dict[str, Any]  # the seed, the designs and the package versions
-    # One row per fit that has a chosen λ, or effects whose truth is known.
-    scores: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=FIT))
+    scores: pd.DataFrame  # one row per fit that has a chosen λ, or effects whose truth is known
 
     def summary(self) -> pd.DataFrame:
         """Mean, bias, RMSE and 95% coverage, each with its Monte Carlo standard error ``_se``.
@@ -201,17 +197,19 @@ class Simulation:
         ``intervals``: the replications that have one. ``zero`` is the share of estimates that are
         exactly zero. The mean of each of the ``scores`` follows, on all of its estimator's rows.
         """
-        # Every entry is listed, since an estimator that always failed has no draws.
+        # Start from the settings, since an estimator that always failed has no draws.
         entries = product(self.settings["designs"], self.settings["estimators"])
-        table = pd.DataFrame(entries, columns=ENTRY)
-        table = table.merge(self._by_term().reset_index(), how="left", on=ENTRY)
-        table = table.join(self.failures.groupby(ENTRY).size().rename("failures"), on=ENTRY)
+        table = pd.DataFrame(entries, columns=TABLE_KEYS)
+        table = table.merge(self._by_term().reset_index(), how="left", on=TABLE_KEYS)
+        table = table.join(
+            self.failures.groupby(TABLE_KEYS).size().rename("failures"), on=TABLE_KEYS
+        )
         for count in ("intervals", "reps", "failures"):
             table[count] = table[count].fillna(0).astype(int)
-        by_entry = self.scores.groupby(ENTRY)
-        for name in self.scores.columns.drop(FIT):
+        by_entry = self.scores.groupby(TABLE_KEYS)
+        for name in self.scores.columns.drop(FIT_KEYS):
             averages = {name: by_entry[name].mean(), f"{name}_se": by_entry[name].sem()}
-            table = table.join(pd.DataFrame(averages), on=ENTRY)
+            table = table.join(pd.DataFrame(averages), on=TABLE_KEYS)
         return table
 
     def _by_term(self) -> pd.DataFrame:
@@ -224,7 +222,7 @@ class Simulation:
             covered=np.where(has_interval, draws.truth.between(low, high), np.nan),
             rejected=np.where(has_interval, (low > 0) | (high < 0), np.nan),
             zero=np.where(error.notna(), draws.estimate == 0, np.nan),
-        ).groupby(KEYS, sort=False, dropna=False)
+        ).groupby(SUMMARY_KEYS, sort=False, dropna=False)
         rmse = np.sqrt(by_term.squared_error.mean())
         statistics = {
             "truth": by_term.truth.first(),
@@ -254,9 +252,9 @@ class Simulation:
         ``failures`` and the scores belong to a whole fit, and so need no term or quantile.
         """
         rows = self.summary()
-        validation.choice("statistic", statistic, rows.columns.drop(KEYS).tolist())
-        if statistic in rows.loc[:, "failures":]:
-            rows = rows.drop_duplicates(ENTRY)
+        validation.choice("statistic", statistic, rows.columns.drop(SUMMARY_KEYS).tolist())
+        if statistic in rows.loc[:, "failures":]:  # the scores follow that column
+            rows = rows.drop_duplicates(TABLE_KEYS)
         else:
             for key, wanted in {"term": term, "quantile": quantile}.items():
                 if offered := rows[key].dropna().unique().tolist():
@@ -270,24 +268,24 @@ class Simulation:
 
     def __repr__(self) -> str:
         summary = self.summary()
-        shown = [*KEYS, "mean", "bias", "rmse", "coverage", "reps", "failures"]
+        shown = [*SUMMARY_KEYS, "mean", "bias", "rmse", "coverage", "reps", "failures"]
         if summary.intervals.between(0, summary.reps, inclusive="neither").any():
             shown.insert(-2, "intervals")
         return summary[shown].dropna(axis=1, how="all").round(4).to_string(index=False)
 
 
 def tabulate(
-    outcomes: Iterable[tuple[tuple[str, int, str], Outcome]], settings: dict[str, Any]
+    records: Iterable[tuple[tuple[str, int, str], Record]], settings: dict[str, Any]
 ) -> Simulation:
-    """The study made of these outcomes, each given with its design, replication and estimator."""
+    """The study made of these records, each given with its design, replication and estimator."""
     draws, failures, scores = [], [], []
-    for fit, outcome in outcomes:
-        draws += [(*fit, *row) for row in outcome.rows]
-        if outcome.error:
-            failures.append((*fit, outcome.error))
-        if outcome.scores:
-            scores.append(dict(zip(FIT, fit, strict=True)) | outcome.scores)
-    score_names = [name for row in scores for name in row if name not in FIT]
+    for fit, record in records:
+        draws += [(*fit, *row) for row in record.rows]
+        if record.error:
+            failures.append((*fit, record.error))
+        if record.scores:
+            scores.append(dict(zip(FIT_KEYS, fit, strict=True)) | record.scores)
+    score_names = [name for row in scores for name in row if name not in FIT_KEYS]
     return Simulation(
         draws=_typed_frame(draws, {"term": str} | dict.fromkeys(Row._fields[1:], float)),
         failures=_typed_frame(failures, {"error": str}),
@@ -297,6 +295,6 @@ def tabulate(
 
 
 def _typed_frame(rows: list[Any], dtypes: dict[str, Any]) -> pd.DataFrame:
-    """A frame with the columns ``FIT`` and then these, which keep their types even if empty."""
+    """A frame with the columns ``FIT_KEYS`` and then these, typed even if it has no rows."""
     dtypes = {"design": str, "rep": int, "estimator": str} | dtypes
     return pd.DataFrame(rows, columns=list(dtypes)).astype(dtypes)

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import sys
 import warnings
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -66,7 +68,7 @@ def test_a_study_can_be_extended_or_read_in_part(tmp_path):
     assert load(tmp_path).settings["reps"] == len(load(tmp_path).scores) == 23
 
 
-def test_a_passing_failure_is_run_again(tmp_path, fits):
+def test_a_transient_failure_is_run_again(tmp_path, fits):
     fits.faults = {1: MemoryError, 4: MemoryError}
     assert len(run(SMALL, {"LS": least_squares}, reps=6, checkpoint=tmp_path).failures) == 2
     resumed = run(SMALL, {"LS": least_squares}, reps=6, checkpoint=tmp_path)
@@ -75,7 +77,7 @@ def test_a_passing_failure_is_run_again(tmp_path, fits):
     assert_same(resumed, load(tmp_path))
 
 
-def test_mending_an_estimator_mends_its_failures(tmp_path):
+def test_fixing_an_estimator_fills_in_its_failures(tmp_path):
     def faulty(data):
         return mean(data) if data.y.mean() < 0 else 1 / 0
 
@@ -107,6 +109,8 @@ EDITS = {
     "closure": "test = (lambda limit: lambda d: {'r': d.y.mean() > limit})(LIMIT)",
     "helper": "high = lambda v: v > LIMIT\ntest = lambda d: {'r': high(d.y.mean())}",
     "array": "import numpy\nv = numpy.array([LIMIT])\ntest = lambda d: {'r': d.y.mean() > v[0]}",
+    "frame": "import pandas\nv = pandas.DataFrame({'name': ['a'], 'limit': [LIMIT]})\n"
+    "test = lambda d: {'r': d.y.mean() > v.limit[0]}",
     "partial": "from functools import partial\n"
     "test = partial(lambda limit, d: {'r': d.y.mean() > limit}, LIMIT)",
     "method": "class Test:\n def run(self, d): return {'r': d.y.mean() > LIMIT}\ntest = Test().run",
@@ -128,6 +132,33 @@ def test_an_edit_is_noticed_though_it_changes_one_late_replication(tmp_path, whe
     run(SMALL, script(late + 2e-9), reps=30, seed=1, checkpoint=tmp_path)  # which changes nothing
     with pytest.raises(pq.CheckpointError, match=r"changed.*replication 25 in .*reps20-30"):
         run(SMALL, script(late - 1e-9), reps=30, seed=1, checkpoint=tmp_path)
+
+
+def test_an_edit_to_an_imported_function_is_noticed(tmp_path, monkeypatch):
+    helpers = ModuleType("helpers")
+    monkeypatch.setitem(sys.modules, "helpers", helpers)
+    late = run(SMALL, {"a": mean}, reps=30).draws.estimate[25]
+    estimators = {"test": lambda data: {"r": helpers.is_high(data.y.mean())}}
+    exec(f"def is_high(value): return value > {late + 1e-9}", vars(helpers))
+    run(SMALL, estimators, reps=30, checkpoint=tmp_path)
+    exec(f"def is_high(value): return value > {late - 1e-9}", vars(helpers))
+    with pytest.raises(pq.CheckpointError, match="replication 25"):
+        run(SMALL, estimators, reps=30, checkpoint=tmp_path)
+
+
+def test_an_edit_that_changes_only_the_scores_of_the_effects_is_refused(tmp_path):
+    class Mislabelled:
+        truth = SMALL.truth
+
+        def __init__(self, factor):
+            self.factor = factor
+
+        def draw(self, seed):
+            return SMALL.draw(seed).assign(effect=lambda data: self.factor * data.effect)
+
+    run(Mislabelled(5), {"Ridge": pq.L2()}, reps=2, checkpoint=tmp_path)
+    with pytest.raises(pq.CheckpointError, match="different simulation"):
+        run(Mislabelled(1), {"Ridge": pq.L2()}, reps=4, checkpoint=tmp_path)
 
 
 def test_a_broken_environment_costs_no_results(tmp_path, fits):

@@ -53,7 +53,15 @@ def test_kinds_of_effects():
 
 
 @pytest.mark.parametrize(
-    "options", [{"errors": "cauchy"}, {"serial": 1}, {"gamma": 0.5}, {"model": "scale", "rho": 1}]
+    "options",
+    [
+        {"errors": "cauchy"},
+        {"serial": 1},
+        {"gamma": 0.5},
+        {"model": "scale", "rho": 1},
+        {"rho": "0.5"},
+        {"beta": np.nan},
+    ],
 )
 def test_a_setting_that_cannot_apply_is_refused(options):
     with pytest.raises(pq.DataError, match=list(options)[-1]):
