@@ -1,6 +1,7 @@
 """From a user's formula and data frame to a validated, labelled and scaled panel.
 
 ``sample.build`` is the entrance. It parses the ``formula``, reads columns from the ``frame``, takes
-``lags``, drops and sorts ``rows``, evaluates the ``factors``, multiplies them into the ``design``,
-and returns a ``panel``. ``new_data`` codes rows for prediction in the same way.
+``lags``, drops and sorts the rows, evaluates the ``factors``, multiplies them into the ``design``,
+and returns a ``panel``. ``rounding`` measures each column's precision and ``scaling`` conditions
+the design. ``new_data`` codes rows for prediction as the sample was coded.
 """

@@ -1,8 +1,8 @@
 """One side of a formula becomes a design matrix, and new rows are coded alike.
 
-The columns and their names are formulaic's: it chooses the contrasts and the reference levels to
-leave out. The factors are multiplied here, in one pass, because formulaic builds a design column by
-column, which takes twenty times as long for thousands of dummies.
+formulaic chooses the contrasts, the reference levels and the columns' names. The factors are
+multiplied here, because formulaic builds a design one column at a time: that is 20 times slower for
+thousands of dummies, and its fixed cost would dominate a Monte Carlo study of small panels.
 """
 
 import itertools
@@ -47,7 +47,7 @@ class Contrasts:
 
 @dataclass(frozen=True, eq=False)
 class Dummies:
-    """A categorical factor's columns, not yet laid out: row i is row ``codes[i]`` of the table."""
+    """A categorical factor's columns, held implicitly: row i is row ``codes[i]`` of the table."""
 
     names: list[str]
     table: sparse.csr_array
@@ -77,7 +77,7 @@ class Encoder:
 
     def __init__(self, side: Side, context: Mapping[str, Any]) -> None:
         self.side = side
-        self.transforms = {f.text: Transform(f, context) for f in side.factors if f.code}
+        self.transforms = {f.text: Transform(f, context) for f in side.factors}
         self.dtypes: dict[str, pd.CategoricalDtype] = {}  # of the categorical variables
         self.levels: dict[str, pd.Index] = {}  # of the categorical factors
         self.contrasts: dict[tuple[str, bool], Contrasts] = {}  # by factor, and whether reduced
@@ -92,24 +92,20 @@ class Encoder:
     def fit(self, variables: Variables, rows: Array, after: "Encoder | None" = None) -> Any:
         """The design on these rows, which are the sample.
 
-        A side that comes ``after`` another omits the reference levels that the other spans.
+        Rank reduction counts the terms of the side ``after`` too, as if they were written first.
         """
-        numeric = all(isinstance(values, np.ndarray) for values in variables.columns.values())
-        if numeric and not self.transforms and all(len(term) < 2 for term in self.side.terms):
-            return self._fit_numeric_sum(variables, rows)
         sample = variables.at(rows)
         for name, variable in sample.columns.items():
             if isinstance(variable, pd.Categorical):
-                self.dtypes[name] = without_unused(variable).dtype
-        sample = self.with_sample_levels(sample)
+                sample.columns[name] = without_unused(variable)
+                self.dtypes[name] = sample.columns[name].dtype
         values = {text: transform.fit(sample) for text, transform in self.transforms.items()}
-        values |= self._bare_variables(sample)
         codes = {}
         for text, value in values.items():
             if isinstance(value, Categories):
                 self.levels[text], codes[text] = value.values.categories, _codes(text, value)
 
-        self._choose_products(after)
+        self._choose_products(values, after)
         self._choose_contrasts(values)
         columns = self._columns(values, codes)
         self.sparse = _is_sparse(columns, sample.size, [term for term, _ in self.products])
@@ -130,9 +126,10 @@ class Encoder:
         if not len(rows):
             empty = np.zeros((0, len(self.terms)))
             return (sparse.csr_array(empty) if self.sparse else empty), rows
-        new = self.with_sample_levels(new.at(rows))
+        new = new.at(rows)
+        for name, dtype in self.dtypes.items():
+            new.columns[name] = new.columns[name].set_categories(dtype.categories, dtype.ordered)
         values = {text: transform.apply(new) for text, transform in self.transforms.items()}
-        values |= self._bare_variables(new)
         known, codes = np.ones(len(rows), bool), {}
         for factor in self.side.factors:
             if factor.text in self.levels:
@@ -141,46 +138,16 @@ class Encoder:
         X = self._matrix(self._columns(values, codes), len(rows))
         return (X, rows) if known.all() else (X[known], rows[known])
 
-    def with_sample_levels(self, variables: Variables) -> Variables:
-        """The variables, with the categories that occur in the sample and no others."""
-        columns = dict(variables.columns)
-        for name, dtype in self.dtypes.items():
-            if columns[name].dtype is not dtype:
-                codes = _locate(name, columns[name], dtype.categories, strict=False)
-                columns[name] = pd.Categorical.from_codes(codes, dtype=dtype)
-        return Variables(columns, variables.size)
-
-    def _fit_numeric_sum(self, variables: Variables, rows: Array) -> Array:
-        """The shortcut for ``x + z + ...``, which copies each column straight into the design."""
-        self.origins = list(self.side.terms)
-        self.terms = tuple(term[0].text if term else INTERCEPT for term in self.origins)
-        self.products = [(term, {term[0].text: False} if term else {}) for term in self.origins]
-        _check_memory(len(rows), len(self.terms), row_bytes=8 * len(self.terms))
-        X = np.empty((len(rows), len(self.terms)), order="F")
-        for term, out in zip(self.origins, X.T, strict=True):
-            if term:  # mode="raise" would buffer the output
-                variables.columns[term[0].text].take(rows, out=out, mode="clip")
-            else:
-                out[:] = 1.0
-        return self._check_finite(X)
-
-    def _bare_variables(self, variables: Variables) -> dict[str, Numbers | Categories]:
-        """The values of the factors that have no code to run."""
-        bare = {f.text: variables.columns[f.text] for f in self.side.factors if not f.code}
-        return {
-            name: Categories(values) if name in self.dtypes else Numbers([name], [values])
-            for name, values in bare.items()
-        }
-
     def _new_codes(self, factor: Expression, value: Numbers | Categories, strict: bool) -> Array:
         if not isinstance(value, Categories):
             raise DataError(f"{factor.text} gave categories in the fit, and gives numbers here.")
         _codes(factor.text, value)  # refuses undefined values
         return _locate(factor.subject, value.values, self.levels[factor.text], strict)
 
-    def _choose_products(self, after: "Encoder | None") -> None:
-        spanning = {text for text, each in self.transforms.items() if each.spans_intercept}
-        spanning |= self.levels.keys() - self.transforms.keys()
+    def _choose_products(
+        self, values: Mapping[str, Numbers | Categories], after: "Encoder | None"
+    ) -> None:
+        spanning = [text for text, value in values.items() if value.spans_intercept]
         self.spanning = frozenset(spanning).union(after.spanning if after else ())
         earlier = after.side.terms if after else ()
         by_term = _full_rank_products(earlier + self.side.terms, self.spanning)
@@ -222,10 +189,7 @@ class Encoder:
 
     def _matrix(self, columns: list[Columns], size: int) -> Any:
         with np.errstate(all="ignore"):
-            X = _sparse_matrix(columns, size) if self.sparse else _dense_matrix(columns, size)
-        return self._check_finite(X)
-
-    def _check_finite(self, X: Any) -> Any:
+            X: Any = _sparse_matrix(columns, size) if self.sparse else _dense_matrix(columns, size)
         finite = np.isfinite(X.data if self.sparse else X)
         if not finite.all():
             culprits = X.indices[~finite] if self.sparse else np.nonzero(~finite)[1]
@@ -241,7 +205,7 @@ def _full_rank_products(terms: tuple[Term, ...], spanning: frozenset[str]) -> li
     """The products that each term adds to the span of the terms before it.
 
     This is formulaic's rank reduction. It depends only on which factors span the intercept, so it
-    is run on a stand-in frame in which each of those has two levels, 0 and 1.
+    is run on a two-row frame in which each of those has two levels, 0 and 1.
     """
     names = [[factor.text for factor in term] for term in terms]
     products = [[dict.fromkeys(term, False)] for term in names]
@@ -249,13 +213,13 @@ def _full_rank_products(terms: tuple[Term, ...], spanning: frozenset[str]) -> li
     if not involved:
         return products
     alias = {name: f"f{k}" for k, name in enumerate(involved)}
-    stand_in = {alias[n]: pd.Categorical([0, 1]) if n in spanning else [0, 1] for n in involved}
+    two_rows = {alias[n]: pd.Categorical([0, 1]) if n in spanning else [0, 1] for n in involved}
     affected = [j for j, term in enumerate(names) if alias.keys() >= set(term)]
     written = [":".join(alias[name] for name in names[j]) or "1" for j in affected]
     formula: Any = formulaic.Formula(written, _ordering="none")  # type: ignore[abstract]
-    spec = formula.get_model_matrix(pd.DataFrame(stand_in), output="numpy").model_spec
+    spec = formula.get_model_matrix(pd.DataFrame(two_rows), output="numpy").model_spec
     for j, indices in zip(affected, spec.term_indices.values(), strict=True):
-        # Each product has one column without a level 0. There a factor reads f3[T.1] if reduced.
+        # Keep one column of each product, such as f0[T.1]:f3[1]. A T marks reduced rank.
         columns = [spec.column_names[i] for i in indices if "[0]" not in spec.column_names[i]]
         products[j] = [
             {involved[int(k)]: bool(reduced) for k, reduced in re.findall(r"f(\d+)(\[T)?", column)}
@@ -351,22 +315,18 @@ def _is_sparse(columns: list[Columns], size: int, terms: list[Term]) -> bool:
     p = sum(widths)
     nonzeros = sum(math.prod(factor.nonzeros for factor in factors) for factors in columns)
     is_sparse = (p > DENSE_COLUMNS or size * p > DENSE_ENTRIES) and nonzeros < SPARSE_SHARE * p
-    _check_memory(size, p, row_bytes=12 * nonzeros if is_sparse else 8 * p)
-    return is_sparse
-
-
-def _check_memory(size: int, p: int, row_bytes: float) -> None:
-    needed = COPIES * size * row_bytes
+    needed = COPIES * size * (12 * nonzeros if is_sparse else 8 * p)  # bytes
     if needed > _memory():
         raise DataError(
             f"A design of {size:,} rows and {p:,} columns needs about {needed / 1e9:,.1f} GB to "
             f"fit, and there are {_memory() / 1e9:,.1f}. Use fewer rows or columns, or put effects "
             'after a bar, as in "y ~ x | firm".'
         )
+    return is_sparse
 
 
 def _memory() -> float:
-    """The bytes that this process can have. Windows does not say, but fails cleanly."""
+    """The bytes available to this process. Unknown on Windows, which raises MemoryError instead."""
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -425,7 +385,6 @@ def hstack(blocks: Sequence[Any]) -> Any:
 
 
 def group_means(X: Any, groups: Array, weights: Array) -> Any:
-    """Each group's weighted mean of the rows of X, stored like X."""
+    """Each group's weighted mean of the rows of X. It is sparse if X is."""
     totals = np.bincount(groups, weights)
-    averaging = Indicators(groups, len(totals), weights / totals[groups])
-    return averaging.sums(X) if isinstance(X, np.ndarray) else averaging.tocsr().T.tocsr() @ X
+    return Indicators(groups, len(totals), weights / totals[groups]).tocsr().T.tocsr() @ X

@@ -1,31 +1,48 @@
 """Reading a formula's variables from a frame, and evaluating its factors on them.
 
-formulaic runs each factor's code, and keeps the state of transforms such as ``scale(x)``.
+A factor's code may call formulaic's transforms. The stateful ones, such as ``scale(x)``, remember
+the sample, so that new rows are coded alike.
 """
 
-import ast
+import inspect
+import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
+import formulaic
 import numpy as np
 import pandas as pd
-from formulaic import ModelSpec
-from formulaic.parser.types import Factor, Term
 from formulaic.transforms import TRANSFORMS
 from scipy import sparse
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.data.formula import INTERCEPT, SHIFTS, Expression, escape, free_names, unescape
-from pqr_cvx.data.formula_checks import check_absent_name, check_function
+from pqr_cvx.data.formula import INTERCEPT, SHIFTS, Expression, escape, from_stata, unescape
 from pqr_cvx.data.frame import DATES, Frame, as_categorical, as_variable, inferred_type
 from pqr_cvx.errors import DataError
 from pqr_cvx.tolerances import SINGULAR
+from pqr_cvx.validation import nearest
 
 BUILTINS = {"abs", "bool", "float", "int", "len", "list", "max", "min", "range", "round", "str"}
-CHECKED_ROWS = 1000  # of the sample, which are coded again as new rows: more would only cost time
+CHECKED_ROWS = 1000  # how many sample rows are recoded as new rows, to check a factor
+# Other packages' functions, as they are written here.
+TRANSLATIONS = {
+    "factor": "C(x)",
+    "i": "C(t) for i(t), C(t, Treatment(5)) for i(t, ref=5), or C(t):x for i(t, x)",
+    "l": "lag(x) or lag(x, 2)",
+    "f": "lead(x) or lead(x, 2)",
+    "d": "diff(x)",
+    "ln": "np.log(x)",
+    "s": "bs(x, df=5) for a spline",
+    "ns": "bs(x, df=5) for a spline",
+    "relevel": "C(x, Treatment('base'))",
+    "ifelse": "np.where(condition, a, b)",
+}
+BASIS, INTERCEPT_AND_BASIS = (
+    formulaic.ModelSpec.from_spec(terms, na_action="ignore") for terms in ("0 + basis", "1 + basis")
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +95,7 @@ def read_variables(
     columns = {}
     for name in names:
         if name not in lags and name not in frame.names:
-            check_absent_name(name, frame.names)
+            _check_absent_name(name, frame.names)
         series = lags[name] if name in lags else frame.column(name)
         if name in used_as_years and inferred_type(series) in DATES:
             raise DataError(
@@ -93,7 +110,7 @@ def _check_code(
     factor: Expression, frame: Frame, defined: Collection[str], variables: Collection[str]
 ) -> None:
     for function in factor.functions:
-        check_function(function, defined, variables)
+        _check_function(function, defined, variables)
     indexed = re.fullmatch(r"`?([^`(\[]+)`?\[+([^\[\]<>=:]*)\]+", factor.text)
     if indexed and indexed[1] in frame.names:
         group, slope = indexed.groups()
@@ -103,12 +120,42 @@ def _check_code(
         )
 
 
+def _check_function(name: str, defined: Collection[str], columns: Collection[str]) -> None:
+    """Refuse a call of an unknown function, or of one that a column in use hides."""
+    if name in defined:
+        if name in columns:
+            raise DataError(f"The column {name!r} hides the formula's own {name}. Rename it.")
+        return
+    if name.lower() in TRANSLATIONS:
+        hint = f" Write {TRANSLATIONS[name.lower()]}."
+    elif isinstance(getattr(np, name, None), np.ufunc):
+        hint = f" Write np.{name}() for NumPy's."
+    else:
+        hint = nearest(name, defined)
+    raise DataError(
+        f"The formula calls {name}(), which is unknown.{hint} "
+        f'Pass your own functions as context={{"{name}": {name}}}.'
+    )
+
+
+def _check_absent_name(name: str, columns: Collection[Hashable]) -> None:
+    """Explain an unknown name that starts a column's name, is a module, or is Stata's."""
+    for longer in columns:
+        if str(longer).startswith((f"{name}.", f"{name}-")):
+            raise DataError(f"The data has no column {name!r}. Write `{longer}` in backticks.")
+    if name in ("pd", "math", "scipy", "stats"):
+        raise DataError(f'A formula does not see your imports. Pass context={{"{name}": {name}}}.')
+    if (ours := from_stata(name)) != name:
+        raise DataError(f"The data has no column {name!r}. Write {ours}.")
+
+
 @dataclass(frozen=True, eq=False)
 class Numbers:
     """A numeric factor's value: one column, or several for a basis such as ``poly(x, 2)``."""
 
     names: list[str]
     columns: list[Array]
+    spans_intercept: bool = False  # whether they sum to a constant, as a full B-spline basis does
 
     @property
     def nonzeros(self) -> int:
@@ -143,26 +190,19 @@ FUNCTIONS = TRANSFORMS | {"C": C, "exp10": lambda x: np.power(10.0, x)}  # formu
 
 
 class Transform:
-    """A factor's code, with what it learnt from the sample, such as the mean for ``scale(x)``."""
+    """Evaluates one factor, and keeps what it learnt from the sample, such as a mean."""
 
     def __init__(self, factor: Expression, context: Mapping[str, Any]) -> None:
         self.factor, self.context = factor, context
-        self.state: dict[str, Any] = {}
-        self.row_by_row = True  # whether a row's value is the same among any other rows
-        self.spans_intercept = False  # whether a constant lies in the span of its columns
+        self.states: dict[int, dict[str, Any]] = defaultdict(dict)  # of its stateful calls, in turn
+        self.row_by_row = True  # whether a row's value is independent of the other rows
 
     def fit(self, sample: Variables) -> Numbers | Categories:
         """Its value on the sample."""
-        sample = sample.only(self.factor.names)
-        value = self.evaluate(sample)
-        self._check_as_new_rows(value, sample)
-        if isinstance(value, Categories):
-            self.spans_intercept = value.spans_intercept
-        elif len(value.names) > 1:
-            # Beside an intercept, formulaic drops one column of a basis that spans it.
-            some = sample.at(np.arange(1)) if self.row_by_row else sample
-            _, matrix = self._run(some, intercept=True)
-            self.spans_intercept = matrix.shape[1] == len(value.names)
+        factor, value = self.factor, self.evaluate(sample)
+        uses_context = any(name in self.context for name in factor.names + factor.functions)
+        if uses_context or not factor.elementwise:  # the check would triple a small model's set-up
+            self._check_as_new_rows(value, sample.only(factor.names))
         return value
 
     def apply(self, new: Variables) -> Numbers | Categories:
@@ -177,43 +217,33 @@ class Transform:
 
     def evaluate(self, variables: Variables) -> Numbers | Categories:
         """Its value on any rows. The first call sets the state."""
-        categories, matrix = self._run(variables)
         text = self.factor.text
-        values = categories.values if categories else matrix
-        if not values.size or len(values) != variables.size:
+        if self.factor.code is None:
+            values = variables.columns[text]
+            return (
+                Numbers([text], [values]) if isinstance(values, np.ndarray) else Categories(values)
+            )
+        try:
+            with np.errstate(all="ignore"):
+                result = eval(self.factor.code, self._namespace(variables))
+                value = _as_factor(text, result, variables.size)
+        except Exception as error:  # the code is the user's, and may raise anything
+            raise _cannot_evaluate(text, error) from error
+        if value is None:
             raise DataError(
                 f"{text} does not give one value for each row. Make it a column of the data."
             )
-        if categories:
-            return categories
-        (term,) = matrix.model_spec.terms
-        names = [name.replace(str(term), text) for name in matrix.model_spec.column_names]
-        return Numbers(names, list(np.asarray(matrix, float).T))
+        return value
 
-    def _run(self, variables: Variables, intercept: bool = False) -> tuple[Categories | None, Any]:
-        """Have formulaic run the code. The result is its categories, or else its model matrix."""
-        categories = None
-
-        def only_numbers(value: Any) -> Any:
-            """Sets categories aside, so that formulaic makes no dummies of them."""
-            nonlocal categories
-            categories = _as_categories(value)
-            return None if categories or np.isscalar(value) else value  # None makes no column
-
-        namespace = {**FUNCTIONS, **self.context, "_only_numbers": only_numbers}
+    def _namespace(self, variables: Variables) -> dict[str, Any]:
+        """What the code sees. Its k-th call of a stateful transform always gets the k-th state."""
+        namespace = {**FUNCTIONS, **self.context}
+        states = (self.states[k] for k in itertools.count())
+        for name in namespace.keys() & self.factor.functions:
+            namespace[name] = _with_state(namespace[name], states)
         for name, values in variables.only(self.factor.names).columns.items():
             namespace[name] = namespace[escape(name)] = pd.Series(values, name=name, copy=True)
-        code = f"_only_numbers({_for_formulaic(self.factor.code)})"
-        terms = [Term([Factor("1", eval_method="literal")])] if intercept else []
-        terms.append(Term([Factor(code, eval_method="python")]))
-        spec = ModelSpec(terms, na_action="ignore", output="numpy", transform_state=self.state)  # type: ignore[arg-type]
-        try:
-            with np.errstate(all="ignore"):
-                matrix = spec.get_model_matrix(pd.DataFrame(index=range(variables.size)), namespace)
-        except Exception as error:  # the code is the user's, and may raise anything
-            raise _cannot_evaluate(self.factor, error.__cause__ or error) from error
-        self.state = matrix.model_spec.transform_state  # type: ignore[union-attr]
-        return categories, matrix
+        return namespace
 
     def _check_as_new_rows(self, value: Numbers | Categories, sample: Variables) -> None:
         """Code some of the sample's rows as new rows, and see whether they keep their values.
@@ -222,7 +252,7 @@ class Transform:
         needs their order, as ``x - x[0]`` does, it is refused, since the sample has been sorted.
         """
         values = value.values.codes if isinstance(value, Categories) else value.column(0)
-        # A random half may share the sample's maximum, say, so two rows are also tried alone.
+        # A random half may include the sample's maximum, so the extreme rows are also tried alone.
         extremes = [np.array([values.argmin()]), np.array([values.argmax()])]
         rng = np.random.default_rng(0)
         some = rng.choice(sample.size, min(sample.size // 2 + 1, CHECKED_ROWS), replace=False)
@@ -254,18 +284,40 @@ class Transform:
         return False
 
 
-def _as_categories(value: Any) -> Categories | None:
-    """What some code returned, if it is categorical: the result of ``C()``, or text."""
-    if isinstance(value, Categories):
-        return value
-    if np.ndim(value) != 1 or getattr(value, "dtype", np.dtype(object)).kind in "biuf":
+def _with_state(function: Callable[..., Any], states: Iterator[Any]) -> Callable[..., Any]:
+    """The function, supplied with a state if it is one of formulaic's stateful transforms."""
+    if inspect.isfunction(function) and "_state" in inspect.signature(function).parameters:
+        return lambda *args, **keywords: function(*args, _state=next(states), **keywords)
+    return function
+
+
+def _as_factor(text: str, result: Any, size: int) -> Numbers | Categories | None:
+    """What a factor's code returned, or None unless that has one value for each row."""
+    if isinstance(result, Categories):
+        return result if len(result.values) == size else None
+    if isinstance(result, formulaic.FactorValues | dict) or np.ndim(result) == 2:
+        return _basis(text, result, size)
+    if np.shape(result) != (size,):
         return None
-    is_text = pd.Series(value).infer_objects().dtype.kind in "OU"
-    return C(value) if is_text else None
+    if getattr(result, "dtype", np.dtype(object)).kind not in "biuf":
+        result = pd.Series(result).infer_objects()
+    return C(result) if result.dtype.kind in "OU" else Numbers([text], [np.asarray(result, float)])
+
+
+def _basis(text: str, basis: Any, size: int) -> Numbers | None:
+    """The columns of a basis such as ``poly(x, 2)``, as formulaic names them."""
+    rows, context = pd.DataFrame(index=range(size)), {"basis": basis}
+    matrix = BASIS.get_model_matrix(rows, context)
+    if matrix.shape[0] != size or not matrix.shape[1]:
+        return None
+    names = [name.replace("basis", text, 1) for name in matrix.columns]
+    # Beside an intercept, formulaic drops one column of a basis that spans it.
+    spans_intercept = INTERCEPT_AND_BASIS.get_model_matrix(rows, context).shape == matrix.shape
+    return Numbers(names, list(np.asarray(matrix, float).T), spans_intercept)
 
 
 def without_unused(values: pd.Categorical) -> pd.Categorical:
-    """``remove_unused_categories``, which sorts every row, only if it is needed."""
+    """``remove_unused_categories``, skipped if there are none, since it sorts every row."""
     counts = np.bincount(values.codes + np.intp(1), minlength=len(values.categories) + 1)
     return values if counts[1:].all() else values.remove_unused_categories()
 
@@ -277,37 +329,10 @@ def _close(old: Array, rows: Array, new: Array) -> bool:
     return np.allclose(old[rows], new, rtol=SINGULAR, atol=tolerance, equal_nan=True)
 
 
-def _cannot_evaluate(factor: Expression, error: BaseException) -> DataError:
-    message = f"Cannot evaluate {factor.text}: {type(error).__name__}: {unescape(str(error))}"
+def _cannot_evaluate(text: str, error: Exception) -> DataError:
+    message = f"Cannot evaluate {text}: {type(error).__name__}: {unescape(str(error))}"
     if re.search(r"xor|invert|bitwise|for [&|^]|'r?(and|or)_'", message):  # ^, ~, & or | on floats
         message += (
             " Columns are numbers here: write x**2 for a power, and (x == 1) for a condition."
         )
     return DataError(message)
-
-
-@lru_cache(maxsize=1024)
-def _for_formulaic(code: str) -> str:
-    return ast.unparse(_Rewriter().visit(ast.parse(code, mode="eval")))
-
-
-class _Rewriter(ast.NodeTransformer):
-    """Rewrites code, without changing its meaning, around two limits of formulaic 1.2."""
-
-    def __init__(self) -> None:
-        self.calls: list[str] = []
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        """formulaic keeps a state for only one of two equal calls, so a repeat gets a number."""
-        self.generic_visit(node)
-        self.calls.append(ast.unparse(node))
-        if (count := self.calls.count(self.calls[-1])) > 1:
-            node.func = ast.parse(f"({ast.unparse(node.func)}, {count})[0]", mode="eval").body
-        return node
-
-    def visit_Lambda(self, node: ast.AST) -> ast.AST:
-        """A lambda or comprehension cannot see the formula's names, so they are passed in."""
-        names = ", ".join(sorted({name.id for name in free_names(node)}))
-        return ast.parse(f"(lambda {names}: {ast.unparse(node)})({names})", mode="eval").body
-
-    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_Lambda

@@ -2,11 +2,14 @@
 
 A side of the formula is a sum of terms, a term is a product of factors, and a factor is a variable
 or a piece of Python code. Formulas run as Python, so they are trusted code.
+
+A formula that would not mean what it seems to, often through a habit from R, fixest or Stata, is
+refused with the way to write it.
 """
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -15,15 +18,31 @@ from typing import Any
 import formulaic
 from formulaic.errors import FormulaicError
 
-from pqr_cvx.data.formula_checks import INSTRUMENTS, QUOTED, check_text, masked
 from pqr_cvx.errors import DataError
 
 INTERCEPT = "Intercept"
 SHIFTS = ("lag", "lead", "diff")
 RESERVED_BLOCKS = ("params", "effects")
 NAME = r"[^\W\d][\w.]*"
+WORD = r"[\w.]+"
+QUOTED = re.compile(r"`([^`]*)`|'[^']*'|\"[^\"]*\"")
+PYTHON = re.compile(r"(?<=\w)\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\}")  # a call's arguments, or {...}
 BRACKETED = re.compile(r"[(\[{][^()\[\]{}]*[)\]}]")
 CALENDAR_YEAR = re.compile(r"(?<![\d.])(1[5-9]|20)\d\d(?!\d)")
+INSTRUMENTS = 'Instruments go in brackets, as in "y ~ x + [d ~ z] | firm".'
+
+# Patterns to refuse outside Python code, with their messages.
+MISREAD = {
+    r"\([^()]*\|[^()]*\)": 'Effects follow one bar at the end, as in "y ~ x | id + id[x]".',
+    r"\([^()]*~[^()]*\)|\|.*~": f'A formula reads "outcome ~ regressors | effects". {INSTRUMENTS}',
+    r"(?<![\w.])\.(?![\w.])": 'List the regressors by name: "y ~ " + " + ".join(names).',
+    r"\b(Entity|Time)Effects\b": 'Name individuals with entity=, and write "y ~ x | id + year".',
+}
+# Functions whose value in a row depends only on that row, and on a state that they remember.
+ELEMENTWISE = {
+    *("I", "C", "Treatment", "abs", "log", "exp", "np.abs", "np.log", "np.exp", "np.sqrt"),
+    *("center", "scale", "poly", "bs"),
+}
 
 
 @dataclass(frozen=True)
@@ -47,20 +66,21 @@ class Expression:
     functions: tuple[str, ...] = ()  # names that the code calls
     operands: tuple[str, ...] = ()  # its other names: columns, or values from ``context=``
     used_as_years: tuple[str, ...] = ()  # those of them that are used as in I(name >= 1990)
+    elementwise: bool = True  # whether the code plainly reads no row but its own
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The names that may be variables."""
+        """The names that it reads, other than functions."""
         return (self.text,) if self.code is None else (*self.operands, *self.categorical)
 
     @property
     def subject(self) -> str:
-        """What a message calls it: x for ``C(x)``."""
+        """Its name in messages and labels: x for ``C(x)``."""
         return self.categorical[0] if self.categorical and self.text.startswith("C(") else self.text
 
     @property
     def inputs(self) -> set[tuple[str, int]]:
-        """Each name that it depends on, with how far back: (x, 0) and (x, 1) for ``diff(x)``."""
+        """Each name that it depends on, with its lag: (x, 0) and (x, 1) for ``diff(x)``."""
         inputs = {(name, 0) for name in self.names} - {(shift.text, 0) for shift in self.shifts}
         for shift in self.shifts:
             inputs |= {(name, back + shift.back) for name, back in shift.inner.inputs}
@@ -74,6 +94,11 @@ Term = tuple[Expression, ...]  # a product of factors; the intercept has none
 
 def term_name(term: Term) -> str:
     return ":".join(factor.text for factor in term)
+
+
+def term_inputs(term: Term, columns: Collection[Hashable]) -> set[tuple[str, int]]:
+    """Those of these columns that a term depends on, each with its lag."""
+    return {(name, back) for factor in term for name, back in factor.inputs if name in columns}
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +118,7 @@ class Side:
 
     @cached_property
     def differenced(self) -> tuple[str, ...]:
-        """The names that a row must itself hold for its differences: x for ``diff(x)``."""
+        """The variables that its differences read in the current period: x for ``diff(x)``."""
         shifts = [shift for factor in self.factors for shift in factor.shifts if shift.difference]
         return tuple(name for s in shifts for name, back in sorted(s.inner.inputs) if back == 0)
 
@@ -123,7 +148,7 @@ class Formula:
 
 @lru_cache(maxsize=64)
 def parse(formula: str) -> Formula:
-    check_text(formula)
+    _check_text(formula)
     escaped = QUOTED.sub(lambda found: escape(found[1]) if found[1] else found[0], formula)
     try:
         return _formula(escaped)
@@ -137,7 +162,7 @@ def parse(formula: str) -> Formula:
 
 
 def escape(name: str) -> str:
-    """Any name as a Python identifier. It spells out the name's bytes, so no two can collide."""
+    """Any name as a Python identifier. Its bytes are written in hex, so no two names collide."""
     return f"_q{name.encode().hex()}_"
 
 
@@ -168,9 +193,21 @@ def _formula(text: str) -> Formula:
     return Formula(outcome, regressors, endogenous, instruments, bars)
 
 
+def _masked(text: str, enclosed: re.Pattern[str]) -> str:
+    """The text with quoted strings and matches of ``enclosed`` overwritten by underscores."""
+
+    def blank(found: re.Match[str]) -> str:
+        return "_" * len(found[0])
+
+    text, count = QUOTED.sub(blank, text), 1
+    while count:  # from the innermost brackets outwards
+        text, count = enclosed.subn(blank, text)
+    return text
+
+
 def _split(text: str, separators: str) -> list[str]:
     """The pieces between the separators that stand outside all quotes and brackets."""
-    cuts = [found.start() for found in re.finditer(f"[{separators}]", masked(text, BRACKETED))]
+    cuts = [found.start() for found in re.finditer(f"[{separators}]", _masked(text, BRACKETED))]
     return [text[start + 1 : end].strip() for start, end in pairwise([-1, *cuts, len(text)])]
 
 
@@ -178,7 +215,7 @@ def _summands(text: str) -> list[tuple[bool, str]]:
     """The pieces of a sum, each with whether it is added or removed."""
     if text.endswith(("+", "-")):
         raise SyntaxError(f"Nothing follows the last {text[-1]}.")
-    pieces = re.finditer(r"([-+\s]*)([^-+]+)", masked(text, BRACKETED))
+    pieces = re.finditer(r"([-+\s]*)([^-+]+)", _masked(text, BRACKETED))
     return [(piece[1].count("-") % 2 == 0, text[slice(*piece.span(2))].strip()) for piece in pieces]
 
 
@@ -288,7 +325,7 @@ def _code(code: str) -> Expression:
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     functions = [call.func for call in calls]
     categorical = [call.args[0] for call in calls if _name(call.func) == "C" and call.args]
-    operands = [node for node in free_names(tree) if node not in functions + categorical]
+    operands = [node for node in _free_names(tree) if node not in functions + categorical]
     return Expression(
         text,
         code=ast.unparse(tree),
@@ -297,15 +334,27 @@ def _code(code: str) -> Expression:
         functions=_names(functions),
         operands=_names(operands),
         used_as_years=_names(operand for node in nodes for operand in _used_as_years(node)),
+        elementwise=_is_elementwise(tree),
     )
 
 
-def free_names(tree: ast.AST) -> list[ast.Name]:
+def _free_names(tree: ast.AST) -> list[ast.Name]:
     """The names in some code, other than those that its lambdas and comprehensions bind."""
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     bound = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
     bound |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
     return [name for name in names if name.id not in bound]
+
+
+def _is_elementwise(node: ast.AST) -> bool:
+    """Whether some code holds only arithmetic, comparisons and calls of ``ELEMENTWISE``."""
+    if isinstance(node, ast.Call):
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        return ast.unparse(node.func) in ELEMENTWISE and all(map(_is_elementwise, arguments))
+    if isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare):
+        return all(map(_is_elementwise, ast.iter_child_nodes(node)))
+    leaves = ast.Name | ast.Constant | ast.operator | ast.unaryop | ast.cmpop
+    return isinstance(node, leaves) and not isinstance(node, ast.MatMult)
 
 
 class _ShiftExtractor(ast.NodeTransformer):
@@ -360,3 +409,126 @@ def _name(node: ast.AST) -> str:
 
 def _names(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
     return tuple(name for name in map(_name, nodes) if name)
+
+
+# Text that would be misread
+
+
+def _check_text(formula: str) -> None:
+    """Refuse other packages' notation, and code that would run across individuals."""
+    unquoted, bare = QUOTED.sub("_", formula), _masked(formula, PYTHON)
+    if found := re.search(r"(\.diff|\b(?:shift|cumsum|pct_change|rolling))\s*\(", unquoted):
+        raise DataError(
+            f"{found[1].strip('.')}() would cross from one individual to the next. Write lag(x), "
+            "lead(x) or diff(x), and name the periods with time=."
+        )
+    if found := re.search(r"\bas\.factor\(([^()]*)\)", unquoted):
+        raise DataError(f"{found[0]} is R's notation. Write C({found[1]}).")
+    if "#" in bare and (found := re.search(rf"{WORD}(\s*#+\s*{WORD})+", formula)):
+        raise DataError(f"{found[0]} is Stata's notation. Write {from_stata(found[0])}.")
+    for pattern, message in MISREAD.items():
+        if re.search(pattern, bare):
+            raise DataError(message)
+    _check_arithmetic(formula, bare)
+
+
+def _check_arithmetic(formula: str, bare: str) -> None:
+    """Refuse arithmetic outside I(). ``bare`` is the formula with its Python code masked."""
+
+    def original(found: re.Match[str], group: int = 0) -> str:
+        return formula[slice(*found.span(group))].strip()
+
+    for power in re.finditer(rf"((?<![\w.]){WORD}|\([^()]*\))\s*(?:\*\*|\^)\s*([\d.]+)", bare):
+        # A power of a sum of names, (a + b)**2, is the usual way to ask for their interactions.
+        if not re.fullmatch(r"\(\s*[^\W\d][\w.]*(\s*[+*:]\s*[^\W\d][\w.]*)+\s*\)", power[1]):
+            raise DataError(
+                f"In a formula, {original(power)} is not a power. "
+                f"Write I({original(power, 1)}**{power[2]})."
+            )
+    for product in re.finditer(rf"(?<![\w.])(?=({WORD})\s*[*:]\s*({WORD}))", bare.split("|")[0]):
+        if (name := original(product, 1)) == original(product, 2):
+            raise DataError(f"In a formula, {name} times itself is {name}. Write I({name}**2).")
+    outcome, tilde, _ = bare.partition("~")
+    if tilde and "[" not in outcome and re.search(r"[-+*/]", outcome):
+        written = formula[: len(outcome)].strip()
+        raise DataError(f"The outcome must be one column. For arithmetic, write I({written}).")
+
+
+def from_stata(term: str) -> str:
+    """Stata's factor-variable and time-series notation, as it is written here."""
+    for stata, ours in (
+        (r"\bc\.", ""),
+        (r"\bi\.(\w+)", r"C(\1)"),
+        (r"\bib(\d+)\.(\w+)", r"C(\2, Treatment(\1))"),
+        (r"\bL\.(\w+)", r"lag(\1)"),
+        (r"\bL(\d+)\.(\w+)", r"lag(\2, \1)"),
+        (r"\bF\.(\w+)", r"lead(\1)"),
+        (r"\bF(\d+)\.(\w+)", r"lead(\2, \1)"),
+        (r"\bD\.(\w+)", r"diff(\1)"),
+        ("##", "*"),
+        ("#", ":"),
+    ):
+        term = re.sub(stata, ours, term, flags=re.IGNORECASE)
+    return term
+
+
+# The roles of the terms
+
+
+def check_roles(formula: Formula, columns: Collection[Hashable], effects: bool) -> None:
+    """Refuse a missing intercept, and a term that has two roles."""
+    terms = formula.regressors.terms
+    if not (terms or formula.endogenous) or (effects and () not in terms):
+        raise DataError('Each quantile needs its own intercept: remove "0 +" or "- 1".')
+    outcome = formula.outcome.terms[-1]
+    if outcome in terms or any(bar.name == term_name(outcome) for bar in formula.bars):
+        name = term_name(outcome)
+        raise DataError(f"{name} is the outcome. Remove it from the right of the formula.")
+    if not formula.endogenous or not formula.instruments:
+        return
+    roles: dict[frozenset[Any], str] = {}
+    for role, side in (
+        ("the outcome", formula.outcome),
+        ("an exogenous regressor", formula.regressors),
+        ("an endogenous regressor", formula.endogenous),
+        ("an excluded instrument", formula.instruments),
+    ):
+        for term in side.terms:
+            if (other := roles.setdefault(frozenset(term), role)) != role:
+                raise DataError(
+                    f"{term_name(term)} is both {other} and {role}. In y ~ x + [d ~ z] each term "
+                    "stands once, and x is its own instrument."
+                )
+    _check_exogenous(formula, formula.endogenous, formula.instruments, columns)
+
+
+def _check_exogenous(
+    formula: Formula, instrumented: Side, instruments: Side, columns: Collection[Hashable]
+) -> None:
+    """Refuse an exogenous term that reads every variable of an endogenous one."""
+    for endogenous in instrumented.terms:
+        name, inputs = term_name(endogenous), term_inputs(endogenous, columns)
+        for term in formula.regressors.terms:
+            if inputs and inputs <= term_inputs(term, columns):
+                bracket = _wider_bracket(instrumented, instruments, endogenous, term)
+                raise DataError(
+                    f"{name} is endogenous, so {term_name(term)} cannot be exogenous. Move it into "
+                    f"the bracket, with an instrument of its own: {bracket}."
+                )
+        for bar in formula.bars:
+            if inputs and bar.slope and inputs <= term_inputs(bar.slope.terms[0], columns):
+                raise DataError(
+                    f"{name} is endogenous, and the slopes in {bar.name} cannot be instrumented. "
+                    "Remove them, or interact it inside the bracket, as in [d:C(g) ~ z:C(g)]."
+                )
+
+
+def _wider_bracket(endogenous: Side, instruments: Side, inner: Term, outer: Term) -> str:
+    """``[d + d:m ~ z + z:m]``, where the term d:m is ``outer`` and d is ``inner``."""
+    left, right = ([term_name(term) for term in side.terms] for side in (endogenous, instruments))
+    whole_word = rf"(?<!\w){re.escape(term_name(inner))}(?!\w)"
+    instrument, count = re.subn(whole_word, lambda _: right[0], term_name(outer))
+    left.append(term_name(outer))
+    if instrument not in right:
+        right.append(instrument if count else "...")
+    return f"[{' + '.join(left)} ~ {' + '.join(right)}]"

@@ -21,7 +21,7 @@ COPY_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
 
 
 class Frame:
-    """The user's table, out of reach of later edits. A column is converted only when it is read."""
+    """A private copy of the user's table. A column is converted only when it is read."""
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, pd.DataFrame):
@@ -161,7 +161,7 @@ def _days(dates: pd.Series) -> Array:
 
 
 def _are_integers(values: pd.Series) -> bool:
-    """Whether these are integers held as floats, as one missing value makes them."""
+    """Whether these are whole numbers held as floats, as pandas holds integers beside a NaN."""
     present = values.dropna()
     if pd.api.types.infer_dtype(present) not in ("floating", "mixed-integer-float"):
         return False
@@ -195,9 +195,7 @@ class Coded(NamedTuple):
     labels: pd.Index  # sorted, and named after the column
 
     def at(self, rows: Array) -> "Coded":
-        """These rows, none of them missing or repeated, with only the labels that they use."""
-        if len(rows) == len(self.codes):
-            return Coded(self.codes.take(rows), self.labels)
+        """These rows, none of them missing, with only the labels that they use."""
         codes, used = renumbered(self.codes.take(rows))
         return Coded(codes, self.labels[used])
 
@@ -214,7 +212,7 @@ def factorize(values: pd.Series, ordered: bool = False) -> Coded:
     """
     dtype = values.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "iuf":
-        codes, numbers = _factorize_numbers(values.to_numpy())
+        codes, numbers = pd.factorize(values.to_numpy(), sort=True)
         return Coded(codes, pd.Index(numbers, name=values.name, copy=False))
     values = _checked_labels(values)
     keeps_order = ordered and getattr(dtype, "ordered", False)
@@ -238,7 +236,7 @@ def cells(columns: Sequence[Coded]) -> Coded:
         return columns[0]
     codes = columns[0].codes
     for column in columns[1:]:  # numbering the cells afresh each time prevents overflow
-        codes, _ = _factorize_numbers(codes * len(column.labels) + column.codes)
+        codes, _ = pd.factorize(codes * len(column.labels) + column.codes, sort=True)
     example_row = np.empty(codes.max() + 1, int)
     example_row[codes] = np.arange(len(codes))
     levels: Any = [column.labels for column in columns]
@@ -247,23 +245,14 @@ def cells(columns: Sequence[Coded]) -> Coded:
     return Coded(codes, pd.MultiIndex(levels, positions, names=names, verify_integrity=False))
 
 
-def _factorize_numbers(numbers: Array) -> tuple[Array, Array]:
-    """``pd.factorize``, sorted. For integers in a narrow range, counting beats hashing."""
-    if numbers.dtype.kind == "i" and len(numbers):
-        least = numbers.min()
-        if int(numbers.max()) - int(least) < 2 * len(numbers):
-            codes, used = renumbered(np.subtract(numbers, least, dtype=np.intp))
-            return codes, (used + least).astype(numbers.dtype)
-    return pd.factorize(numbers, sort=True)
-
-
 def _checked_labels(values: pd.Series) -> pd.Series:
-    """The labels, with blank text as missing, as in Stata. One spelt two ways is refused."""
+    """The labels, with blank text set to missing as in Stata. Two spellings of one are refused."""
     if values.dtype.kind not in "OU":
         return values
     declared = isinstance(values.dtype, pd.CategoricalDtype)
     levels = _distinct(values)
     texts = [unicodedata.normalize("NFKC", str(level)).strip(INVISIBLE) for level in levels]
+    texts = [" ".join(text.split()) for text in texts]
     keys = texts if declared else [text.casefold().removesuffix(".") for text in texts]
     if len(set(keys)) == len(keys) and all(texts):
         return values

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from pqr_cvx import validation
-from pqr_cvx.arrays import Array, columns_of
+from pqr_cvx.arrays import Array
 from pqr_cvx.data.design import Encoder, group_means, hstack
 from pqr_cvx.data.factors import Variables, complete, read_variables
 from pqr_cvx.data.formula import Bar
@@ -42,8 +42,7 @@ class Coding:
     endogenous: Encoder | None
     instruments: Encoder | None
     slopes: dict[Bar, Encoder | None]  # for every term after the bar
-    kept: Array  # the design's columns that have not been dropped
-    recombination: Any = None  # what those are multiplied by: see ``Sample.measured_from``
+    recombinations: tuple[Any, ...] = ()  # matrices that then dropped or combined its columns
 
     def new_rows(self, source: Source, data: Any, unseen: str, effects: bool) -> NewRows:
         """``effects`` says that the prediction needs each row's individual."""
@@ -79,11 +78,11 @@ class Coding:
             blocks.append(self._means(blocks[0], usable, individuals, keys[self.entity]))
         if self.endogenous:
             blocks.append(X[self.endogenous])
-        design = columns_of(hstack(blocks), self.kept.tolist())
+        design = hstack(blocks)
         if len(rows) < size:
             design = _scatter(design[rows], rows, size)
-        if self.recombination is not None:
-            design = design @ self.recombination
+        for matrix in self.recombinations:
+            design = design @ matrix
         factors = {
             bar.name: (levels[bar], X[slope][:, 0] if slope else None)
             for bar, slope in self.slopes.items()
@@ -97,7 +96,7 @@ class Coding:
         if self.lags and (shifts := [shift for e in encoders for shift in e.side.shifts]):
             for name in (name for e in encoders for name in e.side.differenced):
                 if name in self.lags.frame.names:
-                    frame.column(name)  # refuses diff(x) without x, which the past cannot supply
+                    frame.column(name)  # diff(x) needs x in the new rows themselves
             lags = self.lags.of_new_rows(shifts, frame, self.entity).columns
         return {
             e: read_variables(e.side.factors, frame, self.context, lags, e.dtypes) for e in encoders

@@ -2,7 +2,9 @@
 
 Single-precision values, such as Stata's floats, often arrive as doubles or as printed digits. Our
 rule: a variable is single precision if a round trip through float32 gives it back, to the digits
-that it has. A relative error here is a ratio of root mean squares.
+that it has. Doubles that a file cut to 7 to 10 digits have the error of that printing.
+
+A relative error here is a ratio of root mean squares.
 """
 
 import math
@@ -22,6 +24,7 @@ SAMPLED_ROWS = 200  # enough to tell an error's size to about a tenth
 EXACT_DIGITS = 6  # numbers with no more significant digits are taken as exact
 PRINTED_DIGITS = 10  # the most that a float32 is printed with, short of showing it in full
 EXACT_BITS = 18  # numbers with no more significant bits, such as 1980.125, are taken as exact
+FINE = 1e-6  # of a standard deviation: a coarser last digit may be exact, as in a timestamp
 FAR_FROM_ZERO = 10  # a variable's size over its standard deviation, as for a calendar year
 JUMP = 0.01  # of a column's size: a change beyond this is a threshold crossed, as in x > 0.5
 
@@ -37,30 +40,32 @@ def of_design(
     errors |= {name: error for name, error in lags.items() if name in variables.columns}
     if not any(errors.values()):
         return np.zeros(X.shape[1])
-    some = encoder.with_sample_levels(variables.at(_spread_over(rows)))
+    some = variables.at(_subsample(rows))
     uses = Counter(name for factor in encoder.side.factors for name in set(factor.names))
     for name in [name for name, error in errors.items() if error and uses[name] > 1]:
         # A year t and I(t**2) are nearly collinear, but share one error, which cancels.
         if _rms(some.columns[name]) > FAR_FROM_ZERO * some.columns[name].std():
             errors[name] = 0.0
-    errors |= {text: of_transform(each, some, errors) for text, each in encoder.transforms.items()}
+    for text, transform in encoder.transforms.items():
+        if transform.factor.code:
+            errors[text] = of_transform(transform, some, errors)
     squares = [sum(errors.get(f.text, 0.0) ** 2 for f in term) for term in encoder.origins]
     return np.sqrt(np.array(squares) * sums_of_squares(X) / len(rows))
 
 
 def of_variables(variables: Variables, rows: Array) -> dict[str, float]:
-    """The relative error of each numeric variable that may have been single precision."""
+    """The relative error of each numeric variable that may have been rounded."""
     numeric = {name: v for name, v in variables.columns.items() if isinstance(v, np.ndarray)}
-    names = [name for name, v in numeric.items() if not _needs_double(float(v[rows[0]]))]
+    names = [name for name, v in numeric.items() if not _is_full_double(float(v[rows[0]]))]
     if not names:
         return {}
-    some = _spread_over(rows)
+    some = _subsample(rows)
     sizes = np.abs([numeric[name][some] for name in names])
     sizes[~((sizes > 1e-37) & (sizes < 1e38))] = 0  # missing, or beyond the range of float32
     whole = ((sizes == np.floor(sizes)) & (sizes < 2**24)).all(axis=1)
     errors = np.zeros(len(names))
     if not whole.all():
-        errors[~whole] = _round_trip_errors(sizes[~whole])
+        errors[~whole] = _relative_errors(sizes[~whole])
     return dict(zip(names, errors.tolist(), strict=True))
 
 
@@ -69,7 +74,7 @@ def of_transform(transform: Transform, variables: Variables, errors: Mapping[str
     inexact = [name for name in transform.factor.names if errors.get(name)]
     if not inexact:
         return 0.0
-    some = variables.only(transform.factor.names).at(_spread_over(np.arange(variables.size)))
+    some = variables.only(transform.factor.names).at(_subsample(np.arange(variables.size)))
     perturbed, rng = dict(some.columns), np.random.default_rng(0)
     for name in inexact:
         if isinstance(perturbed[name], np.ndarray):
@@ -91,16 +96,16 @@ def of_difference(error: float, levels: Array, differences: Array) -> float:
     return error * math.sqrt(2) * _rms(levels) / size if size else 0.0
 
 
-def _needs_double(value: float) -> bool:
-    """Whether one value rules out single precision, which saves looking at any more."""
+def _is_full_double(value: float) -> bool:
+    """Whether a value is neither a float32 nor printed short, so that its column is exact."""
     bits = math.frexp(value)[0] * 2**24  # a whole number for a float32
     if not math.isfinite(bits) or math.isclose(bits, round(bits), rel_tol=ROUNDING):
         return False
     return not math.isclose(float(f"{value:.{PRINTED_DIGITS}g}"), value, rel_tol=ROUNDING)
 
 
-def _round_trip_errors(sizes: Array) -> Array:
-    """For each row of absolute values: its relative error, or zero unless it was a float32."""
+def _relative_errors(sizes: Array) -> Array:
+    """The relative error of each variable. A row of ``sizes`` holds its absolute values."""
     first_digit = 10 ** np.floor(np.log10(np.where(sizes > 0, sizes, 1)))
     digits = np.full(sizes.shape, np.inf)  # how many significant digits each value has
     for count in range(PRINTED_DIGITS, EXACT_DIGITS - 1, -1):
@@ -112,18 +117,20 @@ def _round_trip_errors(sizes: Array) -> Array:
     allowed = first_digit * 10 ** (1 - digits) / 2 + ROUNDING * sizes
     round_trips = (np.abs(sizes - single) <= allowed).all(axis=1)
     few_bits = (np.frexp(sizes)[0] * 2**EXACT_BITS % 1 == 0).all(axis=1)
-    inexact = round_trips & ~few_bits & (most_digits[:, 0] > EXACT_DIGITS)
+    exact = few_bits | (most_digits[:, 0] <= EXACT_DIGITS)
+    last_digit = first_digit * 10 ** (1 - most_digits) * (sizes > 0)
+    printed = last_digit.max(axis=1) < FINE * sizes.std(axis=1)
 
     # Rounding to a multiple of h adds a variance of h² / 12: once for float32, once for printing.
-    printing = first_digit * 10 ** (1 - most_digits)
-    variance = (np.spacing(single).astype(float) ** 2 + printing**2) / 12 * (sizes > 0)
-    return inexact * np.sqrt(variance.sum(axis=1) / (sizes**2).sum(axis=1))
+    last_bit = np.spacing(single).astype(float) * round_trips[:, None]
+    variance = (last_bit**2 + last_digit**2).sum(axis=1) / 12
+    return (~exact & (round_trips | printed)) * np.sqrt(variance / (sizes**2).sum(axis=1))
 
 
-def _spread_over(rows: Array) -> Array:
+def _subsample(rows: Array) -> Array:
     if len(rows) <= SAMPLED_ROWS:
         return rows
-    # Steps of the golden ratio spread over the sample, and never fall in with a panel's periods.
+    # A golden-ratio sequence covers the sample evenly, without aliasing with the panel's periods.
     fractions = np.arange(SAMPLED_ROWS) * (math.sqrt(5) - 1) / 2 % 1
     return rows[(fractions * len(rows)).astype(int)]
 

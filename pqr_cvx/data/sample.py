@@ -1,7 +1,6 @@
-"""From the user's formula and frame to a panel, and back to the user's rows."""
+"""The estimation sample: the rows that a model uses, in a canonical order, and their columns."""
 
-import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,15 +9,15 @@ import pandas as pd
 from scipy import sparse
 
 from pqr_cvx import validation
-from pqr_cvx.arrays import Array, dense, lies_within
-from pqr_cvx.data import scaling
+from pqr_cvx.arrays import Array, dense, lies_within, order_within
+from pqr_cvx.data import rounding, scaling
 from pqr_cvx.data.design import Encoder, group_means, hstack
-from pqr_cvx.data.formula import INTERCEPT, Bar, Formula, Side, Term, parse, term_name
-from pqr_cvx.data.frame import Coded, Frame, cells
+from pqr_cvx.data.factors import complete, read_variables
+from pqr_cvx.data.formula import INTERCEPT, Bar, Formula, Side, check_roles, parse, term_inputs
+from pqr_cvx.data.frame import Coded, Frame, as_variable, cells, factorize
+from pqr_cvx.data.lags import Lags, chronological
 from pqr_cvx.data.new_data import Coding, NewRows
 from pqr_cvx.data.panel import Factor, Panel, Source
-from pqr_cvx.data.periods import chronological
-from pqr_cvx.data.rows import Rows, read_rows
 from pqr_cvx.errors import DataError
 from pqr_cvx.tolerances import SINGULAR
 from pqr_cvx.validation import listing
@@ -42,7 +41,7 @@ class Sample:
     constant_terms: tuple[str, ...]  # categorical columns left with one level, and so no dummy
     missing_rows: int
     weightless_rows: int
-    lagless_rows: int  # lost only for want of a lag or lead
+    lagless_rows: int  # complete but for a lag or lead
     dropped_entities: int
     dropped_terms: tuple[str, ...] = ()
 
@@ -52,7 +51,7 @@ class Sample:
         return self.coding.regressors
 
     def to_rows(self, values: Array, labels: pd.Index) -> pd.DataFrame:
-        """Values by panel row, laid on the user's rows. Dropped rows hold NaN."""
+        """Values by panel row, indexed like the user's frame. Dropped rows hold NaN."""
         source = self.panel.source
         full = np.full((len(source.frame), values.shape[1]), np.nan)
         full[source.positions] = values
@@ -75,17 +74,15 @@ class Sample:
 
         narrower = replace(
             source,
-            X=source.X[:, kept],
             terms=tuple(source.terms[j] for j in kept),
             intercept=source.intercept and 0 in new_position,
             endogenous=renumbered(source.endogenous),
             reference_columns=renumbered(source.reference_columns),
             rounding_error=None if source.rounding_error is None else source.rounding_error[kept],
         )
+        selection = sparse.eye_array(len(source.terms), format="csr")[:, kept]
         return replace(
-            self,
-            panel=self._rescaled(narrower),
-            coding=replace(self.coding, kept=self.coding.kept[kept]),
+            self._recombined(selection, narrower),
             averaged=renumbered(self.averaged),
             lagged_outcome=tuple(term for term in self.lagged_outcome if term in narrower.terms),
             dropped_terms=(*self.dropped_terms, *(source.terms[j] for j in dropped)),
@@ -101,17 +98,15 @@ class Sample:
         recombination = sparse.eye_array(len(position), format="lil")
         for reference, dummies in references.items():
             recombination[[position[dummy] for dummy in dummies], position[reference]] = 1
-        recombination = recombination.tocsr()
-        return replace(
-            self,
-            panel=self._rescaled(replace(source, X=source.X @ recombination)),
-            coding=replace(self.coding, recombination=recombination),
-        )
+        return self._recombined(recombination.tocsr(), source)
 
-    def _rescaled(self, source: Source) -> Panel:
-        """The panel of a source whose X has changed."""
-        design, basis = scaling.scaled(source.X, source.intercept)
-        return replace(self.panel, source=replace(source, basis=basis), design=design)
+    def _recombined(self, matrix: sparse.csr_array, source: Source) -> "Sample":
+        """The sample whose design is X times the matrix. ``source`` describes its columns."""
+        X = source.X @ matrix
+        design, basis = scaling.scaled(X, source.intercept)
+        panel = replace(self.panel, source=replace(source, X=X, basis=basis), design=design)
+        coding = replace(self.coding, recombinations=(*self.coding.recombinations, matrix))
+        return replace(self, panel=panel, coding=coding)
 
 
 def build(
@@ -136,10 +131,9 @@ def build(
     parsed, entity = _find_entity(parse(formula), frame, entity, time, effects)
     if entity is None and (effects or correlated):
         raise DataError("Name the column that identifies individuals with entity=.")
-    _check_roles(parsed, effects)
-    _check_exogenous(parsed, frame)
+    check_roles(parsed, frame.names, effects)
 
-    rows = read_rows(parsed, frame, entity, time, weights, context)
+    rows = Rows(parsed, frame, entity, time, weights, context)
     y, outcome = _numeric_column(parsed.outcome, rows, "The outcome")
     panel, coding = _panel(y, parsed, rows, entity, time, correlated)
 
@@ -159,9 +153,9 @@ def build(
         lagged_outcome=_lagged_outcomes(parsed.outcome, encoders, frame) if rows.lags else (),
         lagged_instruments=_lagged_outcomes(parsed.outcome, instruments, frame),
         constant_terms=tuple(name for encoder in encoders for name in encoder.constant),
-        missing_rows=rows.dropped.missing,
-        weightless_rows=rows.dropped.zero_weight,
-        lagless_rows=rows.dropped.no_lag,
+        missing_rows=rows.missing,
+        weightless_rows=rows.weightless,
+        lagless_rows=rows.lagless,
         dropped_entities=rows.dropped_entities,
     )
 
@@ -172,7 +166,7 @@ def _find_entity(
     """The formula without the individuals' own term after the bar, and their column's name."""
     for name in (entity, time):
         if not isinstance(name, str | None):
-            frame.column(name)  # refuses what is no name at all, such as a Series
+            frame.column(name)  # refuses a Series or a list in place of a name
     if entity is None and effects:
         entity = next((name for bar in formula.bars for name in bar.groups if name != time), None)
     if entity is not None and entity == time:
@@ -184,6 +178,143 @@ def _find_entity(
             "or PanelLS for least squares."
         )
     return replace(formula, bars=bars), entity
+
+
+# The rows
+
+
+class Rows:
+    """Reads the model's columns, takes the lags, drops the incomplete rows and sorts the rest."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        frame: Frame,
+        entity: Hashable | None,
+        time: Hashable | None,
+        weights: Hashable | None,
+        context: Mapping[str, Any],
+    ) -> None:
+        self.frame, self.context = frame, context
+        names = dict.fromkeys([entity, time, *(n for bar in formula.bars for n in bar.groups)])
+        keys = {n: factorize(frame.column(n), ordered=n != entity) for n in names if n is not None}
+        shifts = [shift for side in formula.sides for shift in side.shifts]
+        self.lags = Lags.of_sample(shifts, frame, keys.get(entity), keys.get(time), context)
+        lagged = self.lags.columns if self.lags else {}
+        self.variables = {
+            side: read_variables(side.factors, frame, context, lagged) for side in formula.sides
+        }
+        columns = [item for each in self.variables.values() for item in each.columns.items()]
+        w = np.ones(len(frame)) if weights is None else _weights(frame, weights)
+
+        needed: dict[Any, Any] = dict(columns)
+        for name in (name for side in formula.sides for name in side.differenced):
+            if name in frame.names:  # so that a row without x counts as missing under diff(x)
+                needed.setdefault(name, frame.column(name))
+        if weights is not None:
+            needed[weights] = w
+        usable = self._drop(needed, [name for name in lagged if name in needed], keys, w)
+
+        tie_breakers = [*(values for _, values in columns), w, *keys.values()]
+        self.positions = _in_order(usable, keys.get(entity), keys.get(time), tie_breakers)
+        self.weights = w[self.positions]
+        # Each row's individual, period and levels after the bar, by column name.
+        self.keys = {name: key.at(self.positions) for name, key in keys.items()}
+        self.dropped_entities = 0
+        if entity is not None:
+            self.dropped_entities = len(keys[entity].labels) - len(self.keys[entity].labels)
+
+    def encode(self, side: Side, after: Encoder | None = None) -> tuple[Any, Encoder]:
+        """One side of the formula as a matrix, and the encoder that made it."""
+        encoder = Encoder(side, self.context)
+        return encoder.fit(self.variables[side], self.positions, after), encoder
+
+    def rounding_error(self, X: Any, encoder: Encoder) -> Array:
+        """In each column of a matrix that ``encode`` made."""
+        of_lags = self.lags.errors if self.lags else {}
+        return rounding.of_design(X, encoder, self.variables[encoder.side], self.positions, of_lags)
+
+    def _drop(
+        self,
+        columns: Mapping[Hashable, Any],
+        lagged: Collection[str],
+        keys: Mapping[Hashable, Coded],
+        weights: Array,
+    ) -> Array:
+        """The complete rows of positive weight. The others are counted, each by its first cause."""
+        size = len(weights)
+        unlagged = {name: values for name, values in columns.items() if name not in lagged}
+        present = complete(unlagged.values(), size)
+        for key in keys.values():
+            present &= key.codes >= 0
+        weighted = present & (weights > 0)
+        usable = weighted & complete((columns[name] for name in lagged), size)
+        if usable.any():
+            self.missing = size - int(present.sum())
+            self.weightless = int(present.sum() - weighted.sum())
+            self.lagless = int(weighted.sum() - usable.sum())
+            return np.flatnonzero(usable)
+        if weighted.any():
+            raise DataError(f"No row has all the periods that {listing(lagged)} would need.")
+        empty = [name for name, values in unlagged.items() if pd.isna(values).all()]
+        empty += [name for name, key in keys.items() if not len(key.labels)]
+        cause = f": {listing(empty)} is missing throughout" if empty and size else ""
+        raise DataError(f"No row is complete and of positive weight{cause}.")
+
+
+def _weights(frame: Frame, name: Hashable) -> Array:
+    w = as_variable(frame.column(name))
+    if isinstance(w, pd.Categorical) or (w < 0).any() or np.isinf(w).any():
+        raise DataError(f"The weights in {name} must be finite numbers, none of them negative.")
+    return w
+
+
+def _in_order(
+    rows: Array, entity: Coded | None, time: Coded | None, columns: Iterable[Any]
+) -> Array:
+    """The rows sorted by individual, then by period, then by these columns.
+
+    Every later step then sees the same arrays, whatever order the rows came in.
+    """
+    if not (entity and time):
+        first = entity or time
+        return _lexsort(rows, first.codes.take(rows) if first else None, columns)
+    keys = (entity.codes * len(time.labels) + time.codes).take(rows)
+    if (keys[1:] > keys[:-1]).all():
+        return rows
+    order = np.argsort(keys)
+    if (repeats := np.diff(keys[order]) == 0).any():
+        row = rows[order[repeats.argmax()]]
+        raise DataError(
+            f"{entity.describe(row)} has more than one row with {time.describe(row)}. Remove the "
+            "repeats, or leave time= out."
+        )
+    return rows[order]
+
+
+def _lexsort(rows: Array, groups: Array | None, columns: Iterable[Any]) -> Array:
+    """The rows by group, and then by each column in turn.
+
+    Unlike ``np.lexsort``, it reads a column only for the rows that are still tied, and a continuous
+    outcome leaves none.
+    """
+    rows = rows.copy()
+    tied: Any = slice(None)  # positions in ``rows``. ``groups`` numbers the ties among them
+    for column in columns:
+        values = getattr(column, "codes", column).take(rows[tied])
+        order = values.argsort() if groups is None else order_within(groups, values)
+        rows[tied], values = rows[tied].take(order), values.take(order)
+        same = values[1:] == values[:-1]
+        if groups is not None:
+            groups = groups.take(order)
+            same &= groups[1:] == groups[:-1]
+        if not same.any():
+            break
+        ties_previous, ties_next = np.append(False, same), np.append(same, False)
+        still_tied = np.flatnonzero(ties_previous | ties_next)
+        tied = still_tied if isinstance(tied, slice) else tied[still_tied]
+        groups = np.cumsum(~ties_previous[still_tied])
+    return rows
 
 
 # The columns
@@ -254,7 +385,6 @@ def _panel(
         endogenous,
         instruments,
         slopes={bar: slope for bar, (_, slope) in bars.items()},
-        kept=np.arange(len(terms)),
     )
     return Panel.of(source, y, design, rows.weights), coding
 
@@ -300,72 +430,6 @@ def _factor(bar: Bar, rows: Rows, entity: Array) -> tuple[Factor, Encoder | None
     return replace(factor, slope=encoder.terms[0], values=x), encoder
 
 
-# The roles of the terms
-
-
-def _inputs(term: Term, frame: Frame) -> set[tuple[str, int]]:
-    """The columns that a term depends on, each with how many periods back."""
-    return {(name, back) for factor in term for name, back in factor.inputs if name in frame.names}
-
-
-def _check_roles(formula: Formula, effects: bool) -> None:
-    """Refuse a missing intercept, and a term that has two roles."""
-    terms = formula.regressors.terms
-    if not (terms or formula.endogenous) or (effects and () not in terms):
-        raise DataError('Each quantile needs its own intercept: remove "0 +" or "- 1".')
-    outcome = formula.outcome.terms[-1]
-    if outcome in terms or any(bar.name == term_name(outcome) for bar in formula.bars):
-        name = term_name(outcome)
-        raise DataError(f"{name} is the outcome. Remove it from the right of the formula.")
-    if not formula.endogenous or not formula.instruments:
-        return
-    roles: dict[frozenset[Any], str] = {}
-    for role, side in (
-        ("the outcome", formula.outcome),
-        ("an exogenous regressor", formula.regressors),
-        ("an endogenous regressor", formula.endogenous),
-        ("an excluded instrument", formula.instruments),
-    ):
-        for term in side.terms:
-            if (other := roles.setdefault(frozenset(term), role)) != role:
-                raise DataError(
-                    f"{term_name(term)} is both {other} and {role}. In y ~ x + [d ~ z] each term "
-                    "stands once, and x is its own instrument."
-                )
-
-
-def _check_exogenous(formula: Formula, frame: Frame) -> None:
-    """Refuse an exogenous term that reads every variable of an endogenous one."""
-    if not formula.endogenous or not formula.instruments:
-        return
-    for endogenous in formula.endogenous.terms:
-        name, inputs = term_name(endogenous), _inputs(endogenous, frame)
-        for term in formula.regressors.terms:
-            if inputs and inputs <= _inputs(term, frame):
-                bracket = _wider_bracket(formula.endogenous, formula.instruments, endogenous, term)
-                raise DataError(
-                    f"{name} is endogenous, so {term_name(term)} cannot be exogenous. Move it into "
-                    f"the bracket, with an instrument of its own: {bracket}."
-                )
-        for bar in formula.bars:
-            if inputs and bar.slope and inputs <= _inputs(bar.slope.terms[0], frame):
-                raise DataError(
-                    f"{name} is endogenous, and the slopes in {bar.name} cannot be instrumented. "
-                    "Remove them, or interact it inside the bracket, as in [d:C(g) ~ z:C(g)]."
-                )
-
-
-def _wider_bracket(endogenous: Side, instruments: Side, inner: Term, outer: Term) -> str:
-    """``[d + d:m ~ z + z:m]``, where the term d:m is ``outer`` and d is ``inner``."""
-    left, right = ([term_name(term) for term in side.terms] for side in (endogenous, instruments))
-    whole_word = rf"(?<!\w){re.escape(term_name(inner))}(?!\w)"
-    instrument, count = re.subn(whole_word, lambda _: right[0], term_name(outer))
-    left.append(term_name(outer))
-    if instrument not in right:
-        right.append(instrument if count else "...")
-    return f"[{' + '.join(left)} ~ {' + '.join(right)}]"
-
-
 def _check_order_condition(endogenous: Encoder, instruments: Encoder) -> None:
     if not endogenous.terms:
         raise DataError(
@@ -379,15 +443,15 @@ def _check_order_condition(endogenous: Encoder, instruments: Encoder) -> None:
 
 
 def _lagged_outcomes(outcome: Side, encoders: list[Encoder], frame: Frame) -> tuple[str, ...]:
-    """The columns that depend on a variable of the outcome at an earlier period than it does."""
-    own = _inputs(outcome.factors, frame)
+    """The columns that are lagged dependent variables: y is one if the outcome is ``lead(y)``."""
+    own = term_inputs(outcome.factors, frame.names)
     return tuple(
         name
         for encoder in encoders
         for name, term in zip(encoder.terms, encoder.origins, strict=True)
         if any(
             variable == own_variable and back > own_back
-            for variable, back in _inputs(term, frame)
+            for variable, back in term_inputs(term, frame.names)
             for own_variable, own_back in own
         )
     )

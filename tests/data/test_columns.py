@@ -153,6 +153,13 @@ def test_one_category_spelt_two_ways_is_refused(panel, formula, twin, dtype):
         pq.QuantReg(formula, panel)
 
 
+@pytest.mark.parametrize("twin", ["New  York", "New\tYork", "New\nYork"])
+def test_labels_that_differ_only_in_their_inner_spaces_are_refused(panel, twin):
+    panel["kind"] = [twin, *panel.kind.replace("b", "New York")[1:]]
+    with pytest.raises(pq.DataError, match="kind holds both"):
+        pq.QuantReg("y ~ kind", panel)
+
+
 def test_a_categorical_may_tell_labels_apart_by_case(panel):
     panel["gene"] = panel.kind.map({"a": "AA", "b": "Aa", "c": "aa"}).astype("category")
     by_gene, by_kind = (pq.PooledLS(f"y ~ {name}", panel).fit() for name in ("gene", "kind"))

@@ -56,6 +56,7 @@ REFUSED = {
     "y ~ log1p(t)": "Write np.log1p()",
     "y ~ sqrt(w)": "Write np.sqrt()",
     "y ~ ln(w)": "Write np.log(x)",
+    "y ~ s(x)": "Write bs(x, df=5)",
     "y ~ l(x)": "Write lag(x)",
     "y ~ as.factor(t)": "Write C(t)",
     "y ~ c.x##c.t": "Write x*t",

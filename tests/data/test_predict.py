@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from formulaic.transforms import stateful_transform
 from numpy.testing import assert_allclose
 
 import pqr_cvx as pq
@@ -38,6 +39,24 @@ def test_a_few_old_rows_get_their_fitted_values(panel, terms, effects):
 def test_a_transform_that_is_repeated_remembers_the_sample_each_time(panel, term):
     result = fit(panel, term, time="t")
     assert_allclose(result.predict(panel[13:16]), result.fitted_values[13:16])
+
+
+def test_a_stateful_transform_of_the_users_remembers_the_sample(panel):
+    @stateful_transform
+    def unit(x, _state=None):
+        return x / _state.setdefault("largest", x.max())
+
+    result = fit(panel, "I(unit(w) + unit(v))", context={"unit": unit})
+    assert_allclose(
+        result.panel.X[:, 1].sum(), (panel.w / panel.w.max() + panel.v / panel.v.max()).sum()
+    )
+    assert_allclose(result.predict(panel[13:16]), result.fitted_values[13:16])
+
+
+def test_a_function_that_replaces_a_built_in_one_is_checked(panel):
+    result = fit(panel, "center(x)", context={"center": lambda x: x - x.median()})
+    with pytest.raises(pq.DataError, match="depends on the other rows"):
+        result.predict(panel.head(2))
 
 
 @pytest.mark.parametrize("term", ["lag(diff(y))", "diff(lag(y))", "lag(y - lag(y))"])
@@ -100,7 +119,9 @@ def test_an_incomplete_row_gets_nan(panel):
     assert fit(panel).predict(new)[0.3].isna().tolist() == [False, True, True, True]
 
 
-@pytest.mark.parametrize("term", ["I(x - x.mean())", "I(t / t.max())", "I(x / x.size)", "x.rank()"])
+@pytest.mark.parametrize(
+    "term", ["I(x - x.mean())", "I(t / t.max())", "I(x / x.size)", "x.rank()", "I(x * (x @ v))"]
+)
 def test_a_term_that_pools_rows_is_not_recomputed_on_new_ones(panel, term):
     with pytest.raises(pq.DataError, match=f"{re.escape(term)} depends on the other rows"):
         fit(panel, term).predict(panel.head(2))

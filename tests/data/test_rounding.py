@@ -2,6 +2,7 @@
 
 import io
 
+import formulaic
 import numpy as np
 import pandas as pd
 import pytest
@@ -78,3 +79,18 @@ def test_a_polynomial_in_a_rounded_calendar_time_is_not_collinear(spending, hold
     data = spending.assign(t=hold(1990 + spending.id % 24 / 12))
     raw, centred = (pq.PooledLS(f"y ~ t + I({t}**2)", data).fit() for t in ("t", "(t - 1990)"))
     assert raw.params.iloc[2, 0] == pytest.approx(centred.params.iloc[2, 0], rel=1e-5)
+
+
+@pytest.mark.parametrize("digits", [None, "%.15g", "%.10f", "%.9f", "%.8g", "%.7g"])
+def test_a_spline_basis_read_from_a_file_still_sums_to_one(spending, digits):
+    basis = formulaic.model_matrix("0 + bs(real, df=5, include_intercept=True)", spending)
+    spending[list("abcde")] = basis.to_numpy()
+    data = pd.read_csv(io.StringIO(spending.to_csv(float_format=digits)))
+    with pytest.raises(pq.DataError, match="collinear with other columns"):
+        pq.QuantReg("y ~ a + b + c + d + e", data).fit()
+
+
+@pytest.mark.parametrize("level", [20_200_100, 1_600_000_000, 1e8 + 0.5])
+def test_small_steps_from_a_large_level_are_exact(spending, level):
+    data = spending.assign(stamp=level + spending.year - 1989)
+    assert_array_equal(source("stamp", data).rounding_error, 0)
