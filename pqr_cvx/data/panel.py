@@ -12,22 +12,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pqr_cvx.arrays import Array, Indicators, dense, ranges, rows_of
+from pqr_cvx.arrays import Array, Indicators, dense, lies_within, ranges, rows_of
 from pqr_cvx.data import scaling
-from pqr_cvx.data.formula import INTERCEPT
-from pqr_cvx.data.frame import Frame
+from pqr_cvx.data.formula import INTERCEPT, RESERVED_BLOCKS
+from pqr_cvx.data.frame import Frame, cells, factorize
 from pqr_cvx.errors import DataError
 
 
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """A term after the formula's bar, which sorts the rows into levels: g, a:b or g[x]."""
+    """A term after the formula's bar, which groups the rows into levels: g, a:b or g[x]."""
 
     name: str
     labels: pd.Index  # the source's levels
     codes: Array  # each row's level
     origin: Array  # each level's position among the labels
-    nested: bool  # whether each level lies in one resampled unit, and so is copied with it
+    nested: bool  # whether it is nested in the resampled units, and so is copied with them
     slope: str | None = None  # the x of g[x], spelt as among the terms
     values: Array | None = None  # that x, by row
 
@@ -37,7 +37,7 @@ class Factor:
         return replace(self, codes=self.codes[rows], values=values)
 
     def copied(self, units: Array) -> "Factor":
-        """With a new level for each unit in which a level occurs. ``units`` is by row."""
+        """With a separate level for each resampled copy. ``units`` numbers each row's copy."""
         size = len(self.origin)
         pairs, codes = np.unique(units * size + self.codes, return_inverse=True)
         return replace(self, codes=codes, origin=self.origin[pairs % size])
@@ -64,6 +64,18 @@ class Source:
     reference_columns: tuple[int, ...] = ()  # reference levels' dummies: dropped first if collinear
     rounding_error: Array | None = None  # in each column of X, as a root mean square
     cache: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def at(self, rows: Array) -> "Source":
+        """The source of these rows, which may repeat, with the same labels."""
+        return replace(
+            self,
+            positions=self.positions[rows],
+            X=rows_of(self.X, rows),
+            entity=self.entity[rows],
+            period=None if self.period is None else self.period[rows],
+            factors=tuple(factor.at(rows) for factor in self.factors),
+            instruments=None if self.instruments is None else self.instruments[rows],
+        )
 
     def column(self, name: str) -> Array:
         """Any column of the user's data, in the source's row order."""
@@ -117,7 +129,7 @@ class Panel:
         return cls(source, y, design, weights, sizes, rows, individuals, source.factors)
 
     def __post_init__(self) -> None:
-        for name in ("y", "weights"):  # a step that changed them in place would spoil every draw
+        for name in ("y", "weights"):  # read-only, since draws and folds share them
             if getattr(self, name).flags.writeable:
                 view = getattr(self, name).view()
                 view.flags.writeable = False
@@ -237,10 +249,7 @@ class Panel:
 
     def with_outcome(self, y: Array) -> "Panel":
         """The same panel with another ``y``."""
-        y = np.asarray(y, float)
-        if y.shape != self.y.shape or not np.isfinite(y).all():
-            raise DataError(f"An outcome must be {len(self.y):,} finite numbers, one for each row.")
-        other = self._replace(y=y)
+        other = self._replace(y=self._by_row(y, "An outcome"))
         other.cache["design"] = self.cache.setdefault("design", {})
         return other
 
@@ -248,24 +257,49 @@ class Panel:
         """The same panel with other regressors. Name a first column of ones "Intercept"."""
         if X.shape != (len(self.y), len(terms)):
             raise DataError(f"X must have {len(self.y):,} rows, and a column for each term.")
-        old, rows, intercept = self.source, self.rows, terms[0] == INTERCEPT
+        intercept = terms[0] == INTERCEPT
         design, basis = scaling.scaled(X, intercept)
-        source = Source(  # of this panel's rows alone, since X has no others
-            frame=old.frame,
-            positions=old.positions[rows],
+        source = replace(
+            self.source.at(self.rows),
             X=X,
             basis=basis,
             terms=tuple(terms),
             intercept=intercept,
-            entity=old.entity[rows],
-            entity_labels=old.entity_labels,
-            chronological=old.chronological,
-            period=None if old.period is None else old.period[rows],
-            period_labels=old.period_labels,
-            factors=tuple(factor.at(rows) for factor in old.factors),
-            instruments=None if old.instruments is None else old.instruments[rows],
+            endogenous=(),
+            reference_columns=(),
+            rounding_error=None,
         )
-        return self._replace(source=source, design=design, rows=np.arange(len(X)))
+        return self._replace(source=source, design=design, rows=np.arange(len(self.y)))
+
+    def with_block(
+        self, name: str, levels: Array | tuple[Array, ...], slope: Array | None = None
+    ) -> "Panel":
+        """The same panel with one more block of effects, as if it were a term after the bar.
+
+        ``levels`` holds each row's label, or is a tuple of such arrays, as for ``a:b``. With a
+        ``slope`` by row, the block is like ``g[x]``, except that no coefficient is its mean.
+
+        >>> panel = pq.PanelQR("lwage ~ union", wages, "nr", "year").panel
+        >>> trends = panel.with_block("trend", panel.entity, slope=panel.period)
+        >>> trends.by(trends.factors[-1])
+        <Panel of 545 individuals and 4,360 rows>
+        """
+        if name in RESERVED_BLOCKS or any(factor.name == name for factor in self.factors):
+            raise DataError(f"The model already has a block named {name!r}.")
+        size, columns = len(self.y), levels if isinstance(levels, tuple) else (levels,)
+        if any(np.shape(column) != (size,) or pd.isna(column).any() for column in columns):
+            raise DataError(f"The levels of {name} must be {size:,} labels, one for each row.")
+        codes, labels = cells([factorize(pd.Series(column), ordered=True) for column in columns])
+        labels = labels.rename(name) if len(columns) == 1 else labels
+        factor = Factor(
+            name, labels, codes, np.arange(len(labels)), lies_within(codes, self.entity)
+        )
+        if slope is not None:
+            role = f"The slope of {name}"
+            factor = replace(factor, slope=f"slope of {name}", values=self._by_row(slope, role))
+        source = self.source.at(self.rows)
+        source = replace(source, factors=(*source.factors, factor))
+        return self._replace(source=source, rows=np.arange(size), factors=(*self.factors, factor))
 
     def with_factors(self, factors: Sequence[Factor]) -> "Panel":
         """The same panel with other terms after the bar."""
@@ -280,6 +314,12 @@ class Panel:
         counts = multipliers if self.multipliers is None else multipliers * self.multipliers
         weights = self.weights * multipliers
         return replace(self, weights=weights, reweighted_from=self.original, multipliers=counts)
+
+    def _by_row(self, values: Array, role: str) -> Array:
+        values = np.asarray(values, float)
+        if values.shape != self.y.shape or not np.isfinite(values).all():
+            raise DataError(f"{role} must be {len(self.y):,} finite numbers, one for each row.")
+        return values
 
     def _replace(self, **changes: Any) -> "Panel":
         """``dataclasses.replace``, applied to the ``original`` too."""
@@ -315,7 +355,7 @@ class Panel:
 
     def by(self, factor: Factor) -> "Panel":
         """The same rows, with each of a factor's levels as one individual."""
-        (whole,) = (f for f in self.source.factors if f.name == factor.name)
+        whole = {f.name: f for f in self.source.factors}[factor.name]
         source = replace(
             self.source, entity=whole.codes, entity_labels=factor.labels, chronological=False
         )

@@ -89,6 +89,42 @@ def test_a_new_level_is_treated_as_a_new_individual(panel):
     assert rows.factors["id[v]"][1].tolist() == [2, 3, 0]
 
 
+SELECTIONS = {
+    "whole": lambda p: p,
+    "draw": lambda p: p.take(np.array([3, 3, 1, 7])),
+    "fold": lambda p: p.keep(p.place != 1),
+    "reweighted": lambda p: p.reweighted(1.0 + p.entity % 3),
+}
+
+
+@pytest.mark.parametrize("select", SELECTIONS.values(), ids=SELECTIONS)
+def test_an_added_block_groups_the_rows_of_any_panel(panel, select):
+    before = select(pq.PanelQR("y ~ x | id + kind", panel, time="t").panel)
+    after = before.with_block("trend", before.entity, slope=before.period)
+    after = after.with_block("cell", (after.entity, after.period))
+    kind, trend, cell = after.factors
+    assert_array_equal(after.X, before.X)
+    assert_array_equal(after.original.weights, before.original.weights)
+    assert_array_equal(trend.values, before.period)
+    assert cell.labels[cell.codes].tolist() == list(zip(before.entity, before.period, strict=True))
+    for each in (after, after.original):
+        assert_array_equal(each.by(trend).per_entity("id"), before.entities)
+        assert_array_equal(each.by(cell).per_entity("y"), before.y)
+        assert_array_equal(each.by(kind).per_entity("kind"), kind.labels)
+    twice = after.take(np.array([2, 2]))
+    assert_array_equal(twice.by(twice.factors[1]).per_entity("id"), before.entities[[2, 2]])
+
+
+def test_an_added_block_needs_a_new_name_and_a_value_for_each_row(panel):
+    made = pq.PanelQR("y ~ x | id + kind", panel).panel
+    with pytest.raises(pq.DataError, match="already has a block named 'kind'"):
+        made.with_block("kind", made.entity)
+    with pytest.raises(pq.DataError, match=r"levels of g must be \d+ labels"):
+        made.with_block("g", made.entity[1:])
+    with pytest.raises(pq.DataError, match=r"slope of g must be \d+ finite numbers"):
+        made.with_block("g", made.entity, slope=made.y * np.nan)
+
+
 REFUSED = {
     "y ~ x |": "Cannot read '' after the bar",
     "y ~ x | id + C(t)": "Cannot read 'C(t)' after the bar",
