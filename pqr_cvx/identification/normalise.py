@@ -155,6 +155,8 @@ class _Centring:
 
 
 def _zero_dependent_terms(null_space: NullSpace, values: BlockValues) -> None:
+    if not null_space.rank:
+        return
     program, each, common = null_space.program, null_space.each, null_space.common
 
     def move_to_blocks(coefficients: Array, blocks: Sequence[Block]) -> None:
@@ -174,6 +176,8 @@ def _zero_dependent_terms(null_space: NullSpace, values: BlockValues) -> None:
 
 def _redistribute_among_blocks(program: Program, values: BlockValues) -> None:
     """First at each quantile, among the blocks that vary. Then on average, among all of them."""
+    if len(program.free) < 2:
+        return
     varying = free_by_quantile(program)
     if len(varying) > 1:
         columns = {block.name: values[block.name].reshape(block.size, -1) for block in varying}

@@ -45,11 +45,16 @@ class NullSpace:
     def __init__(self, program: Program, structure: Structure | None = None) -> None:
         self.program, self._structure = program, structure
 
+    @property
+    def rank(self) -> int:
+        """How many there are. In most programs there are none."""
+        return self._all.rank
+
     @cached_property
     def each(self) -> Dependencies:
         """Those along which each quantile's coefficients can move by themselves."""
         blocks = free_by_quantile(self.program)
-        if not self._all.rank or len(blocks) == len(self.program.free):
+        if not self.rank or len(blocks) == len(self.program.free):
             return self._all
         return self._given(blocks)
 
@@ -60,6 +65,8 @@ class NullSpace:
 
     def unidentified(self, centred: Collection[int] = ()) -> Array:
         """By term: whether its coefficients are arbitrary, once the ``centred`` terms are fixed."""
+        if not self.rank:
+            return np.zeros(len(self.program.panel.terms), bool)
         program, vectors = self.program, self._arbitrary(centred)
         arbitrary = np.count_nonzero(vectors, axis=1) > 0
         if program.free and vectors.size:
@@ -103,8 +110,6 @@ class NullSpace:
 
     def _arbitrary(self, centred: Collection[int]) -> Array:
         """The null vectors of the terms, without those that centring a term removes."""
-        if not self._all.rank:
-            return self._all.vectors
         return np.hstack([self.each.vectors, self.common.besides(centred).vectors])
 
     @cached_property

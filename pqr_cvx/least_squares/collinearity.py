@@ -125,16 +125,17 @@ def _is_well_conditioned(panel: Panel, blocks: Sequence[Block], columns: list[in
     if source.rounding_error is not None:
         variances = source.rounding_error**2 @ source.basis**2
         least = max(least, ROUNDING_MARGIN**2 * variances[columns].sum())
+    least *= panel.weights.sum()
 
     def passes(gram: Array) -> bool:
-        return eigenvalues_exceed(gram[np.ix_(columns, columns)], least * panel.weights.sum())
+        return eigenvalues_exceed(gram.take(columns, 0).take(columns, 1), least)
 
-    stride = len(panel.y) // (ROWS_PER_COLUMN * len(columns))
-    if not blocks and stride > 2:  # try a subsample, since more rows can only raise eigenvalues
-        subsample = panel.design[::stride] * np.sqrt(panel.weights[::stride, None])
-        if passes(subsample.T @ subsample):
-            return True
-    return passes(PartialledDesign(panel, blocks).gram)
+    if blocks:
+        return passes(PartialledDesign(panel, blocks).gram)
+    # Try a subsample first, since more rows can only raise the eigenvalues.
+    X, w = panel.design, panel.weights
+    stride = len(w) // (ROWS_PER_COLUMN * len(columns)) or 1
+    return any(passes((X[::s].T * w[::s]) @ X[::s]) for s in dict.fromkeys([stride, 1]))
 
 
 def _recovers_coefficients(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:

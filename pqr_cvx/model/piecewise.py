@@ -59,7 +59,7 @@ class Pieces(NamedTuple):
         total = self.constant
         for knot, lo, hi, kappa in self.each():
             u = residuals - knot
-            if kappa.any():
+            if np.count_nonzero(kappa):
                 d = _slope(u, lo, hi, kappa)
                 total = total + d * (u - kappa * d / 2)
             else:  # the maximum is at one end of d's interval

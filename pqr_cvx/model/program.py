@@ -17,7 +17,6 @@ A ``Program`` holds the ingredients, and ``declare`` writes them down in cvxpy. 
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -84,11 +83,17 @@ class Program:
         ``values`` has each block, and ``own`` each of the declaration's ``own_variables``.
         """
         point = declaration.point(values, own)
-        fitted = sum(block.fitted(values[block.name]) for block in self.blocks)
-        loss = self.loss.value(self.panel.y[:, None] - fitted, self.panel.weights)
+        loss = self.loss.value(self.residuals_at(values), self.panel.weights)
         terms = self._weighted_terms(declaration)
         penalty = sum(lam * term.value_at(point, weights) for lam, term, weights in terms)
         return Evaluation(loss, penalty, declaration.violation_at(point))
+
+    def residuals_at(self, values: Mapping[str, Array]) -> Array:
+        """y less the fit of these blocks, by row and quantile."""
+        residuals = self.panel.y[:, None] - self.blocks[0].fitted(values[PARAMS])
+        for block in self.effect_blocks:
+            residuals -= block.fitted(values[block.name])
+        return residuals
 
     # Its parts, as cvxpy expressions
 
@@ -210,6 +215,9 @@ class Program:
 
     def block(self, name: str) -> Block:
         """A block, by any name that ``on=`` takes."""
+        for block in self.effect_blocks:
+            if block.name == name:
+                return block
         if name == SLOPES and len(self.panel.terms) == self.panel.source.intercept:
             raise PenaltyError("This model has no slopes to penalize.")
         named = {SLOPES: self.blocks[0]} | {b.name: b for b in self.effect_blocks}
@@ -335,15 +343,15 @@ class Declaration:
         pairs = zip(program.factored, declared.factored, strict=True)
         return all(alike(one, other) for (one, _), (other, _) in pairs)
 
-    @cached_property
-    def names(self) -> list[str | None]:
-        """The name that the user gave each own variable. A second "centre" is "centre (2)"."""
-        names: list[str | None] = []
-        counts: Counter[str | None] = Counter()
-        for name in map(atoms.given_name, self.own_variables):
-            counts[name] += 1
-            names.append(f"{name} ({counts[name]})" if name and counts[name] > 1 else name)
-        return names
+    def by_name(self, own: Sequence[Array]) -> dict[str, Array]:
+        """The values of the own variables that the user named. A second "t" is "t (2)"."""
+        named: dict[str, Array] = {}
+        names = [atoms.given_name(x) for x in self.own_variables]
+        for k, (name, value) in enumerate(zip(names, own, strict=True)):
+            if name:
+                count = names[: k + 1].count(name)
+                named[f"{name} ({count})" if count > 1 else name] = value
+        return named
 
     def point(self, values: Mapping[str, Array], own: Sequence[Array]) -> Point:
         """The values of the blocks and of the own variables, by variable."""
@@ -355,7 +363,7 @@ class Declaration:
 
         To be free of units, each is relative to how much that constraint changes in a typical move.
         """
-        violations = [(c, expressions.violation(c, point)) for c in self.constraints + self._domain]
+        violations = ((c, expressions.violation(c, point)) for c in self._conditions)
         violated = [(constraint, amount) for constraint, amount in violations if amount != 0]
         if not violated:
             return 0.0
@@ -364,9 +372,10 @@ class Declaration:
         return float(np.max(relative))
 
     @cached_property
-    def _domain(self) -> list[cp.Constraint]:
+    def _conditions(self) -> list[cp.Constraint]:
+        """The constraints, and those that define the penalties' domains."""
         domains = [constraint for term in self.penalties for constraint in term.expression.domain]
-        return [constraint for constraint in domains if constraint.variables()]
+        return self.constraints + [constraint for constraint in domains if constraint.variables()]
 
     def _typical_move_from(self, point: Point) -> Point:
         """A point at which each unknown has moved by its own size, and by the scale of y."""
@@ -415,7 +424,7 @@ class PenaltyTerm:
     def value_at(self, point: Point, weights: Array | None) -> float:
         """The value of ``weighted``, or NaN if there is no such expression."""
         if weights is None:
-            return float(np.sum(expressions.value_at(self.expression, point)))
+            return float(np.asarray(expressions.value_at(self.expression, point)).item())
         if self.power is None:
             return np.nan
         a = expressions.value_at(self.argument, point)

@@ -12,7 +12,6 @@ excess over the optimum. It is only nearly zero, so this is a scaled test of opt
 proven bound. The scales are our own. They keep outliers and large multipliers from hiding an error.
 """
 
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -47,8 +46,8 @@ class _Part(NamedTuple):
     value: float
     size: float  # the value with its outliers winsorised, which is the scale of the gap
     gap: float
-    gradient: Array  # by unknown: its terms in g
-    magnitude: Array  # by unknown: the sum of those terms' absolute values
+    gradient: Array | float  # by unknown: its terms in g
+    magnitude: Array | float  # by unknown: the sum of those terms' absolute values
 
 
 def certify(problem: Problem, answer: Answer, tolerance: float = TOLERANCE) -> Certificate | None:
@@ -69,7 +68,7 @@ def _test(
     rows = _rows(terms, answer, tolerance, z_size)
     rest = _costs_and_cones(problem, answer, tolerance)
     size = max(loss.size + rows.size + rest.size, EXACT_FIT * len(problem.y))
-    gradient = loss.gradient + rows.gradient + rest.gradient
+    gradient = np.asarray(loss.gradient + rows.gradient + rest.gradient)
 
     # Multipliers that cancel can be of any size, so they count only as far as the data need them:
     # up to the size of the whole objective, plus the gradients that they have to offset.
@@ -96,49 +95,42 @@ def _loss(problem: Problem, answer: Answer, z_size: Array | None) -> tuple[_Part
     """The loss's part without its magnitude, and its multipliers by quantile and row."""
     c, pieces = problem.weights, problem.pieces
     residuals = design.residuals(problem, answer.z)
-    rounding = None
     if z_size is not None:
         rounding = ROUNDING * design.fitted(design.absolute(problem), z_size)
 
-    value, size, gap = pieces.constant.sum() * c.sum(), 0.0, 0.0
-    loss_dual, per_weight = np.zeros(residuals.shape), 1 / (c + TINY)
-    (K, count), step = pieces.knot.shape, BATCH // len(c) + 1
-    for first, m in product(range(0, K, step), range(count)):
-        k = slice(first, first + step)  # a batch of quantiles, for piece m
-        knot, lo, hi, kappa = (part[k, m, None] for part in pieces[:4])
-        r = residuals[k] - knot
-        if rounding is not None:
-            r[np.abs(r) <= rounding[k]] = 0
-        values, gaps, d = _fenchel_young(r, answer.loss_dual[k, m] * per_weight, lo, hi, kappa)
+    value, size, gap = sum(pieces.constant) * c.sum(), 0.0, 0.0
+    loss_dual, step = np.zeros(residuals.shape), BATCH // len(c) + 1
+    for m, (knot, lo, hi, kappa) in enumerate(pieces.each()):
         # Under a quadratic tail an outlier counts in full, since it moves the optimum.
-        sizes = _winsorised(values, d) if np.isfinite(hi - lo).all() else np.abs(values)
-        value += (values @ c).sum()
-        size += (sizes @ c).sum()
-        gap += (gaps @ c).sum()
-        loss_dual[k] += c * d
-    return _Part(value, size, gap, -design.column_sums(problem, loss_dual), np.zeros(0)), loss_dual
+        limit = TYPICAL if max(hi - lo) < np.inf else np.inf
+        for first in range(0, len(residuals), step):
+            k = slice(first, first + step)  # a batch of quantiles
+            r = residuals[k] - knot[k, None]
+            if z_size is not None:
+                r[np.abs(r) <= rounding[k]] = 0
+            f = lo[k, None], hi[k, None], kappa[k, None]
+            sums = _fenchel_young(r, answer.loss_dual[k, m], *f, weights=c, limit=limit)
+            value, size, gap = value + sums.value, size + sums.size, gap + sums.gap
+            loss_dual[k] += sums.dual
+    return _Part(value, size, gap, -design.column_sums(problem, loss_dual), 0.0), loss_dual
 
 
 def _rows(terms: Terms, answer: Answer, tolerance: float, z_size: Array | None) -> _Part:
     """The part of the penalty's and the constraints' rows. A violation makes the gap huge."""
     A, (b, lo, hi, kappa), n = terms.A, terms.rows, len(answer.z)
     if not len(b):
-        return _Part(0.0, 0.0, 0.0, np.zeros(n), np.zeros(n))
-    r, gap = b - A @ answer.z, 0.0
+        return _Part(0.0, 0.0, 0.0, 0.0, 0.0)
+    r, violation_cost = b - A @ answer.z, 0.0
     if (hi - lo).max() > LARGE:  # a constraint or a steep slope magnifies the least error in r
         row_size = 1 + np.abs(b) + (0 if z_size is None else abs(A) @ z_size)
-        r -= _clip(r, -ROUNDING * row_size, ROUNDING * row_size)
+        r -= r.clip(-ROUNDING * row_size, ROUNDING * row_size)
         violation = _tolerated_violation(terms.rows, r, answer.row_dual, tolerance / 10 * row_size)
-        r, gap = r - violation, float(np.abs(answer.row_dual) @ np.abs(violation))
-    values, gaps, d = _fenchel_young(r, answer.row_dual, lo, hi, kappa)
+        r, violation_cost = r - violation, float(np.abs(answer.row_dual) @ np.abs(violation))
+    value, size, gap, d = _fenchel_young(r, answer.row_dual, lo, hi, kappa)
     products = A.data * d.repeat(A.indptr[1:] - A.indptr[:-1])
-    return _Part(
-        value=values.sum(),
-        size=_winsorised(values, d).sum(),
-        gap=gap + gaps.sum(),
-        gradient=-np.bincount(A.indices, products, n),
-        magnitude=np.bincount(A.indices, np.abs(products), n),
-    )
+    gradient = -np.bincount(A.indices, products, n)
+    magnitude = np.bincount(A.indices, np.abs(products), n)
+    return _Part(value, size, gap + violation_cost, gradient, magnitude)
 
 
 def _tolerated_violation(rows: Rows, r: Array, d: Array, slack: Array) -> Array:
@@ -156,7 +148,7 @@ def _costs_and_cones(problem: Problem, answer: Answer, tolerance: float) -> _Par
     """The part of z'Pz / 2 + q'z and of the cones. A point outside them makes the gap infinite."""
     terms, z, y = problem.terms, answer.z, answer.cone_dual
     value, gap, gradient, magnitude = float(terms.q @ z), 0.0, terms.q, np.abs(terms.q)
-    if terms.P.nnz:
+    if len(terms.P.data):
         Pz = terms.P @ z
         value, gradient = value + float(z @ Pz) / 2, gradient + Pz
     if len(y):
@@ -171,32 +163,42 @@ def _costs_and_cones(problem: Problem, answer: Answer, tolerance: float) -> _Par
     return _Part(value + terms.offset, min(abs(value), len(problem.y)), gap, gradient, magnitude)
 
 
-def _fenchel_young(
-    r: Array, d: Array, lo: Array, hi: Array, kappa: Array
-) -> tuple[Array, Array, Array]:
-    """f(r), the gap f(r) - d r + κ d² / 2, and the multiplier d for which that gap is measured.
+class _Sums(NamedTuple):
+    """Weighted sums over some rows, and the rows' multipliers."""
 
-    That d is clipped to [lo, hi]. At an outlier it is f'(r), since r would magnify any error in it.
+    value: float  # of f(r)
+    size: float  # of |f(r)|, as if no |r| were beyond the limit
+    gap: float  # of f(r) - d r + κ d² / 2
+    dual: Array  # each weight times the d for which that gap is measured
+
+
+def _fenchel_young(
+    r: Array,
+    dual: Array,
+    lo: Array,
+    hi: Array,
+    kappa: Array,
+    weights: Array | float = 1.0,
+    limit: float = TYPICAL,
+) -> _Sums:
+    """The Fenchel-Young gap of rows whose multipliers, times their weights, are ``dual``.
+
+    Each d is clipped to [lo, hi]. At an outlier it is f'(r), since r would magnify any error in it.
     """
-    derivative = _clip(r * (1 / (kappa + TINY)), lo, hi)
-    d = _clip(d, lo, hi)
+    derivative = (r * (1 / (kappa + TINY))).clip(lo, hi)
+    d = (dual * (1 / (weights + TINY))).clip(lo, hi)
     if np.abs(r).max() > LARGE:
         is_violated = np.abs(derivative) * TINY >= 1  # a constraint, where f(r) is infinite
         d = np.where((np.abs(r) > LARGE) & ~is_violated, derivative, d)
-    if not np.count_nonzero(kappa):
-        return derivative * r, (derivative - d) * r, d
-    value = derivative * (r - kappa * derivative / 2)
-    return value, (derivative - d) * (r - kappa * (derivative + d) / 2), d
-
-
-def _clip(x: Array, lo: Array | float, hi: Array | float) -> Array:
-    """``np.clip``, at a fraction of its cost."""
-    return np.minimum(np.maximum(x, lo), hi)
-
-
-def _winsorised(values: Array, d: Array) -> Array:
-    """Each |f(r)|, as if no |r| were beyond ``TYPICAL``."""
-    return np.minimum(np.abs(values), TYPICAL * np.abs(d))
+    # f(r) = f'(r) u, and the gap is (f'(r) - d) v. At a kink, u = v = r.
+    u = v = r
+    if np.count_nonzero(kappa):
+        u = r - kappa / 2 * derivative
+        v = u - kappa / 2 * d
+    derivative *= weights
+    d *= weights
+    size = np.vdot(np.abs(derivative), np.abs(u).clip(0, limit))
+    return _Sums(float(np.vdot(derivative, u)), float(size), float(np.vdot(derivative - d, v)), d)
 
 
 def _loss_magnitude(problem: Problem, loss_dual: Array) -> Array | float:

@@ -10,9 +10,9 @@ from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import cones, structured, winsorising
 from pqr_cvx.solvers.backends import cvxpy_solvers, native, refinement, sweeping
 from pqr_cvx.solvers.certificate import TOLERANCE, Certificate, certify
-from pqr_cvx.solvers.prepare import Prepared, prepare
+from pqr_cvx.solvers.prepare import prepare
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
-from pqr_cvx.solvers.scaling import Scaled, scale
+from pqr_cvx.solvers.scaling import Scaled
 from pqr_cvx.solvers.solution import Solution, SolverStats
 from pqr_cvx.solvers.verification import verified
 
@@ -28,31 +28,30 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
     """A checked optimum, or a ``SolverError``. A similar program's ``start`` only saves time."""
     began = time.perf_counter()
 
-    # 1. Scale the data, so that typical values are near one.
-    scaled = start.prepared.scaled if start and start.shares_data(program) else scale(program)
-
-    # 2. Canonicalize the penalty and the constraints.
-    prepared = _prepared(program, scaled, start)
+    # 1. Scale the data, and 2. canonicalize the penalty and the constraints.
+    prepared = prepare(program, like=start.prepared if start else None)
     problem, objective_unit = prepared.problem(program)
+    scaled = prepared.scaled
 
-    route = _route(solver_name(solver), program, problem, scaled)
     warm_start = start.warm_start(program, scaled, problem) if start else None
-    for solver in route:
+    route, failures = [], []
+    for name in _route(solver_name(solver), program, problem, scaled):
+        route.append(name)
         try:
             # 3. Solve, and 4. certify the answer on the canonical form.
-            answer, certificate = _certified(solver, program, problem, scaled, warm_start)
+            answer, certificate = _certified(name, program, problem, scaled, warm_start)
 
             # 5. Verify it on the declared problem, in the user's units.
             values, own = verified(program, prepared, answer.z, certificate, objective_unit)
             break
-        except SolverError:
-            if solver == route[-1]:
-                raise
+        except SolverError as failure:
+            failures.append(failure)
+    else:
+        raise failures[-1]
 
-    names = prepared.declaration.names
     stats = SolverStats(
-        solver=solver,
-        route=route[: route.index(solver) + 1],
+        solver=name,
+        route=tuple(route),
         iterations=answer.iterations,
         gap=certificate.gap,
         seconds=time.perf_counter() - began,
@@ -62,14 +61,14 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
     return Solution(
         program=program,
         values=values,
-        variables={name: x for name, x in zip(names, own, strict=True) if name},
+        variables=prepared.declaration.by_name(own),
         objective=certificate.objective * objective_unit,
         stats=stats,
         tolerance=_zero_tolerance(scaled, certificate),
         prepared=prepared,
         problem=problem,
         answer=answer,
-        interior_answer=partial(_interior_answer, program, problem, scaled, solver, answer),
+        interior_answer=partial(_interior_answer, program, problem, scaled, name, answer),
     )
 
 
@@ -85,27 +84,22 @@ def solver_name(solver: str) -> str:
     )
 
 
-def _prepared(program: Program, scaled: Scaled, start: Solution | None) -> Prepared:
-    """The start's compiled terms if they serve this program too, and otherwise its own."""
-    if start and start.prepared.scaled is scaled and start.prepared.declaration.serves(program):
-        return start.prepared
-    return prepare(program, scaled)
-
-
-def _route(solver: str, program: Program, problem: Problem, scaled: Scaled) -> tuple[str, ...]:
+def _route(solver: str, program: Program, problem: Problem, scaled: Scaled) -> Iterator[str]:
     """The solvers to try, in order."""
     if solver != "auto":
         _refuse_unsuitable(solver, program, problem)
-        return (solver,)
-    if cones.largest_semidefinite(problem.terms.cones) > LARGEST_FOR_CLARABEL:
-        return ("scs",)
-    if problem.terms.cones.other or program.loss.pieces is None:
-        return ("clarabel",)
-    if sweeping.suits(program, scaled):
-        return "sweeping", "structured", "clarabel"
-    if problem.is_quadratic or len(problem.terms.h):
-        return "structured", "clarabel"
-    return "structured", "clarabel", "highs"
+        yield solver
+    elif cones.largest_semidefinite(problem.terms.cones) > LARGEST_FOR_CLARABEL:
+        yield "scs"
+    elif problem.terms.cones.other or program.loss.pieces is None:
+        yield "clarabel"
+    else:
+        if sweeping.suits(program, scaled):
+            yield "sweeping"
+        yield "structured"
+        yield "clarabel"
+        if not problem.is_quadratic and not len(problem.terms.h):
+            yield "highs"
 
 
 def _refuse_unsuitable(solver: str, program: Program, problem: Problem) -> None:

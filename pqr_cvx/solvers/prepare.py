@@ -1,7 +1,7 @@
-"""The second stage of a solve: from a scaled program to its canonical form, and back.
+"""From a program to its canonical form, and from an answer back to the user's units.
 
-``canonicalize/`` compiles the penalty and the constraints, at λ = 1. This module puts in what
-changes between the fits of a path or a bootstrap: each λ, and the weights.
+``scaling`` scales the data, and ``canonicalize/`` compiles the penalty and the constraints at λ = 1.
+This module adds what changes between the fits of a path or a bootstrap: each λ, and the weights.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from pqr_cvx.solvers.canonicalize.compiler import compile_program
 from pqr_cvx.solvers.canonicalize.separability import penalty_weights
 from pqr_cvx.solvers.canonicalize.weighting import Compiled
 from pqr_cvx.solvers.problem import Problem
-from pqr_cvx.solvers.scaling import Scaled, typical_weight
+from pqr_cvx.solvers.scaling import Scaled, is_scaled_alike, scale, typical_weight
 
 
 class Prepared(NamedTuple):
@@ -43,6 +43,12 @@ class Prepared(NamedTuple):
         return scaled.values(program, z), self.compiled.own_values(z, scaled.scale)
 
 
-def prepare(program: Program, scaled: Scaled) -> Prepared:
-    """The program with its penalty and constraints compiled."""
+def prepare(program: Program, like: Prepared | None = None) -> Prepared:
+    """The program scaled and compiled. It reuses as much of a similar one's work as applies."""
+    if like is None or not is_scaled_alike(program, like.declaration.program):
+        scaled = scale(program)
+    elif like.declaration.serves(program):
+        return like
+    else:
+        scaled = like.scaled
     return Prepared(scaled, *compile_program(program, scaled))

@@ -63,14 +63,24 @@ class Scaled:
 
 def scale(program: Program) -> Scaled:
     """The program's scaled data. The fits along a path, and reweighted draws, share one object."""
-    # How blocks of slopes are orthogonalised depends on which blocks are penalized.
-    penalized = program.penalized if any(map(has_slopes, program.effect_blocks)) else None
-    panel, key = program.panel.original, (program.loss, program.layout.shapes, penalized)
+    panel, key = program.panel.original, _key(program)
     cached_key, scaled = panel.cache.get("scaled", (None, None))
     if cached_key != key:
         scaled = _scale(program if panel is program.panel else program.on(panel))
         panel.cache["scaled"] = key, scaled
     return scaled
+
+
+def is_scaled_alike(program: Program, other: Program) -> bool:
+    """Whether two programs have the same scaled data."""
+    return program.panel.original is other.panel.original and _key(program) == _key(other)
+
+
+def _key(program: Program) -> tuple[Any, ...]:
+    """All that scaling depends on, besides the panel."""
+    # How blocks of slopes are orthogonalised depends on which blocks are penalized.
+    penalized = program.penalized if any(map(has_slopes, program.effect_blocks)) else None
+    return program.loss, program.layout.shapes, penalized
 
 
 def _scale(program: Program) -> Scaled:

@@ -90,14 +90,6 @@ class Solution:
         widths = (problem.pieces.hi - problem.pieces.lo).T * problem.weights[:, None]
         return self.answer.loss_dual[:, 0].T / np.where(widths > 0, widths, np.inf)
 
-    def shares_data(self, program: Program) -> bool:
-        """Whether a program has this loss and these blocks, on a reweighting of this panel."""
-        own = self.program
-        same_model = program.loss is own.loss and program.layout.shapes == own.layout.shapes
-        if self.prepared.scaled.orthogonalised.steps:  # they depend on which blocks are penalized
-            same_model &= program.penalized == own.penalized
-        return same_model and program.panel.original is own.panel.original
-
     def warm_start(self, program: Program, scaled: Scaled, problem: Problem) -> WarmStart | None:
         """As much of this optimum as applies to another program, given with its canonical form."""
         own, other = self.program.panel, program.panel

@@ -48,7 +48,7 @@ def _winsorised(problem: Problem, scaled: Scaled, limit: float) -> Problem:
         problem = replace(problem, y=np.clip(problem.y, -largest, largest))
     b, _, hi, kappa = problem.terms.rows
     is_distant_bound = (b > limit) & (hi == 0) & (kappa == 0)
-    if is_distant_bound.any():
+    if np.count_nonzero(is_distant_bound):
         rows = problem.terms.rows._replace(b=np.where(is_distant_bound, limit, b))
         problem = replace(problem, terms=replace(problem.terms, rows=rows))
     return problem

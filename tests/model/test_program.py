@@ -71,7 +71,9 @@ def test_the_evaluation_is_the_problems_objective_at_any_point(panel, penalty):
     for name, x in problem.var_dict.items():
         x.value = values[name]
     declaration = program.declare()
-    found = program.evaluate_at(declaration, values, [values[name] for name in declaration.names])
+    found = program.evaluate_at(
+        declaration, values, [values[x.name()] for x in declaration.own_variables]
+    )
     assert found.objective == pytest.approx(problem.objective.value, rel=1e-12)
 
 

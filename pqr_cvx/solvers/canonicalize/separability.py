@@ -25,7 +25,7 @@ from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.problem import Terms
 
 
-class Shares(NamedTuple):
+class TermWeights(NamedTuple):
     """The weights that one term of a penalty puts on the entries of its block."""
 
     at: slice  # where the block lies in z
@@ -33,9 +33,9 @@ class Shares(NamedTuple):
     bootstrap: Array | None  # the bootstrap's alone, by level
 
 
-def penalty_weights(program: Program) -> list[Shares | None]:
+def penalty_weights(program: Program) -> list[TermWeights | None]:
     """The weights of each term of the penalty, or None for a term that has none."""
-    found: list[Shares | None] = []
+    found: list[TermWeights | None] = []
     for part, (_, values) in zip(program.active, program.factored, strict=True):
         if values is None:
             found.append(None)
@@ -49,7 +49,7 @@ def penalty_weights(program: Program) -> list[Shares | None]:
             )
         if values.shape != shape:
             values = np.broadcast_to(values[:, None], shape)
-        found.append(Shares(program.layout.slices[block.name], values, block.shares))
+        found.append(TermWeights(program.layout.slices[block.name], values, block.shares))
     return found
 
 
@@ -90,7 +90,7 @@ class Summands:
         """Summands by the entries of one block, with those for which a user's variable stands."""
         involved, by_level = self.entries[:, at], level_indicators(at, levels)
         undecided = np.ones(self.own.shape[1], bool)
-        while undecided.any():  # a variable may reach its level only through another variable
+        while undecided.any():  # a variable may be tied to its level only through another variable
             served = sparse.csr_array(self.own.T @ involved)
             levels_served = np.diff(pattern(served @ by_level).indptr)
             single = np.flatnonzero(undecided & (levels_served == 1))
@@ -100,22 +100,23 @@ class Summands:
             involved = pattern(involved + self.own[:, single] @ served[single])
         return involved
 
-    def weights(self, shares: Sequence[Shares | None]) -> Array:
+    def weights(self, by_term: Sequence[TermWeights | None]) -> Array:
         """Each summand's weight: the mean weight of the entries that it involves."""
         weights = np.ones(len(self.part))
-        for part, share in enumerate(shares):
-            if share is None:
+        for part, term in enumerate(by_term):
+            if term is None:
                 continue
             if part not in self.cache:
-                involved = self.involved(share.at, len(share.values))
-                summands = np.flatnonzero((self.part == part) & (np.diff(involved.indptr) > 0))
-                self.cache[part] = summands, involved[summands]
-            summands, involved = self.cache[part]
-            weights[summands] = _total_weights(involved, share) / np.diff(involved.indptr)
+                involved = self.involved(term.at, len(term.values))
+                counts = np.diff(involved.indptr)
+                summands = np.flatnonzero((self.part == part) & (counts > 0))
+                self.cache[part] = summands, involved[summands], counts[summands]
+            summands, involved, counts = self.cache[part]
+            weights[summands] = _total_weights(involved, term) / counts
         return weights
 
 
-def _total_weights(involved: sparse.csr_array, share: Shares) -> Array:
+def _total_weights(involved: sparse.csr_array, term: TermWeights) -> Array:
     """Each summand's sum of its entries' weights, with our correction for links in a bootstrap.
 
     A link is a summand in two levels, such as |α_i - α_j|. It varies with the data of both, yet
@@ -124,11 +125,11 @@ def _total_weights(involved: sparse.csr_array, share: Shares) -> Array:
     4 (d + 1) / (d + 3). That is close to the variance of w^p / E w^p at p = 1.85 - 1.75 / (d + 3),
     which a link therefore takes in place of w.
     """
-    values, starts = share.values.ravel("F"), involved.indptr[:-1]
+    values, starts = term.values.ravel("F"), involved.indptr[:-1]
     totals = np.add.reduceat(values.take(involved.indices), starts)
-    if share.bootstrap is None or involved.nnz == len(starts):
+    if term.bootstrap is None or len(involved.indices) == len(starts):
         return totals
-    w = np.resize(share.bootstrap, len(values))
+    w = np.resize(term.bootstrap, len(values))
     ends = w[involved.indices]
     is_link = np.minimum.reduceat(ends, starts) < np.maximum.reduceat(ends, starts)
     linked = involved.indices[is_link.repeat(np.diff(involved.indptr))]

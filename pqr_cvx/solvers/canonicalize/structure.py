@@ -21,7 +21,6 @@ from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers.canonicalize.separability import level_indicators, pattern, penalty_weights
 from pqr_cvx.solvers.prepare import Prepared, prepare
-from pqr_cvx.solvers.scaling import scale
 from pqr_cvx.tolerances import ROUNDING, SINGULAR
 
 # The most levels in one summand for which the coupling graph is listed. A summand in m levels has
@@ -126,7 +125,7 @@ class Structure:
 
     @classmethod
     def of(cls, program: Program) -> "Structure":
-        return cls(program, prepare(program, scale(program)))
+        return cls(program, prepare(program))
 
     def is_separable(self, block: str) -> bool:
         """Whether the penalty and the constraints are a sum of functions of one level each."""
@@ -155,11 +154,10 @@ class Structure:
             directions = level_directions(self.program, block)
             space.cache[key] = space.intersection(directions), space.extended(directions)
         basis, moves = space.cache[key]
-        own = zip(self.prepared.declaration.names, self.prepared.compiled.own, strict=True)
-        variables = {
-            name: moves[at].reshape((*shape, -1), order="F") for name, (at, shape) in own if name
-        }
-        return LevelShifts(basis, variables)
+        own = [
+            moves[at].reshape((*shape, -1), order="F") for at, shape in self.prepared.compiled.own
+        ]
+        return LevelShifts(basis, self.prepared.declaration.by_name(own))
 
     def _coupling(self, block: Block) -> Coupling:
         at = self.program.layout.slices[block.name]

@@ -14,7 +14,7 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers import cones
 from pqr_cvx.solvers.canonicalize import algebra
-from pqr_cvx.solvers.canonicalize.separability import Shares, Summands
+from pqr_cvx.solvers.canonicalize.separability import Summands, TermWeights
 from pqr_cvx.solvers.problem import Rows, Terms
 
 LEAST_CURVATURE = 1e-100  # in place of a weight of zero on P, which would change its pattern
@@ -56,7 +56,7 @@ class Compiled:
         ]
 
     def weighted(
-        self, lams: Sequence[float], level_weights: Sequence[Shares | None], scale: float
+        self, lams: Sequence[float], level_weights: Sequence[TermWeights | None], scale: float
     ) -> Terms:
         """Σ λ_m P_m with these weights by level, and the constraints, for y / scale."""
         terms, linear = self._sum
@@ -77,7 +77,7 @@ class Compiled:
             q -= linear.A_transposed @ cost * ratio
             offset += cost @ linear.rows.b
         rows = _weighted_rows(terms.rows, by_row, ratio)
-        return replace(terms, rows=rows, P=P, q=q, offset=offset, G=G, h=h)
+        return Terms(terms.A, rows, P, q, offset, G, h, terms.cones, terms.memo)
 
     @cached_property
     def _part_of_row(self) -> Array:
@@ -109,11 +109,11 @@ def _weighted_rows(rows: Rows, weights: Array, ratio: float) -> Rows:
     """weight × f(ratio × r), as a row in r. A row of weight zero has lo = hi = κ = 0."""
     b, lo, hi, kappa = rows
     slope = weights * ratio
-    has_weight = slope > 0
-    if not has_weight.all():
-        lo, hi, kappa = np.where(has_weight, (lo, hi, kappa), 0.0)
-        slope = np.where(has_weight, slope, 1.0)
-    return Rows(b / ratio, lo * slope, hi * slope, kappa / (slope * ratio))
+    has_weight, weighted = slope > 0, np.zeros((3, len(b)))
+    np.multiply(lo, slope, out=weighted[0], where=has_weight)
+    np.multiply(hi, slope, out=weighted[1], where=has_weight)
+    np.divide(kappa, slope * ratio, out=weighted[2], where=has_weight)
+    return Rows(b / ratio, weighted[0], weighted[1], weighted[2])
 
 
 def _relaxed_cones(G: Any, h: Array, terms: Terms, relaxed: Array) -> tuple[Any, Array]:
