@@ -19,7 +19,6 @@ from scipy import linalg
 
 from pqr_cvx.arrays import Array, dense, largest_by_column, rows_of, weighted_median
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.errors import SolverError
 from pqr_cvx.identification.null_space import NullSpace, free_by_quantile
 from pqr_cvx.identification.singletons import Singletons
 from pqr_cvx.least_squares.absorb import Absorber, BlockValues
@@ -29,10 +28,6 @@ from pqr_cvx.model.program import Constraints, Program, Variables
 from pqr_cvx.solvers import Solution
 from pqr_cvx.solvers.canonicalize.structure import Structure
 from pqr_cvx.tolerances import SINGULAR, TINY
-
-# A solver whose coefficients are this many times the normalised ones has drifted along the null
-# space. A smaller ratio can come from data that are large themselves.
-DRIFT = 1000
 
 
 class Normalised(NamedTuple):
@@ -78,8 +73,7 @@ def normalise(program: Program, solution: Solution, centred: Collection[int] = (
             for name, move in shifts.variables.items():
                 variables[name] = variables[name] + move @ change
 
-    _refuse_drift(solution, values[PARAMS])
-    values[PARAMS] = exact_zeros(program.panel, values[PARAMS], solution.tolerance)
+    values[PARAMS] = exact_zeros(program.panel, values[PARAMS], solution.coefficient_tolerance)
     if solved.panel is not program.panel:
         values = Singletons.of(program).fitted(values)
     return Normalised(values, variables, null_space.unidentified(centred))
@@ -114,29 +108,12 @@ def centre(program: Program, block: Block, values: Array) -> Array:
     return _mean(block, values)
 
 
-def exact_zeros(panel: Panel, params: Array, tolerance: float) -> Array:
+def exact_zeros(panel: Panel, params: Array, tolerance: Array | float) -> Array:
     """The coefficients, with zero for each that moves no fitted value beyond the tolerance."""
-    return np.where(_largest_contributions(panel, params) <= tolerance, 0.0, params)
-
-
-def _refuse_drift(solution: Solution, normalised: Array) -> None:
-    """Refuse an answer so far along the null space that rounding has spoilt its fit."""
-    panel = solution.program.panel
-    size = _largest_contributions(panel, solution.values[PARAMS]).max()
-    is_inaccurate = size * np.finfo(float).eps > solution.tolerance
-    if is_inaccurate and size > DRIFT * _largest_contributions(panel, normalised).max():
-        raise SolverError(
-            "The solver's answer is too large to be accurate. Look for miscoded values, measure "
-            "any trend from a date inside the sample, or try another solver."
-        )
-
-
-def _largest_contributions(panel: Panel, params: Array) -> Array:
-    """By term and quantile: the most that the coefficient adds to any fitted value."""
     source = panel.source
     if "largest" not in source.cache:
         source.cache["largest"] = largest_by_column(source.X)[:, None]
-    return np.abs(params) * source.cache["largest"]
+    return np.where(np.abs(params) * source.cache["largest"] <= tolerance, 0.0, params)
 
 
 # Rule 1

@@ -20,7 +20,7 @@ import numpy as np
 
 from pqr_cvx.arrays import Array, dense, rows_of
 from pqr_cvx.least_squares.absorb import Absorber, BlockValues
-from pqr_cvx.least_squares.collinearity import Dependencies, dependencies
+from pqr_cvx.least_squares.collinearity import Dependencies, dependencies, is_well_conditioned
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers.canonicalize.structure import PenaltyNullSpace, Structure, level_directions
@@ -29,8 +29,8 @@ from pqr_cvx.tolerances import ROUNDING, SOLVER
 # The search of a penalty's null space costs the square of the number of candidate directions. Past
 # this many terms, a penalty is trusted to identify every term that it involves.
 MANY_TERMS = 200
-# A term takes part in a null vector of unit length if its share of it is larger than this.
-LEAST_SHARE = 1e-4
+# A term takes part in a null vector of unit length if its entry is larger than this.
+LEAST_ENTRY = 1e-4
 
 # For each block, the new rows' levels, with -1 for one that is unseen, and the x of g[x].
 NewLevels = Mapping[str, tuple[Array, Array | None]]
@@ -150,7 +150,7 @@ def absorbed_despite_penalty(program: Program, centred: Collection[int]) -> Arra
     null space of the penalty and the constraints.
     """
     none = np.zeros(0, int)
-    if not program.active:
+    if not program.active or is_well_conditioned(program.panel, program.effect_blocks):
         return none
     panel, slices, quantiles = program.panel, program.layout.slices, len(program.loss.weights)
     space = Structure.of(program).null_space()
@@ -171,8 +171,8 @@ def absorbed_despite_penalty(program: Program, centred: Collection[int]) -> Arra
         *(level_directions(program, block) for block in blocks if block.anchor is not None),
     ]
     term_of_direction = np.r_[np.tile(each.dependent, quantiles), common.dependent]
-    shares = space.intersection(np.hstack(directions))[: len(term_of_direction)]
-    return np.unique(term_of_direction[np.linalg.norm(shares, axis=1) > LEAST_SHARE])
+    entries = space.intersection(np.hstack(directions))[: len(term_of_direction)]
+    return np.unique(term_of_direction[np.linalg.norm(entries, axis=1) > LEAST_ENTRY])
 
 
 def _movable_terms(program: Program, space: PenaltyNullSpace) -> list[int] | None:

@@ -6,6 +6,7 @@ right, and a sparse one by a pivoted Cholesky factor of its Gram matrix.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,7 @@ class Dependencies(NamedTuple):
     exact: Array  # by dependency: whether it holds exactly, and not only to the data's precision
 
     @classmethod
+    @cache
     def none(cls, terms: int) -> "Dependencies":
         return cls(np.zeros(0, int), np.zeros((terms, 0)), np.zeros(0, bool))
 
@@ -84,16 +86,27 @@ def dependencies(
     return panel.cached(key, lambda: _find(panel, blocks, terms))
 
 
+def is_well_conditioned(panel: Panel, blocks: Sequence[Block]) -> bool:
+    """A quick test that a dense design has no ``dependencies``. If it fails, there may be some."""
+    columns = _candidates(panel, blocks, range(len(panel.terms)))
+    return isinstance(panel.design, np.ndarray) and _has_large_eigenvalues(panel, blocks, columns)
+
+
+def _candidates(panel: Panel, blocks: Sequence[Block], terms: Sequence[int]) -> list[int]:
+    """The terms without the anchors."""
+    anchors = {block.anchor for block in blocks}
+    return [j for j in terms if j not in anchors or _other_blocks_absorb(panel, blocks, j)]
+
+
 def _find(panel: Panel, blocks: Sequence[Block], terms: Sequence[int]) -> Dependencies:
-    p, anchors = len(panel.terms), {block.anchor for block in blocks}
-    columns = [j for j in terms if j not in anchors or _other_blocks_absorb(panel, blocks, j)]
+    p, columns = len(panel.terms), _candidates(panel, blocks, terms)
     if not columns:
         return Dependencies.none(p)
 
     # Nearly every design has full rank, which is cheaper to confirm than dependencies are to find.
     if isinstance(panel.design, np.ndarray):
         # The scaled design may mix its columns, so it cannot speak for a subset of the terms.
-        full_rank = len(terms) == p and _is_well_conditioned(panel, blocks, columns)
+        full_rank = len(terms) == p and _has_large_eigenvalues(panel, blocks, columns)
         search = _by_gram_schmidt
     else:
         full_rank = len(columns) > MANY_DUMMIES and _recovers_coefficients(panel, blocks, columns)
@@ -117,9 +130,9 @@ def _other_blocks_absorb(panel: Panel, blocks: Sequence[Block], anchor: int) -> 
     return dependencies(panel, others, among=[anchor]).rank > 0
 
 
-def _is_well_conditioned(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:
+def _has_large_eigenvalues(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:
     """Whether the least eigenvalue of X̃'WX̃ is well clear of the data's rounding error."""
-    if len(columns) > len(panel.y):
+    if not 0 < len(columns) <= len(panel.y):
         return False
     source, least = panel.source, ILL_CONDITIONED
     if source.rounding_error is not None:
@@ -128,7 +141,9 @@ def _is_well_conditioned(panel: Panel, blocks: Sequence[Block], columns: list[in
     least *= panel.weights.sum()
 
     def passes(gram: Array) -> bool:
-        return eigenvalues_exceed(gram.take(columns, 0).take(columns, 1), least)
+        if len(columns) < len(gram):
+            gram = gram.take(columns, 0).take(columns, 1)
+        return eigenvalues_exceed(gram, least)
 
     if blocks:
         return passes(PartialledDesign(panel, blocks).gram)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.solvers import cones, design
+from pqr_cvx.solvers import cones
 from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms
 
 TOLERANCE = 1e-7  # of the gap, of stationarity and of the cones. Linear constraints get a tenth.
@@ -94,9 +94,9 @@ def _test(
 def _loss(problem: Problem, answer: Answer, z_size: Array | None) -> tuple[_Part, Array]:
     """The loss's part without its magnitude, and its multipliers by quantile and row."""
     c, pieces = problem.weights, problem.pieces
-    residuals = design.residuals(problem, answer.z)
+    residuals = problem.residuals(answer.z)
     if z_size is not None:
-        rounding = ROUNDING * design.fitted(design.absolute(problem), z_size)
+        rounding = ROUNDING * problem.absolute().fitted(z_size)
 
     value, size, gap = sum(pieces.constant) * c.sum(), 0.0, 0.0
     loss_dual, step = np.zeros(residuals.shape), BATCH // len(c) + 1
@@ -112,7 +112,7 @@ def _loss(problem: Problem, answer: Answer, z_size: Array | None) -> tuple[_Part
             sums = _fenchel_young(r, answer.loss_dual[k, m], *f, weights=c, limit=limit)
             value, size, gap = value + sums.value, size + sums.size, gap + sums.gap
             loss_dual[k] += sums.dual
-    return _Part(value, size, gap, -design.column_sums(problem, loss_dual), 0.0), loss_dual
+    return _Part(value, size, gap, -problem.column_sums(loss_dual), 0.0), loss_dual
 
 
 def _rows(terms: Terms, answer: Answer, tolerance: float, z_size: Array | None) -> _Part:
@@ -210,12 +210,12 @@ def _loss_magnitude(problem: Problem, loss_dual: Array) -> Array | float:
     c, pieces = problem.weights, problem.pieces
     if not pieces.knot.size:
         return 0.0
-    absolute, d = design.absolute(problem), loss_dual / (c + TINY)
-    norm = design.fitted(absolute, np.ones(len(problem.terms.q)))
+    absolute, d = problem.absolute(), loss_dual / (c + TINY)
+    norm = absolute.fitted(np.ones(len(problem.terms.q)))
     lo, hi = pieces.lo.sum(axis=1, keepdims=True), pieces.hi.sum(axis=1, keepdims=True)
     room = np.abs(np.minimum(d - lo, hi - d))
     cut_down = np.abs(d) * (LARGE / (norm + 1) + 10 * ROUNDING / TOLERANCE)
-    return design.column_sums(absolute, c * np.minimum(np.abs(d), cut_down + room))
+    return absolute.column_sums(c * np.minimum(np.abs(d), cut_down + room))
 
 
 def _column_sizes(terms: Terms) -> Array:

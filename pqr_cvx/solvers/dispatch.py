@@ -9,6 +9,7 @@ from pqr_cvx.errors import DataError, SolverError
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import cones, structured, winsorising
 from pqr_cvx.solvers.backends import cvxpy_solvers, native, refinement, sweeping
+from pqr_cvx.solvers.canonicalize.structure import Structure
 from pqr_cvx.solvers.certificate import TOLERANCE, Certificate, certify
 from pqr_cvx.solvers.prepare import prepare
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
@@ -32,6 +33,8 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
     prepared = prepare(program, like=start.prepared if start else None)
     problem, objective_unit = prepared.problem(program)
     scaled = prepared.scaled
+    if scaled.weak_directions:
+        problem = Structure(program, prepared).with_reference_levels(problem)
 
     warm_start = start.warm_start(program, scaled, problem) if start else None
     route, failures = [], []

@@ -25,7 +25,8 @@ from pqr_cvx.least_squares.orthogonalise import Orthogonalised, has_slopes
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers.canonicalize import algebra
-from pqr_cvx.solvers.problem import Columns, Problem, Rows, Terms
+from pqr_cvx.solvers.canonicalize.affine import AffineMap
+from pqr_cvx.solvers.problem import Columns, Problem
 
 WEAK = 1e-3  # the size of a swept column, relative to an ordinary one, below which it is weak
 
@@ -148,17 +149,8 @@ def precondition(problem: Problem, directions: Sequence[WeakDirection]) -> Probl
     coefficients = len(problem.pieces.lo) * problem.columns[0].matrix.shape[1]
     equations, _ = algebra.unit_rows(T[:coefficients, n:].T.tocsr())
     equations.resize(start - n, start)
-    zero, infinite = np.zeros(start - n), np.full(start - n, np.inf)
-    terms = Terms(
-        A=sparse.vstack([terms.A @ T, equations], "csr"),
-        rows=Rows(*map(np.append, terms.rows, (zero, -infinite, infinite, zero))),
-        P=(T.T @ terms.P @ T).tocsr(),
-        q=terms.q @ T,
-        offset=terms.offset,
-        G=terms.G @ T,
-        h=terms.h,
-        cones=terms.cones,
-    )
+    terms = algebra.substituted(terms, AffineMap(T, np.zeros(n)))
+    terms = algebra.with_equations(terms, equations)
     return Problem(problem.y, problem.weights, problem.pieces, tuple(columns), terms)
 
 

@@ -1,6 +1,6 @@
 """From a program to its canonical form, and from an answer back to the user's units.
 
-``scaling`` scales the data, and ``canonicalize/`` compiles the penalty and the constraints at λ = 1.
+``scaling`` scales the data. ``canonicalize/`` compiles the penalty and the constraints, at λ = 1.
 This module adds what changes between the fits of a path or a bootstrap: each λ, and the weights.
 """
 

@@ -23,12 +23,13 @@ The d that attains the maximum is the row's multiplier.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from scipy import sparse
 
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.model.piecewise import Pieces
 
 
@@ -38,6 +39,12 @@ class Columns(NamedTuple):
     matrix: Any  # rows by width: Indicators, a column-major array, or CSR
     shared: bool  # whether every quantile uses k = 0
     start: int
+
+    def absolute(self) -> "Columns":
+        matrix = self.matrix
+        if isinstance(matrix, Indicators):
+            return self._replace(matrix=replace(matrix, values=np.abs(matrix.entries)))
+        return self._replace(matrix=abs(matrix))
 
 
 class Rows(NamedTuple):
@@ -89,6 +96,64 @@ class Problem:
     @property
     def is_quadratic(self) -> bool:
         return self.terms.is_quadratic or bool(self.pieces.kappa.any())
+
+    # Products with the loss's design matrix, which is stored block by block and never formed
+
+    def fitted(self, z: Array) -> Array:
+        """The fit, by quantile and row."""
+        K = len(self.pieces.constant)
+        (design, _, start), *others = self.columns
+        fit = z[start : start + K * design.shape[1]].reshape(K, -1) @ design.T
+        for matrix, shared, start in others:
+            values = z[start : start + matrix.size * (1 if shared else K)].reshape(-1, matrix.size)
+            picked = values.take(matrix.codes, axis=1)
+            fit += picked if matrix.values is None else picked * matrix.values
+        return fit
+
+    def residuals(self, z: Array) -> Array:
+        """y less the fit, by quantile and row."""
+        fit = self.fitted(z)
+        return np.subtract(self.y, fit, out=fit)
+
+    def column_sums(self, d: Array) -> Array:
+        """The design's transpose times d, which is by quantile and row."""
+        sums = np.zeros(len(self.terms.q))
+        for matrix, shared, start in self.columns:
+            if not isinstance(matrix, Indicators):
+                # Products with one vector at a time spare BLAS from copying a dense design.
+                found = (
+                    d[:, None] @ matrix if isinstance(matrix, np.ndarray) else d @ matrix
+                ).ravel()
+            elif shared:
+                found = matrix.sums(d.sum(axis=0))
+            else:
+                found = np.concatenate([matrix.sums(row) for row in d])
+            sums[start : start + len(found)] = found
+        return sums
+
+    def absolute(self) -> "Problem":
+        """The problem with the absolute values of its design."""
+        columns = [block.absolute() for block in self.columns]
+        return replace(self, columns=tuple(columns), memo={})
+
+    def design_rows(self, chosen: Array) -> sparse.csr_array:
+        """The chosen rows of the design, as a sparse matrix. ``chosen`` is by quantile and row."""
+        quantile, at = np.nonzero(chosen)
+        triplets = []
+        for matrix, shared, start in self.columns:
+            if isinstance(matrix, Indicators):
+                i, j = np.arange(len(at)), matrix.codes[at]
+                values = np.ones(len(at)) if matrix.values is None else matrix.values[at]
+            elif isinstance(matrix, np.ndarray):
+                i, j = np.nonzero(matrix[at])
+                values = matrix[at[i], j]
+            else:
+                i, j, values = sparse.find(matrix[at])
+            triplets.append(
+                (i, start + j + (0 if shared else quantile[i] * matrix.shape[1]), values)
+            )
+        i, j, values = map(np.concatenate, zip(*triplets, strict=True))
+        return sparse.csr_array((values, (i, j)), (len(at), len(self.terms.q)))
 
 
 class Answer(NamedTuple):

@@ -20,7 +20,7 @@ from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.piecewise import Pieces
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers.preconditioning import WeakDirection, weak_directions
+from pqr_cvx.solvers.preconditioning import WEAK, WeakDirection, weak_directions
 from pqr_cvx.solvers.problem import Columns
 
 OUTLYING = 1e3  # typical deviations of a regressor, beyond which a value is an outlier
@@ -60,6 +60,13 @@ class Scaled:
             values[name] = values[name] / size
         return self.orthogonalised.restore(values)
 
+    @property
+    def weak_terms(self) -> Array:
+        """By term: whether a weak direction moves its coefficient far."""
+        p = self.basis.shape[0]
+        moves = sum(np.abs(self.basis @ u.U[:p, :1].toarray()[:, 0]) for u in self.weak_directions)
+        return moves * WEAK > abs(self.basis) @ np.ones(p)
+
 
 def scale(program: Program) -> Scaled:
     """The program's scaled data. The fits along a path, and reweighted draws, share one object."""
@@ -94,11 +101,13 @@ def _scale(program: Program) -> Scaled:
     design, basis = _scaled_design(panel)
     columns, slope_sizes = [Columns(design, False, slices[PARAMS].start)], {}
     orthogonalised = orthogonalise_for_solver(program)
-    for block in orthogonalised.apply(program.effect_blocks):
-        matrix: Indicators = block.design
+    for block in program.effect_blocks:
+        matrix: Indicators = orthogonalised.designs.get(block.name, block.design)
         if matrix.values is not None:
-            slope_sizes[block.name] = typical_size(matrix.values)
-            matrix = replace(matrix, values=matrix.values / slope_sizes[block.name])
+            size = typical_size(matrix.values)
+            if block.name in program.penalized:  # a coarser unit would magnify the penalty's error
+                size = min(size / WEAK, typical_size(block.design.entries))
+            matrix, slope_sizes[block.name] = replace(matrix, values=matrix.values / size), size
         columns.append(Columns(matrix, block.shared, slices[block.name].start))
     return Scaled(
         y=y,

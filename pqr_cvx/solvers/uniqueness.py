@@ -14,7 +14,7 @@ import qdldl
 from scipy import linalg, sparse
 
 from pqr_cvx.arrays import Array, Indicators
-from pqr_cvx.solvers import cones, design
+from pqr_cvx.solvers import cones
 from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.problem import Answer, Problem
 from pqr_cvx.solvers.scaling import Scaled
@@ -60,7 +60,7 @@ def _with_fit_fixed(
         moving = _some_moving_rows(problem, directions[:, 0], rng)
         if not moving.any():
             break
-        active = sparse.vstack([active, design.rows(problem, moving)], "csr")
+        active = sparse.vstack([active, problem.design_rows(moving)], "csr")
         directions = _null_directions(active, rng)
     return directions
 
@@ -80,13 +80,13 @@ def _active_observations(problem: Problem, answer: Answer) -> Array:
     """By quantile and row of the data: whether every optimum gives it the same residual."""
     c = problem.weights
     knot, lo, hi, kappa = (part[:, :, None] for part in problem.pieces[:4])
-    r, d = design.residuals(problem, answer.z)[:, None], answer.loss_dual / np.where(c > 0, c, 1)
+    r, d = problem.residuals(answer.z)[:, None], answer.loss_dual / np.where(c > 0, c, 1)
     return _is_active(r - knot - kappa * d, d, lo, hi).any(axis=1) & (c > 0)
 
 
 def _active_rows(problem: Problem, answer: Answer, observations: Array) -> sparse.csr_array:
     """The active observations' rows of the design, then the active rows of the other terms."""
-    terms, matrices = problem.terms, [design.rows(problem, observations)]
+    terms, matrices = problem.terms, [problem.design_rows(observations)]
     (b, lo, hi, kappa), d = terms.rows, answer.row_dual
     if len(b):
         matrices.append(terms.A[_is_active(b - terms.A @ answer.z - kappa * d, d, lo, hi)])
@@ -145,7 +145,7 @@ def _ridge_solver(M: sparse.csr_array, ridge: Array) -> Callable[[Array], Array]
 
 def _some_moving_rows(problem: Problem, direction: Array, rng: np.random.Generator) -> Array:
     """Of the rows whose fit moves in this direction: one for each level, and two for each term."""
-    moves = (np.abs(design.fitted(problem, direction)) > NEGLIGIBLE) & (problem.weights > 0)
+    moves = (np.abs(problem.fitted(direction)) > NEGLIGIBLE) & (problem.weights > 0)
     chosen = np.zeros_like(moves)
     for k, mask in enumerate(moves):
         moving, is_first = rng.permutation(np.flatnonzero(mask)), not chosen.any()

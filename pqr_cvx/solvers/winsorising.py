@@ -11,7 +11,6 @@ import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
-from pqr_cvx.solvers import design
 from pqr_cvx.solvers.problem import Answer, Problem
 from pqr_cvx.solvers.scaling import Scaled
 
@@ -58,7 +57,7 @@ def _is_equivalent(problem: Problem, clipped: Problem, z: Array, margin: float) 
     """Whether, at z, each clipped outcome is on its linear tail and each clipped bound is slack."""
     side = np.sign(problem.y - clipped.y) * (problem.weights > 0)
     if side.any():
-        outward = (design.residuals(clipped, z) * side)[:, side != 0]
+        outward = (clipped.residuals(z) * side)[:, side != 0]
         if (outward <= margin + _start_of_tails(problem)).any():
             return False
     slack = clipped.terms.rows.b - clipped.terms.A @ z

@@ -15,7 +15,6 @@ from scipy import sparse
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
-from pqr_cvx.solvers import design
 from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms
 
@@ -61,16 +60,16 @@ def answers(
 
         if output.no_optimum and attempt > 1:
             break
-        is_usable = not output.no_optimum and np.isfinite(corrected).all()
-        if is_usable:
+        if not output.no_optimum and np.isfinite(corrected).all():
             z = corrected
-        if is_usable and unit > 1:  # the large residuals are now placed, so go on to smaller ones
-            unit = max(unit / LARGEST, 1.0)
-            continue
+            if np.abs(correction.A @ output.z).max(initial=0) > 1.5 * LARGEST:
+                unit *= LARGEST  # the step ran into the clipping, so the optimum is further away
+            elif unit > 1:  # the large residuals are now placed, so go on to smaller ones
+                unit = max(unit / LARGEST, 1.0)
+                continue
+            elif attempt and not len(terms.h):  # finer still, but a cone's slack cannot be clipped
+                unit = 1 / LARGEST
         attempt, steepest = attempt + 1, LARGEST
-        # Finer units still, unless there are cones, whose slacks cannot be clipped.
-        if is_usable and attempt > 1 and not len(terms.h):
-            unit = 1 / LARGEST
     raise SolverError(f"{name} did not certify an optimum. {_advice(name, terms, output)}")
 
 
@@ -86,7 +85,7 @@ def _with_loss_rows(problem: Problem) -> Terms:
     """The whole problem as terms, with the loss's rows first: by piece, quantile and row."""
     terms, pieces, has_weight = problem.terms, problem.pieces, problem.weights > 0
     c, (K, count) = np.where(has_weight, problem.weights, 1), pieces.knot.shape
-    matrices = [design.rows(problem, np.ones((K, len(c)), bool))] * count if count else []
+    matrices = [problem.design_rows(np.ones((K, len(c)), bool))] * count if count else []
     rows = []
     for knot, lo, hi, kappa in zip(*(part.T[:, :, None] for part in pieces[:4]), strict=True):
         box = np.where(has_weight, [c * lo, c * hi], 0.0)

@@ -44,8 +44,9 @@ def zero(width: int) -> Terms:
 
 
 def is_zero(terms: Terms) -> bool:
-    """Whether presolved terms are ``zero``. Their q is zero wherever their P is."""
-    return not (len(terms.rows.b) or len(terms.h) or terms.P.nnz or terms.offset)
+    """Whether the terms are ``zero``."""
+    has_rows = len(terms.rows.b) or len(terms.h)
+    return not (has_rows or len(terms.P.data) or terms.offset or np.count_nonzero(terms.q))
 
 
 def with_rows(terms: Terms, at: Array) -> Terms:
@@ -53,19 +54,24 @@ def with_rows(terms: Terms, at: Array) -> Terms:
     return replace(terms, A=terms.A[at], rows=Rows(*(part[at] for part in terms.rows)))
 
 
+def with_equations(terms: Terms, M: sparse.csr_array) -> Terms:
+    """The terms with the constraints M z = 0."""
+    rows = joined([terms.rows, constraint_rows(np.zeros(M.shape[0]), equal=True)])
+    return replace(terms, A=sparse.vstack([terms.A, M], "csr"), rows=rows, memo={})
+
+
 def substituted(terms: Terms, x: AffineMap) -> Terms:
-    """Presolved terms in x, restated in z, where x = M z + c."""
+    """Terms in x, restated in z, where x = M z + c."""
     M, c = x
     if is_zero(terms):
         return zero(M.shape[1])
     new = from_rows(terms.A @ M, terms.rows._replace(b=terms.rows.b - terms.A @ c))
-    new = replace(new, offset=terms.offset)
+    Pc = terms.P @ c
+    new = replace(new, q=(terms.q + Pc) @ M, offset=terms.offset + c @ (terms.q + Pc / 2))
     if len(terms.h):
         new = replace(new, G=terms.G @ M, h=terms.h - terms.G @ c, cones=terms.cones)
     if terms.P.nnz:
-        Pc = terms.P @ c
-        P, q = sparse.csr_array(M.T @ terms.P @ M), M.T @ (terms.q + Pc)
-        new = replace(new, P=P, q=q, offset=terms.offset + c @ (terms.q + Pc / 2))
+        new = replace(new, P=sparse.csr_array(M.T @ terms.P @ M))
     return new
 
 

@@ -9,7 +9,7 @@ a user's penalty gets the same treatment as a built-in one:
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,8 +19,11 @@ from scipy.sparse.linalg import lsqr
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
+from pqr_cvx.solvers.canonicalize import algebra
+from pqr_cvx.solvers.canonicalize.affine import selection
 from pqr_cvx.solvers.canonicalize.separability import level_indicators, pattern, penalty_weights
 from pqr_cvx.solvers.prepare import Prepared, prepare
+from pqr_cvx.solvers.problem import Problem
 from pqr_cvx.tolerances import ROUNDING, SINGULAR
 
 # The most levels in one summand for which the coupling graph is listed. A summand in m levels has
@@ -158,6 +161,24 @@ class Structure:
             moves[at].reshape((*shape, -1), order="F") for at, shape in self.prepared.compiled.own
         ]
         return LevelShifts(basis, self.prepared.declaration.by_name(own))
+
+    def with_reference_levels(self, problem: Problem) -> Problem:
+        """The problem with one level at zero in each orthogonalised block that can shift freely.
+
+        The unknowns of such a block may be in units of 1e6. A solver that drifted along the shift
+        would leave too few digits for the differences between the levels.
+        """
+        terms = problem.terms
+        for block in self.program.effect_blocks:
+            design = self.prepared.scaled.orthogonalised.designs.get(block.name)
+            if design is None or block.anchor is None:
+                continue
+            heaviest = design.sums(problem.weights * design.entries).argmax()
+            at, n = self.program.layout.slices[block.name], len(terms.q)
+            entries = selection(np.arange(at.start + heaviest, at.stop, block.size), n).M
+            shifts = sparse.csr_array(self.level_shifts(block).basis.T)
+            terms = algebra.with_equations(terms, shifts @ entries)
+        return replace(problem, terms=terms)
 
     def _coupling(self, block: Block) -> Coupling:
         at = self.program.layout.slices[block.name]
