@@ -13,7 +13,7 @@ import numpy as np
 from scipy import linalg
 from scipy.sparse.linalg import LinearOperator, cg
 
-from pqr_cvx.arrays import Array, columns_of, median, triangular_factor, typical_size
+from pqr_cvx.arrays import Array, columns_of, median, triangular_factor
 from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.scaling import eigenvalues_exceed
@@ -188,7 +188,10 @@ def _standardise(panel: Panel, columns: list[int]) -> _Standardised:
 
     distance = np.full(len(X), float(OUTLYING))
     for column in Z.T:
-        np.maximum(distance, np.abs(column) / typical_size(column[used]), out=distance)
+        # The upper quartile, since a B-spline is almost zero on half of the rows.
+        deviations = np.abs(column[used & (column != 0)])
+        spread = np.quantile(deviations, 0.75, method="lower") if len(deviations) else 1.0
+        np.maximum(distance, np.abs(column) / spread, out=distance)
     weights = used / distance**2
     weights /= weights.sum()
 

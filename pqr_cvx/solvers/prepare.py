@@ -32,7 +32,7 @@ class Prepared(NamedTuple):
             lams.append(1 / unit)
         terms = self.compiled.weighted(lams, penalty_weights(program), scaled.scale)
         weights = program.panel.weights / weight
-        problem = Problem(scaled.y, weights, scaled.pieces, scaled.columns, terms, scaled.memo)
+        problem = Problem(scaled.y, weights, scaled.pieces, scaled.columns, terms, scaled.cache)
         return preconditioning.precondition(problem, scaled.weak_directions), unit
 
     def unscale(self, program: Program, z: Array) -> tuple[dict[str, Array], list[Array]]:

@@ -119,11 +119,10 @@ class Problem:
         """The design's transpose times d, which is by quantile and row."""
         sums = np.zeros(len(self.terms.q))
         for matrix, shared, start in self.columns:
-            if not isinstance(matrix, Indicators):
-                # Products with one vector at a time spare BLAS from copying a dense design.
-                found = (
-                    d[:, None] @ matrix if isinstance(matrix, np.ndarray) else d @ matrix
-                ).ravel()
+            if isinstance(matrix, np.ndarray):  # one vector at a time, so that BLAS makes no copy
+                found = (d[:, None] @ matrix).ravel()
+            elif not isinstance(matrix, Indicators):
+                found = (d @ matrix).ravel()
             elif shared:
                 found = matrix.sums(d.sum(axis=0))
             else:
@@ -149,9 +148,8 @@ class Problem:
                 values = matrix[at[i], j]
             else:
                 i, j, values = sparse.find(matrix[at])
-            triplets.append(
-                (i, start + j + (0 if shared else quantile[i] * matrix.shape[1]), values)
-            )
+            first = start if shared else start + quantile[i] * matrix.shape[1]
+            triplets.append((i, first + j, values))
         i, j, values = map(np.concatenate, zip(*triplets, strict=True))
         return sparse.csr_array((values, (i, j)), (len(at), len(self.terms.q)))
 

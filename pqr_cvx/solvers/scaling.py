@@ -49,7 +49,7 @@ class Scaled:
     slope_sizes: dict[str, float]  # for a block g[x], the typical x, by which its design is divided
     orthogonalised: Orthogonalised  # the basis of the blocks, where some have slopes
     weak_directions: list[WeakDirection]
-    memo: dict[Any, Any] = field(default_factory=dict)  # what solvers work out from the columns
+    cache: dict[Any, Any] = field(default_factory=dict)  # what solvers work out from the columns
 
     def values(self, program: Program, z: Array) -> dict[str, Array]:
         """Each block in the user's units."""

@@ -8,7 +8,6 @@ A variable that the user declared joins nothing. If it serves one level it stand
 and if it serves many, as a free centre does, it stands for none.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -117,13 +116,10 @@ class Summands:
 
 
 def _total_weights(involved: sparse.csr_array, term: TermWeights) -> Array:
-    """Each summand's sum of its entries' weights, with our correction for links in a bootstrap.
+    """Each summand's sum of its entries' weights.
 
-    A link is a summand in two levels, such as |α_i - α_j|. It varies with the data of both, yet
-    the mean of their two Exp(1) weights passes on only half of each one's variation. With d links
-    to a level, a sum over links gets the right variance if each end's weight has a variance of
-    4 (d + 1) / (d + 3). That is close to the variance of w^p / E w^p at p = 1.85 - 1.75 / (d + 3),
-    which a link therefore takes in place of w.
+    In a bootstrap draw a link, which is a summand in two levels such as |α_i - α_j|, takes the
+    product of their two weights, as in Owen's (2007) pigeonhole bootstrap.
     """
     values, starts = term.values.ravel("F"), involved.indptr[:-1]
     totals = np.add.reduceat(values.take(involved.indices), starts)
@@ -131,12 +127,9 @@ def _total_weights(involved: sparse.csr_array, term: TermWeights) -> Array:
         return totals
     w = np.resize(term.bootstrap, len(values))
     ends = w[involved.indices]
-    is_link = np.minimum.reduceat(ends, starts) < np.maximum.reduceat(ends, starts)
-    linked = involved.indices[is_link.repeat(np.diff(involved.indptr))]
-    d = len(linked) / max(int(np.count_nonzero(np.bincount(linked))), 1)
-    p = 1.85 - 1.75 / (d + 3)
-    correction = w ** (p - 1) / math.gamma(p + 1)  # the values hold one factor of w already
-    return np.where(is_link, involved @ (values * correction), totals)
+    low, high = np.minimum.reduceat(ends, starts), np.maximum.reduceat(ends, starts)
+    unweighted = involved @ (values / np.where(w > 0, w, 1))
+    return np.where(low < high, unweighted * low * high, totals)
 
 
 def level_indicators(at: slice, levels: int) -> sparse.csr_array:

@@ -42,7 +42,7 @@ class Compiled:
     own: list[tuple[slice, tuple[int, ...]]]  # the entries and the shape of each own variable
     n_block_entries: int
     n_declared: int  # the entries before the auxiliary variables
-    memo: dict[Any, Any] = field(default_factory=dict)
+    cache: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
     def summands(self) -> Summands:
