@@ -17,6 +17,8 @@ from .programs import program_of
 
 HERE = Path(__file__).parent
 SOLVERS = ["auto", "structured", "clarabel", "highs"]
+# Seeds that were once refused or wrong. Most have calendar trends, or a large level.
+ONCE_HARD = [119, 216, 248, 269, 361, 535, 540, 566, 905, 1063, 1297, 1346, 1405, 1907, 6904]
 
 # Each takes the unit of y, so that the penalty bites alike at any scale.
 LINEAR = {
@@ -38,7 +40,7 @@ CURVED = {
 PENALTIES = LINEAR | CURVED
 
 
-@pytest.mark.parametrize("seed", [*range(60), 119, 361, 535, 905, 1346, 6904])
+@pytest.mark.parametrize("seed", [*range(60), *ONCE_HARD])
 def test_no_solver_passes_a_wrong_answer_and_auto_finds_the_right_one(seed):
     case = awkward(seed)
     optimum = case.optimum()

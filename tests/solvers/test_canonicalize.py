@@ -1,6 +1,5 @@
 """Canonicalization: affine parts, weights by level, own variables, cones and reuse."""
 
-import math
 from dataclasses import replace
 
 import cvxpy as cp
@@ -54,16 +53,13 @@ def test_an_affine_expression_is_read_as_cvxpy_evaluates_it(function):
     np.testing.assert_allclose(found.M @ z + found.c, function(x).value.ravel("F"))
 
 
-def linked(weights, d=1):
-    """The weight of a summand on these levels, where a level lies in d such summands on average."""
-    p = 1.85 - 1.75 / (d + 3)
-    return (weights**p).mean() / math.gamma(p + 1) if np.ptp(weights) else weights[0]
+def linked(weights):
+    """The one weight of a summand's levels, or else the product of the least and the greatest."""
+    return weights.min() * weights.max() if np.ptp(weights) else weights[0]
 
 
-def mean_by(rows, weights):
-    links = np.array([row != 0 for row in rows if np.ptp(weights[row != 0])]).reshape(-1, n)
-    d = links.sum() / max(links.any(axis=0).sum(), 1)
-    return np.array([linked(weights[row != 0], d) for row in rows])
+def link_weights(rows, weights):
+    return np.array([linked(weights[row != 0]) for row in rows])
 
 
 def lava(a, s):
@@ -80,8 +76,8 @@ WEIGHTED = {
     "lava": (lava, 1),
     "free centre": (lambda a, s: s @ cp.abs(a - cp.Variable()), 1),
     "group means": (lambda a, s: s @ cp.square(a - cp.Variable(4)[GROUP]), 1),
-    "graph": (lambda a, s: mean_by(STEPS, s) @ cp.abs(STEPS @ a), 2),
-    "laplacian": (lambda a, s: cp.quad_form(a, (STEPS.T * mean_by(STEPS, s)) @ STEPS), 2),
+    "graph": (lambda a, s: link_weights(STEPS, s) @ cp.abs(STEPS @ a), 2),
+    "laplacian": (lambda a, s: cp.quad_form(a, (STEPS.T * link_weights(STEPS, s)) @ STEPS), 2),
     "groups": (
         lambda a, s: sum(linked(s[g == GROUP]) * cp.norm2(a[g == GROUP]) for g in range(4)),
         6,
@@ -91,7 +87,7 @@ WEIGHTED = {
 
 
 @pytest.mark.parametrize("name", WEIGHTED)
-def test_each_summand_follows_the_mean_weight_of_its_levels(panel, name):
+def test_each_summand_follows_the_weights_of_its_levels(panel, name):
     function, widest = WEIGHTED[name]
     program = program_of("y ~ x", panel, TAUS, pq.Custom(lambda a: function(a, np.ones(n)), 0.4))
     weights = np.random.default_rng(2).exponential(size=n) * (GROUP > 0) * (np.arange(n) != 1)

@@ -66,12 +66,13 @@ def substituted(terms: Terms, x: AffineMap) -> Terms:
     if is_zero(terms):
         return zero(M.shape[1])
     new = from_rows(terms.A @ M, terms.rows._replace(b=terms.rows.b - terms.A @ c))
-    Pc = terms.P @ c
-    new = replace(new, q=(terms.q + Pc) @ M, offset=terms.offset + c @ (terms.q + Pc / 2))
+    new = replace(new, offset=terms.offset)
     if len(terms.h):
         new = replace(new, G=terms.G @ M, h=terms.h - terms.G @ c, cones=terms.cones)
-    if terms.P.nnz:
-        new = replace(new, P=sparse.csr_array(M.T @ terms.P @ M))
+    if terms.P.nnz or terms.q.any():
+        Pc = terms.P @ c
+        P, q = sparse.csr_array(M.T @ terms.P @ M), M.T @ (terms.q + Pc)
+        new = replace(new, P=P, q=q, offset=terms.offset + c @ (terms.q + Pc / 2))
     return new
 
 
