@@ -22,8 +22,8 @@ from formulaic.transforms import contrasts as codings
 from scipy import sparse
 
 from pqr_cvx.arrays import Array, Indicators, dense
-from pqr_cvx.data.factors import Categories, Numbers, Transform, Variables, without_unused
-from pqr_cvx.data.formula import INTERCEPT, Expression, Side, Term, term_name
+from pqr_cvx.data.factors import Categories, Numbers, Transform, Variables, complete, without_unused
+from pqr_cvx.data.formula import INTERCEPT, Side, Term, term_name
 from pqr_cvx.errors import DataError
 
 DENSE_COLUMNS = 100  # a design is dense up to this many columns,
@@ -100,14 +100,12 @@ class Encoder:
                 sample.columns[name] = without_unused(variable)
                 self.dtypes[name] = sample.columns[name].dtype
         values = {text: transform.fit(sample) for text, transform in self.transforms.items()}
-        codes = {}
         for text, value in values.items():
             if isinstance(value, Categories):
-                self.levels[text], codes[text] = value.values.categories, _codes(text, value)
-
+                self.levels[text] = _levels(text, value.values)
         self._choose_products(values, after)
         self._choose_contrasts(values)
-        columns = self._columns(values, codes)
+        columns = self._columns(values)
         self.sparse = _is_sparse(columns, sample.size, [term for term, _ in self.products])
         self._name_columns(columns)
         return self._matrix(columns, sample.size)
@@ -117,32 +115,29 @@ class Encoder:
 
         If ``strict``, a level that the sample lacks is an error.
         """
+        new = new.at(rows)
         for name, variable in new.columns.items():
             if name in self.dtypes:
-                levels = self.dtypes[name].categories
-                rows = rows[_locate(name, variable[rows], levels, strict) >= 0]
+                new.columns[name] = _recoded(name, variable, self.dtypes[name], strict)
             elif isinstance(variable, pd.Categorical):
                 raise DataError(f"{name} held numbers in the fit, and holds categories here.")
+        known = np.flatnonzero(complete(new.columns.values(), new.size))
+        new, rows = new.at(known), rows[known]
         if not len(rows):
             empty = np.zeros((0, len(self.terms)))
             return (sparse.csr_array(empty) if self.sparse else empty), rows
-        new = new.at(rows)
-        for name, dtype in self.dtypes.items():
-            new.columns[name] = new.columns[name].set_categories(dtype.categories, dtype.ordered)
-        values = {text: transform.apply(new) for text, transform in self.transforms.items()}
-        known, codes = np.ones(len(rows), bool), {}
-        for factor in self.side.factors:
-            if factor.text in self.levels:
-                codes[factor.text] = self._new_codes(factor, values[factor.text], strict)
-                known &= codes[factor.text] >= 0
-        X = self._matrix(self._columns(values, codes), len(rows))
-        return (X, rows) if known.all() else (X[known], rows[known])
 
-    def _new_codes(self, factor: Expression, value: Numbers | Categories, strict: bool) -> Array:
-        if not isinstance(value, Categories):
-            raise DataError(f"{factor.text} gave categories in the fit, and gives numbers here.")
-        _codes(factor.text, value)  # refuses undefined values
-        return _locate(factor.subject, value.values, self.levels[factor.text], strict)
+        values = {text: transform.apply(new) for text, transform in self.transforms.items()}
+        categories = []
+        for text, levels in self.levels.items():
+            value, subject = values[text], self.transforms[text].factor.subject
+            if not isinstance(value, Categories):
+                raise DataError(f"{text} gave categories in the fit, and gives numbers here.")
+            _levels(text, value.values)  # refuses undefined values
+            categories.append(_recoded(subject, value.values, pd.CategoricalDtype(levels), strict))
+            values[text] = Categories(categories[-1])
+        X, known = self._matrix(self._columns(values), len(rows)), complete(categories, len(rows))
+        return (X, rows) if known.all() else (X[known], rows[known])
 
     def _choose_products(
         self, values: Mapping[str, Numbers | Categories], after: "Encoder | None"
@@ -155,22 +150,20 @@ class Encoder:
             self.products += [(term, product) for product in products]
 
     def _choose_contrasts(self, values: Mapping[str, Numbers | Categories]) -> None:
-        subjects = {factor.text: factor.subject for factor in self.side.factors}
         needed = dict.fromkeys(item for _, product in self.products for item in product.items())
         for text, reduced in needed:
             if isinstance(value := values[text], Categories):
                 self.contrasts[text, reduced] = _contrasts(text, value, reduced)
                 if not self.contrasts[text, reduced].names:
-                    self.constant.append(subjects[text])
+                    self.constant.append(self.transforms[text].factor.subject)
 
-    def _columns(self, values: Mapping[str, Any], codes: Mapping[str, Array]) -> list[Columns]:
+    def _columns(self, values: Mapping[str, Numbers | Categories]) -> list[Columns]:
         """The factors of each product."""
 
         def coded(text: str, reduced: bool) -> Numbers | Dummies:
-            if text in codes:
+            if isinstance(value := values[text], Categories):
                 contrasts = self.contrasts[text, reduced]
-                return Dummies(contrasts.names, contrasts.table, codes[text])
-            value = values[text]
+                return Dummies(contrasts.names, contrasts.table, value.values.codes.astype(np.intp))
             return Numbers(value.names[1:], value.columns[1:]) if reduced else value
 
         return [[coded(*item) for item in product.items()] for _, product in self.products]
@@ -270,23 +263,23 @@ def _coding(contrasts: Any) -> codings.Contrasts:
     return codings.CustomContrasts(contrasts)
 
 
-def _codes(text: str, factor: Categories) -> Array:
-    codes = factor.values.codes.astype(np.intp)
-    if (codes < 0).any():
-        raise _undefined(text, (codes < 0).sum())
-    return codes
-
-
-def _locate(name: str, values: pd.Categorical, levels: pd.Index, strict: bool) -> Array:
-    """Each value's position among the sample's levels, or -1."""
-    codes = levels.get_indexer(values.categories)[values.codes]
-    if strict and (codes < 0).any():
+def _recoded(name: str, values: Any, dtype: pd.CategoricalDtype, strict: bool) -> pd.Categorical:
+    """New values with the sample's levels. Any other level is missing, or if strict an error."""
+    recoded = values.set_categories(dtype.categories, dtype.ordered)
+    if strict and (unseen := recoded.isna()).any():
         raise DataError(
-            f"{name} has the value {values[codes < 0].tolist()[0]!r}, which was not in the fitted "
+            f"{name} has the value {values[unseen].tolist()[0]!r}, which was not in the fitted "
             'sample and has no coefficient. Remove those rows, or pass unseen="nan" to leave them '
             "unpredicted."
         )
-    return codes
+    return recoded
+
+
+def _levels(text: str, values: pd.Categorical) -> pd.Index:
+    """A categorical factor's levels. Its code must have given one to every row."""
+    if (missing := values.isna()).any():
+        raise _undefined(text, int(missing.sum()))
+    return values.categories
 
 
 def _undefined(term: str, count: int) -> DataError:

@@ -186,7 +186,8 @@ def C(
     return Categories(without_unused(pd.Categorical(data)), contrasts, levels, spans_intercept)
 
 
-FUNCTIONS = TRANSFORMS | {"C": C, "exp10": lambda x: np.power(10.0, x)}  # formulaic's gives x**10
+# formulaic 1.2's own exp10 computes x**10.
+FUNCTIONS = TRANSFORMS | {"C": C, "exp10": lambda x: np.power(10.0, x)}
 
 
 class Transform:
@@ -194,14 +195,14 @@ class Transform:
 
     def __init__(self, factor: Expression, context: Mapping[str, Any]) -> None:
         self.factor, self.context = factor, context
-        self.states: dict[int, dict[str, Any]] = defaultdict(dict)  # of its stateful calls, in turn
+        self.states: dict[int, dict[str, Any]] = defaultdict(dict)  # one for each stateful call
         self.row_by_row = True  # whether a row's value is independent of the other rows
 
     def fit(self, sample: Variables) -> Numbers | Categories:
         """Its value on the sample."""
         factor, value = self.factor, self.evaluate(sample)
         uses_context = any(name in self.context for name in factor.names + factor.functions)
-        if uses_context or not factor.elementwise:  # the check would triple a small model's set-up
+        if uses_context or not factor.elementwise:  # otherwise the check cannot fail
             self._check_as_new_rows(value, sample.only(factor.names))
         return value
 
@@ -220,9 +221,8 @@ class Transform:
         text = self.factor.text
         if self.factor.code is None:
             values = variables.columns[text]
-            return (
-                Numbers([text], [values]) if isinstance(values, np.ndarray) else Categories(values)
-            )
+            is_numeric = isinstance(values, np.ndarray)
+            return Numbers([text], [values]) if is_numeric else Categories(values)
         try:
             with np.errstate(all="ignore"):
                 result = eval(self.factor.code, self._namespace(variables))
@@ -285,7 +285,7 @@ class Transform:
 
 
 def _with_state(function: Callable[..., Any], states: Iterator[Any]) -> Callable[..., Any]:
-    """The function, supplied with a state if it is one of formulaic's stateful transforms."""
+    """The function, supplied with a state if it is a formulaic ``stateful_transform``."""
     if inspect.isfunction(function) and "_state" in inspect.signature(function).parameters:
         return lambda *args, **keywords: function(*args, _state=next(states), **keywords)
     return function
@@ -311,9 +311,13 @@ def _basis(text: str, basis: Any, size: int) -> Numbers | None:
     if matrix.shape[0] != size or not matrix.shape[1]:
         return None
     names = [name.replace("basis", text, 1) for name in matrix.columns]
-    # Beside an intercept, formulaic drops one column of a basis that spans it.
-    spans_intercept = INTERCEPT_AND_BASIS.get_model_matrix(rows, context).shape == matrix.shape
-    return Numbers(names, list(np.asarray(matrix, float).T), spans_intercept)
+    columns = [column.to_numpy(float) for _, column in matrix.items()]
+    # A basis spans the intercept if it sums to one, and formulaic drops a column in 1 + basis.
+    spans_intercept = (
+        abs(sum(column[0] for column in columns) - 1) < SINGULAR
+        and INTERCEPT_AND_BASIS.get_model_matrix(rows, context).shape == matrix.shape
+    )
+    return Numbers(names, columns, spans_intercept)
 
 
 def without_unused(values: pd.Categorical) -> pd.Categorical:

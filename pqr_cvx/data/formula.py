@@ -41,7 +41,7 @@ MISREAD = {
 # Functions whose value in a row depends only on that row, and on a state that they remember.
 ELEMENTWISE = {
     *("I", "C", "Treatment", "abs", "log", "exp", "np.abs", "np.log", "np.exp", "np.sqrt"),
-    *("center", "scale", "poly", "bs"),
+    *("np.log1p", "np.maximum", "np.minimum", "np.where", "center", "scale", "poly", "bs"),
 }
 
 

@@ -15,7 +15,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data import rounding
 from pqr_cvx.data.factors import Categories, Transform, Variables, complete, read_variables
 from pqr_cvx.data.formula import Shift
-from pqr_cvx.data.frame import DATES, Coded, Frame, as_variable, factorize, inferred_type
+from pqr_cvx.data.frame import DATES, Coded, Frame, as_variable, factorize
 from pqr_cvx.errors import DataError
 
 ONE_STEP_APART = 0.1  # at least this share of individuals' successive rows must be one step apart
@@ -265,7 +265,7 @@ class Clock:
         if _kind(periods) != _kind(self.sample):
             raise DataError(f"Hold {periods.name} as it was held in the fit: {_kind(self.sample)}.")
         if self.unit == "number":
-            return pd.to_numeric(periods.astype(object)).to_numpy(float)
+            return np.asarray(pd.to_numeric(periods.to_numpy(object)), float)
         if self.unit == "period":
             return pd.PeriodIndex(periods).asi8.astype(float)  # type: ignore[attr-defined]
         if self.unit == "duration":
@@ -341,7 +341,9 @@ def _turns_of_the_year(numbers: Array, gaps: Array) -> Array:
 
 def _kind(periods: pd.Index) -> str:
     """How the periods are held: "dates", "durations", "numbers", "text" or a period dtype."""
-    inferred = inferred_type(periods.to_series())
+    if periods.dtype.kind in "iu":
+        return "numbers"
+    inferred = pd.api.types.infer_dtype(periods.astype(object))
     if inferred == "period":
         return str(pd.PeriodIndex(periods).dtype)
     if inferred in DATES:

@@ -230,7 +230,7 @@ class Rows:
         return encoder.fit(self.variables[side], self.positions, after), encoder
 
     def rounding_error(self, X: Any, encoder: Encoder) -> Array:
-        """In each column of a matrix that ``encode`` made."""
+        """The rounding error in each column of a matrix that ``encode`` made."""
         of_lags = self.lags.errors if self.lags else {}
         return rounding.of_design(X, encoder, self.variables[encoder.side], self.positions, of_lags)
 
