@@ -163,9 +163,12 @@ class Panel:
     @property
     def period(self) -> Array:
         """Each row's period, numbered from 0 in sorted order."""
-        if self.source.period is None:
-            raise DataError("This needs the periods: name their column with time=.")
-        return self.source.period[self.rows]
+        return _needing_time(self.source.period)[self.rows]
+
+    @property
+    def periods(self) -> pd.Index:
+        """The whole sample's periods, sorted. ``period`` holds positions among them."""
+        return _needing_time(self.source.period_labels)
 
     @property
     def counts(self) -> Array:
@@ -386,3 +389,10 @@ class Panel:
             multipliers=None if self.multipliers is None else self.multipliers[rows],
             relabelled={name: labels[rows] for name, labels in self.relabelled.items()},
         )
+
+
+def _needing_time(value: Any) -> Any:
+    """A source's codes or labels of periods, which are None without ``time=``."""
+    if value is None:
+        raise DataError("This needs the periods: name their column with time=.")
+    return value

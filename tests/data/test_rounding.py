@@ -86,7 +86,7 @@ def test_a_spline_basis_read_from_a_file_still_sums_to_one(spending, digits):
     basis = formulaic.model_matrix("0 + bs(real, df=5, include_intercept=True)", spending)
     spending[list("abcde")] = basis.to_numpy()
     data = pd.read_csv(io.StringIO(spending.to_csv(float_format=digits)))
-    with pytest.raises(pq.DataError, match="collinear with other columns"):
+    with pytest.raises(pq.DataError, match="involves Intercept, a, b, c, d and e"):
         pq.QuantReg("y ~ a + b + c + d + e", data).fit()
 
 

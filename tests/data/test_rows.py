@@ -149,6 +149,14 @@ def test_the_frame_is_neither_changed_nor_watched(panel):
     assert model.fit(pq.L1(weights="cost")).objective == objective
 
 
+def test_period_indexes_the_periods_in_any_part_of_the_panel(panel):
+    whole = pq.PanelQR("y ~ x", panel.assign(t=1990 + 5 * panel.t), "id", "t").panel
+    part = whole.keep(whole.period > 1).take(np.array([3, 3, 1]))
+    assert_array_equal(part.periods[part.period], part.column("t"))
+    with pytest.raises(pq.DataError, match="time="):
+        _ = pq.PanelQR("y ~ x", panel, "id").panel.periods
+
+
 def test_a_relabelled_column_follows_its_rows(panel):
     whole = pq.PanelQR("y ~ x", panel, "id").panel
     part = dataclasses.replace(whole, relabelled={"id": -whole.entity}).take(np.array([3, 1]))
