@@ -59,7 +59,10 @@ def normalise(program: Program, solution: Solution, centred: Collection[int] = (
     structure = Structure(solved, solution.prepared)
     null_space = NullSpace(solved, structure)
 
-    values = minimum_norm(solved, solution.values, null_space)
+    values = dict(solution.values)
+    # Least squares in closed form follows rules 1 and 2 already, apart from the means of slopes.
+    if solution.solver != "sweeping" or null_space.rank or any(map(has_slopes, solved.free)):
+        values = minimum_norm(solved, values, null_space)
     variables = dict(solution.variables)
     for block in solved.effect_blocks:
         if block.anchor is None:

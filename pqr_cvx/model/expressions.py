@@ -18,14 +18,14 @@ MAX_PRINTED = 4  # the most entries in a constant that is printed in full
 
 def value_at(node: Any, point: Point) -> Any:
     """An expression's value. No variable is assigned to, so threads can share the expression."""
-
-    def value(node: Any) -> Any:
-        if node.args:
-            return atoms.applied(node, [value(arg) for arg in node.args])
-        return point[node.id] if isinstance(node, cp.Variable) else node.value
-
     with np.errstate(all="ignore"):
-        return value(node)
+        return _value(node, point)
+
+
+def _value(node: Any, point: Point) -> Any:
+    if node.args:
+        return atoms.applied(node, [_value(arg, point) for arg in node.args])
+    return point[node.id] if isinstance(node, cp.Variable) else node.value
 
 
 def violation(constraint: cp.Constraint, point: Point) -> float:

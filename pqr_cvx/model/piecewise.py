@@ -61,9 +61,11 @@ class Pieces(NamedTuple):
             u = residuals - knot
             if np.count_nonzero(kappa):
                 d = _slope(u, lo, hi, kappa)
-                total = total + d * (u - kappa * d / 2)
+                u -= kappa / 2 * d
+                u *= d
             else:  # the maximum is at one end of d's interval
-                total = total + np.maximum(lo * u, hi * u)
+                np.maximum(lo * u, hi * u, out=u)
+            total = np.add(total, u, out=u)
         return total
 
     def slope(self, residuals: Array) -> Array:

@@ -52,8 +52,12 @@ class Program:
     penalty: Penalty | None = None
     constraints: Constraints | None = None
     parameters: ParameterValues = field(default_factory=ParameterValues)
+    panel: Panel = field(init=False)
+    effect_blocks: Sequence[Block] = field(init=False)  # all but the coefficients
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "panel", self.blocks[0].panel)
+        object.__setattr__(self, "effect_blocks", self.blocks[1:])
         # A loss may depend on the number of rows, as a mean does.
         object.__setattr__(self, "loss", self.loss.for_rows(len(self.panel.y), self.parameters))
 
@@ -195,10 +199,6 @@ class Program:
 
     # The data and the blocks
 
-    @property
-    def panel(self) -> Panel:
-        return self.blocks[0].panel
-
     def on(self, panel: Panel) -> "Program":
         """The same program on other data."""
         sharing = {block.name: block.shared for block in self.effect_blocks}
@@ -207,11 +207,6 @@ class Program:
     @cached_property
     def layout(self) -> Layout:
         return Layout(self.blocks, len(self.loss.weights))
-
-    @property
-    def effect_blocks(self) -> Sequence[Block]:
-        """The blocks other than the coefficients."""
-        return self.blocks[1:]
 
     def block(self, name: str) -> Block:
         """A block, by any name that ``on=`` takes."""

@@ -24,7 +24,7 @@ TOLERANCE = 1e-7  # of the gap, of stationarity and of the cones. Linear constra
 EPSILON = float(np.finfo(float).eps)
 ROUNDING = 1e-14  # the rounding error of a residual, relative to the terms in it
 TINY = 1e-150  # stands in for κ = 0, so that one formula serves kinks and squares
-BATCH = 20_000  # residuals that are handled at once, few enough to stay in the processor's cache
+BATCH = 16_000  # residuals that are handled at once, few enough to stay in the processor's cache
 
 # These are in the problem's own units, where a typical residual, unknown or slope is one.
 TYPICAL = 5.0  # the most that one residual counts for in the size of the objective
@@ -93,25 +93,25 @@ def _test(
 
 def _loss(problem: Problem, answer: Answer, z_size: Array | None) -> tuple[_Part, Array]:
     """The loss's part without its magnitude, and its multipliers by quantile and row."""
-    c, pieces = problem.weights, problem.pieces
-    residuals = problem.residuals(answer.z)
+    c, pieces, residuals = problem.weights, problem.pieces, problem.residuals(answer.z)
     if z_size is not None:
         rounding = ROUNDING * problem.absolute().fitted(z_size)
 
-    value, size, gap = sum(pieces.constant) * c.sum(), 0.0, 0.0
-    loss_dual, step = np.zeros(residuals.shape), BATCH // len(c) + 1
-    for m, (knot, lo, hi, kappa) in enumerate(pieces.each()):
+    value = pieces.constant.sum() * c.sum() if np.count_nonzero(pieces.constant) else 0.0
+    size, gap, loss_dual = 0.0, 0.0, np.zeros(residuals.shape)
+    step = BATCH // len(residuals) + 1
+    for m in range(pieces.knot.shape[1]):
+        knot, lo, hi, kappa = (part[:, m, None] for part in pieces[:4])
         # Under a quadratic tail an outlier counts in full, since it moves the optimum.
-        limit = TYPICAL if max(hi - lo) < np.inf else np.inf
-        for first in range(0, len(residuals), step):
-            k = slice(first, first + step)  # a batch of quantiles
-            r = residuals[k] - knot[k, None]
+        limit = np.inf if np.count_nonzero(np.isinf(hi - lo)) else TYPICAL
+        for first in range(0, len(c), step):
+            rows = slice(first, first + step)
+            r = residuals[:, rows] - knot
             if z_size is not None:
-                r[np.abs(r) <= rounding[k]] = 0
-            f = lo[k, None], hi[k, None], kappa[k, None]
-            sums = _fenchel_young(r, answer.loss_dual[k, m], *f, weights=c, limit=limit)
+                r[np.abs(r) <= rounding[:, rows]] = 0
+            sums = _fenchel_young(r, answer.loss_dual[:, m, rows], lo, hi, kappa, c[rows], limit)
             value, size, gap = value + sums.value, size + sums.size, gap + sums.gap
-            loss_dual[k] += sums.dual
+            loss_dual[:, rows] += sums.dual
     return _Part(value, size, gap, -problem.column_sums(loss_dual), 0.0), loss_dual
 
 
@@ -187,17 +187,19 @@ def _fenchel_young(
     """
     derivative = (r * (1 / (kappa + TINY))).clip(lo, hi)
     d = (dual * (1 / (weights + TINY))).clip(lo, hi)
-    if np.abs(r).max() > LARGE:
+    distance = np.abs(r)
+    if distance.max() > LARGE:
         is_violated = np.abs(derivative) * TINY >= 1  # a constraint, where f(r) is infinite
-        d = np.where((np.abs(r) > LARGE) & ~is_violated, derivative, d)
+        d = np.where((distance > LARGE) & ~is_violated, derivative, d)
     # f(r) = f'(r) u, and the gap is (f'(r) - d) v. At a kink, u = v = r.
     u = v = r
     if np.count_nonzero(kappa):
         u = r - kappa / 2 * derivative
         v = u - kappa / 2 * d
+        distance = np.abs(u)
     derivative *= weights
     d *= weights
-    size = np.vdot(np.abs(derivative), np.abs(u).clip(0, limit))
+    size = np.vdot(np.abs(derivative), distance.clip(0, limit))
     return _Sums(float(np.vdot(derivative, u)), float(size), float(np.vdot(derivative - d, v)), d)
 
 

@@ -127,8 +127,7 @@ def _scale(program: Program) -> Scaled:
 
 def typical_weight(weights: Array) -> float:
     """The mean row weight, winsorised at the 90th percentile if a few rows would dominate it."""
-    is_skewed = np.count_nonzero(weights * SKEWED < weights.max()) > len(weights) / 2
-    if is_skewed:
+    if np.count_nonzero(weights < weights.max() / SKEWED) > len(weights) / 2:
         weights = np.minimum(weights, np.quantile(weights[weights > 0], 0.9, method="lower"))
     return float(weights.sum()) / len(weights)
 
