@@ -17,7 +17,7 @@ from scipy import sparse
 from pqr_cvx.arrays import Array, dense, times_rows
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import SolverError
-from pqr_cvx.least_squares.orthogonalise import finest_first, orthogonalise
+from pqr_cvx.least_squares.orthogonalise import orthogonalise
 from pqr_cvx.model.blocks import Block
 from pqr_cvx.tolerances import MACHINE
 
@@ -37,7 +37,7 @@ class Absorber:
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         self.blocks = blocks
-        self._basis = orthogonalise(sorted(blocks, key=finest_first), {b.name for b in blocks})
+        self._basis = orthogonalise(blocks)
         self._orthogonal = self._basis.apply(blocks)
 
     def fit(self, columns: Array) -> BlockValues:

@@ -5,7 +5,7 @@ normal equations cannot resolve. Once orthogonalised they span the same fits, an
 conditioned as polynomials in centred years.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -76,44 +76,51 @@ def has_slopes(block: Block) -> bool:
     return block.design.values is not None
 
 
-def finest_first(block: Block) -> tuple[int, bool]:
+def _finest_first(block: Block) -> tuple[int, bool]:
     """A sort key that puts each block after those nested in it, and g[x] after g."""
     return -block.size, has_slopes(block)
 
 
-def orthogonalise(blocks: Sequence[Block], free: Collection[str]) -> Orthogonalised:
-    """Make each block orthogonal to the earlier ones that are ``free`` and nested in it.
-
-    Only the values of the free blocks change their meaning.
-    """
+def orthogonalise(blocks: Sequence[Block]) -> Orthogonalised:
+    """Make each block orthogonal to those nested in it, for a regression of one column."""
     if not any(map(has_slopes, blocks)):
         return Orthogonalised({}, [])
-    key = ("orthogonalised", *((block.name, block.name in free) for block in blocks))
-    return blocks[0].panel.cached(key, lambda: _gram_schmidt(blocks, free))
+    ordered = sorted(blocks, key=_finest_first)
+    key = ("orthogonalised", *(block.name for block in ordered))
+    return blocks[0].panel.cached(key, lambda: _gram_schmidt(ordered, lambda block, onto: True))
 
 
 def orthogonalise_for_solver(program: Program) -> Orthogonalised:
-    """Orthogonalise a program's blocks, and leave the values of the penalized ones as they are."""
-    free, several = {block.name for block in program.free}, len(program.loss.weights) > 1
+    """The same for a program's blocks. The values of the penalized ones keep their meaning."""
+    if not any(map(has_slopes, program.effect_blocks)):
+        return Orthogonalised({}, [])
+    several = len(program.loss.weights) > 1
 
     def order(block: Block) -> tuple[int, ...]:
-        # A shared block cannot offset a change that differs by quantile, so it comes later.
-        return block.name not in free, block.shared and several, *finest_first(block)
+        return block.name in program.penalized, block.shared and several, *_finest_first(block)
 
-    return orthogonalise(sorted(program.effect_blocks, key=order), free)
+    def can_offset(block: Block, onto: Block) -> bool:
+        # A shared block cannot offset a change that differs by quantile.
+        is_too_coarse = several and onto.shared and not block.shared
+        return onto.name not in program.penalized and not is_too_coarse
+
+    return _gram_schmidt(sorted(program.effect_blocks, key=order), can_offset)
 
 
-def _gram_schmidt(blocks: Sequence[Block], free: Collection[str]) -> Orthogonalised:
+def _gram_schmidt(
+    blocks: Sequence[Block], can_offset: Callable[[Block, Block], bool]
+) -> Orthogonalised:
+    """Project out of each block the earlier ones that are nested in it, and that can offset it."""
     designs, steps = {}, []
     earlier: list[Block] = []
     for block in blocks:
-        nested = [e for e in earlier if lies_within(e.design.codes, block.design.codes)]
+        allowed = (onto for onto in earlier if can_offset(block, onto))
+        nested = [onto for onto in allowed if lies_within(onto.design.codes, block.design.codes)]
         if nested and any(map(has_slopes, [block, *nested])):
             designs[block.name], taken = _project_out(block, nested)
             block = replace(block, design=designs[block.name])
             steps += taken
-        if block.name in free:
-            earlier.append(block)
+        earlier.append(block)
     return Orthogonalised(designs, steps)
 
 

@@ -2,7 +2,7 @@
 
     stage           modules
     scale           scaling, preconditioning
-    canonicalize    canonicalize/ and prepare, which give the form in problem (with design, cones)
+    canonicalize    canonicalize/ and prepare, which give the form in problem (with cones)
     solve           structured/ or backends/, on a problem whose outliers winsorising has clipped
     certify         certificate
     verify          verification, against the declared problem

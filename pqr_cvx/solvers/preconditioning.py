@@ -6,13 +6,13 @@ of that column's size. We call such a move a weak direction. The gradient along 
 tolerance, so a solver stops short, and the certificate would not notice.
 
 So each weak direction u gets an unknown t of its own: z = z' + U t. The column of t is x with the
-effects swept out, as in the Frisch-Waugh-Lovell theorem, and scaled to size one. The solvers and
-the certificate then treat it like any other column.
+effects partialled out, as in the Frisch-Waugh-Lovell theorem, and scaled to size one. The solvers
+and the certificate then treat it like any other column.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
@@ -21,14 +21,14 @@ from pqr_cvx import tolerances
 from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.data.scaling import eigenvalues_exceed
 from pqr_cvx.least_squares.absorb import Absorber, PartialledDesign
-from pqr_cvx.least_squares.orthogonalise import Orthogonalised, has_slopes
+from pqr_cvx.least_squares.orthogonalise import has_slopes
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.canonicalize.affine import AffineMap
 from pqr_cvx.solvers.problem import Columns, Problem
 
-WEAK = 1e-3  # the size of a swept column, relative to an ordinary one, below which it is weak
+WEAK = 1e-3  # a partialled column is weak below this size, relative to an ordinary one
 
 
 class WeakDirection(NamedTuple):
@@ -39,85 +39,71 @@ class WeakDirection(NamedTuple):
     shared: bool  # whether it moves a shared block, so that all the quantiles must move together
 
 
-def weak_directions(
-    program: Program, design: Any, basis: Orthogonalised, slope_sizes: Mapping[str, float]
-) -> list[WeakDirection]:
+def weak_directions(program: Program, columns: Sequence[Columns]) -> list[WeakDirection]:
     """The weak directions of a dense design. Identification refuses a sparse one that has any."""
-    blocks = program.effect_blocks
+    panel, blocks, design = program.panel, program.effect_blocks, columns[0].matrix
     if not blocks or not isinstance(design, np.ndarray) or design.shape[1] >= len(design):
         return []
+    if design is not panel.design or any(map(has_slopes, blocks)):
+        panel = replace(panel, design=design)  # with a cache of its own, for the solver's columns
+        pairs = zip(blocks, columns[1:], strict=True)
+        blocks = [replace(block, panel=panel, design=scaled.matrix) for block, scaled in pairs]
+
     # Slopes by quantile can nearly absorb an intercept that shared effects absorb exactly.
     varying = [block for block in blocks if not block.shared]
     suspects = [blocks, varying] if any(map(has_slopes, varying)) else [blocks]
-    if not any(_nearly_absorbed(design, subset).size for subset in suspects):
+    if not any(_nearly_absorbed(subset).size for subset in suspects):
         return []
-    # Sweeping out all the blocks may move one that is penalized, or shared, when there is no need.
-    subsets = [blocks, varying, *([b] for b in blocks)]
+    # A move of all the blocks may needlessly include one that is penalized or shared.
+    subsets = [blocks, varying, *([block] for block in blocks)]
     distinct = dict.fromkeys(tuple(subset) for subset in subsets if subset)
-    return [
-        u for subset in distinct for u in _directions(program, design, subset, basis, slope_sizes)
-    ]
+    return [u for subset in distinct for u in _directions(program, subset, blocks)]
 
 
-def _nearly_absorbed(design: Array, blocks: Sequence[Block]) -> Array:
+def _nearly_absorbed(blocks: Sequence[Block]) -> Array:
     """Combinations of the design's columns that these blocks absorb, or nearly: one per column."""
     panel = blocks[0].panel
-    swept = PartialledDesign(
-        panel if design is panel.design else replace(panel, design=design), blocks
-    )
-    # A block absorbs its anchor exactly, as the effects do the intercept.
-    kept = sorted(set(range(design.shape[1])) - {block.anchor for block in blocks})
-    gram = swept.gram.take(kept, 0).take(kept, 1) / panel.weights.sum()
+    p = len(panel.terms)
+    kept = sorted(set(range(p)) - {block.anchor for block in blocks})  # those are absorbed exactly
+    gram = PartialledDesign(panel, blocks).gram.take(kept, 0).take(kept, 1) / panel.weights.sum()
     size = np.sqrt(np.maximum(gram.diagonal(), 1))  # above one only for a column with outliers
     gram /= size * size[:, None]
     if not kept or eigenvalues_exceed(gram, tolerances.ILL_CONDITIONED):  # the usual case
-        return np.zeros((design.shape[1], 0))
+        return np.zeros((p, 0))
     _, vectors = linalg.eigh(gram, subset_by_value=(-np.inf, tolerances.ILL_CONDITIONED))
-    combinations = np.zeros((design.shape[1], vectors.shape[1]))
+    combinations = np.zeros((p, vectors.shape[1]))
     combinations[kept] = vectors / size[:, None]
     return combinations
 
 
 def _directions(
-    program: Program,
-    design: Array,
-    blocks: Sequence[Block],
-    basis: Orthogonalised,
-    slope_sizes: Mapping[str, float],
+    program: Program, moved: Sequence[Block], blocks: Sequence[Block]
 ) -> list[WeakDirection]:
-    """The weak directions that move the coefficients and these blocks."""
-    combinations, absorber = _nearly_absorbed(design, blocks), Absorber(blocks)
+    """The weak directions that move the coefficients, and these among the blocks."""
+    combinations = _nearly_absorbed(moved)
     if not combinations.size:
         return []
-    # A Gram matrix has lost half the digits, so the sizes come from the swept columns themselves.
-    columns = design @ combinations
-    levels, swept = absorber.partial_out(columns)
-    _, sizes, axes = np.linalg.svd(swept / np.sqrt(len(swept)), full_matrices=False)
+    # A Gram matrix has lost half the digits, so the sizes come from the residuals themselves.
+    levels, residuals = Absorber(moved).partial_out(moved[0].panel.design @ combinations)
+    _, sizes, axes = np.linalg.svd(residuals / np.sqrt(len(residuals)), full_matrices=False)
     is_weak = (sizes > tolerances.SINGULAR) & (sizes < WEAK)  # any smaller is absorbed exactly
 
-    directions, shared = [], any(block.shared for block in blocks)
+    directions, shared = [], any(block.shared for block in moved)
     for axis in axes[is_weak] / sizes[is_weak, None]:
-        move = {block.name: np.zeros(block.size) for block in program.effect_blocks}
-        move = basis.transform(move | {name: -levels[name] @ axis for name in levels})
-        move = {name: slope_sizes.get(name, 1) * values for name, values in move.items()}
-        move[PARAMS] = combinations @ axis
-        fit = _without_rounding_error(swept @ axis, design, program, basis)
+        move = {name: -levels[name] @ axis for name in levels} | {PARAMS: combinations @ axis}
+        fit = _without_rounding_error(residuals @ axis, blocks)
         directions.append(WeakDirection(_in_layout(program, move, shared), fit, shared))
     return directions
 
 
-def _without_rounding_error(
-    fit: Array, design: Array, program: Program, basis: Orthogonalised
-) -> Array:
+def _without_rounding_error(fit: Array, blocks: Sequence[Block]) -> Array:
     """A weak direction's fit, made to lie exactly in the other columns' span if it nearly does.
 
     Scaling it up has magnified its rounding error. Solvers would take that error for a direction
     of descent, and follow it to values so large that the fit loses its digits.
     """
-    panel = replace(program.panel)  # with a cache of its own, since the blocks' designs differ
-    blocks = [replace(block, panel=panel) for block in basis.apply(program.effect_blocks)]
-    swept = Absorber(blocks).residuals(np.column_stack([fit, design]))
-    target, others = swept[:, 0], swept[:, 1:]
+    partialled = Absorber(blocks).residuals(np.column_stack([fit, blocks[0].panel.design]))
+    target, others = partialled[:, 0], partialled[:, 1:]
     cutoff = np.sqrt(tolerances.ILL_CONDITIONED)  # leaves the weak directions themselves out
     residuals = target - others @ np.linalg.lstsq(others, target, rcond=cutoff)[0]
     return fit - residuals if np.abs(residuals).max() < tolerances.SOLVER else fit
@@ -129,7 +115,7 @@ def _in_layout(program: Program, move: Mapping[str, Array], shared: bool) -> spa
     quantiles = np.ones((K, 1)) if shared else np.eye(K)
     parts = []
     for block in program.blocks:
-        values = move[block.name][:, None]
+        values = move.get(block.name, np.zeros(block.size))[:, None]
         parts.append(sparse.kron(quantiles[:1] if block.shared else quantiles, values))
     return sparse.vstack(parts, "csr")
 

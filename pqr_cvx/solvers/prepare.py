@@ -9,9 +9,8 @@ from typing import NamedTuple
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.program import Declaration, Program
 from pqr_cvx.solvers import preconditioning
-from pqr_cvx.solvers.canonicalize.compiler import compile_program
+from pqr_cvx.solvers.canonicalize.compiler import Compiled, compile_program
 from pqr_cvx.solvers.canonicalize.separability import penalty_weights
-from pqr_cvx.solvers.canonicalize.weighting import Compiled
 from pqr_cvx.solvers.problem import Problem
 from pqr_cvx.solvers.scaling import Scaled, is_scaled_alike, scale, typical_weight
 

@@ -121,7 +121,7 @@ def _scale(program: Program) -> Scaled:
         basis=basis,
         slope_sizes=slope_sizes,
         orthogonalised=orthogonalised,
-        weak_directions=weak_directions(program, design, orthogonalised, slope_sizes),
+        weak_directions=weak_directions(program, columns),
     )
 
 

@@ -22,7 +22,7 @@ from pqr_cvx.solvers.scaling import Scaled
 NEGLIGIBLE = 1e-6  # an entry of a direction, whose entries are otherwise of size one
 RIDGE = 1e-13  # a smaller eigenvalue, of a matrix with ones on its diagonal, is zero
 ROUNDS = 12  # the most times that ``_with_fit_fixed`` adds rows
-DENSE = 0.2  # the share of nonzeros above which a dense factorisation is the quicker
+DENSE = 0.2  # the density above which a dense factorisation is the quicker
 
 
 def not_unique(problem: Problem, answer: Answer, scaled: Scaled, candidates: Array) -> Array:
@@ -108,11 +108,12 @@ def _active_in_cones(problem: Problem, answer: Answer) -> sparse.csr_array:
     In a second-order cone, a nonzero slack may still move along its own ray. We fix the slack of
     any other cone wholly, since those serve strictly convex functions.
     """
-    G, stated = problem.terms.G, problem.terms.cones
-    lengths, slack = cones.sizes(stated), problem.terms.h - G @ answer.z
+    G, cone_set = problem.terms.G, problem.terms.cones
+    lengths, slack = cones.sizes(cone_set), problem.terms.h - G @ answer.z
     heads = np.cumsum(lengths) - lengths
     multiplier = np.maximum.reduceat(np.abs(answer.cone_dual), heads)
-    has_ray = (np.arange(len(heads)) < len(stated.second_order)) & (slack[heads] > 10 * NEGLIGIBLE)
+    is_second_order = np.arange(len(heads)) < len(cone_set.second_order)
+    has_ray = is_second_order & (slack[heads] > 10 * NEGLIGIBLE)
     along = slack / np.repeat(np.where(has_ray, slack[heads], np.inf), lengths)
     across = G - sparse.diags_array(along) @ G[np.repeat(heads, lengths)]
     return across[np.repeat(multiplier > NEGLIGIBLE, lengths)]

@@ -83,3 +83,10 @@ def test_shared_effects_beside_trends_that_vary_by_quantile(penalty):
     if penalty is None:
         loss = calendar.loss.value(calendar.resids.to_numpy(), np.ones(len(data)))
         assert loss == pytest.approx(calendar.objective, rel=1e-7)
+
+
+def test_penalized_slopes_by_quantile_beside_free_shared_effects():
+    model = pq.PanelQR("y ~ x | id[x]", short_panel(n=10), "id", quantiles=[0.25, 0.5, 0.75])
+    penalty = pq.L2(1, on="id[x]")
+    expected = model.problem(penalty).solve(solver=cp.CLARABEL)
+    assert model.fit(penalty).objective == pytest.approx(expected, rel=1e-6)

@@ -109,6 +109,22 @@ def test_ctrl_c_stops_a_general_solver_at_its_next_iteration(data, solver, monke
     assert 1 <= len(polls) <= 3
 
 
+def test_highs_stops_at_its_iteration_limits(data, monkeypatch):
+    limits = {}
+
+    class Impatient(highspy.Highs):
+        def setOptionValue(self, name, value):
+            if name.endswith("iteration_limit"):
+                limits[name], value = value, 1
+            return super().setOptionValue(name, value)
+
+    monkeypatch.setattr(highspy, "Highs", Impatient)
+    with pytest.raises(pq.SolverError, match="HiGHS did not certify"):
+        quartiles(data).fit(solver="highs")
+    assert {name.split("_")[0] for name in limits} == {"ipm", "simplex", "qp"}
+    assert max(limits.values()) < 10**6
+
+
 def test_an_option_that_highs_no_longer_knows_is_an_error(data, monkeypatch):
     class Renamed(highspy.Highs):
         def setOptionValue(self, name, value):

@@ -59,28 +59,28 @@ def by_cvxpy(solver: str, terms: Terms, attempt: int) -> Output:
     return Output(*form.recover(values, multipliers), iterations, no_optimum=x.value is None)
 
 
-def _options(solver: str, stated: Cones, attempt: int) -> dict[str, Any]:
+def _options(solver: str, cone_set: Cones, attempt: int) -> dict[str, Any]:
     """Tighter tolerances for the two first-order methods that come with cvxpy."""
     if solver == "osqp":
         return {"eps_abs": 1e-8, "eps_rel": 1e-8, "max_iter": 20_000}
     if solver != "scs":
         return {}
     options = {"eps_abs": 1e-7, "eps_rel": 1e-7, "max_iters": 2500}
-    if attempt == 0 and cones.largest_semidefinite(stated):
+    if attempt == 0 and cones.largest_semidefinite(cone_set):
         # On nuclear norms, a fixed ADMM step converges several times sooner than an adaptive one.
         options |= {"adaptive_scale": False, "scale": 2.0}
     return options
 
 
 def _as_cvxpy(
-    form: standard_form.Form, stated: Cones
+    form: standard_form.Form, cone_set: Cones
 ) -> tuple[cp.Problem, cp.Variable, list[cp.Constraint]]:
     """The problem, its variable, and the constraints that hold the rows of A, in their order."""
     x, A, b = cp.Variable(len(form.c)), form.A, form.b
     objective = form.c @ x
     if form.P.nnz:
         objective += cp.quad_form(x, form.P, assume_PSD=True) / 2
-    equations, linear = form.equations, len(b) - cones.sizes(stated).sum()
+    equations, linear = form.equations, len(b) - cones.sizes(cone_set).sum()
     rows = [
         A[:equations] @ x == b[:equations],
         A[equations:linear] @ x <= b[equations:linear],
@@ -90,22 +90,22 @@ def _as_cvxpy(
     if linear < len(b):
         slack = cp.Variable(len(b) - linear)
         rows.append(A[linear:] @ x + slack == b[linear:])
-        others += _in_cones(slack, stated)
+        others += _in_cones(slack, cone_set)
     rows = [constraint for constraint in rows if constraint.size]
     others = [constraint for constraint in others if constraint.size]
     return cp.Problem(cp.Minimize(objective), rows + others), x, rows
 
 
-def _in_cones(slack: cp.Variable, stated: Cones) -> list[cp.Constraint]:
+def _in_cones(slack: cp.Variable, cone_set: Cones) -> list[cp.Constraint]:
     """The constraints that put a vector in the cones: one for all the cones of a kind and size."""
     constraints: list[cp.Constraint] = []
-    sizes = stated.second_order
+    sizes = cone_set.second_order
     starts = np.cumsum(sizes) - sizes
     for size in np.unique(sizes):
         points = _columns(slack, starts[sizes == size], size)
         constraints.append(cp.SOC(points[0], points[1:]))
     start = sizes.sum()
-    for family in stated.other:
+    for family in cone_set.other:
         points = _columns(slack, start + family.size * np.arange(family.number), family.size)
         start += family.size * family.number
         if family.kind == "exponential":

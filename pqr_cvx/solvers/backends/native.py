@@ -76,9 +76,9 @@ def _clarabel_settings(terms: Terms, chosen: _Settings) -> Any:
     return settings
 
 
-def _clarabel_cones(stated: Cones) -> list[Any]:
-    kinds = [clarabel.SecondOrderConeT(size) for size in stated.second_order.tolist()]
-    for family in stated.other:
+def _clarabel_cones(cone_set: Cones) -> list[Any]:
+    kinds = [clarabel.SecondOrderConeT(size) for size in cone_set.second_order.tolist()]
+    for family in cone_set.other:
         if family.kind == "exponential":
             kind = clarabel.ExponentialConeT()
         elif family.kind == "semidefinite":

@@ -7,5 +7,6 @@
 3. ``conic`` has cvxpy compile that to a cone program;
 4. ``presolve`` eliminates the epigraph variables that cvxpy introduced.
 
-``weighting`` then applies one fit's λs and weights. ``algebra`` and ``cache`` serve every stage.
+``algebra`` and ``cache`` serve every stage. ``separability`` splits the result into summands, which
+take a draw's weights, and ``structure`` reads off its coupling graph and its null space.
 """

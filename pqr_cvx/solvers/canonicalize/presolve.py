@@ -50,7 +50,7 @@ def _eliminate_squares(terms: Terms, auxiliary: Array) -> Terms:
 
 
 def _eliminate_kinks(terms: Terms, auxiliary: Array) -> Terms:
-    """x costs c x, and two inequalities hold it above u and v, so that it is their maximum.
+    """x costs c x, and two inequalities bound it below by u and v, so that it is their maximum.
 
     That is v + pos(u - v) if v is constant, and otherwise (u + v) / 2 + |u - v| / 2.
     """
@@ -135,7 +135,7 @@ def _linear(b: Array, cost: Array) -> Rows:
 def _eliminable(
     terms: Terms, candidate: Array, uses: int, suits: Callable[[Array, Array], Array]
 ) -> tuple[Array, Array, Array]:
-    """The candidates that occur in exactly ``uses`` rows, which suit and hold no other candidate.
+    """The candidates that occur in exactly ``uses`` rows, which suit and have no other candidate.
 
     It returns their columns, and their rows and entries as arrays of ``uses`` by candidates.
     """

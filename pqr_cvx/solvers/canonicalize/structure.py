@@ -219,9 +219,9 @@ class Structure:
         return PenaltyNullSpace(M, compiled.n_block_entries, compiled.n_declared)
 
     def _cached(self, key: Hashable, compute: Callable[[], T]) -> T:
-        if key not in self.prepared.compiled.cache:
-            self.prepared.compiled.cache[key] = compute()
-        return self.prepared.compiled.cache[key]
+        if key not in self.prepared.compiled.analyses:
+            self.prepared.compiled.analyses[key] = compute()
+        return self.prepared.compiled.analyses[key]
 
 
 def level_directions(program: Program, block: Block) -> Array:

@@ -74,8 +74,8 @@ def propagated_sizes(parts: Sequence[Terms], known: Array, defaults: Array) -> A
     """Every variable's typical size, from those that are ``known`` for the first variables.
 
     A variable is as large as the rows and cones that it is in. So a bound on one slope's absolute
-    value is as small as that slope, whatever the other slopes' units. Where no size reaches, the
-    next variables have their ``defaults``, and the rest a size of one.
+    value is as small as that slope, whatever the other slopes' units. A variable that is in no
+    such row has its entry of ``defaults``, which follow the known ones, or else a size of one.
     """
     sizes = np.zeros(len(parts[0].q))
     if len(sizes) == len(known):
