@@ -64,7 +64,7 @@ def _fit_all(study: Study, quantiles: list[float], reps: int) -> dict[str, tuple
     grouped = pq.GroupedQR(*sample, quantiles=quantiles).fit()
     return {
         "Pooled": (pq.QuantReg(*sample, quantiles=quantiles).fit(), ""),
-        "Fixed effects": (model.fit().bootstrap(reps, **workers), "λ = 0"),
+        "Fixed effects": (model.fit().bootstrap(reps, conventional=True, **workers), "λ = 0"),
         "ℓ1": (lasso.fit, f"λ = {lasso.lam:.3g} (rqpd's {2 * lasso.lam:.3g})"),
         "ℓ2": (ridge.fit, f"λ = {ridge.lam:.3g}"),
         "Canay": (pq.Canay(*sample, quantiles=quantiles).fit(), ""),

@@ -21,7 +21,7 @@ def _scores(data: pd.DataFrame) -> dict[str, float]:
     free = pq.PanelQR("y ~ x", data, "id", "t").fit()
     # The paper's interval takes the groups as known, which the library's bootstrap does not.
     known = pq.QuantReg("y ~ x + C(group)", data.assign(group=data.id.map(grouped.groups)))
-    refit = known.fit().asymptotic("nid").tidy().query("term == 'x'").iloc[0]
+    refit = known.fit().asymptotic("nid", conventional=True).tidy().query("term == 'x'").iloc[0]
     return {
         "three_groups": grouped.n_groups == 3,
         "rmse_grouped": (grouped.params[0.5]["x"] - SLOPE) ** 2,

@@ -1,5 +1,7 @@
 """The union wage premium of L'Hour, Paul-Delvaux and Saleille (2015): two tables, five figures."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -133,7 +135,7 @@ def _shrinkage_test(study: Study, fit: pq.Result, terms: list[str], reps: int) -
         test = fit.test_shrinkage_bias(terms, reps=reps, seed=study.seed, n_jobs=study.n_jobs)
     except pq.InferenceError as error:  # a small --reps should not cost the tables and figures
         return f"- {subject}: not tested. {error}"
-    return f"- {subject}. {test!r}: {'rejected' if test.pvalue < 0.05 else 'not rejected'} at 5%."
+    return f"- {subject}. {replace(test, estimates=None)!r}."
 
 
 def _choices(study: Study, model: pq.PanelQR) -> pd.DataFrame:

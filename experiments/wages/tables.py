@@ -49,7 +49,7 @@ def loss_only_std_errors(study: Study, data: pd.DataFrame, reps: int) -> pd.Data
 
 def table1(study: Study, data: pd.DataFrame, fit: pq.Result, reps: int) -> pd.DataFrame:
     """The printed coefficients, with standard errors from our bootstrap and from rqpd's."""
-    ours = fit.bootstrap(reps, seed=study.seed, n_jobs=study.n_jobs)
+    ours = fit.bootstrap(reps, seed=study.seed, n_jobs=study.n_jobs, conventional=True)
     frame = ours.tidy()[["term", "quantile", "estimate", "std_error"]]
     frame = frame.merge(loss_only_std_errors(study, data, reps), on=["term", "quantile"])
     frame = frame.merge(published(__file__, "table1"), on=["term", "quantile"])
@@ -79,8 +79,9 @@ def table1(study: Study, data: pd.DataFrame, fit: pq.Result, reps: int) -> pd.Da
 
 def table2(study: Study, data: pd.DataFrame) -> pd.DataFrame:
     """The within estimator and the pooled median, with the paper's kinds of standard error."""
-    within = pq.PanelLS(WITHIN_FORMULA, data, "nr", "year").fit().asymptotic("iid")
-    median = pq.QuantReg(FORMULA, data).fit().asymptotic("nid")
+    within = pq.PanelLS(WITHIN_FORMULA, data, "nr", "year").fit()
+    within = within.asymptotic("iid", conventional=True)
+    median = pq.QuantReg(FORMULA, data).fit().asymptotic("nid", conventional=True)
     fits = {"within": within, "median": median}
     frame = pd.concat(fit.tidy().assign(estimator=name) for name, fit in fits.items())
     frame = frame[["estimator", "term", "estimate", "std_error"]]

@@ -175,7 +175,8 @@ class Model(Method):
         sharing = _with_effects(spec.sharing, effects or {}, panel)
         declared = blocks.declared(panel, sharing)
         program = Program(with_default_bandwidth(loss, declared), declared, penalty)
-        same_model = sharing == spec.sharing and panel.terms == self.sample.panel.terms
+        own = self.sample.panel.terms  # a reference fit appends further terms
+        same_model = sharing == spec.sharing and panel.terms[: len(own)] == own
         centred = spec.centred if same_model and len(loss.weights) > 1 else ()
         estimate = minimise_in_steps(program, spec.solver, start, centred)
         return dataclasses.replace(estimate, origins=origins(panel))

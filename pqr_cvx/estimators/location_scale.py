@@ -19,8 +19,6 @@ from pqr_cvx.inference.sparsity import bandwidth
 from pqr_cvx.model.losses import Squared
 from pqr_cvx.results.result import Result
 
-N_OVER_T = 10  # beyond which the bias of order 1/T rivals the standard error
-
 
 class Moments(NamedTuple):
     """The three steps' estimates, with the residuals and fitted scales."""
@@ -166,17 +164,6 @@ class LocationScale(SeparateQuantiles):
             "Quantiles of e": ", ".join(f"{value:.4f}" for value in q),
             "Negative scales": f"{(s < 0).sum():,} of {len(s):,} rows",
         }
-
-    def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
-        """The bias in a short panel."""
-        sizes = panel.sizes[panel.sizes > 1]
-        is_short = self.has_effects and len(sizes) > N_OVER_T * sizes.mean()
-        if not is_short or estimate.details.corrected:
-            return []
-        return [
-            f"With n/T over {N_OVER_T}, a bias of order 1/T draws the quantiles' slopes together "
-            "by enough to mislead intervals. Use .jackknife()."
-        ]
 
 
 class _Part(Method):

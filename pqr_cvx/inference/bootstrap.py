@@ -6,7 +6,7 @@ how many workers share them.
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ from pqr_cvx.tolerances import SINGULAR
 
 # A worker takes draws in batches. Large ones spread the cost of dispatch, and small ones the load.
 BATCH_ROWS, BATCH_DRAWS, LEAST_BATCHES = 20_000, 50, 8
+# A reference fit can cost three fits, so it takes a third of the draws, but not very few.
+REFERENCE_SHARE, LEAST_REFERENCE_DRAWS = 1 / 3, 20
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,12 @@ class Plan:
     block: int | None = None
     scheme: str = "auto"
     progress: bool = True
+    conventional: bool = False
 
     def __post_init__(self) -> None:
         validation.count("reps", self.reps, 2)
         validation.count("seed", self.seed, 0)
+        validation.switch("conventional", self.conventional)
 
 
 class Statistic(NamedTuple):
@@ -52,42 +56,60 @@ class Statistic(NamedTuple):
     function: Callable[[Panel], Array]
     value: Array
     by_term: bool = True  # whether it has a row for each term, in that term's units
-    weighted: bool = False  # whether it treats a row of weight 2 as it would two copies
 
 
-def bootstrap(
-    method: Method, panel: Panel, estimate: Estimate, plan: Plan, statistic: Statistic | None = None
-) -> Uncertainty:
-    """The uncertainty of a method's coefficients, or of a statistic on the same draws."""
-    method = method.replace(start=estimate)
-    if statistic is None:
-        statistic = Statistic(partial(_coefficients, method), estimate.reported, weighted=True)
-    ways = clusterings(panel, plan.cluster, plan.block)
-    resampled = ways if len(ways) == 1 else (*ways, ways[0].intersection(ways[1]))
-    schemes = [scheme_for(method, panel, c, plan.scheme, statistic.weighted) for c in resampled]
-    draws = [
-        resample(statistic.function, scheme, plan, method.spec.prefer, first=k * plan.reps)
-        for k, scheme in enumerate(schemes)
-    ]
+class Bootstrap:
+    """The draws that suit a method: one set, or three for two-way clustering.
 
-    failed = sum(plan.reps - len(one_set.values) for one_set in draws)
-    value = np.reshape(statistic.value, (len(statistic.value), -1))
-    if statistic.by_term:
-        rounding = rounding_error(panel, estimate.tolerance)
-    else:
-        rounding = SINGULAR * np.abs(value)
-    return Uncertainty(
-        estimate=value,
-        covariance=draws[0] if len(draws) == 1 else TwoWay(*draws),
-        effective_clusters=EffectiveClusters(method.program(panel), ways),
-        rounding=rounding,
-        description=_description(schemes, plan, failed, method.spec.draws_note),
-        clusters=" and ".join(clusters.label for clusters in ways),
-        reps=plan.reps,
-        failed=failed,
-        by_term=statistic.by_term,
-        smooth=not (method.spec.loss.estimates_quantiles and estimate.solution),
-    )
+    ``weighted`` says whether what is drawn treats a row of weight 2 as it would two copies.
+    """
+
+    def __init__(self, method: Method, panel: Panel, plan: Plan, weighted: bool = True) -> None:
+        self.panel, self.plan = panel, plan
+        self.ways = ways = clusterings(panel, plan.cluster, plan.block)
+        resampled = ways if len(ways) == 1 else (*ways, ways[0].intersection(ways[1]))
+        self.schemes = [scheme_for(method, panel, c, plan.scheme, weighted) for c in resampled]
+
+    def of_reference(self, method: Method, estimate: Estimate) -> Uncertainty:
+        """The uncertainty of a reference fit, from the first of the same draws."""
+        reps = max(int(self.plan.reps * REFERENCE_SHARE), LEAST_REFERENCE_DRAWS)
+        drawn = self.of(method, estimate, reps=min(reps, self.plan.reps))
+        # Like fixed effects, it draws on the variation within individuals alone.
+        within = replace(method.program(self.panel), penalty=None)
+        return replace(drawn, effective_clusters=EffectiveClusters(within, self.ways))
+
+    def of(
+        self, method: Method, estimate: Estimate, statistic: Statistic | None = None, reps: int = 0
+    ) -> Uncertainty:
+        """The uncertainty of a method's coefficients or of a statistic, from ``reps`` or all."""
+        method, plan = (
+            method.replace(start=estimate),
+            replace(self.plan, reps=reps or self.plan.reps),
+        )
+        if statistic is None:
+            statistic = Statistic(partial(_coefficients, method), estimate.reported)
+        draws = [
+            resample(statistic.function, scheme, plan, method.spec.prefer, k * self.plan.reps)
+            for k, scheme in enumerate(self.schemes)
+        ]
+
+        failed = sum(plan.reps - len(one_set.values) for one_set in draws)
+        value = np.reshape(statistic.value, (len(statistic.value), -1))
+        if statistic.by_term:
+            rounding = rounding_error(self.panel, estimate.tolerance)
+        else:
+            rounding = SINGULAR * np.abs(value)
+        return Uncertainty(
+            estimate=value,
+            covariance=draws[0] if len(draws) == 1 else TwoWay(*draws),
+            effective_clusters=EffectiveClusters(method.program(self.panel), self.ways),
+            rounding=rounding,
+            description=_description(self.schemes, plan, failed, method.spec.draws_note),
+            clusters=" and ".join(clusters.label for clusters in self.ways),
+            reps=plan.reps,
+            failed=failed,
+            by_term=statistic.by_term,
+        )
 
 
 def resample(

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx import validation
-from pqr_cvx.arrays import Array, Indicators, lies_within, ranges
+from pqr_cvx.arrays import Array, Indicators, dense, lies_within, ranges
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError
+from pqr_cvx.tolerances import SINGULAR
 
 Cluster = str | Sequence[str] | None  # what a user gives as cluster=
 ROW = "row"  # the name of the clustering in which each row stands alone
@@ -87,6 +88,12 @@ def canonical_order(panel: Panel) -> Array:
     return np.argsort(panel.y[panel.starts[:-1]], kind="stable")
 
 
+def canonical_rows(panel: Panel) -> Array:
+    """The rows, with the individuals in canonical order."""
+    order = canonical_order(panel)
+    return ranges(panel.starts[order], panel.sizes[order])
+
+
 def by_individual(panel: Panel) -> Clusters:
     """Each individual as a cluster."""
     name = panel.source.entity_labels.name
@@ -125,8 +132,7 @@ def _column_names(cluster: Cluster) -> list[str]:
 
 def _by_column(panel: Panel, name: str) -> Clusters:
     """A column's values, numbered as they first appear among the individuals in canonical order."""
-    order = canonical_order(panel)
-    rows = ranges(panel.starts[order], panel.sizes[order])
+    rows = canonical_rows(panel)
     codes = np.empty(len(rows), np.int64)
     codes[rows] = pd.factorize(panel.column(name)[rows])[0]
     if missing := int((codes < 0).sum()):
@@ -162,22 +168,26 @@ def _by_period(panel: Panel, name: str, block: int) -> Clusters:
     return Clusters(np.unique(times, return_inverse=True)[1], name, block)
 
 
-def varies_only_over_time(panel: Panel) -> Array:
-    """By term: whether all individuals share its value in each period. Period dummies aside.
-
-    Under shocks common to a period, errors clustered by individual are too small for such a term.
-    """
-    if panel.source.period is None or panel.n_entities < 2:
+def period_dummies(panel: Panel) -> Array:
+    """By term: whether it is nonzero in all the rows of one period, and in no others."""
+    if panel.source.period is None:
         return np.zeros(len(panel.terms), bool)
-    period, X = panel.period, panel.source.X
-    row_of_period = np.zeros(period.max() + 1, int)
-    row_of_period[period] = panel.rows
-    one_row_each = row_of_period[np.bincount(period) > 0]
-    common = np.ravel((X[one_row_each] != 0).sum(axis=0)) > 1
-    common[0] &= not panel.source.intercept
-    for rows in (slice(200), slice(None)):  # the first few rows rule out most terms cheaply
-        if common.any():
-            columns = X[:, common]
-            differs = columns[row_of_period[period[rows]]] != columns[panel.rows[rows]]
-            common[common] = np.ravel(differs.sum(axis=0)) == 0
-    return common & (len(one_row_each) < len(period))
+    rows = np.bincount(panel.period)
+    nonzero = panel.source.X[panel.rows] != 0
+    counts = dense(Indicators(panel.period, len(rows)).tocsr().T @ nonzero)  # periods by terms
+    return (np.count_nonzero(counts, axis=0) == 1) & (counts == rows[:, None]).any(axis=0)
+
+
+def share_common_to_periods(panel: Panel, term: int, within: bool) -> float:
+    """The share of a term's variance, ``within`` individuals or in all, that periods explain.
+
+    It is an adjusted R². Under shocks common to a period, errors by individual are too small for a
+    term with a large share.
+    """
+    x = dense(panel.source.X[:, [term]])[panel.rows, 0]
+    varying, rows = panel.within(x) if within else x - x.mean(), np.bincount(panel.period)
+    periods, total = np.count_nonzero(rows), varying @ varying
+    if np.ptp(varying) <= SINGULAR * np.ptp(x) or periods in (1, len(x)):
+        return 0.0
+    explained = (np.bincount(panel.period, varying) ** 2 / np.maximum(rows, 1)).sum()
+    return float(1 - (1 - explained / total) * len(x) / (len(x) - periods))

@@ -79,6 +79,22 @@ class Explicit(Covariance):
 
 
 @dataclass(frozen=True, eq=False)
+class Inflated(Covariance):
+    """Another covariance, with each variance multiplied by a factor and the same correlations."""
+
+    base: Covariance
+    factors: Array
+
+    @property
+    def variances(self) -> Array:
+        return self.base.variances * self.factors
+
+    def submatrix(self, positions: Array) -> Array:
+        roots = np.sqrt(self.factors[positions])
+        return self.base.submatrix(positions) * np.outer(roots, roots)
+
+
+@dataclass(frozen=True, eq=False)
 class Factored(Covariance):
     """Cov(b_k, b_l) = s_kl A_k'A_l between quantiles k and l, where A_k has a column per term."""
 

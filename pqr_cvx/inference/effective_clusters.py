@@ -11,6 +11,9 @@ rests on one. Our rule calls a cluster dominant, and withholds the standard erro
 
 - it holds two thirds of Σ γ, or all of a term's nonzero rows; or
 - the clusters that dominate a contrast's terms hold, between them, a fifth of the contrast's Σ γ.
+
+Blocks of periods have fixed-b critical values (Kiefer and Vogelsang 2005). By our own rule, b is a
+block's length over the effective number of periods.
 """
 
 from dataclasses import dataclass
@@ -18,6 +21,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from pqr_cvx.arrays import Array, dense, times_rows
 from pqr_cvx.data.scaling import sums_of_squares
@@ -31,6 +35,8 @@ from pqr_cvx.tolerances import SINGULAR, TINY
 
 DOMINANT_SHARE = 2 / 3 - SINGULAR  # one treated cluster holds this much even beside two controls
 MISSED_SHARE = 1 / 5  # an error that misses this much of the variance makes a 5% test an 8% one
+# Kiefer and Vogelsang's two-sided 5% critical value for the Bartlett kernel, as a cubic in b.
+FIXED_B = np.polynomial.Polynomial([1.96, 2.9694, 0.4160, -0.5324])
 NONE = -1  # in place of a dominant cluster's number
 
 
@@ -51,7 +57,7 @@ class EffectiveClusters:
     @property
     def nominal(self) -> int:
         """G, the number of clusters as counted."""
-        return min(clusters.count for clusters in self._independent)
+        return min(clusters.count for clusters in self.clusterings)
 
     @cached_property
     def terms(self) -> ClusterCount:
@@ -70,30 +76,6 @@ class EffectiveClusters:
         """For a statistic to which every row contributes alike, as to a mean."""
         return self._of_sum(self.program.panel.weights[:, None], terms=np.zeros(0, int))
 
-    def joint(self, contrasts: Array) -> tuple[float, int]:
-        """G* for several contrasts of terms at once, and their rank q.
-
-        Let Γ_g be the matrix form of γ_g, scaled so that Σ Γ_g = I. The contrasts' estimated
-        covariance is then as noisy as one from q (q + 1) / Σ_g [ tr(Γ_g²) + tr(Γ_g)² ] equal
-        clusters. This matches its total variance, as in Tipton and Pustejovsky (2015).
-        """
-        a, effective, q = self._linear_weights(contrasts), np.inf, 1
-        a /= np.maximum(np.sqrt(sums_of_squares(a)), TINY)
-        for clusters in self._independent:
-            sums = self._cluster_sums(clusters, a)
-            eigenvalues, eigenvectors = np.linalg.eigh(a.T @ a + sums.T @ sums)
-            kept = eigenvalues > SINGULAR * eigenvalues[-1]
-            whiten, q = eigenvectors[:, kept] / np.sqrt(eigenvalues[kept]), int(kept.sum())
-            A, S = (whiten.T @ a.T).T, sums @ whiten
-            squares, traces = 0.0, np.zeros(clusters.count)
-            for s in range(q):
-                # Column s of every Γ_g, from the diagonal down. The part above mirrors it.
-                column = clusters.sums(A[:, s:] * A[:, s, None]) + S[:, s:] * S[:, s, None]
-                squares += 2 * (column**2).sum() - column[:, 0] @ column[:, 0]
-                traces += column[:, 0]
-            effective = min(effective, q * (q + 1) / float(squares + traces @ traces))
-        return effective, q
-
     @cached_property
     def _by_term(self) -> tuple[Array, Array]:
         """G*, and the number of the dominant cluster, each by clustering and term."""
@@ -102,9 +84,8 @@ class EffectiveClusters:
         dominant = np.array([self._sole_clusters(clusters) for clusters in self._independent])
         for terms in term_batches(p, len(panel.y)):
             a = self._linear_weights(unit_vectors(terms, p))
-            for c, clusters in enumerate(self._independent):
-                shares = _shares(self._gamma(clusters, a))
-                effective[c, terms] = _effective_number(shares)
+            for c, clusters in enumerate(self.clusterings):
+                shares, effective[c, terms] = self._shares_and_count(clusters, a)
                 found = (shares.max(axis=0) >= DOMINANT_SHARE) & (dominant[c, terms] == NONE)
                 dominant[c, terms[found]] = shares[:, found].argmax(axis=0)
         return effective, dominant
@@ -123,11 +104,11 @@ class EffectiveClusters:
     def _of_sum(self, a: Array, terms: Array) -> ClusterCount:
         """For one estimate that involves these terms. ``a`` has a column for each quantile."""
         effective, dominated = [], []
-        for c, clusters in enumerate(self._independent):
-            shares = _shares(self._gamma(clusters, a).sum(axis=1))
+        for c, clusters in enumerate(self.clusterings):
+            shares, count = self._shares_and_count(clusters, a, summed=True)
             behind_terms = np.setdiff1d(self._by_term[1][c, terms], NONE)
             missed = shares[behind_terms].sum()
-            effective.append(_effective_number(shares[:, None]))
+            effective.append(count)
             dominated.append([shares.max() >= DOMINANT_SHARE or missed >= MISSED_SHARE])
         return self._combined(np.array(effective), np.array(dominated))
 
@@ -142,9 +123,23 @@ class EffectiveClusters:
     def _independent(self) -> list[Clusters]:
         return [clusters.independent for clusters in self.clusterings]
 
-    def _gamma(self, clusters: Clusters, a: Array) -> Array:
-        """γ_g, by cluster and column of a."""
-        return clusters.sums(a**2) + self._cluster_sums(clusters, a) ** 2
+    def _shares_and_count(
+        self, clusters: Clusters, a: Array, summed: bool = False
+    ) -> tuple[Array, Array]:
+        """γ_g / Σ γ by independent unit, and G*: for each column of a, or for their sum."""
+
+        def shares_of(units: Clusters) -> Array:
+            gamma = units.sums(a**2) + self._cluster_sums(units, a) ** 2
+            gamma = gamma.sum(axis=1, keepdims=True) if summed else gamma
+            return gamma / np.maximum(gamma.sum(axis=0), TINY)
+
+        shares = shares_of(clusters)
+        effective = 1 / np.maximum(sums_of_squares(shares), TINY)
+        if clusters.block == 1:
+            return shares, effective
+        # G* - 1 is then the df of the t distribution that has the fixed-b critical value.
+        critical = FIXED_B(np.minimum(clusters.block / effective, 1))
+        return shares_of(clusters.independent), 1 + special.stdtridf(0.975, critical)
 
     def _cluster_sums(self, clusters: Clusters, a: Array) -> Array:
         """Σ a_j, which multiplies a cluster's common error. An individual's effect absorbs that."""
@@ -197,13 +192,3 @@ class EffectiveClusters:
         collinear = collinearity.dependencies(panel, self.program.free).involved.copy()
         collinear[[j for j in self._regression.anchors if j >= panel.source.intercept]] = True
         return collinear
-
-
-def _shares(gamma: Array) -> Array:
-    """γ_g / Σ γ, by cluster."""
-    return gamma / np.maximum(gamma.sum(axis=0), TINY)
-
-
-def _effective_number(shares: Array) -> Array:
-    """G*, for each column of shares."""
-    return 1 / np.maximum(sums_of_squares(shares), TINY)

@@ -6,10 +6,13 @@ By our own rule, a coefficient or any function of several is referred to a t dis
 
 where G* is the effective number of clusters behind it. Where the data cannot support a standard
 error, it is withheld, with one of the reasons below.
+
+Also by our own rule, a hypothesis is rejected only if it is rejected for every weighted average of
+the estimate and its ``reference`` fit's. So an interval is the convex hull of their two intervals.
 """
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -47,6 +50,7 @@ class CoefficientTable:
     covariance: Covariance
     df: Array  # of each one's t distribution
     reasons: Array  # why each one's inference is withheld and NaN, or "" if it is given
+    reference: "CoefficientTable | None" = None  # the same quantities, from the reference fit
 
     @cached_property
     def std_errors(self) -> Array:
@@ -58,7 +62,18 @@ class CoefficientTable:
 
     @cached_property
     def pvalues(self) -> Array:
-        return 2 * special.stdtr(self.df, -np.abs(self.ratios))
+        """Two-sided, against zero: the size at which ``interval`` first leaves zero out."""
+        own = 2 * special.stdtr(self.df, -np.abs(self.ratios))
+        if self.reference is None:
+            return own
+        straddle = np.sign(self.estimate) != np.sign(self.reference.estimate)
+        joined = np.maximum(own, np.where(straddle, 1, self.reference.pvalues))
+        return np.where(self.reference.reasons == "", joined, own)
+
+    def shifted(self, constant: Array) -> "CoefficientTable":
+        """The table of the estimates plus a constant. Any draws stay as they are."""
+        reference = self.reference and self.reference.shifted(constant)
+        return replace(self, estimate=self.estimate + constant, reference=reference)
 
     def cov(self) -> Array:
         """The whole covariance matrix, with NaN for the estimates whose errors are withheld."""
@@ -68,6 +83,15 @@ class CoefficientTable:
 
     def interval(self, level: float, method: str = "normal", band: int = 1) -> tuple[Array, Array]:
         """Lower and upper limits. "uniform" covers each ``band`` consecutive estimates at once."""
+        low, high = self._own_interval(level, method, band)
+        if self.reference is None:
+            return low, high
+        other_low, other_high = self.reference.interval(level, method, band)
+        # A comparison with NaN is false, so a withheld limit stays, and a missing one is ignored.
+        low = np.where(other_low < low, other_low, low)
+        return low, np.where(other_high > high, other_high, high)
+
+    def _own_interval(self, level: float, method: str, band: int) -> tuple[Array, Array]:
         validation.choice("method", method, ["normal", "percentile", "uniform"])
         tail = (1 - validation.level(level)) / 2
         if method == "percentile":
@@ -79,7 +103,7 @@ class CoefficientTable:
     def columns(self, level: float, method: str = "normal", band: int = 1) -> dict[str, Array]:
         """The columns of a tidy frame."""
         low, high = self.interval(level, method, band)
-        return {
+        columns = {
             "estimate": self.estimate,
             "std_error": self.std_errors,
             "statistic": self.ratios,
@@ -87,6 +111,7 @@ class CoefficientTable:
             "conf_low": low,
             "conf_high": high,
         }
+        return columns | ({"reference": self.reference.estimate} if self.reference else {})
 
     def _sup_t_tails(self, level: float, band: int) -> Array:
         """The tail probability of each limit of a sup-t band, from the simulated largest |t|.
@@ -150,7 +175,13 @@ class Uncertainty:
     reps: int = 0  # the draws that were asked for
     failed: int = 0  # the draws that no solver could certify
     by_term: bool = True  # whether the estimate's rows are the model's terms
-    smooth: bool = True  # whether it is smooth in the clusters' weights, unlike a quantile fit
+    reference: "Uncertainty | None" = None  # that of the reference fit
+    is_conventional: bool = False
+
+    @cached_property
+    def conventional(self) -> "Uncertainty":
+        """The same errors with textbook inference: no reference fit, and G - 1 df."""
+        return replace(self, reference=None, is_conventional=True)
 
     @property
     def clusterings(self) -> tuple[Clusters, ...]:
@@ -165,11 +196,13 @@ class Uncertainty:
         if self.residual_df:
             effective = self.residual_df.by_term + 1
         count = ClusterCount(*(np.broadcast_to(x, p).repeat(K) for x in (effective, dominant)))
-        return _table(self.estimate.ravel(), self.covariance, count, self._flat_rounding)
+        table = self._table(self.estimate.ravel(), self.covariance, count, self._flat_rounding)
+        return replace(table, reference=self.reference.coefficients if self.reference else None)
 
     def contrasts(self, R: sparse.csr_array) -> CoefficientTable:
         """The table of R b. R must store no zeros, since a coefficient may be NaN."""
-        return self._derived(R @ self.estimate.ravel(), self.covariance.linear(R), R)
+        table = self._derived(R @ self.estimate.ravel(), self.covariance.linear(R), R)
+        return replace(table, reference=self.reference.contrasts(R) if self.reference else None)
 
     def function(
         self, function: Callable[[Array], Any], by_quantile: bool = False
@@ -186,7 +219,9 @@ class Uncertainty:
         b, K = self.estimate.ravel(), self.estimate.shape[1] if by_quantile else 1
         steps = np.fmax(DERIVATIVE_STEP * np.sqrt(self.covariance.variances), self._flat_rounding)
         jacobian = _jacobian(of_flat, b, steps, K)
-        return self._derived(of_flat(b), self.covariance.nonlinear(of_flat, jacobian), jacobian)
+        table = self._derived(of_flat(b), self.covariance.nonlinear(of_flat, jacobian), jacobian)
+        reference = self.reference.function(function, by_quantile) if self.reference else None
+        return replace(table, reference=reference)
 
     @cached_property
     def _flat_rounding(self) -> Array:
@@ -205,7 +240,30 @@ class Uncertainty:
                 used = gradient.any(axis=1)
                 effective[i] = self.residual_df.by_term[used].min(initial=np.inf) + 1
         rounding = abs(jacobian) @ self._flat_rounding
-        return _table(values, covariance, ClusterCount(effective, dominant), rounding)
+        return self._table(values, covariance, ClusterCount(effective, dominant), rounding)
+
+    def _table(
+        self, values: Array, covariance: Covariance, count: ClusterCount, rounding: Array
+    ) -> CoefficientTable:
+        """Decide which errors to withhold. Where several reasons hold, the last is given."""
+        reasons = np.full(len(values), "", object)
+        reasons[np.isnan(covariance.variances)] = NO_FORMULA
+        reasons[covariance.degenerate(rounding)] = DEGENERATE
+        reasons[covariance.counts < 2] = FEW_DRAWS
+        dominated = count.dominant != ""
+        reasons[dominated] = [DOMINANT_CLUSTER.format(unit) for unit in count.dominant[dominated]]
+        reasons[~np.isfinite(values)] = UNIDENTIFIED
+        df = _degrees_of_freedom(count.effective, covariance.counts)
+        if self.is_conventional:
+            df = np.full(len(values), self._conventional_df)
+        return CoefficientTable(values, covariance, np.where(reasons == "", df, np.nan), reasons)
+
+    @property
+    def _conventional_df(self) -> float:
+        if self.residual_df:
+            return float(self.residual_df.by_term.max())
+        assert self.effective_clusters is not None
+        return self.effective_clusters.nominal - 1.0
 
     def _count_by_term(self) -> ClusterCount:
         if self.effective_clusters and self.by_term:
@@ -224,7 +282,7 @@ class Uncertainty:
         return ClusterCount(np.array([np.inf]), np.array([""], object))
 
 
-def degrees_of_freedom(clusters: Any, draws: Any) -> Any:
+def _degrees_of_freedom(clusters: Any, draws: Any) -> Any:
     """Those of a variance estimated from so many bootstrap draws of so many clusters."""
     with np.errstate(divide="ignore"):
         df = 1 / (1 / (np.asarray(clusters, float) - 1) + 1 / (np.asarray(draws, float) - 1))
@@ -236,21 +294,6 @@ def rounding_error(panel: Panel, tolerance: float) -> Array:
     tolerance = tolerance or CLOSED_FORM_ERROR * typical_size(panel.y - median(panel.y))
     largest = largest_by_column(panel.source.X)
     return tolerance / np.where(largest > 0, largest, 1)[:, None]
-
-
-def _table(
-    values: Array, covariance: Covariance, count: ClusterCount, rounding: Array
-) -> CoefficientTable:
-    """Decide which errors to withhold. Where several reasons hold, the last overwrites the rest."""
-    reasons = np.full(len(values), "", object)
-    reasons[np.isnan(covariance.variances)] = NO_FORMULA
-    reasons[covariance.degenerate(rounding)] = DEGENERATE
-    reasons[covariance.counts < 2] = FEW_DRAWS
-    dominated = count.dominant != ""
-    reasons[dominated] = [DOMINANT_CLUSTER.format(unit) for unit in count.dominant[dominated]]
-    reasons[~np.isfinite(values)] = UNIDENTIFIED
-    df = degrees_of_freedom(count.effective, covariance.counts)
-    return CoefficientTable(values, covariance, np.where(reasons == "", df, np.nan), reasons)
 
 
 def _jacobian(

@@ -4,6 +4,7 @@ A fit on half of the periods has twice the bias of the whole fit b. So with b₁
 and the last half of each individual's rows, 2b - (b₁ + b₂) / 2 has none of that order.
 """
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,10 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
+from pqr_cvx.inference.clusters import canonical_rows
+from pqr_cvx.least_squares.within import WithinRegression
 from pqr_cvx.model.blocks import EFFECTS, coefficients
+from pqr_cvx.model.program import Program
 
 LEAST_PERIODS = 4  # so that each half has two
 
@@ -22,11 +26,12 @@ class Jackknife(Method):
     """A method with the correction as its last step.
 
     At odd T the halves share the middle row, and the factors change to match their length.
-    Individuals too short to split are left out of all three fits.
+    Individuals too short to split are left out of all three fits. Rows with no order in time are
+    split at random, by ``seed``. If a mask of ``terms`` is given, the others stay uncorrected.
     """
 
-    def __init__(self, inner: Method) -> None:
-        self.inner = inner
+    def __init__(self, inner: Method, seed: int = 0, terms: Array | None = None) -> None:
+        self.inner, self.seed, self.terms = inner, seed, terms
         self.spec = replace(inner.spec, name=f"{inner.spec.name}, jackknifed")
 
     @classmethod
@@ -52,24 +57,29 @@ class Jackknife(Method):
     def estimate(self, panel: Panel) -> Estimate:
         warm, long = self.inner.replace(start=self.spec.start), panel.sizes >= LEAST_PERIODS
         uncorrected = warm(panel)
-        if not long.any():  # as can happen in a resample
+        if not panel.weights[long[panel.entity]].any():  # as can happen in a resample
             return replace(uncorrected, unidentified=np.ones(len(panel.terms), bool))
-        splittable = panel if long.all() else panel.keep(long[panel.entity])
-        whole = uncorrected if long.all() else warm(splittable)
+        whole = uncorrected if long.all() else warm(_part(panel, long[panel.entity], "long"))
 
-        t, T = splittable.place, splittable.sizes[splittable.entity]
-        first, last = t < (T + 1) // 2, t >= T // 2
-        halves = [self.inner(splittable.keep(half)) for half in (first, last)]
-        length = np.average(first / 2 + last / 2, weights=splittable.weights)  # ½ at even T
+        masks = _halves(panel, self.seed)
+        halves = [self.inner(_part(panel, masks[k], ("half", k, self.seed))) for k in (0, 1)]
+        weights = panel.weights * long[panel.entity]
+        length = weights @ masks.mean(axis=0) / weights.sum()  # ½ at even T
 
         def extrapolate(b: Array, b1: Array, b2: Array) -> Array:
             return b - ((b1 + b2) / 2 - b) * length / (1 - length)
 
         corrected = self.inner.jackknifed(whole, halves, extrapolate)
         lost = corrected.unreported  # the terms that a half does not identify
-        params = np.where(lost[:, None], uncorrected.params, corrected.params)
+        wanted = np.ones_like(lost) if self.terms is None else self.terms
+        params = np.where((wanted & ~lost)[:, None], corrected.params, uncorrected.params)
+        lost = np.where(wanted, lost, uncorrected.unreported)
         blocks = self._matching_effects(panel, uncorrected, params)
         return replace(corrected, params=params, blocks=blocks, unidentified=lost, objective=np.nan)
+
+    def __call__(self, panel: Panel) -> Estimate:
+        """``estimate``, whose fits the inner method has already checked."""
+        return self.estimate(panel)
 
     def _matching_effects(self, panel: Panel, fit: Estimate, params: Array) -> dict[str, Array]:
         """A fit's blocks, with effects that keep each individual's mean fit under new params."""
@@ -95,17 +105,52 @@ def too_short(panel: Panel) -> int:
     return int((panel.sizes < LEAST_PERIODS).sum())
 
 
+def can_split(panel: Panel) -> bool:
+    """Whether individuals that are long enough hold at least half of the informative rows."""
+    sizes = panel.sizes[panel.sizes > 1]  # singletons never inform the slopes
+    return bool(0 < sizes.sum() <= 2 * sizes[sizes >= LEAST_PERIODS].sum())
+
+
+def variance_inflation(program: Program, seed: int) -> Array:
+    """By term: about how many times the jackknife would multiply its variance.
+
+    For within least squares with independent errors, that is (v₁ + v₂) / 4v.
+    """
+    panel, free = program.panel, replace(program, penalty=None)
+    parts = [panel, *(panel.keep(mask) for mask in _halves(panel, seed))]
+    v, v1, v2 = (WithinRegression(free.on(part)).inverse_gram().diagonal() for part in parts)
+    return np.maximum((v1 + v2) / np.where(v > 0, 4 * v, np.inf), 1)
+
+
+def _halves(panel: Panel, seed: int) -> Array:
+    """Masks of the first and of the last half of the rows of each individual that can be split."""
+    t, T = panel.place, panel.sizes[panel.entity]
+    if not panel.source.chronological:  # the rows are then sorted by outcome
+        keys = np.empty(len(t))
+        keys[canonical_rows(panel)] = np.random.default_rng(seed).random(len(t))
+        t = t[np.lexsort([keys, panel.entity]).argsort()]
+    return np.array([t < (T + 1) // 2, t >= T // 2]) & (T >= LEAST_PERIODS)
+
+
+def _part(panel: Panel, mask: Array, key: Hashable) -> Panel:
+    """``panel.keep(mask)``. Weighted draws share one such part, and so its compiled problem."""
+    original = panel.original
+    if key not in original.cache:
+        original.cache[key] = original.keep(mask)
+    part = original.cache[key]
+    return part if panel.multipliers is None else part.reweighted(panel.multipliers[mask])
+
+
 def _require_halves(panel: Panel) -> None:
     if not panel.source.chronological or panel.sizes.max() < LEAST_PERIODS:
         raise InferenceError(
             "The jackknife needs four or more periods in a known order: give the model a time= "
             "of numbers, dates or an ordered Categorical."
         )
-    sizes = panel.sizes[panel.sizes > 1]  # singletons never inform the slopes
-    short = sizes < LEAST_PERIODS
-    if sizes[short].sum() > sizes[~short].sum():
+    if not can_split(panel):
+        short = too_short(panel) - (panel.sizes == 1).sum()
         raise InferenceError(
-            f"{short.sum():,} individuals with two or three periods are too short to split, and "
-            f"they hold most of the data. To correct a fit of the other {(~short).sum():,} alone, "
-            "drop them first."
+            f"{short:,} individuals with two or three periods are too short to split, and they "
+            "hold most of the data. To correct a fit of the other "
+            f"{panel.n_entities - too_short(panel):,} alone, drop them first."
         )

@@ -1,31 +1,37 @@
-"""Wald tests of linear restrictions R b = r, and Hotelling's test of a zero mean.
+"""Tests of linear restrictions R b = r, and Hotelling's test of a zero mean.
 
-Both are reported as F statistics. If the covariance of q restrictions has ν degrees of freedom, the
-Wald statistic W is Hotelling's (1931) T², and W (ν - q + 1) / (q ν) is F(q, ν - q + 1).
+If the covariance of q restrictions has ν degrees of freedom, the Wald statistic W is Hotelling's
+(1931) T², and W (ν - q + 1) / (q ν) is F(q, ν - q + 1). With few clusters or draws, the inverse
+covariance in W is too noisy for that test to have power. So by our own rule, unless ν ≥ 10 q, the
+restrictions' t tests are combined instead, by the method of Simes (1986).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+import scipy  # which loads optimize on first use
 from scipy import sparse, special
 from scipy.linalg import lapack
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import InferenceError
-from pqr_cvx.inference.covariance import Covariance, Draws
-from pqr_cvx.inference.intervals import CoefficientTable, Uncertainty, degrees_of_freedom
+from pqr_cvx.inference.covariance import Draws
+from pqr_cvx.inference.intervals import CoefficientTable, Uncertainty
 from pqr_cvx.tolerances import MACHINE, ROUNDING, SOLVER
-from pqr_cvx.validation import listing
 
-# With at most this many degrees of freedom, t² has infinite variance. A joint test that includes
-# such a restriction can have no more degrees of freedom than it has.
-HEAVY_TAILED_DF = 4
+DF_PER_RESTRICTION = 10  # from which an F test loses little to the noise in its covariance
+SIMES = "Simes"
 
 
 @dataclass(frozen=True)
 class TestResult:
-    """A Wald test as an F ``statistic``, with its two ``df`` and its ``pvalue``.
+    """A test's ``statistic``, its two ``df`` and its ``pvalue``.
+
+    If its ``kind`` is "F", the statistic is F. If it is "Simes", the statistic is the largest t²
+    among ``df[0]`` restrictions, and ``df[1]`` is that one's. A test that compares two fits also
+    has their ``estimates``.
 
     >>> model = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5, 0.75])
     >>> model.fit().asymptotic().test_equal_slopes()
@@ -38,41 +44,95 @@ class TestResult:
     statistic: float
     df: tuple[int, float]
     pvalue: float
+    kind: str = "F"
+    estimates: pd.DataFrame | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
-        f = f"F({self.df[0]}, {round(self.df[1], 1):.10g}) = {self.statistic:.3f}"
+        q, df = self.df
+        statistic = f"F({q}, {round(df, 1):.10g}) = {self.statistic:.3f},"
+        if self.kind == SIMES:
+            statistic = f"the largest |t| of {q} is {self.statistic**0.5:.3f}, and Simes'"
         verdict = "rejected" if self.pvalue < 0.05 else "not rejected"
-        return f'The null "{self.hypothesis}" is {verdict} at 5%: {f}, p = {self.pvalue:.3g}'
-
-
-class Reference(NamedTuple):
-    """A null distribution for the Wald statistic: ``factor`` × W / q is F(q, ``df``)."""
-
-    df: float
-    factor: float = 1.0
+        line = f'The null "{self.hypothesis}" is {verdict} at 5%: {statistic} p = {self.pvalue:.3g}'
+        return line if self.estimates is None else f"{line}\n{self.estimates}"
 
 
 def wald(
-    name: str, uncertainty: Uncertainty, R: sparse.csr_array, r: Array | float = 0.0
+    name: str,
+    uncertainty: Uncertainty,
+    R: sparse.csr_array,
+    r: Array | float = 0.0,
+    priority: Array | float = 1.0,
 ) -> TestResult:
-    """Test R b = r. Restrictions that follow from the others, or from the model, are dropped."""
-    r = np.broadcast_to(r, R.shape[0])
+    """Test R b = r. Restrictions that follow from the others, or from the model, are dropped.
+
+    Simes' test shares its size among the restrictions in proportion to their ``priority``.
+    """
+    if not R.nnz:
+        raise InferenceError("There is nothing to test.")
+    r, priority = np.broadcast_to(r, R.shape[0]), np.broadcast_to(priority, R.shape[0])
     if len(kept := _independent_rows(R, r)) < len(r):
-        R, r = R[kept], r[kept]
-    return _wald(name, uncertainty, R, r, uncertainty.contrasts(R))
+        R, r, priority = R[kept], r[kept], priority[kept]
+    q, table = len(r), uncertainty.contrasts(R).shifted(-r)
+    if reason := next(filter(None, table.reasons), ""):
+        raise InferenceError(f"A tested quantity has no usable standard error, because {reason}.")
+    V = _covariance(table)
+    basis = _basis(V, table.estimate)
+    if len(basis.kept) < q and basis.implies_rest:  # as if a constraint makes coefficients equal
+        return wald(name, uncertainty, R[basis.kept], r[basis.kept], priority[basis.kept])
+
+    df, reference = float(table.df.min()), table.reference
+    textbook = uncertainty.is_conventional or uncertainty.residual_df is not None
+    if reference is not None:
+        df = float(np.minimum(df, reference.df.min()))  # NaN if a restriction has no reference
+    if q == 1 or np.isnan(df) or (df < DF_PER_RESTRICTION * q and not textbook):
+        return _simes(name, table, priority)
+    if len(basis.kept) < q:
+        raise InferenceError(
+            "The restrictions' covariance is singular: they contradict the model's constraints, "
+            "or are too many for the clusters or the draws. Test fewer terms."
+        )
+    W = basis.distance if reference is None else _least_distance(table, V, reference)
+    if textbook:
+        return _f_test(name, W / q, q, _textbook_df(uncertainty, R, df))
+    return _f_test(name, W * (df - q + 1) / (q * df), q, df - q + 1)
 
 
-def wald_where_testable(
-    name: str, uncertainty: Uncertainty, R: sparse.csr_array, labels: Array
-) -> TestResult:
-    """Test R b = 0 on the rows that have standard errors, and name the labels of the others."""
-    table = uncertainty.contrasts(R)
-    testable = table.reasons == ""
-    if testable.all() or not testable.any():
-        return _wald(name, uncertainty, R, np.zeros(len(labels)), table)
-    left_out = listing(dict.fromkeys(labels[~testable]))
-    R = R[np.flatnonzero(testable)]
-    return wald(f"{name}, where testable (not {left_out})", uncertainty, R)
+def _simes(name: str, table: CoefficientTable, priority: Array) -> TestResult:
+    """The least p_(i) / i, where p_(i) is the i-th smallest of the p-values over their weights.
+
+    It needs no covariance, and one restriction keeps its own p-value.
+    """
+    pvalues, q = table.pvalues, len(priority)
+    weighted = np.sort(pvalues * priority.sum() / priority)
+    pvalue = min(float((weighted / np.arange(1, q + 1)).min()), 1.0)
+    # The t ratio behind the least p-value, which allows for the reference fit.
+    strongest = pvalues.argmin()
+    df = float(table.df[strongest])
+    t = min(abs(special.stdtrit(df, pvalues[strongest] / 2)), abs(table.ratios[strongest]))
+    return TestResult(name, float(t**2), (q, df), pvalue, SIMES if q > 1 else "F")
+
+
+def _least_distance(table: CoefficientTable, V: Array, reference: CoefficientTable) -> float:
+    """The least W over the weighted averages of two fits. It is convex in the weight."""
+    V_reference = _covariance(reference)
+
+    def distance(w: float) -> float:
+        gap = (1 - w) * table.estimate + w * reference.estimate
+        return _basis((1 - w) * V + w * V_reference, gap).distance
+
+    inside = scipy.optimize.minimize_scalar(distance, bounds=(0, 1), method="bounded")
+    return min(float(inside.fun), distance(0), distance(1))
+
+
+def _textbook_df(uncertainty: Uncertainty, R: sparse.csr_array, least_df: float) -> float:
+    """The t ratios' own, except across quantiles with independent rows, as in quantreg's anova."""
+    if uncertainty.residual_df is None:
+        return least_df
+    by_term, stacked = uncertainty.residual_df
+    across_quantiles = np.ptp(R.indices % uncertainty.estimate.shape[1]) > 0
+    # A rare category's fewer degrees of freedom hold across quantiles too.
+    return stacked - R.shape[0] if across_quantiles and least_df == by_term.max() else least_df
 
 
 def hotelling(hypothesis: str, moments: Array) -> TestResult:
@@ -95,33 +155,12 @@ def _f_test(hypothesis: str, F: float, q: int, df: float) -> TestResult:
     return TestResult(hypothesis, float(F), (q, df), float(special.fdtrc(q, df, F)))
 
 
-def _wald(
-    name: str, uncertainty: Uncertainty, R: sparse.csr_array, r: Array, table: CoefficientTable
-) -> TestResult:
-    """The test, given the table of R b."""
-    if not R.nnz:
-        raise InferenceError("There is nothing to test.")
-    if reason := next(filter(None, table.reasons), ""):
-        raise InferenceError(f"A tested quantity has no usable standard error, because {reason}.")
-    q, covariance = len(r), _from_complete_draws(table.covariance)
-    basis = _basis(covariance.submatrix(np.arange(q)), table.estimate - r)
-    if len(basis.kept) < q and basis.implies_rest:  # as if a constraint makes coefficients equal
-        return wald(name, uncertainty, R[basis.kept], r[basis.kept])
-
-    reference = _reference(uncertainty, R, table.df.min(), covariance.counts.min())
-    if len(basis.kept) < q:
-        raise InferenceError(
-            "The restrictions' covariance is singular: they contradict the model's constraints, "
-            "or are too many for the clusters. Test fewer terms."
-        )
-    return _f_test(name, reference.factor * basis.distance / q, q, reference.df)
-
-
-def _from_complete_draws(covariance: Covariance) -> Covariance:
-    """Without the draws that lack a value, which could make the covariance indefinite."""
-    if not isinstance(covariance, Draws):
-        return covariance
-    return Draws(covariance.values[np.isfinite(covariance.values).all(axis=1)])
+def _covariance(table: CoefficientTable) -> Array:
+    """The matrix, without the draws that lack a value, which could make it indefinite."""
+    covariance = table.covariance
+    if isinstance(covariance, Draws):
+        covariance = Draws(covariance.values[np.isfinite(covariance.values).all(axis=1)])
+    return covariance.submatrix(np.arange(len(table.estimate)))
 
 
 class Basis(NamedTuple):
@@ -160,64 +199,3 @@ def _independent_rows(R: sparse.csr_array, r: Array) -> Array:
     if not basis.implies_rest:
         raise InferenceError("The restrictions repeat one another with different values.")
     return basis.kept
-
-
-def _reference(
-    uncertainty: Uncertainty, R: sparse.csr_array, least_df: float, draws: float
-) -> Reference:
-    """The null distribution. ``least_df`` is that of the restrictions' t ratios, taken singly."""
-    q = R.shape[0]
-    if q == 1:
-        return Reference(float(least_df))
-    if uncertainty.residual_df:
-        by_term, stacked = uncertainty.residual_df
-        terms, quantiles = np.divmod(R.indices, uncertainty.estimate.shape[1])
-        df = by_term[terms].min()
-        # A rare category's fewer degrees of freedom hold across quantiles too.
-        candidates = [Reference(stacked - q if np.ptp(quantiles) and df == by_term.max() else df)]
-    else:
-        candidates = _hotelling_references(uncertainty, R, draws)
-    most = least_df if least_df <= HEAVY_TAILED_DF else np.inf
-    capped = [Reference(float(min(df, most)), factor) for df, factor in candidates]
-    return max(capped, key=lambda law: special.fdtri(q, law.df, 0.95) / law.factor)  # the stricter
-
-
-def _hotelling_references(
-    uncertainty: Uncertainty, R: sparse.csr_array, draws: float
-) -> list[Reference]:
-    """Two versions of Hotelling's law: for the nominal clusters, and for the effective ones.
-
-    In the second, which is our own, the noise from few clusters and that from few draws each have
-    Hotelling's factor and degrees of freedom. The factors multiply, and the reciprocal df add.
-    """
-    q, clusters = R.shape[0], uncertainty.effective_clusters
-    assert clusters is not None
-    if uncertainty.by_term:
-        effective, rank = clusters.joint(_term_contrasts(R, uncertainty.estimate.shape[1]))
-        # G clusters move a smooth estimate in only G directions over all quantiles. Quantile fits
-        # can move in G directions at each, so one contrast at several quantiles counts once.
-        dimension = q if uncertainty.smooth else min(rank, q)
-    else:
-        effective, dimension = float(clusters.overall().effective[0]), q
-
-    nu = float(degrees_of_freedom(clusters.nominal, draws)) if draws > 1 else 0.0
-    few_clusters = effective < dimension + 1 - SOLVER
-    if nu < q or few_clusters:
-        available = f"{min(effective, clusters.nominal):.0f} effective clusters"
-        available += f" and {draws:.0f} usable draws" if np.isfinite(draws) else ""
-        advice = "Test" if few_clusters or clusters.nominal <= q else "Raise reps, or test"
-        raise InferenceError(f"{q} restrictions need more than {available}. {advice} fewer terms.")
-    df = 1 / (1 / (effective - dimension) + 1 / (draws - q))
-    factor = (1 - (dimension - 1) / (effective - 1)) * (1 - (q - 1) / (draws - 1))
-    return [Reference(nu - q + 1, 1 - (q - 1) / nu), Reference(df, factor)]
-
-
-def _term_contrasts(R: sparse.csr_array, K: int) -> Array:
-    """As columns: the distinct contrasts of terms, up to scale, that R takes at any quantile."""
-    contrasts = []
-    for k in range(K):
-        at_quantile = R[:, k::K].toarray()
-        contrasts.append(at_quantile[at_quantile.any(axis=1)])
-    stacked = np.vstack(contrasts)
-    leading = stacked[np.arange(len(stacked)), (stacked != 0).argmax(axis=1)]
-    return np.unique(stacked / leading[:, None], axis=0).T

@@ -11,24 +11,23 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError, PqrWarning
 from pqr_cvx.fitting.method import Method
-from pqr_cvx.inference import shared_effects
-from pqr_cvx.inference.bootstrap import Plan, Statistic, bootstrap
-from pqr_cvx.inference.effective_clusters import EffectiveClusters
+from pqr_cvx.inference import reference
+from pqr_cvx.inference.bootstrap import Bootstrap, Plan, Statistic
 from pqr_cvx.inference.intervals import CoefficientTable, Uncertainty
-from pqr_cvx.inference.wald import TestResult, wald, wald_where_testable
-from pqr_cvx.model.blocks import PARAMS
-from pqr_cvx.model.penalties import Sum
+from pqr_cvx.inference.jackknife import Jackknife
+from pqr_cvx.inference.wald import TestResult, wald
+from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.results import restrictions
 from pqr_cvx.results.restrictions import Combination, Weights
 
@@ -91,7 +90,7 @@ def lincom(fit: Result, expressions: Expressions, level: float, method: str) -> 
     _warn_of_withheld(table, columns["term"])
     # The draws are of R b alone, so c is added to the limits afterwards.
     low, high = table.interval(level, method, band=band_sizes.pop())
-    columns |= replace(table, estimate=columns["estimate"]).columns(level)
+    columns |= table.shifted(c).columns(level)
     return pd.DataFrame(columns | {"conf_low": low + c, "conf_high": high + c})
 
 
@@ -223,36 +222,76 @@ def wald_test(fit: Result, hypothesis: str) -> TestResult:
 
 
 def equal_slopes_test(fit: Result, terms: str | Sequence[str] | None) -> TestResult:
-    """Koenker and Bassett's (1982) test that slopes do not change between quantiles."""
-    if len(fit.loss.labels) < 2:
+    """Koenker and Bassett's (1982) test that slopes do not change between quantiles.
+
+    The contrasts are orthogonal polynomials in Φ⁻¹(τ). That leaves an F test as it is. In Simes'
+    test we give degree d a priority of 1 / d², since most slopes that vary do so smoothly.
+    """
+    tested = fit.tested_quantiles
+    if len(tested) < 2:
         raise InferenceError("Comparing slopes across quantiles needs two or more quantiles.")
+    scores = special.ndtri(fit.loss.quantiles[tested])
+    polynomials = np.linalg.qr(np.vander(scores, increasing=True))[0].T
+    slopes, degrees = _slope_positions(fit.panel, terms), np.arange(1, len(tested))
     rows = [
-        {(j, first): -1.0, (j, second): 1.0}
-        for j in _slope_positions(fit.panel, terms)
-        for first, second in pairwise(fit.tested_quantiles)
+        {(j, k): weight for k, weight in zip(tested, polynomials[d], strict=True)}
+        for j in slopes
+        for d in degrees
     ]
     null = fit.loss.worded("Equal slopes across quantiles")
-    return _test_zero(null, fit, uncertainty_of(fit), rows, skip_untestable=terms is None)
+    priority = np.tile(1 / degrees**2, len(slopes))
+    return _test_zero(null, fit, uncertainty_of(fit), rows, terms is None, priority)
 
 
 def shrinkage_bias_test(fit: Result, terms: str | Sequence[str] | None, plan: Plan) -> TestResult:
     """Hausman's (1978) contrast of the slopes under shrunken and under fixed effects.
 
-    Its covariance is bootstrapped. A penalty on the slopes is left out of both fits: it would
-    shrink the two by different amounts, even if the effects were independent of x.
+    A penalty on the slopes is left out of both fits: it would shrink the two by different amounts,
+    even if the effects were independent of x.
     """
-    program, panel = fit.program, fit.panel
-    on_effects = [term for term in program.active if program.block(term.on).name != PARAMS]
-    if not on_effects:
+    if fit.program.penalized <= {PARAMS}:
         raise InferenceError("This fit does not shrink effects, so it has no such bias.")
-    shrunken, shrunken_estimate = fit.method, fit.estimate
-    if program.on_slopes:
-        shrunken = fit.method.replace(penalty=Sum(terms=tuple(on_effects)))
-        shrunken_estimate = shrunken(panel)
-    fixed = fit.method.replace(penalty=None, solver="auto")
-    fixed_estimate = fixed(panel)
-    difference = shrunken_estimate.reported - fixed_estimate.reported
+    methods = {
+        "shrunken": reference.with_free_slopes(fit.method, fit.panel),
+        "fixed effects": fit.method.replace(penalty=None, solver="auto"),
+    }
+    return _hausman_test("No shrinkage bias", fit, methods, terms, plan)
 
+
+def shared_effects_test(fit: Result, terms: str | Sequence[str] | None, plan: Plan) -> TestResult:
+    """Our contrast of the slopes with and without the individuals' means of the regressors.
+
+    The means' coefficients vary by quantile, and so take up any spread that follows them. Both fits
+    leave out the penalty, and in a short panel are jackknifed, so that no other bias parts them.
+    """
+    if not fit.method.spec.location_shift:
+        raise InferenceError("This fit does not share individual effects between quantiles.")
+    own = fit.method.inner if isinstance(fit.method, Jackknife) else fit.method
+    shared = own.replace(penalty=None, constraints=None)
+    with_means = reference.Mundlak(shared, fit.panel, [fit.program.block(EFFECTS)])
+    if not with_means.names:
+        raise InferenceError(
+            "Individuals have the same mean of every regressor, so none is biased."
+        )
+    methods: dict[str, Method] = {"shared": shared, "with means": with_means}
+    if reference.has_incidental_parameter_bias(shared, fit.sample):
+        corrected = reference.terms_to_jackknife(shared, fit.sample, plan.seed)
+        if corrected.any():
+            methods = {name: Jackknife(m, plan.seed, corrected) for name, m in methods.items()}
+    return _hausman_test("Shared effects bias no slope", fit, methods, terms, plan)
+
+
+def _hausman_test(
+    null: str,
+    fit: Result,
+    methods: dict[str, Method],
+    terms: str | Sequence[str] | None,
+    plan: Plan,
+) -> TestResult:
+    """The test that two methods estimate the same slopes, from both on the same draws."""
+    panel, (first, second) = fit.panel, methods.values()
+    estimates = first(panel), second(panel)
+    difference = estimates[0].reported - estimates[1].reported
     slopes = _slope_positions(panel, terms)
     absorbed = [j for j in slopes if np.isnan(difference[j]).any()]
     if absorbed and (terms is not None or absorbed == slopes):
@@ -260,28 +299,22 @@ def shrinkage_bias_test(fit: Result, terms: str | Sequence[str] | None, plan: Pl
         raise InferenceError(f"Fixed effects absorb {names}, so they give no benchmark.")
 
     refit_both = partial(
-        _difference, shrunken.replace(start=shrunken_estimate), fixed.replace(start=fixed_estimate)
+        _difference, first.replace(start=estimates[0]), second.replace(start=estimates[1])
     )
-    statistic = Statistic(refit_both, difference, weighted=True)
-    uncertainty = bootstrap(shrunken, panel, shrunken_estimate, plan, statistic)
-    # Fixed effects use only the variation within individuals, so their effective clusters count.
-    within = EffectiveClusters(fixed.program(panel), uncertainty.clusterings)
-    uncertainty = replace(uncertainty, effective_clusters=within)
-    rows = [{(j, k): 1.0} for j in slopes if j not in absorbed for k in fit.tested_quantiles]
-    return _test_zero("No shrinkage bias", fit, uncertainty, rows, skip_untestable=terms is None)
+    # The second method uses only variation within individuals, so its effective clusters count.
+    draws = Bootstrap(first.inner if isinstance(first, Jackknife) else first, panel, plan)
+    uncertainty = draws.of(second, estimates[1], Statistic(refit_both, difference))
+    cells = [(j, k) for j in slopes if j not in absorbed for k in fit.tested_quantiles]
+    test = _test_zero(null, fit, uncertainty, [{cell: 1.0} for cell in cells], terms is None)
+
+    index = [(panel.terms[j], fit.loss.labels[k]) for j, k in cells]
+    both = [[estimate.reported[cell] for estimate in estimates] for cell in cells]
+    labels = pd.MultiIndex.from_tuples(index, names=["term", "quantile"])
+    return replace(test, estimates=pd.DataFrame(both, labels, list(methods)))
 
 
 def _difference(first: Method, second: Method, panel: Panel) -> Array:
     return first(panel).reported - second(panel).reported
-
-
-def shared_effects_test(fit: Result, terms: str | Sequence[str] | None) -> TestResult:
-    """The test of ``inference.shared_effects``, along the means of these terms."""
-    if not fit.method.spec.location_shift:
-        raise InferenceError("This fit does not share individual effects between quantiles.")
-    others = np.delete(fit.panel.terms, _slope_positions(fit.panel, terms))
-    skipped = {*others, *fit.sample.lagged_outcome}
-    return shared_effects.moments(fit.panel, fit.estimate, skipped).test()
 
 
 def _slope_positions(panel: Panel, terms: str | Sequence[str] | None) -> list[int]:
@@ -293,12 +326,20 @@ def _slope_positions(panel: Panel, terms: str | Sequence[str] | None) -> list[in
 
 
 def _test_zero(
-    null: str, fit: Result, uncertainty: Uncertainty, rows: Sequence[Weights], skip_untestable: bool
+    null: str,
+    fit: Result,
+    uncertainty: Uncertainty,
+    rows: Sequence[Weights],
+    skip_untestable: bool,
+    priority: Array | float = 1.0,
 ) -> TestResult:
-    """The Wald test that these contrasts, each within one term, are all zero."""
+    """The test that these contrasts, each within one term, are all zero."""
     R = restrictions.matrix(rows, fit.estimate.params.shape)
-    if not skip_untestable:
-        return wald(null, uncertainty, R)
-    first_coefficients = (next(iter(row)) for row in rows)
-    terms = np.array([fit.panel.terms[j] for j, _ in first_coefficients])
-    return wald_where_testable(null, uncertainty, R, terms)
+    priority = np.broadcast_to(priority, len(rows))
+    if skip_untestable and rows:
+        testable = uncertainty.contrasts(R).reasons == ""
+        if testable.any() and not testable.all():
+            terms = np.array([fit.panel.terms[j] for (j, _), *_ in rows])
+            null += f", where testable (not {validation.listing(dict.fromkeys(terms[~testable]))})"
+            R, priority = R[np.flatnonzero(testable)], priority[testable]
+    return wald(null, uncertainty, R, priority=priority)

@@ -32,7 +32,7 @@ def effects(fit: Result, on: str, bins: Any, ax: Axes | None) -> Axes:
     frame = pd.DataFrame(values, block.labels, ["shared"] if block.shared else fit.loss.headings)
     periods = fit.panel.source.period_labels
     are_periods = periods is not None and block.name == periods.name
-    are_few = block.factor and not block.factor.nested and block.size <= plots.MOST_LEVELS
+    are_few = block.factor and not block.factor.nested and block.size <= plots.MAX_LEVELS
     if bins is None and (are_periods or are_few):
         return plots.effects_by_level(frame, block.name, ax)
     counted = "Levels" if block.factor else "Individuals"

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pqr_cvx import tolerances
-from pqr_cvx.arrays import Array
-from pqr_cvx.errors import InferenceError
+from pqr_cvx.arrays import Array, lies_within
 from pqr_cvx.identification.null_space import free_by_quantile
-from pqr_cvx.inference import clusters, shared_effects
+from pqr_cvx.inference import clusters
 from pqr_cvx.inference.intervals import UNIDENTIFIED, Uncertainty
 from pqr_cvx.inference.jackknife import Jackknife
-from pqr_cvx.model.blocks import EFFECTS, PARAMS
-from pqr_cvx.results import prediction
+from pqr_cvx.model.blocks import EFFECTS
+from pqr_cvx.report import tables
 from pqr_cvx.validation import LEVEL, listing
 
 if TYPE_CHECKING:
@@ -29,7 +28,8 @@ if TYPE_CHECKING:
 # Our own thresholds. Each trades a missed warning against a needless one.
 FEW_ROWS = 10  # beyond a quantile, below which normal approximations are poor
 FEW_DF = 10  # below which the t distribution is far from the normal
-LONG_PANEL = 30  # periods, from which the bias in a lagged outcome is under 0.07
+FAR_APART = 2  # the gap to the reference fit, in its standard errors, from which both are shown
+COMMON_SHARE = 0.1  # of a regressor's variance, from which shocks to periods spoil its error
 MOST_LISTED = 50  # terms that a note on identification names, before it counts the rest
 
 Labels = Mapping[str, str]
@@ -92,29 +92,6 @@ def extreme_quantiles(fit: Result) -> list[str]:
     return notes
 
 
-def dynamic_bias(fit: Result) -> list[str]:
-    """Nickell's (1981) bias in a lagged outcome beside fixed effects, unless it is instrumented.
-
-    For a coefficient ρ, the bias is about (1 + ρ) / T (Hahn and Kuersteiner 2002). Under normal
-    errors, the median's standard error is about √(π/2 × (1 - ρ²) / nT). Our rule leaves the note
-    out of a long panel in which the bias is the smaller.
-    """
-    instrumented = [fit.panel.terms[j] for j in fit.panel.source.endogenous]
-    lagged = [term for term in fit.sample.lagged_outcome if term not in instrumented]
-    if not lagged or not fit.program.has_free_effects:
-        return []
-    n, T = fit.n_entities, _typical_length(fit)
-    rho = fit.params.loc[lagged].sum(skipna=False).max()  # at the most persistent quantile
-    if T >= LONG_PANEL and ((1 + rho) / T) ** 2 < np.pi / 2 * (1 - rho**2) / (n * T):
-        return []
-    remedy = "Use .jackknife(), or InstrumentalQR with a lagged regressor."
-    if isinstance(fit.method, Jackknife):
-        remedy = "The jackknife removes that only if both halves have the same dynamics."
-    return [
-        f"With fixed effects, a lagged outcome ({listing(lagged)}) is biased by order 1/T. {remedy}"
-    ]
-
-
 def _typical_length(fit: Result) -> int:
     """T for the individual of the median row. Singletons do not count, as they move no slope."""
     sizes = np.sort(fit.panel.sizes)
@@ -122,23 +99,49 @@ def _typical_length(fit: Result) -> int:
     return int(sizes[rows_so_far.searchsorted(rows_so_far[-1] / 2)])
 
 
-def unequal_spreads(fit: Result, only_if_found: bool = False) -> list[str]:
-    """Whether individuals' spreads follow a regressor, where the quantiles share the effects."""
-    if not (fit.method.spec.location_shift and prediction.has_conditional_fit(fit)):
+# On the bias
+
+
+def bias(fit: Result, shown: Labels, digits: int) -> list[str]:
+    """What the intervals allow for, where that matters most, and the terms that it leaves out."""
+    if fit.uncertainty is None:
         return []
-    premise = "Shared effects assume that individuals differ in level, not in spread."
-    try:
-        moments = shared_effects.moments(fit.panel, fit.estimate, fit.sample.lagged_outcome)
-        suspects = moments.suspects()
-    except InferenceError as reason:
-        return [] if only_if_found else [f"{premise} That was not checked. {reason}"]
-    if suspects:
-        return [
-            f"{premise} Here their spread follows their mean of {listing(suspects)}, which biases "
-            'the outer quantiles. Use LocationScale, or PanelQR with effects="by_quantile" or '
-            "correlated=True."
-        ]
-    return [] if only_if_found else [f"{premise} No spread was found to follow a regressor's mean."]
+    if fit.allowance is None:
+        return ["Intervals and stars are conventional: they allow for no bias."]
+    terms, table, notes = np.array(fit.panel.terms), fit.uncertainty.coefficients, []
+    remaining, given = dict(fit.allowance.remaining), table.reasons == ""
+    if table.reference:
+        changes = listing(fit.allowance.changes)
+        notes.append(f"Intervals and stars also allow for a reference fit, with {changes}.")
+        notes += _far_from_reference(fit, shown, digits)
+        lacking = (given & (table.reference.reasons != "")).reshape(len(terms), -1).any(axis=1)
+        remaining = {bias: where & ~lacking for bias, where in remaining.items()}
+        remaining["any bias, as the reference fit gives no estimate or no error"] = lacking
+    has_interval = given.reshape(len(terms), -1).any(axis=1)
+    for cause, where in remaining.items():
+        if names := [shown[term] for term in terms[where & has_interval] if term in shown]:
+            notes.append(f"For {listing(names)}, no reference allows for {cause}.")
+    return notes
+
+
+def _far_from_reference(fit: Result, shown: Labels, digits: int) -> list[str]:
+    """By likely cause: both estimates of each slope that is far from its reference."""
+    assert fit.allowance and fit.uncertainty and fit.uncertainty.coefficients.reference
+    own, other = fit.estimate.reported, fit.allowance.estimate.reported
+    errors = fit.uncertainty.coefficients.reference.std_errors.reshape(own.shape)
+    gaps, shifts = np.nan_to_num(np.abs(own - other) / errors), fit.allowance.shifts
+    by_cause: dict[str, list[str]] = {}
+    for j, term in enumerate(fit.panel.terms):
+        k = gaps[j].argmax()
+        if term in shown and j >= fit.panel.source.intercept and gaps[j, k] > FAR_APART:
+            cause = max(shifts, key=lambda bias: abs(shifts[bias][j, k]))
+            where = f" at {fit.loss.headings[k]}" if own.shape[1] > 1 else ""
+            both = " against ".join(tables.number(b[j, k], digits) for b in (own, other))
+            by_cause.setdefault(cause, []).append(f"{shown[term]}{where} ({both})")
+    return [
+        f"Far from the reference fit: {listing(slopes)}. The likely cause is {cause}."
+        for cause, slopes in by_cause.items()
+    ]
 
 
 # On the standard errors
@@ -154,7 +157,6 @@ def standard_errors(fit: Result, shown: Labels) -> list[str]:
         *_withheld(fit, uncertainty, labels),
         *_imprecise(fit, uncertainty, labels),
         *_common_shocks(fit, uncertainty, labels),
-        *_penalized_slopes(fit, labels),
     ]
 
 
@@ -197,27 +199,29 @@ def _imprecise(fit: Result, uncertainty: Uncertainty, labels: Mapping[int, str])
 
 
 def _common_shocks(fit: Result, uncertainty: Uncertainty, labels: Mapping[int, str]) -> list[str]:
-    """The regressors that vary only over time, unless the clusters contain whole periods."""
-    panel, clusterings = fit.panel, uncertainty.clusterings
-    is_aggregate = clusters.varies_only_over_time(panel)
-    aggregate = [panel.terms[j] for j in labels if is_aggregate[j]]
-    if not aggregate or any(c.independent.contain(panel.period) for c in clusterings):
+    """The regressors that are partly common to a period, unless errors or effects allow for it."""
+    panel, program = fit.panel, fit.program
+    if panel.source.period_labels is None or panel.n_entities < 2:
         return []
-    assert panel.source.period_labels is not None
-    names = listing(dict.fromkeys(LEVEL.sub("", term) for term in aggregate))
-    return [
-        f"Varying only over time: {names}. These errors leave out shocks common to a period, "
-        f'so theirs may be far too small. Add "{panel.source.period_labels.name}" to cluster=.'
+    period, dummies = panel.period, clusters.period_dummies(panel)
+    by_period = [c.independent.contain(period) for c in uncertainty.clusterings]
+    effects = [lies_within(b.design.codes, period) for b in program.free if b.design.values is None]
+    if any(by_period + effects) or dummies.sum() >= max(len(np.unique(period)) - 2, 1):
+        return []
+    within = EFFECTS in program.layout.shapes
+    nonzero = np.ravel((panel.source.X != 0).sum(axis=0))
+    widespread = nonzero >= COMMON_SHARE * np.bincount(period).max()  # rare dummies cannot be
+    common = [
+        panel.terms[j]
+        for j in labels
+        if widespread[j] and not dummies[j]
+        if clusters.share_common_to_periods(panel, j, within) >= COMMON_SHARE
     ]
-
-
-def _penalized_slopes(fit: Result, labels: Mapping[int, str]) -> list[str]:
-    if PARAMS not in fit.program.penalized:
+    if not common:
         return []
-    note = (
-        "The slopes are penalized. Their errors show how the penalized estimates vary, and leave "
-        "out the shrinkage bias, so intervals need not cover the true slopes."
-    )
-    if (fit.estimate.reported[list(labels)] == 0).any():
-        note += " A slope of zero is no evidence of no effect."
-    return [note]
+    names = listing(dict.fromkeys(LEVEL.sub("", term) for term in common))
+    return [
+        f"Much of the variation in {names} is common to a period. These errors leave out shocks to "
+        "a period, and so may be far too small. Add period effects, or add "
+        f'"{panel.source.period_labels.name}" to cluster=.'
+    ]

@@ -1,7 +1,7 @@
 """Many fits of one model: a path in λ, a sweep of quantile weights, and a choice of penalty."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError, InferenceError
+from pqr_cvx.inference.bootstrap import Plan
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.program import SLOPES
 from pqr_cvx.report import plots
@@ -160,10 +161,11 @@ class Choice:
         """Whether the best lies at an end of the values tried, so that a better may lie beyond."""
         return self.selection.candidates.edge(self.position) is not None
 
-    def bootstrap(self, *args: Any, **options: Any) -> Result:
+    def bootstrap(self, reps: int = Plan.reps, **options: Any) -> Result:
         """``fit``, with standard errors from draws that each repeat the choice.
 
-        It takes the arguments of ``Result.bootstrap``. The candidates stay as they are.
+        It takes the arguments of ``Result.bootstrap``. The candidates stay as they are, and the
+        reference fit keeps the chosen penalty.
         """
         rule = self.selection.rule
         if not rule.repeatable:
@@ -171,8 +173,7 @@ class Choice:
                 f'Repeating {rule} would put a bootstrap inside every draw. Choose with by="cv", '
                 "or hold λ fixed with choice.fit.bootstrap()."
             )
-        drawn = replace(self.fit, method=self.selection).bootstrap(*args, **options)
-        return replace(drawn, method=self.fit.method)
+        return self.fit.resampled(self.selection, Plan(reps, **options))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """The criterion: a curve in λ, a map over two λs, or families side by side."""

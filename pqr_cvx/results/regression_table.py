@@ -58,7 +58,7 @@ def build(
         headings.update(zip(fit.loss.labels, fit.loss.headings, strict=True))
     header = [["", *(name for name, _ in columns)], ["", *(headings[tau] for _, tau in columns)]]
     return tables.Table(
-        [row for row in header if any(row)], body, footer, _notes(fits, shown, stars)
+        [row for row in header if any(row)], body, footer, _notes(fits, shown, digits, stars)
     )
 
 
@@ -188,7 +188,9 @@ def _effects(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
 # The notes
 
 
-def _notes(fits: Mapping[str, Result], shown: Mapping[str, str], stars: bool) -> list[str]:
+def _notes(
+    fits: Mapping[str, Result], shown: Mapping[str, str], digits: int, stars: bool
+) -> list[str]:
     """Each note once, after the names of the fits that it concerns unless it concerns them all."""
     any_errors = any(fit.uncertainty for fit in fits.values())
     concerned: dict[str, list[str]] = {}
@@ -196,7 +198,7 @@ def _notes(fits: Mapping[str, Result], shown: Mapping[str, str], stars: bool) ->
         for name, fit in fits.items():
             concerned.setdefault(_how_errors_were_made(fit), []).append(name)
     for name, fit in fits.items():
-        for note in _notes_on(fit, shown):
+        for note in _notes_on(fit, shown, digits):
             concerned.setdefault(note, []).append(name)
 
     lines = ["Standard errors in parentheses."] if any_errors else []
@@ -218,9 +220,8 @@ def _how_errors_were_made(fit: Result) -> str:
     return f"{fit.uncertainty.description}."
 
 
-def _notes_on(fit: Result, shown: Mapping[str, str]) -> list[str]:
+def _notes_on(fit: Result, shown: Mapping[str, str], digits: int) -> list[str]:
     lines = notes.identification(fit, shown)
     if isinstance(fit.method, Jackknife) and (short := too_short(fit.panel)):
         lines.append(f"The slopes leave out {short:,} of the individuals, too short to split.")
-    lines += notes.dynamic_bias(fit) + notes.unequal_spreads(fit, only_if_found=True)
-    return lines + notes.standard_errors(fit, shown)
+    return lines + notes.bias(fit, shown, digits) + notes.standard_errors(fit, shown)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from pqr_cvx import tolerances
+from pqr_cvx import tolerances, validation
 from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample
@@ -20,10 +20,11 @@ from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.identification.null_space import NullSpace
 from pqr_cvx.inference import sandwich
-from pqr_cvx.inference.bootstrap import Plan, bootstrap
+from pqr_cvx.inference.bootstrap import Bootstrap, Plan
 from pqr_cvx.inference.clusters import Cluster
 from pqr_cvx.inference.intervals import CoefficientTable, Uncertainty
 from pqr_cvx.inference.jackknife import Jackknife
+from pqr_cvx.inference.reference import Reference, failed, reference_fit
 from pqr_cvx.inference.wald import TestResult
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, named
 from pqr_cvx.model.losses import Loss
@@ -53,6 +54,7 @@ class Result:
     sample: Sample
     estimate: Estimate
     uncertainty: Uncertainty | None = None  # set by ``bootstrap`` or ``asymptotic``
+    allowance: Reference | None = None  # for bias: set with it, unless it is conventional
 
     # The model and the sample
 
@@ -253,8 +255,11 @@ class Result:
         block: int | None = None,
         scheme: str = "auto",
         progress: bool = True,
+        conventional: bool = False,
     ) -> Self:
         """Add standard errors from resampling individuals, jointly across the quantiles.
+
+        Intervals and tests also allow for the estimator's bias: see ``reference``.
 
         Parameters
         ----------
@@ -273,14 +278,34 @@ class Result:
             "auto" is pairs, unless the clusters split individuals or the penalty has a fixed graph.
         progress : bool
             Whether to show a progress bar.
+        conventional : bool
+            Gives textbook intervals and tests: no reference fit, and G - 1 degrees of freedom.
         """
-        plan = Plan(
-            reps, seed, n_jobs, cluster=cluster, block=block, scheme=scheme, progress=progress
-        )
-        return replace(self, uncertainty=bootstrap(self.method, self.panel, self.estimate, plan))
+        plan = Plan(reps, seed, n_jobs, cluster, block, scheme, progress, conventional)
+        return self.resampled(self.method, plan)
+
+    def resampled(self, method: Method, plan: Plan) -> Self:
+        """``bootstrap``, with draws that repeat this method, which may have further steps."""
+        draws = Bootstrap(method, self.panel, plan)
+        uncertainty = draws.of(method, self.estimate)
+        if plan.conventional:
+            return replace(self, uncertainty=uncertainty.conventional, allowance=None)
+        allowance = reference_fit(self.method, self.sample, self.estimate, plan.seed)
+        if allowance.changes:
+            try:
+                drawn = draws.of_reference(allowance.method, allowance.estimate)
+                uncertainty = replace(uncertainty, reference=drawn)
+            except Exception as error:  # as in ``reference_fit``
+                allowance = failed(allowance, error)
+        return replace(self, uncertainty=uncertainty, allowance=allowance)
 
     def asymptotic(
-        self, kind: str | None = None, *, cluster: Cluster = None, independent: bool = False
+        self,
+        kind: str | None = None,
+        *,
+        cluster: Cluster = None,
+        independent: bool = False,
+        conventional: bool = False,
     ) -> Self:
         """Add standard errors from the asymptotic covariance, where one is known.
 
@@ -296,10 +321,18 @@ class Result:
         independent : bool
             States that the errors are independent over time. Quantile regression with fixed effects
             needs this, and a single quantile. Otherwise it needs ``bootstrap``.
+        conventional : bool
+            As in ``bootstrap``. By default, any reference fit borrows this covariance.
         """
         method, panel, estimate = self.method, self.panel, self.estimate
         uncertainty = sandwich.asymptotic(method, panel, estimate, kind, cluster, independent)
-        return replace(self, uncertainty=uncertainty)
+        if validation.switch("conventional", conventional):
+            return replace(self, uncertainty=uncertainty.conventional, allowance=None)
+        allowance = reference_fit(method, self.sample, estimate)
+        if allowance.changes:
+            borrowed = allowance.borrowing(uncertainty, self.sample)
+            uncertainty = replace(uncertainty, reference=borrowed)
+        return replace(self, uncertainty=uncertainty, allowance=allowance)
 
     def jackknife(self) -> Self:
         """Correct the bias of order 1/T by the split-panel jackknife, 2b - (b₁ + b₂) / 2.
@@ -308,9 +341,25 @@ class Result:
         identify, such as a year dummy, is NaN. Individuals with under four rows are left out.
         """
         method = Jackknife.of(self.method, self.panel)
-        return replace(self, method=method, estimate=method(self.panel), uncertainty=None)
+        return type(self)(method, self.sample, method(self.panel))
 
     # Reading inference
+
+    @property
+    def reference(self) -> "Result | None":
+        """The fit, free of the estimator's usual biases, that intervals and tests also allow for.
+
+        It is None before ``bootstrap`` or ``asymptotic``, under ``conventional=True``, and for a
+        fit that has none of those biases, such as a pooled one.
+
+        >>> fit = pq.PanelQR("lwage ~ union", wages, "nr", "year").fit(pq.L1(1)).bootstrap(20)
+        >>> fit.reference.params.shape
+        (2, 1)
+        """
+        if not (self.allowance and self.uncertainty and self.uncertainty.reference):
+            return None
+        method, estimate = self.allowance.method, self.allowance.estimate
+        return Result(method, self.sample, estimate, self.uncertainty.reference)
 
     @property
     def _coefficients(self) -> CoefficientTable:
@@ -448,13 +497,23 @@ class Result:
         plan = Plan(reps, seed, n_jobs, cluster=cluster, progress=progress)
         return contrasts.shrinkage_bias_test(self, terms, plan)
 
-    def test_shared_effects(self, terms: str | Sequence[str] | None = None) -> TestResult:
-        """Test that individuals differ in level only, as effects shared by the quantiles assume.
+    def test_shared_effects(
+        self,
+        terms: str | Sequence[str] | None = None,
+        *,
+        reps: int = 199,
+        seed: int = 0,
+        n_jobs: int | None = None,
+        cluster: Cluster = None,
+        progress: bool = True,
+    ) -> TestResult:
+        """Test that sharing the effects between quantiles does not bias these slopes, or any.
 
-        It looks for a spread that follows an individual's mean of these terms (by default all)
-        and, given ``time=``, for one that persists for any reason. It needs no bootstrap.
+        A small p-value says that individuals' spreads follow their means of the regressors. The
+        fits with and without those means are repeated on the same bootstrap draws.
         """
-        return contrasts.shared_effects_test(self, terms)
+        plan = Plan(reps, seed, n_jobs, cluster=cluster, progress=progress)
+        return contrasts.shared_effects_test(self, terms, plan)
 
     # Tables and plots
 
@@ -528,8 +587,6 @@ class Result:
             return pd.DataFrame(values, block.labels, self._quantile_index(), copy=True)
         name = block.name if block.factor else "effect"
         return pd.Series(values, block.labels, name=name, copy=True)
-
-    _block = block  # SHIM
 
 
 def _labelled_like(blocks: list[Any], name: str, values: Array) -> Any:

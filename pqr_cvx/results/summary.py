@@ -34,21 +34,19 @@ def build(fit: Result, digits: int) -> tables.Table:
         header=[["", *fit.loss.headings]],
         body=regression_table.coefficient_rows(columns, shown),
         footer=footer,
-        notes=[*omission, *_notes(fit, shown)],
+        notes=[*omission, *_notes(fit, shown, digits)],
         title=fit.loss.worded(fit.method.spec.name),
         facts=list((facts | fit.method.facts(fit.panel, fit.estimate)).items()),
     )
 
 
-def _notes(fit: Result, shown: dict[str, str]) -> list[str]:
+def _notes(fit: Result, shown: dict[str, str], digits: int) -> list[str]:
     sample = fit.sample
     dropped = {term: term for term in (*sample.constant_terms, *sample.dropped_terms)}
     on_estimates = [
         *notes.identification(fit, shown | dropped),
         *notes.non_uniqueness(fit),
         *notes.extreme_quantiles(fit),
-        *notes.dynamic_bias(fit),
-        *notes.unequal_spreads(fit),
         *fit.method.notes(fit.panel, fit.estimate),
     ]
     if fit.uncertainty is None:
@@ -56,6 +54,7 @@ def _notes(fit: Result, shown: dict[str, str]) -> list[str]:
     return [
         *on_estimates,
         f"Standard errors in parentheses: {fit.uncertainty.description}.",
+        *notes.bias(fit, shown, digits),
         *notes.standard_errors(fit, shown),
         tables.STAR_NOTE,
     ]

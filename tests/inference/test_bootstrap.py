@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
 
 import pqr_cvx as pq
-from pqr_cvx.inference.bootstrap import Plan, Statistic, bootstrap
+from pqr_cvx.inference.bootstrap import Bootstrap, Plan, Statistic
 from pqr_cvx.inference.wald import wald
 
 
@@ -111,7 +111,9 @@ def test_a_term_that_some_draws_lack_says_so_and_weights_lose_none(panel):
 def test_any_statistic_can_be_bootstrapped_and_tested(panel):
     fit = pq.PooledLS("y ~ 1", panel, "id").fit()
     mean = Statistic(lambda p: p.y.mean(keepdims=True), np.array([panel.y.mean()]), by_term=False)
-    drawn = bootstrap(fit.method, fit.panel, fit.estimate, Plan(30), mean)
+    drawn = Bootstrap(fit.method, fit.panel, Plan(30), weighted=False).of(
+        fit.method, fit.estimate, mean
+    )
     expected = fit.bootstrap(30).wald_test("Intercept = 1")
     assert wald("mean", drawn, csr_array([[1.0]]), 1.0).pvalue == pytest.approx(
         expected.pvalue, rel=1e-5

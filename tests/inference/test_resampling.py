@@ -139,14 +139,15 @@ def test_the_two_way_bootstrap_agrees_with_the_formula_under_common_shocks():
         drawn.conf_int(method="percentile")
 
 
-def test_on_a_graph_a_time_invariant_regressors_error_is_near_its_spread():
+def test_on_a_graph_a_time_invariant_regressors_error_is_a_little_over_its_spread():
     penalty = pq.Fused(10, edges=designs.EDGES)
     fits = [pq.PanelQR("y ~ x + z", designs.LATTICE.draw(k), "id").fit(penalty) for k in range(100)]
     claimed = [
-        fit.bootstrap(25, seed=k).std_errors.loc["z", 0.5] for k, fit in enumerate(fits[:12])
+        fit.bootstrap(25, seed=k, conventional=True).std_errors.loc["z", 0.5]
+        for k, fit in enumerate(fits[:12])
     ]
     spread = np.std([fit.params.loc["z", 0.5] for fit in fits])
-    assert np.mean(claimed) == pytest.approx(spread, rel=0.2)
+    assert 0.95 < np.mean(claimed) / spread < 1.35  # the pigeonhole bootstrap is conservative
 
 
 def mean_check(r, tau):

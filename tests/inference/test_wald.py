@@ -157,10 +157,36 @@ def test_restrictions_that_a_constraint_makes_redundant_count_once(panel, solver
     with_x, single = (fit.wald_test(f"{v} = 0, x[0.5] = 1") for v in ("v", "v[0.25]"))
     assert (with_x.df[0], with_x.pvalue) == (2, pytest.approx(single.pvalue, rel=1e-4))
     with pytest.raises(pq.InferenceError, match="contradict"):
-        fit.wald_test("v[0.25] = 0, v[0.75] = 1")
+        fit.bootstrap(20, cluster=cluster, conventional=True).wald_test("v[0.25] = 0, v[0.75] = 1")
 
 
 def test_a_restriction_that_follows_from_the_others_is_dropped(panel):
     fit = pq.PooledLS("y ~ x + v + z", panel, "id").fit().asymptotic()
     stated, plain = fit.wald_test("x = 1, v = -0.5, x + v = 0.5"), fit.wald_test("x = 1, v = -0.5")
     assert (stated.statistic, *stated.df) == pytest.approx((plain.statistic, *plain.df))
+
+
+def test_with_few_clusters_the_t_tests_are_combined_by_simes_method(panel):
+    fit = pq.QuantReg("y ~ x + v", panel, "id", quantiles=[0.25, 0.5, 0.75]).fit().bootstrap(30)
+    test, single = fit.wald_test("v = 0"), fit.pvalues.loc["v"]
+    assert test.pvalue == pytest.approx(stats.false_discovery_control(single).min())
+    assert test.statistic**0.5 == pytest.approx(fit.lincom("v").statistic.abs().max())
+    assert "the largest |t| of 3" in repr(test)
+
+
+def test_equal_slopes_has_power_at_nine_deciles_on_18_individuals():
+    design = pq.simulate.Design(18, 19, "scale", gamma=0.2)
+    joint = single = 0
+    for seed in range(40):
+        model = pq.QuantReg("y ~ x", design.draw(seed), "id", quantiles=np.arange(1, 10) / 10)
+        fit = model.fit().asymptotic()
+        joint += fit.test_equal_slopes().pvalue < 0.05
+        single += fit.wald_test("x[0.1] = x[0.9]").pvalue < 0.05
+    assert joint >= 0.75 * single > 7
+
+
+def test_the_conventional_test_is_w_over_q_with_g_minus_one_df(panel):
+    fit = pq.PooledLS("y ~ x + v", panel, "id").fit().asymptotic(conventional=True)
+    b, V = fit.params["mean"].to_numpy()[1:], fit.cov_params().to_numpy()[1:, 1:]
+    test = fit.wald_test("x = v = 0")
+    assert (test.statistic, *test.df) == pytest.approx((b @ np.linalg.solve(V, b) / 2, 2, 23))

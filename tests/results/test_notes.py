@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-import cvxpy as cp
 import numpy as np
-import pandas as pd
 import pytest
 
 import pqr_cvx as pq
@@ -18,41 +16,6 @@ def facts(fit):
 
 def notes(fit):
     return " ".join(fit.summary().notes)
-
-
-def autoregression(n, T, rho):
-    rng = np.random.default_rng(0)
-    y = rng.normal(size=(n, T + 1))
-    for t in range(1, T + 1):
-        y[:, t] += rho * y[:, t - 1]
-    individual, period = np.indices(y.shape).reshape(2, -1)
-    return pd.DataFrame({"id": individual, "t": period, "y": y.ravel()})
-
-
-@pytest.mark.parametrize(
-    ("n", "T", "rho", "warned"),
-    [
-        (18, 57, 0.3, False),  # growth rates of a few countries
-        (18, 57, 0.95, True),  # their levels: the bias is about two standard errors
-        (200, 57, 0.3, True),
-        (5, 8, 0.3, True),
-    ],
-)
-def test_a_lagged_outcome_is_warned_of_where_its_bias_matters(n, T, rho, warned):
-    fit = pq.PanelQR("y ~ lag(y)", autoregression(n, T, rho), "id", "t").fit()
-    assert ("biased by order 1/T" in notes(fit)) == warned
-    assert ("biased by order 1/T" in str(pq.table(fit))) == warned
-
-
-def test_fused_slopes_are_not_said_to_shrink_to_zero(panel):
-    model = pq.QuantReg("y ~ x + v", panel, quantiles=QUARTILES)
-    fusion = pq.Custom(lambda b: cp.norm1(cp.diff(b, axis=1)), 0.5, on="slopes")
-    fused = notes(model.fit(fusion).bootstrap(5))
-    assert "shrinkage bias" in fused
-    assert "zero" not in fused
-    lasso = model.fit(pq.L1(8, on="slopes"))
-    assert (lasso.params == 0).any(axis=None)
-    assert "A slope of zero is no evidence" in notes(lasso.bootstrap(5))
 
 
 def test_an_extreme_quantile_is_judged_by_the_individuals_that_hold_the_rows():

@@ -1,0 +1,274 @@
+"""The reference fit: the same estimator, changed so that it is free of the usual biases.
+
+    Bias                                              Change
+    a penalty on the slopes                           leave it out
+    shrunken effects that correlate with x,           add the individuals' means of the regressors
+      or shared effects where spreads differ            (Mundlak 1978)
+    incidental parameters, of order 1/T               the split-panel jackknife (Dhaene and
+                                                        Jochmans 2015)
+
+The last two changes are published. The rules for when to make them are ours, and so is the use of
+the reference in intervals and tests: see ``intervals.CoefficientTable``.
+"""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from pqr_cvx.arrays import Array, dense
+from pqr_cvx.data.design import group_means, hstack
+from pqr_cvx.data.panel import Panel
+from pqr_cvx.data.sample import Sample
+from pqr_cvx.errors import PqrWarning
+from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.method import Method
+from pqr_cvx.fitting.reweighted import ROWS_PER_SLOPE
+from pqr_cvx.inference import jackknife
+from pqr_cvx.inference.clusters import period_dummies
+from pqr_cvx.inference.covariance import Inflated
+from pqr_cvx.inference.intervals import Uncertainty
+from pqr_cvx.inference.jackknife import Jackknife
+from pqr_cvx.least_squares.collinearity import dependencies
+from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
+from pqr_cvx.model.losses import MEAN
+from pqr_cvx.model.penalties import Sum
+from pqr_cvx.tolerances import SINGULAR
+
+N_OVER_T = 10  # beyond which the bias of order 1/T matters (Machado and Santos Silva 2019)
+# A term is not jackknifed if that would multiply its variance by more than this. The factor is 1.5
+# for a regressor that is independent over four periods, and 4 or more for a trend.
+MOST_INFLATION = 3.0
+MOST_MEANS = 100  # for each block. Each is a dense column, even if its regressor is a rare dummy
+
+# The biases. Each completes the sentence "The likely cause is ...".
+PENALIZED_SLOPES = "the penalty on the slopes"
+SHRINKAGE = "shrinkage of effects that correlate with the regressors"
+SPREAD = "effects that the quantiles share, though individuals differ in spread"
+SHORT_PANEL = "the bias of order 1/T from estimating each individual's effect"
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """A reference fit, and how it differs from the user's. With no ``changes``, there is none."""
+
+    method: Method
+    estimate: Estimate
+    changes: tuple[str, ...] = ()  # such as "the jackknife"
+    shifts: dict[str, Array] = field(default_factory=dict)  # in the coefficients, by bias removed
+    remaining: dict[str, Array] = field(default_factory=dict)  # by bias: the terms that keep it
+
+    def borrowing(self, uncertainty: Uncertainty, sample: Sample) -> Uncertainty:
+        """Its uncertainty, from the asymptotic covariance of the user's fit."""
+        covariance, method = uncertainty.covariance, self.method
+        if isinstance(method, Jackknife) and method.terms is not None:
+            factors = np.where(method.terms, _inflation(method.inner, sample, method.seed), 1)
+            covariance = Inflated(covariance, factors.repeat(self.estimate.params.shape[1]))
+        return replace(uncertainty, estimate=self.estimate.reported, covariance=covariance)
+
+
+def reference_fit(method: Method, sample: Sample, estimate: Estimate, seed: int = 0) -> Reference:
+    """Make each change that the fit calls for. ``seed`` splits rows that have no order in time."""
+    reference, panel = Reference(method, estimate), sample.panel
+    if isinstance(method, Jackknife):  # the other changes go inside it
+        reference = replace(reference, method=method.inner)
+    if isinstance(reference.method, Mundlak):  # it is a reference already
+        return reference
+    penalized_slopes = PARAMS in method.program(panel).penalized
+    if penalized_slopes and len(panel.terms) * ROWS_PER_SLOPE > len(panel.y):
+        return _without_reference(reference, "any bias, as the slopes are too many to leave free")
+    try:
+        reference = _with_means(_with_free_slopes(reference, panel), panel)
+        if isinstance(method, Jackknife) and not reference.changes:
+            return reference
+        if isinstance(method, Jackknife) or has_incidental_parameter_bias(method, sample):
+            reference = _jackknifed(reference, sample, seed)
+    except Exception as error:  # a user's estimator may raise anything on unexpected data
+        return failed(reference, error)
+    return reference
+
+
+def failed(reference: Reference, error: Exception) -> Reference:
+    """No reference, with a warning, and a record for the summary that every term keeps its bias."""
+    message = f"The reference fit failed, so the intervals allow for no bias: {error}"
+    warnings.warn(message, PqrWarning, stacklevel=4)
+    return _without_reference(reference, "any bias, as the reference fit failed")
+
+
+def _without_reference(reference: Reference, bias: str) -> Reference:
+    every_term = np.ones(len(reference.estimate.params), bool)
+    return Reference(reference.method, reference.estimate, remaining={bias: every_term})
+
+
+def _changed(
+    reference: Reference, method: Method, panel: Panel, change: str, *biases: str
+) -> Reference:
+    """Fit the changed method, and put the shift in its coefficients down to these biases."""
+    estimate = method(panel)
+    shift = estimate.reported - reference.estimate.reported
+    parts = [shift]
+    if len(biases) == 2:  # shrinkage moves all the quantiles alike, and spread moves them apart
+        common = np.broadcast_to(shift.mean(axis=1, keepdims=True), shift.shape)
+        parts = [common, shift - common]
+    shifts = reference.shifts | dict(zip(biases, parts, strict=True))
+    return Reference(method, estimate, (*reference.changes, change), shifts)
+
+
+# 1. The penalty on the slopes
+
+
+def _with_free_slopes(reference: Reference, panel: Panel) -> Reference:
+    if PARAMS not in reference.method.program(panel).penalized:
+        return reference
+    method = with_free_slopes(reference.method, panel)
+    return _changed(reference, method, panel, "unpenalized slopes", PENALIZED_SLOPES)
+
+
+def with_free_slopes(method: Method, panel: Panel) -> Method:
+    """The method with only those terms of its penalty that are on effects."""
+    program = method.program(panel)
+    others = tuple(term for term in program.active if program.block(term.on).name != PARAMS)
+    return method.replace(penalty=Sum(terms=others) if others else None)
+
+
+# 2. The means
+
+
+def _with_means(reference: Reference, panel: Panel) -> Reference:
+    """With the means by level of each block that is penalized, or that the quantiles share."""
+    method = reference.method
+    program = method.program(panel)
+    blocks = [block for block in program.effect_blocks if block.design.values is None]
+    shrunken = [block for block in blocks if block.name in program.penalized]
+    shared = [block for block in blocks if block.shared and len(program.loss.weights) > 1]
+    if not method.solves_one_program and not program.active:  # its steps may do either
+        shared = [block for block in blocks if block.shared]
+        shrunken = [] if method.spec.location_shift and not method.spec.grouped else shared
+    mundlak = Mundlak(method, panel, list(dict.fromkeys(shrunken + shared)))
+    if not mundlak.names:
+        return reference
+    biases = [SHRINKAGE] * bool(shrunken) + [SPREAD] * bool(shared)
+    return _changed(reference, mundlak, panel, "the regressors' means (Mundlak)", *biases)
+
+
+class Mundlak(Method):
+    """A method that also regresses on the means of x by the levels of some blocks.
+
+    The means are those of the whole sample, less their overall mean. Their part of the fit is
+    reported in the blocks' effects, so that the terms stay the user's. Constraints are left out,
+    since they may address the terms by position.
+    """
+
+    def __init__(self, inner: Method, panel: Panel, blocks: list[Block]) -> None:
+        self.spec = replace(inner.spec, name=f"{inner.spec.name}, with means", constraints=None)
+        candidates = [mean for block in blocks for mean in _means(panel, block)]
+        self.names = tuple(name for _, name, _ in candidates)
+        if not candidates:
+            return
+        p, columns = len(panel.terms), np.column_stack([column for *_, column in candidates])
+        redundant = dependencies(_widened(panel, self.names, columns), []).dependent - p
+        kept = np.setdiff1d(np.arange(len(candidates)), redundant)
+        self.names, self.columns = tuple(self.names[j] for j in kept), columns[:, kept]
+        self.blocks = np.array([block for block, *_ in candidates])[kept]
+        # Free effects absorb a mean's average coefficient over the quantiles.
+        program = inner.program(panel)
+        free = [b.name for b in program.free if b.shared and len(program.loss.weights) > 1]
+        centred = (p + np.flatnonzero(np.isin(self.blocks, free))).tolist()
+        self.inner = inner.replace(constraints=None, centred=(*inner.spec.centred, *centred))
+
+    def estimate(self, panel: Panel) -> Estimate:
+        original, start, p = panel.original, self.spec.start, len(panel.terms)
+        if self.names not in original.cache:  # so that weighted draws share one compiled problem
+            original.cache[self.names] = _widened(original, self.names, self.columns)
+        wide = original.cache[self.names]
+        if panel.multipliers is not None:
+            wide = wide.reweighted(panel.multipliers)
+        fit = self.inner.replace(start=start.details if start else None)(wide)
+
+        blocks = dict(fit.blocks)
+        for block, values in fit.laid_out(wide)[1:]:
+            if (own := self.blocks == block.name).any():
+                means = np.zeros((block.size, own.sum()))
+                means[block.design.codes] = self.columns[panel.rows][:, own]
+                slopes = np.nan_to_num(fit.params[p:][own])
+                blocks[block.name] = values.reshape(block.size, -1) + means @ slopes
+        return Estimate(
+            fit.params[:p],
+            blocks,
+            unidentified=fit.unreported[:p],
+            objective=fit.objective,
+            tolerance=fit.tolerance,
+            details=fit,
+        )
+
+    def __call__(self, panel: Panel) -> Estimate:
+        """``estimate``, which the inner method has already checked."""
+        return self.estimate(panel)
+
+
+def _means(panel: Panel, block: Block) -> Iterator[tuple[str, str, Array]]:
+    """The block's name, a mean's name and its column, for each regressor whose mean varies."""
+    X, w = panel.source.X, panel.weights
+    nonzero = np.ravel((X != 0).sum(axis=0)) * ~period_dummies(panel)
+    fullest = np.argsort(-nonzero, kind="stable")[: min(MOST_MEANS, np.count_nonzero(nonzero))]
+    codes = np.unique(block.design.codes, return_inverse=True)[1]
+    for j in np.sort(fullest):
+        x = dense(X[:, [j]])
+        x = x - w @ x / w.sum()
+        mean = group_means(x, codes, w)[codes, 0]
+        if j >= panel.source.intercept and np.ptp(mean) > SINGULAR * np.ptp(x):
+            yield block.name, f"mean({panel.terms[j]} | {block.title})", mean
+
+
+def _widened(panel: Panel, names: tuple[str, ...], columns: Array) -> Panel:
+    X = hstack([panel.source.X[panel.rows], columns[panel.rows]])
+    return panel.with_design(X, (*panel.terms, *names))
+
+
+# 3. The jackknife
+
+
+def has_incidental_parameter_bias(method: Method, sample: Sample) -> bool:
+    """Whether individual effects meet a lagged outcome, or a nonlinear fit in a short panel."""
+    spec, sizes = method.spec, sample.panel.sizes
+    if EFFECTS not in spec.sharing or sizes.max() == 1:
+        return False
+    if sample.lagged_outcome or sample.lagged_instruments:
+        return True
+    # Least squares has no such bias, whether of y or of an unconditional quantile's RIF. That of a
+    # scale, which is no conditional mean of y, has.
+    linear = spec.conditional if spec.loss.estimand == MEAN else not spec.conditional
+    return not linear and (sizes > 1).sum() > N_OVER_T * sizes[sizes > 1].mean()
+
+
+def terms_to_jackknife(method: Method, sample: Sample, seed: int) -> Array:
+    """By term: whether both halves of the panel say enough of it. If no slope passes, none does."""
+    panel, none = sample.panel, np.zeros(len(sample.panel.terms), bool)
+    if not jackknife.can_split(panel):
+        return none
+    slopes = slice(int(panel.source.intercept), None)
+    terms = _inflation(method, sample, seed) <= MOST_INFLATION
+    if terms[slopes].any():
+        terms &= ~Jackknife(method, seed)(panel).unreported
+    return terms if terms[slopes].any() else none
+
+
+def _inflation(method: Method, sample: Sample, seed: int) -> Array:
+    """By term: the factor by which the jackknife multiplies its variance.
+
+    With a lagged outcome the formula is too low, and the bias too large to leave. We then take the
+    limit, since in simulations of first-order autoregressions the factor ran from 1.9 to 3.5.
+    """
+    if sample.lagged_outcome:
+        return np.full(len(sample.panel.terms), MOST_INFLATION)
+    return jackknife.variance_inflation(method.program(sample.panel), seed)
+
+
+def _jackknifed(reference: Reference, sample: Sample, seed: int) -> Reference:
+    corrected = terms_to_jackknife(reference.method, sample, seed)
+    if corrected.any():
+        method = Jackknife(reference.method, seed, corrected)
+        reference = _changed(reference, method, sample.panel, "the jackknife", SHORT_PANEL)
+    bias = "the bias of order 1/T, as half of the periods say too little"
+    return replace(reference, remaining={bias: ~corrected})

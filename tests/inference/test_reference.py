@@ -1,0 +1,259 @@
+"""The reference fit, and the intervals and tests that allow for it."""
+
+import cvxpy as cp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import pqr_cvx as pq
+from pqr_cvx.simulate import Design, frame
+
+TAILS = [0.1, 0.5, 0.9]
+
+
+def notes(fit):
+    return " ".join(fit.summary().notes)
+
+
+def covers(fit, term, truth):
+    limits = fit.conf_int().loc[term]
+    return bool(((limits.lower < truth) & (truth < limits.upper)).all())
+
+
+def treatment(noisier, n=50, T=20):
+    """A difference in differences with no effect."""
+    rng = np.random.default_rng(1)
+    treated, post = np.arange(n)[:, None] % 2, 1 * (np.arange(T) >= T / 2)
+    y = rng.normal(size=(n, 1)) + np.where(treated, noisier, 1) * rng.normal(size=(n, T))
+    return frame(y, D=treated * post, post=post)
+
+
+def autoregression(n, T):
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(n, 1)) + rng.normal(size=(n, T + 20))
+    for t in range(1, T + 20):
+        y[:, t] += 0.5 * y[:, t - 1]
+    return frame(y[:, 19:])
+
+
+class TwoStep(pq.Estimator):
+    """A user's estimator, with a penalty that only its steps know of."""
+
+    def estimate(self, panel):
+        return self.solve(panel, pq.L2(2))
+
+
+@pytest.fixture(scope="module")
+def correlated():
+    """Effects that correlate with x, whose true slope is zero."""
+    data = Design(60, 8, invariant=True).draw(0)
+    return data.assign(y=data.y + data.groupby("id").x.transform("mean"))
+
+
+@pytest.fixture(scope="module")
+def shrunken(correlated):
+    model = pq.PanelQR("y ~ x + z", correlated, "id", "t", quantiles=[0.27, 0.71])
+    return model.fit(pq.L2(1)).bootstrap(30)
+
+
+# Which fit it is
+
+
+def test_under_a_penalty_it_is_the_fit_with_individual_means(correlated, shrunken):
+    options = {"quantiles": [0.27, 0.71], "correlated": True}
+    by_hand = pq.PanelQR("y ~ x + z", correlated, "id", "t", **options).fit(pq.L2(1)).bootstrap(30)
+    reference = shrunken.reference
+    assert_allclose(reference.params.loc[["x", "z"]], by_hand.params.loc[["x", "z"]], atol=1e-5)
+    assert_allclose(reference.predict(correlated), by_hand.fitted_values, atol=1e-5)
+    assert_allclose(reference.draws["x"], by_hand.draws["x"][:20], atol=1e-4)  # the same draws
+    assert by_hand.reference is None
+
+
+def test_in_a_short_panel_it_is_the_jackknife():
+    fit = pq.PanelQR("y ~ x", Design(80, 5).draw(0), "id", "t", quantiles=0.31).fit()
+    reference, by_hand = fit.bootstrap(9).reference, fit.jackknife().bootstrap(9)
+    assert_allclose(reference.params.loc["x"], by_hand.params.loc["x"])
+    assert_allclose(reference.draws["x"], by_hand.draws["x"], atol=1e-5)
+    assert by_hand.reference is None
+
+
+def test_penalized_slopes_are_left_free_unless_they_are_too_many(panel):
+    model = pq.QuantReg("y ~ x + v", panel, "id", quantiles=0.43)
+    penalty = pq.L1(8, on="slopes", weights={"x": 1, "v": 0.5})
+    assert_allclose(model.fit(penalty).bootstrap(9).reference.params, model.fit().params)
+    wide = pq.QuantReg("y ~ x + v", panel.head(12)).fit(0.01 * penalty).bootstrap(9)
+    assert wide.reference is None
+    assert "no reference allows for any bias, as the slopes are too many" in notes(wide)
+
+
+@pytest.mark.parametrize("kind", [pq.QuantReg, pq.PooledLS, pq.PanelLS, pq.UnconditionalQR])
+def test_pooled_fits_and_least_squares_have_none(kind):
+    fit = kind("y ~ x", Design(80, 5).draw(0), "id", "t").fit().asymptotic()
+    assert fit.reference is None
+    assert "reference" not in fit.tidy()
+    assert "reference" not in notes(fit)
+
+
+def test_it_ignores_row_order_labels_and_units_when_rows_are_split_at_random():
+    data = Design(70, 5).draw(0)
+    other = data.sample(frac=1, random_state=0).assign(id=lambda d: -d.id, x=lambda d: d.x / 1e5)
+    one, two = (pq.PanelQR("y ~ x", d, "id", quantiles=0.31).fit() for d in (data, other))
+    slope = one.bootstrap(3).reference.params.loc["x"]
+    assert_allclose(two.bootstrap(3).reference.params.loc["x"] / 1e5, slope, rtol=1e-5)
+    assert (one.bootstrap(3, seed=1).reference.params.loc["x"] != slope).all()
+
+
+def test_a_choice_keeps_its_penalty_in_the_reference(correlated):
+    choice = pq.PanelQR("y ~ x", correlated, "id").select(pq.L1(), "lamarche")
+    assert_allclose(choice.bootstrap(3).reference.params, choice.fit.bootstrap(3).reference.params)
+    assert choice.bootstrap(3, conventional=True).reference is None
+
+
+# What it mends
+
+
+@pytest.mark.parametrize(
+    "fitted",
+    [
+        lambda data: pq.PanelQR("y ~ x", data, "id", "t").fit(pq.L1(2)),
+        lambda data: pq.PanelQR("y ~ x", data, "id").fit(pq.Custom(lambda a: cp.sum_squares(a), 2)),
+        lambda data: TwoStep("y ~ x", data, "id", "t").fit(),
+    ],
+)
+def test_intervals_allow_for_shrinkage(correlated, fitted):
+    fit = fitted(correlated)
+    assert covers(fit.bootstrap(20), "x", 0)
+    assert not covers(fit.bootstrap(20, conventional=True), "x", 0)
+    assert "The likely cause is shrinkage" in notes(fit.bootstrap(20))
+
+
+@pytest.mark.parametrize("kind", [pq.PanelQR, pq.Canay])
+def test_intervals_and_tests_allow_for_noisier_treated_units(kind):
+    fit = kind("y ~ D + post", treatment(noisier=3), "id", "t", quantiles=TAILS).fit()
+    default, conventional = fit.bootstrap(20), fit.bootstrap(20, conventional=True)
+    assert covers(default, "D", 0)
+    assert not covers(conventional, "D", 0)
+    assert conventional.test_equal_slopes("D").pvalue < 0.05 < default.test_equal_slopes("D").pvalue
+    assert "individuals differ in spread" in str(pq.table(default, "D")).replace("\n", " ")
+
+
+def test_a_formula_allows_for_the_bias_in_a_lagged_outcome():
+    fit = pq.PanelLS("y ~ lag(y) + C(t)", autoregression(200, 10), "id", "t").fit()
+    default = fit.asymptotic()
+    assert covers(default, "lag(y)", 0.5)
+    assert not covers(fit.asymptotic(conventional=True), "lag(y)", 0.5)
+    own, other = (f.params.loc["lag(y)", "mean"] for f in (default, default.reference))
+    assert f"lag(y) ({own:.4f} against {other:.4f}). The likely cause is the bias" in notes(default)
+    # No half of the panel identifies the dummies, so they stay as they are.
+    assert_allclose(*(f.params.filter(like="C(t)", axis=0) for f in (fit, default.reference)))
+    assert "more, no reference allows for the bias of order 1/T" in notes(default)
+
+
+def test_a_panel_too_short_to_split_says_so():
+    fit = pq.PanelQR("y ~ x", Design(80, 3).draw(0), "id", "t").fit().bootstrap(9)
+    assert fit.reference is None
+    assert "x, no reference allows for the bias of order 1/T" in notes(fit)
+
+
+def test_an_estimator_that_takes_no_further_terms_gets_a_warning(correlated):
+    class Rigid(pq.Estimator):
+        def estimate(self, panel):
+            _, x = panel.within(panel.X).T
+            return pq.Estimate([0, x @ panel.y / (x @ x)])
+
+    with pytest.warns(pq.PqrWarning, match="The reference fit failed"):
+        fit = Rigid("y ~ x", correlated, "id").fit().bootstrap(9)
+    assert fit.reference is None
+    assert "as the reference fit failed" in notes(fit)
+
+
+# How the two are joined
+
+
+def test_conventional_inference_has_the_same_errors_and_g_minus_one_df(shrunken):
+    conventional = shrunken.bootstrap(30, conventional=True)
+    assert_array_equal(conventional.draws, shrunken.draws)
+    assert_array_equal(conventional.std_errors, shrunken.std_errors)
+    assert (conventional.degrees_of_freedom == 59).all(axis=None)
+    assert conventional.reference is None
+    assert "are conventional" in notes(conventional)
+
+
+@pytest.mark.parametrize("method", ["normal", "percentile", "uniform"])
+def test_an_interval_holds_that_of_the_reference(shrunken, method):
+    joined, other = (fit.conf_int(0.9, method) for fit in (shrunken, shrunken.reference))
+    assert (joined.lower <= other.lower).all()
+    assert (joined.upper >= other.upper).all()
+    assert_array_equal(joined.lower["x"], other.lower["x"])
+    assert (joined.upper["x"] > shrunken.params.loc["x"]).all()
+
+
+def test_a_p_value_is_the_size_at_which_the_interval_reaches_the_null(shrunken):
+    tidy = shrunken.lincom("z[0.27] - 1.4").iloc[0]
+    at_p = shrunken.lincom("z[0.27] - 1.4", level=1 - tidy.p_value).iloc[0]
+    assert at_p.conf_high == pytest.approx(0, abs=1e-8)
+    assert shrunken.wald_test("z[0.27] = 1.4").pvalue == pytest.approx(tidy.p_value)
+
+
+def test_combinations_agree_with_tidy(shrunken):
+    tidy = shrunken.tidy().query("term == 'x'").reset_index(drop=True).drop(columns="term")
+    assert_allclose(tidy.reference, shrunken.reference.params.loc["x"])
+    for combined in (shrunken.lincom("x"), shrunken.nlcom(lambda b: b["x"])):
+        pd.testing.assert_frame_equal(combined.drop(columns="term"), tidy)
+
+
+def test_a_joint_test_accepts_every_weighted_average_of_the_two_fits():
+    data = autoregression(200, 6).assign(x=np.random.default_rng(1).normal(size=1400))
+    fit = pq.PanelLS("y ~ lag(y) + x", data, "id", "t").fit().asymptotic()
+    own, other = fit.params["mean"], fit.reference.params["mean"]
+
+    def at(weight):
+        b = (1 - weight) * own + weight * other
+        return fit.wald_test(f"lag(y) = {b['lag(y)']}, x = {b['x']}")
+
+    assert at(0.37).kind == "F"
+    assert at(0.37).pvalue == pytest.approx(1)
+    assert at(2).pvalue < 0.001
+
+
+# The tests that compare two fits
+
+
+@pytest.mark.parametrize(("noisier", "rejected"), [(1, False), (2, True)])
+def test_shared_effects_are_rejected_if_the_treated_are_noisier(noisier, rejected):
+    fit = pq.PanelQR("y ~ D + post", treatment(noisier), "id", quantiles=TAILS).fit()
+    test = fit.test_shared_effects("D", reps=20)
+    assert (test.pvalue < 0.05) == rejected
+    assert_allclose(test.estimates["shared"]["D"], fit.params.loc["D"])
+
+
+def test_shared_effects_are_not_rejected_for_differences_in_persistence():
+    rng, n, T = np.random.default_rng(0), 100, 20
+    x, u = rng.normal(size=(2, n, T))
+    rho = np.arange(n) % 2 * 0.8
+    for t in range(1, T):
+        u[:, t] = rho * u[:, t - 1] + np.sqrt(1 - rho**2) * u[:, t]
+    fit = pq.Canay("y ~ x", frame(x + u, x=x), "id", "t", quantiles=[0.1, 0.9]).fit()
+    assert fit.test_shared_effects(reps=20).pvalue > 0.05
+
+
+def test_seven_individuals_are_enough_to_show_unequal_spreads():
+    rng, mean = np.random.default_rng(0), np.linspace(0, 3, 7)[:, None]
+    x = mean + rng.normal(size=(7, 100)) / 2
+    data = frame(x + (0.2 + mean) * rng.normal(size=(7, 100)), x=x)
+    fit = pq.PanelQR("y ~ x", data, "id", "t", quantiles=TAILS).fit().bootstrap(30)
+    assert covers(fit, "x", 1)
+    assert "individuals differ in spread" in notes(fit)
+
+
+def test_the_shrinkage_test_shows_both_estimates(correlated, shrunken):
+    free = pq.PanelQR("y ~ x", correlated, "id", "t", quantiles=[0.27, 0.71]).fit()
+    both = shrunken.test_shrinkage_bias(reps=9).estimates.loc["x"]
+    assert_allclose(both["shrunken"], shrunken.params.loc["x"])
+    assert_allclose(both["fixed effects"], free.params.loc["x"], atol=0.05)
+
+
+def test_a_fit_that_shares_no_effects_has_no_such_test(panel):
+    with pytest.raises(pq.InferenceError, match="does not share"):
+        pq.PanelQR("y ~ x", panel, "id").fit().test_shared_effects()
