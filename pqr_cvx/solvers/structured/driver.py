@@ -56,7 +56,7 @@ def _by_interior_point(
     rows, ordering = stack_and_order(problem, observations)
     optimum = None
     if preprocess:
-        optimum = preprocessing.solve(problem, observations, rows, ordering, warm_start)
+        optimum = preprocessing.solve(problem, rows, ordering, warm_start)
     if optimum is None:
         optimum = CentralPath(rows, ordering).start().finish()
-    return stack.answer(problem, observations, rows, optimum)
+    return stack.answer(problem, rows, optimum)

@@ -1,19 +1,19 @@
 """Just-in-time compilation by numba, and the cache of compiled code.
 
-A ``kernel`` runs as machine code. A ``helper`` is compiled into any kernel that calls it, and stays
-a Python function otherwise. Kernels allocate nothing and return only numbers, so they never call
-back into Python, where a pending Ctrl-C would turn into a ``SystemError``.
+A ``kernel`` runs as machine code, whether Python or another kernel calls it. A ``helper`` is
+compiled into any kernel that calls it, and stays a Python function otherwise. Kernels allocate
+nothing and return only numbers, so they never call back into Python, where a pending Ctrl-C would
+turn into a ``SystemError``.
 """
 
 import hashlib
-import inspect
 import sqlite3
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import cache, wraps
+from functools import cache, update_wrapper
 from importlib.metadata import version
 from pathlib import Path
 from types import FunctionType
@@ -22,7 +22,7 @@ from typing import Any
 import numba
 import platformdirs
 from numba.core import event
-from numba.extending import overload
+from numba.extending import overload, register_jitable, typeof_impl
 
 Function = Callable[..., Any]
 
@@ -31,6 +31,8 @@ OPTIONS: dict[str, Any] = {
     # Sums may be reordered, but infinities and NaN keep their meaning.
     "fastmath": {"reassoc", "contract", "arcp", "nsz"},
     "error_model": "numpy",
+    # Without inlining, a caller would round differently when freshly compiled and when cached.
+    "forceinline": True,
 }
 # Read on import, so that it is the source that runs even if the files are edited later.
 SOLVER_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
@@ -41,10 +43,7 @@ def compiled_as(implementation: Function) -> Callable[[Function], Function]:
     """Let kernels call the decorated function. They run ``implementation`` in its place."""
 
     def register(function: Function) -> Function:
-        # Left as a call, it would round differently when freshly compiled and when cached.
-        options: Any = OPTIONS | {"forceinline": True}
-        source = inspect.unwrap(implementation)  # if it is a kernel, its Python function
-        overload(function, jit_options=options, strict=False)(lambda *_: source)
+        overload(function, jit_options=OPTIONS, strict=False)(lambda *_: implementation)
         return function
 
     return register
@@ -52,34 +51,42 @@ def compiled_as(implementation: Function) -> Callable[[Function], Function]:
 
 def helper(function: Function) -> Function:
     """Let kernels call this function."""
-    return compiled_as(function)(function)
+    return register_jitable(**OPTIONS)(function)
 
 
-def kernel(function: Function) -> Function:
-    """Compile a function when it is first called. It runs without the interpreter's lock."""
-    if IS_DISABLED:
-        return function
-    compiled = None
+class kernel:
+    """A function that is compiled when first called, and runs without the interpreter's lock."""
 
-    @compiled_as(function)
-    @wraps(function)
-    def call(*arguments: Any) -> Any:
-        nonlocal compiled
-        if compiled is not None:
-            return compiled(*arguments)
-        compiled, result = _on_another_thread(lambda: _compile_and_call(function, arguments))
+    def __init__(self, function: Function) -> None:
+        update_wrapper(self, function)
+        self.function = function
+        self.compiled: Function | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.compiled is not None:
+            return self.compiled(*arguments)
+        self.compiled, result = _on_another_thread(_compile_and_call, self.function, arguments)
         return result
 
-    return call
+
+@typeof_impl.register(kernel)
+def _type_in_compiled_code(callee: kernel, _: Any) -> Any:
+    """A kernel that calls another reuses its machine code, if Python has called that one before."""
+    return numba.typeof(callee.compiled or _without_cache(callee.function))
 
 
-def _on_another_thread(task: Callable[[], Any]) -> Any:
-    """Wait for a task where Ctrl-C can be heard. Inside LLVM it would be lost or garbled."""
+@cache
+def _without_cache(function: Function) -> Function:
+    return numba.njit(nogil=True, **OPTIONS)(function)
+
+
+def _on_another_thread(task: Function, *arguments: Any) -> Any:
+    """Run a task while this thread waits and can take Ctrl-C, which LLVM would lose or garble."""
     outcome: Future[Any] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(task())
+            outcome.set_result(task(*arguments))
         except Exception as error:
             outcome.set_exception(error)
 
@@ -100,7 +107,7 @@ def _compile_and_call(function: Function, arguments: tuple[Any, ...]) -> tuple[F
                     if is_retry:
                         compiled.recompile()  # which discards what was cached
                     return compiled, compiled(*arguments)
-        compiled = numba.njit(nogil=True, **OPTIONS)(function)
+        compiled = _without_cache(function)
         return compiled, compiled(*arguments)
 
 
@@ -113,8 +120,6 @@ def _copy_in_cache(source: Path) -> Path:
     whole solver, since numba would miss an edit to a helper or a constant in another file.
     """
     digest = hashlib.sha256(numba.__version__.encode() + SOLVER_SOURCE)
-    if not source.is_relative_to(Path(__file__).parent):  # a kernel from outside the solver
-        digest.update(source.read_bytes())
     root = numba.config.CACHE_DIR or platformdirs.user_cache_dir("pqr_cvx")  # type: ignore[attr-defined]
     copy = Path(root, f"pqr_cvx-{version('pqr_cvx')}-{digest.hexdigest()[:16]}", source.name)
     copy.parent.mkdir(parents=True, exist_ok=True)

@@ -208,9 +208,9 @@ def multiply(A: Matrix, z: Array, out: Array) -> None:
             for j in range(uint64(A.starts[run]), uint64(A.starts[run + 1])):
                 out[shift + j] = effect
         for layer in range(len(A.codes)):
-            block = z[A.offsets[g, layer] :]
+            offset = A.offsets[g, layer]
             for j in range(uint64(lo), uint64(hi)):
-                out[shift + j] += A.values[layer, j] * block[uint64(A.codes[layer, j])]
+                out[shift + j] += A.values[layer, j] * z[uint64(offset + A.codes[layer, j])]
         for a in range(0, p, 4):
             a0, a1, a2, a3 = four_columns(a, p)
             z0, z1 = z[A.dense[g, a0]], z[A.dense[g, a1]] if a1 > a0 else 0.0
@@ -238,9 +238,9 @@ def add_transposed(A: Matrix, d: Array, out: Array) -> None:
                 total += d[shift + j]
             out[A.effects[g, run]] += total
         for layer in range(len(A.codes)):
-            block = out[A.offsets[g, layer] :]
+            offset = A.offsets[g, layer]
             for j in range(uint64(lo), uint64(hi)):
-                block[uint64(A.codes[layer, j])] += A.values[layer, j] * d[shift + j]
+                out[uint64(offset + A.codes[layer, j])] += A.values[layer, j] * d[shift + j]
         for a in range(0, p, 4):
             sums = four_sums(A.X, a, d, row - lo, lo, hi)
             for i in range(4 if a + 4 < p else p - a):

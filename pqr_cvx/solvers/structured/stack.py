@@ -55,7 +55,8 @@ class Stack(NamedTuple):
     P: tuple[Array, Array, Array]  # rows, columns and entries
     q: Array
     total_weight: float  # of the loss, and so the size of an objective without outliers
-    offset: float = 0.0  # roughly: it only sets the scale of the gap to stop at
+    observations: Array | None  # those of the problem's that it has, or None for all
+    offset: float = 0.0  # approximate, since it only sets the scale of the final gap
     kept_share: float = 1.0  # of the problem's rows, and so of its duality gap at any μ
 
     @property
@@ -123,8 +124,8 @@ def build(problem: Problem, observations: Array | None, augmented: Array) -> Sta
         penalty[B] *= scales
     A = A._replace(indptr=sparsity.indptr, indices=sparsity.indices, data=data)
 
-    if (is_linear := _is_linear(terms.rows)).any():
-        if terms.rows.lo[is_linear].any():
+    if np.count_nonzero(is_linear := _is_linear(terms.rows)):
+        if np.count_nonzero(terms.rows.lo[is_linear]):
             q -= np.where(is_linear, _linear_duals(terms.rows), 0.0) @ terms.A
         A, augmented = _without_penalty_rows(A, augmented, is_linear)
         penalty = penalty.compress(~is_linear, axis=1)
@@ -147,17 +148,17 @@ def build(problem: Problem, observations: Array | None, augmented: Array) -> Sta
         P=(sparsity.P_rows, sparsity.P_columns, np.array(terms.P.data, float)),
         q=q,
         total_weight=float(weights.sum()),
+        observations=observations,
     )
 
 
-def answer(problem: Problem, observations: Array | None, stack: Stack, optimum: Optimum) -> Answer:
+def answer(problem: Problem, stack: Stack, optimum: Optimum) -> Answer:
     """The inverse of ``build``: a stack's optimum, with a dual for every row of the problem."""
     rows, shape, d = problem.terms.rows, problem.pieces.lo.shape, optimum.d
     loss_dual = d[: stack.loss_rows].reshape(*shape, -1)
-    if observations is not None:
+    if stack.observations is not None:
         stacked, loss_dual = loss_dual, np.zeros((*shape, len(problem.y)))
-        for group in np.ndindex(shape):
-            loss_dual[group][observations] = stacked[group]
+        loss_dual[..., stack.observations] = stacked
     row_dual = d[stack.loss_rows : stack.box_rows]
     if len(row_dual) < len(rows.b):
         stacked, row_dual = row_dual, _linear_duals(rows)
@@ -222,7 +223,7 @@ def _constraint_scales(problem: Problem) -> Array | None:
     """
     A, (_, lo, hi, kappa) = problem.terms.A, problem.terms.rows
     is_constraint = hi - lo == np.inf
-    if not is_constraint.any() or (sizes := _extreme_sizes(problem)).max() == 1:
+    if not np.count_nonzero(is_constraint) or (sizes := _extreme_sizes(problem)).max() == 1:
         return None
     (rows,) = np.diff(A.indptr).nonzero()
     relative = np.abs(A.data) / sizes[A.indices]

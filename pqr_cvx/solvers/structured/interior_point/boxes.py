@@ -52,7 +52,10 @@ def clip(x: float, lo: float, hi: float) -> float:
 
 @helper
 def _running_maximum(bits: int, a: float, b: float) -> Any:
-    """Kept as a float's bits: positive floats sort as those do, and only integers vectorise."""
+    """The largest of a, b and a nonnegative float that is given, like the result, as its bits.
+
+    Nonnegative floats have the order of their bits, and LLVM vectorises only an integer maximum.
+    """
     other = np.float64(maximum(a, b)).view(np.int64)
     return bits if bits > other else other
 

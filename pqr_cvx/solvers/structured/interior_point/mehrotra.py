@@ -5,8 +5,8 @@ Each iteration factorises the normal equations once, and solves them twice:
     (P + A'WA) dz = A'g - (P z + q)
 
 ``boxes`` and ``cones`` supply each row's W and g. ``iterate`` is the method, and ``CentralPath``
-starts and stops it. On a small problem Python's calls would cost more than the arithmetic, so
-there the same ``iterate`` runs compiled.
+starts and stops it. On a small problem Python's calls cost about as much as the arithmetic, so
+repeated small fits run the same ``iterate`` compiled.
 """
 
 from contextlib import suppress
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pqr_cvx import parallel
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers.structured import matrix
@@ -39,61 +40,62 @@ REGULARISATION, MAX_REGULARISATION = 2e-4, 1e-6
 MAX_COMPILED_ROWS = 10_000  # with more, Python's share of an iteration is small
 
 
-class Iterate(NamedTuple):
-    """The primal-dual point, whose arrays change in place."""
+class State(NamedTuple):
+    """The primal-dual point, whose arrays change in place, and the constants that a step needs."""
 
     z: Array
-    x: Array  # the rows' state, as in ``boxes``
+    x: Array  # the rows' variables, as in ``boxes``
     dz: Array  # followed by the augmented system's further unknowns
+    boxes: Array  # these two are the stack's
+    q: Array
+    first_extra_row: int  # see ``cones``
     pairs: int  # of complementary variables: μ is the gap over this
     is_quadratic: bool  # if so, the primal and dual steps must have one length
 
 
-@helper
 def iterate(
-    stack: Stack,
     system: System,
-    point: Iterate,
+    state: State,
     cones: ConeRows | None,
     gap: float,
     target: float,
     limit: int,
 ) -> tuple[float, int]:
     """Step until the gap is below the target, from 1 to ``limit`` times. Returns gap and steps."""
-    x, count, steps = point.x, stack.boxes.shape[1], 0
+    x, count, steps = state.x, state.boxes.shape[1], 0
     while steps == 0 or (steps < limit and target <= gap < MAX_GAP):
-        mu = gap / point.pairs
+        mu = gap / state.pairs
         _factorise(system, x[W])
 
         # The predictor aims at μ = 0. How near it gets sets the centring parameter σ.
-        _newton_direction(stack, system, point)
+        _newton_direction(system, state)
         primal, dual, linear, bilinear = boxes.predictor_ratios(x, count)
         if cones is not None:
             cone_primal, cone_dual, cone_linear, cone_bilinear = cones.ratios()
             primal, dual = max(primal, cone_primal), max(dual, cone_dual)
             linear, bilinear = linear + cone_linear, bilinear + cone_bilinear
-        primal, dual = _step_lengths(primal, dual, point.is_quadratic)
+        primal, dual = _step_lengths(primal, dual, state.is_quadratic)
         predicted_gap = (1 - primal) * gap + (dual - primal) * linear + primal * dual * bilinear
         sigma = boxes.clip(predicted_gap / gap, 0.0, 1.0) ** 3
 
         # The corrector aims at σ μ.
-        boxes.set_corrector(x, stack.boxes, sigma * mu)
+        boxes.set_corrector(x, state.boxes, sigma * mu)
         if cones is not None:
             cones.set_corrector(sigma * mu)
-        _newton_direction(stack, system, point)
+        _newton_direction(system, state)
         primal, dual = boxes.corrector_ratios(x, count)
         primal, dual = primal / TO_BOUNDARY, dual / TO_BOUNDARY
         if cones is not None:
             cone_primal, cone_dual, _, _ = cones.ratios()
             primal = max(primal, cone_primal / TO_CONE_BOUNDARY)
             dual = max(dual, cone_dual / TO_CONE_BOUNDARY)
-        primal, dual = _step_lengths(primal, dual, point.is_quadratic)
+        primal, dual = _step_lengths(primal, dual, state.is_quadratic)
 
-        _add_multiple(point.z, primal, point.dz)
+        _add_multiple(state.z, primal, state.dz)
         boxes.take_step(x, count, primal, dual)
         if cones is not None:
             cones.take_step(primal, dual)
-        gap = _set_predictor(stack, point, cones, mu)
+        gap = _set_predictor(state, cones, mu)
         steps += 1
     return gap, steps
 
@@ -110,10 +112,10 @@ def _step_lengths(primal: float, dual: float, is_quadratic: bool) -> tuple[float
 
 
 @helper
-def _set_predictor(stack: Stack, point: Iterate, cones: ConeRows | None, mu: float) -> float:
+def _set_predictor(state: State, cones: ConeRows | None, mu: float) -> float:
     """Set every row's W and g for the next iteration. Returns the complementarity gap."""
     regularisation = boxes.minimum(REGULARISATION * mu, MAX_REGULARISATION)
-    gap = boxes.set_predictor(point.x, stack.boxes, regularisation)
+    gap = boxes.set_predictor(state.x, state.boxes, regularisation)
     if cones is not None:
         gap += cones.set_predictor()
     return gap
@@ -135,8 +137,8 @@ def _negative_gradient(P: tuple[Array, Array, Array], q: Array, z: Array, out: A
         out[rows[at]] -= entries[at] * z[columns[at]]
 
 
-# Python handles any kind of system. Compiled code takes only a small ``EnvelopeSystem`` with no
-# augmented rows, so each of these names the one case that it runs.
+# In Python these take any system. Compiled, they take only a small ``EnvelopeSystem`` with no
+# augmented rows, and ``compiled_as`` names the function for that case.
 
 
 @compiled_as(EnvelopeSystem.factorise)
@@ -149,39 +151,39 @@ def _solve(system: System, right_side: Array) -> None:
     system.solve(right_side)
 
 
-def _solve_normal_equations(stack: Stack, system: System, point: Iterate) -> None:
-    _negative_gradient(stack.P, stack.q, point.z, point.dz)
-    matrix.add_transposed(stack.A, point.x[G], point.dz)
-    _solve(system, point.dz)
-    matrix.multiply(stack.A, point.dz, point.x[E])
+def _solve_normal_equations(system: System, state: State) -> None:
+    _negative_gradient(system.P, state.q, state.z, state.dz)
+    matrix.add_transposed(system.A, state.x[G], state.dz)
+    _solve(system, state.dz)
+    matrix.multiply(system.A, state.dz, state.x[E])
 
 
 @compiled_as(_solve_normal_equations)
-def _newton_direction(stack: Stack, system: System, point: Iterate) -> None:
+def _newton_direction(system: System, state: State) -> None:
     """Solve for dz, and set e = A dz."""
-    if len(point.dz) > len(point.z):
-        _solve_augmented_system(stack, system, point)
+    if len(state.dz) > len(state.z):
+        _solve_augmented_system(system, state)
     else:
-        _solve_normal_equations(stack, system, point)
+        _solve_normal_equations(system, state)
 
 
-def _solve_augmented_system(stack: Stack, system: System, point: Iterate) -> None:
+def _solve_augmented_system(system: System, state: State) -> None:
     """The Newton direction when some rows are augmented.
 
     Such a row has an unknown ν, which is minus its step in d, and the equation
     a'dz - ν / W = (g - d) / W. Its W may be huge, so the right side has its d in place of its g.
     """
-    x, dz, (rows,) = point.x, point.dz, (stack.augmented >= 0).nonzero()
-    unknowns, rows = stack.augmented[rows], stack.loss_rows + rows
+    x, dz, (rows,) = state.x, state.dz, (system.augmented >= 0).nonzero()
+    unknowns, rows = system.augmented[rows], x.shape[1] - len(system.augmented) + rows
     g, d, weights = x[G, rows], x[D, rows], x[W, rows]
-    _negative_gradient(stack.P, stack.q, point.z, dz)
+    _negative_gradient(system.P, state.q, state.z, dz)
     x[G, rows], dz[unknowns] = d, (g - d) / weights
-    matrix.add_transposed(stack.A, x[G], dz)
+    matrix.add_transposed(system.A, x[G], dz)
     system.solve(dz)
-    matrix.multiply(stack.A, dz, x[E])
+    matrix.multiply(system.A, dz, x[E])
     x[G, rows], x[E, rows] = g, (dz[unknowns] + (g - d)) / weights
     # A cone's extra row needs no e, so its step in d is passed on in g, free of cancellation.
-    is_extra = rows >= stack.box_rows + len(stack.h)
+    is_extra = rows >= state.first_extra_row
     x[G, rows[is_extra]], x[E, rows[is_extra]] = -dz[unknowns[is_extra]], 0.0
 
 
@@ -194,7 +196,10 @@ class CentralPath:
         self.cones = ConeRows(stack, self.x) if len(stack.h) else None
         self.pairs = 2 * stack.box_rows + len(stack.cone_starts) - 1
         is_quadratic = bool(len(stack.P[2]) or np.count_nonzero(stack.boxes[KAPPA]))
-        self.point = Iterate(self.z, self.x, np.zeros(self.system.size), self.pairs, is_quadratic)
+        dz, first_extra_row = np.zeros(self.system.size), stack.box_rows + len(stack.h)
+        self.state = State(
+            self.z, self.x, dz, stack.boxes, stack.q, first_extra_row, self.pairs, is_quadratic
+        )
         self.gap, self.iterations = float(self.pairs), 0
         self.final_gap = GAP * stack.total_weight * stack.kept_share
 
@@ -208,7 +213,12 @@ class CentralPath:
 
     @property
     def is_compiled(self) -> bool:
-        """Whether ``compiled_iterate`` suits. It cannot be interrupted, so it must be quick."""
+        """Whether to run ``compiled_iterate``, which Ctrl-C cannot interrupt.
+
+        It takes seconds to compile and saves under a millisecond, so it is for repeated fits only.
+        """
+        if not parallel.is_repeating():
+            return False
         system = self.system
         if self.cones or system.size > len(self.z) or self.stack.height > MAX_COMPILED_ROWS:
             return False
@@ -217,7 +227,7 @@ class CentralPath:
     def start(self, z: Array | None = None, mu: float = 0.0) -> "CentralPath":
         """Put every row near the central path, at z or else at a least-squares fit.
 
-        A small μ is a gain only if z is about that near the optimum. By default μ is ample.
+        Give a small μ only if z is that near the optimum. By default it is set from the residuals.
         """
         if z is None:
             boxes.set_least_squares(self.x, self.stack.boxes)
@@ -229,11 +239,11 @@ class CentralPath:
         mu = boxes.start(self.x, self.stack.boxes, max_dual, z is not None, mu)
         if self.cones:
             self.cones.start(mu, max_dual)
-        self.gap = _set_predictor(self.stack, self.point, self.cones, 1.0)
+        self.gap = _set_predictor(self.state, self.cones, 1.0)
         return self
 
     def resume(self, earlier: "CentralPath", sources: Array) -> "CentralPath":
-        """Carry on from another path's point. ``sources`` has each box row's row there, or -1."""
+        """Carry on from another path's state. ``sources`` has each box row's row there, or -1."""
         self.z[:], is_old = earlier.z, sources >= 0
         if not is_old.all():
             matrix.multiply(self.stack.A, self.z, self.x[E])
@@ -243,7 +253,7 @@ class CentralPath:
         np.copyto(self.x[variables, : len(sources)], old, where=is_old)
         if self.cones and earlier.cones:
             self.cones.x[:] = earlier.cones.x
-        self.gap = _set_predictor(self.stack, self.point, self.cones, earlier.mu)
+        self.gap = _set_predictor(self.state, self.cones, earlier.mu)
         return self
 
     def least_squares(self, weights: Array, targets: Array) -> Array:
@@ -255,7 +265,7 @@ class CentralPath:
     def follow(self, target: float, limit: int = MAX_ITERATIONS) -> None:
         """Iterate until the gap is below the target, or the point is optimal."""
         run = compiled_iterate if self.is_compiled else iterate
-        state = self.stack, self.system, self.point, self.cones
+        arguments = self.system, self.state, self.cones
         with np.errstate(all="ignore"):  # an unbounded problem overflows, and ends in the error
             while not (self.gap < target or self.is_optimal()):
                 if self.iterations >= limit or not MIN_GAP < self.gap < MAX_GAP:
@@ -263,14 +273,14 @@ class CentralPath:
                         'The structured solver did not reach an optimum. Try solver="clarabel".'
                     )
                 until = float(max(target, self.final_gap))
-                self.gap, steps = run(*state, self.gap, until, limit - self.iterations)
+                self.gap, steps = run(*arguments, self.gap, until, limit - self.iterations)
                 self.iterations += steps
 
     def finish(self) -> Optimum:
-        """The optimum, or else the first point with so small a gap, for the certificate to judge.
+        """Follow the path to the optimum.
 
-        At a cone's boundary, further steps can lose more dual feasibility to rounding than they
-        regain.
+        At a cone's boundary, the last steps can lose dual feasibility to rounding and never regain
+        it. Then this returns the first point within the final gap, for the certificate to judge.
         """
         self.follow(self.final_gap)
         z, d = self.z.copy(), self.d.copy()
@@ -285,7 +295,7 @@ class CentralPath:
         if not self.gap < self.final_gap:
             return False
         stack, z, weight = self.stack, self.z, self.stack.total_weight
-        # A z far beyond the data earns no further allowance for rounding.
+        # The allowance for rounding grows with z, but only while z is of the data's size.
         plausible = max(1.0, 100 * np.abs(stack.boxes[B]).max())
         rounding = ROUNDING * min(np.abs(z).max(), plausible)
         residual = np.empty(len(z))
@@ -313,5 +323,5 @@ class CentralPath:
 
     def _newton_step(self) -> Array:
         self.system.factorise(self.x[W])
-        _newton_direction(self.stack, self.system, self.point)
-        return self.point.dz[: len(self.z)]
+        _newton_direction(self.system, self.state)
+        return self.state.dz[: len(self.z)]

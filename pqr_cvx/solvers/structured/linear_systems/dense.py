@@ -18,9 +18,9 @@ BLOCK_COLUMNS, BLOCK_OBSERVATIONS = 384, 2048  # in one call, when work is split
 RIDGES = 1e-15, 1e-13, 1e-11, 1e-8  # to try in turn. A larger one spoils more of the step
 
 
-@compiled_as(matrix.gram)
+@compiled_as(lambda X, spans, W, out: matrix.gram(X, spans, W, out))
 def gram(X: Array, spans: Array, W: Array, out: Array) -> None:
-    """What ``matrix.gram`` does, by whichever way is quicker."""
+    """``matrix.gram``, or the same product by BLAS in blocks if it is very large."""
     if len(X) < BLAS_COLUMNS and len(X) ** 2 * len(W) / 2 < MAX_CALL:
         matrix.gram(X, spans, W, out)
         return
@@ -55,7 +55,7 @@ def lost_accuracy() -> SolverError:
 
 
 def _factorise_in_place(lower: Array) -> bool:
-    """False if the matrix is not definite. A large one goes by blocks, so that Ctrl-C is heard."""
+    """False if the matrix is not definite. A large one goes by blocks, to let Ctrl-C through."""
     size = len(lower)
     if size**3 / 6 < MAX_CALL:
         return lapack.dpotrf(lower.T, lower=0, clean=0, overwrite_a=1)[1] == 0

@@ -128,8 +128,8 @@ class EnvelopeSystem(NamedTuple):
             _add_penalty(A, W, self.augmented, self.P, at, L)
 
         leading = self.envelope.leading
-        if leading:
-            _eliminate(L, self.envelope, self.diagonals, self.leading_span[0, 0], leading)
+        if leading:  # numba would compile ``_eliminate`` again for a literal 0
+            _eliminate(L, self.envelope, self.diagonals, np.int64(0), leading)
             dense.gram(self.border, self.leading_span, self.diagonals[PIVOT], self.update)
             _subtract_update(self.border, self.update, leading)
         _factorise_schur_complement(self)
@@ -310,19 +310,20 @@ def _add_layers(A: Matrix, W: Array, at: Addresses, L: Array) -> None:
         for a in range(len(X)):
             first_dense = min(first_dense, at.dense_position[g, a])
         for layer in range(len(codes)):
-            own = position[A.offsets[g, layer] :]
+            offset = A.offsets[g, layer]
             for run in range(A.effects.shape[1]):
                 effect = position[A.effects[g, run]]
                 for j in range(uint64(A.starts[run]), uint64(A.starts[run + 1])):
-                    i = own[uint64(codes[layer, j])]
+                    i = position[uint64(offset + codes[layer, j])]
                     L[_address(base, i, effect)] += W[shift + j] * values[layer, j]
             for other in range(layer):
-                others = position[A.offsets[g, other] :]
+                other_offset = A.offsets[g, other]
                 for j in range(lo, hi):
-                    i, k = own[uint64(codes[layer, j])], others[uint64(codes[other, j])]
+                    i = position[uint64(offset + codes[layer, j])]
+                    k = position[uint64(other_offset + codes[other, j])]
                     L[_address(base, i, k)] += W[shift + j] * values[layer, j] * values[other, j]
             for j in range(lo, hi):
-                i, w = own[uint64(codes[layer, j])], W[shift + j] * values[layer, j]
+                i, w = position[uint64(offset + codes[layer, j])], W[shift + j] * values[layer, j]
                 L[uint64(base[uint64(i)] + i)] += w * values[layer, j]
                 if i < first_dense:  # the usual case, which is twice as quick when written out
                     for a in range(uint64(len(X))):

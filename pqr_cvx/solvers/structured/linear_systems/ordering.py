@@ -42,7 +42,7 @@ class Ordering(NamedTuple):
 
     def without(self, unknowns: Array) -> "Ordering":
         """The ordering for a stack in which no row touches these unknowns."""
-        if not self.envelope or not len(unknowns) or self.seconds < NEGLIGIBLE:
+        if not self.envelope or not len(unknowns):
             return self
         envelope = self.envelope.without(unknowns)
         return Ordering(self.augmented, envelope, _envelope_seconds(envelope))
@@ -52,8 +52,9 @@ def stack_and_order(problem: Problem, observations: Array | None) -> tuple[Stack
     """The stack on these observations, or on all, and the ordering of its unknowns."""
     ordering = _cached(problem)
     rows = stack.build(problem, observations, ordering.augmented)
-    if observations is None:
+    if observations is None or ordering.seconds < NEGLIGIBLE:
         return rows, ordering
+    # The effects of individuals with no observation leave, unless the penalty needs them.
     is_untouched = np.zeros(len(rows.q), bool)
     is_untouched[matrix.loss_matrix(problem).effects] = True
     is_untouched[rows.A.effects] = is_untouched[rows.A.indices] = is_untouched[rows.P[0]] = False
@@ -63,11 +64,12 @@ def stack_and_order(problem: Problem, observations: Array | None) -> tuple[Stack
 def _cached(problem: Problem) -> Ordering:
     """Problems with one penalty pattern, the same blocks and a similar size share an ordering."""
     A, memo = matrix.loss_matrix(problem), problem.terms.memo
-    blocks = tuple((block.matrix.shape[1], block.shared) for block in problem.columns)
+    blocks = [(block.matrix.shape[1], block.shared) for block in problem.columns]
     shape = len(problem.pieces.lo), len(A.X), bool(A.effects.size), len(problem.y).bit_length()
-    if ("ordering", blocks, shape) not in memo:
-        memo["ordering", blocks, shape] = _cheapest(problem)
-    return memo["ordering", blocks, shape]
+    key = "ordering", *blocks, *shape
+    if key not in memo:
+        memo[key] = _cheapest(problem)
+    return memo[key]
 
 
 def _cheapest(problem: Problem) -> Ordering:

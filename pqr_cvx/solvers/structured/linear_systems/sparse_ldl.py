@@ -45,7 +45,8 @@ class SparseSystem:
     """P + A'WA and its factor. Z is the sparse part of the loss's rows."""
 
     def __init__(self, stack: Stack) -> None:
-        self.stack, A = stack, stack.A
+        self.loss_rows, A = stack.loss_rows, stack.A
+        self.A, self.P, self.augmented = A, stack.P, stack.augmented
         self.size = max(len(stack.q), stack.augmented.max(initial=0) + 1)
         self.border, in_border = np.unique(A.dense, return_inverse=True)
         self.border_columns = in_border.reshape(A.dense.shape)  # by group and dense column
@@ -89,8 +90,8 @@ class SparseSystem:
 
     def _assemble(self, W: Array) -> tuple[sparse.csr_array, Array, Array]:
         """S, B and the lower triangle of C."""
-        stack, A, leading, border = self.stack, self.stack.A, self.leading, self.border
-        penalty = self._penalty_matrix(W[stack.loss_rows :], A.data, stack.P[2])
+        A, leading, border = self.A, self.leading, self.border
+        penalty = self._penalty_matrix(W[self.loss_rows :], A.data, self.P[2])
         penalty.data *= self.scales.repeat(np.diff(penalty.indptr)) * self.scales[penalty.indices]
         top = penalty[leading]
         weighted = self.Zt.copy()
@@ -106,10 +107,10 @@ class SparseSystem:
 
     def _penalty_matrix(self, W: Array, A_data: Array, P_data: Array) -> sparse.csr_array:
         """P + A'WA over the penalty's rows. An augmented row a adds [a', -1 / W] instead."""
-        A, augmented, shape = self.stack.A, self.stack.augmented, (self.size, self.size)
+        A, augmented, shape = self.A, self.augmented, (self.size, self.size)
         rows = sparse.csr_array((A_data, A.indices, A.indptr), (len(W), self.size))
         weighted = sparse.diags_array(np.where(augmented < 0, W, 0.0)) @ rows
-        total = sparse.csr_array((P_data, self.stack.P[:2]), shape) + rows.T @ weighted
+        total = sparse.csr_array((P_data, self.P[:2]), shape) + rows.T @ weighted
         (long,) = (augmented >= 0).nonzero()
         if len(long):
             own = augmented[long]

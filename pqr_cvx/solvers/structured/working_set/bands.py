@@ -5,26 +5,21 @@ Error in the coefficients moves a row by some standard errors of its fitted valu
     sparsity × √(τ (1 - τ)) × √leverage,
 
 where the sparsity is the inverse of the residuals' density at zero. A band's *width* is counted in
-those standard errors. The allowances for rare categories and for the central path are our own.
+those standard errors. The allowance for a point on the central path is our own.
 """
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint64
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.problem import Problem
 from pqr_cvx.solvers.structured import matrix
-from pqr_cvx.solvers.structured.jit import kernel
 from pqr_cvx.solvers.structured.linear_systems import dense
 from pqr_cvx.solvers.structured.stack import HI, LO, B, Stack
 
 # Wider bands keep more rows, and narrower ones give more wrong signs. Neither changes the optimum.
 MIN_WIDTH = 0.1
-RARE = 1.5  # the leverage, over the mean, beyond which a row may be in a rare category
-ROWS_PASSED = 3.0  # how many rows such a category's coefficient may yet pass, on either side
 # A point on the central path fits the loss smoothed over a bandwidth h = μ / (hi - lo). That moves
 # a fitted value by up to:
 SMOOTHING_NOISE = 12.0  # this many standard errors times √h, by chance
@@ -32,8 +27,7 @@ SMOOTHING_BIAS = 1.8  # and this times h / √(τ (1 - τ)), all one way
 
 EXACT_FIT = 1e-7  # a residual this small says nothing of the others' density
 MAX_WINDOW = 0.2  # the share of the residuals from which their density at zero is estimated
-SAMPLE_RUNS, SAMPLE_RUN_LENGTH = 100, 512  # observations that stand for a long design's X'X
-SAMPLED_COLUMNS = 30  # with more, such a sample might miss a rare category
+BLOCK_OBSERVATIONS = 4096  # whose leverages are computed at once, while they are in cache
 
 
 class Band(NamedTuple):
@@ -43,17 +37,17 @@ class Band(NamedTuple):
     typical: float
 
     def widened(self, moves: Array) -> "Band":
-        """Half as wide again, plus these moves of a failed stage, scaled down if they are wild."""
+        """1.5 times the band, plus how far a failed stage moved each row, within a limit."""
         moved = np.abs(moves)
         moved *= min(1.0, max(10 * self.typical, 0.5) / (moved.max() + 1e-300))
         return Band(1.5 * self.by_row + moved, 1.5 * self.typical + moved.mean())
 
 
 class BandRule:
-    """The bands for a problem's stack on these observations, or on all."""
+    """The bands for a problem's stack."""
 
-    def __init__(self, problem: Problem, observations: Array | None, stack: Stack) -> None:
-        self.problem, self.observations, self.stack = problem, observations, stack
+    def __init__(self, problem: Problem, stack: Stack) -> None:
+        self.problem, self.stack, observations = problem, stack, stack.observations
         weights = problem.weights if observations is None else problem.weights[observations]
         N, total = len(problem.y), weights.sum()
         self.shape = len(stack.A.spans), len(weights)  # of the loss's rows
@@ -93,9 +87,7 @@ class BandRule:
             self.unit_errors[g] = sparsity * self.sign_sd[g]
 
     def of_width(self, width: float) -> Band:
-        sizes = width * self.inflation * self._root_leverage
-        rare, allowance = self._rare_categories
-        sizes[rare] += allowance
+        sizes = width * self.inflation * self._root_leverage()
         return Band(np.multiply.outer(self.unit_errors, sizes).ravel(), width * self.typical_error)
 
     def on_path(self, mu: float) -> Band:
@@ -112,26 +104,17 @@ class BandRule:
         by_bias = width * self.typical_error / (5 * SMOOTHING_BIAS)
         return self.box_width * min(by_noise, by_bias)
 
-    @cached_property
     def _root_leverage(self) -> Array:
         """By observation, in the whole design with even weights."""
         memo = self.problem.memo
         if "root leverage" not in memo:
             memo["root leverage"] = np.sqrt(_leverage(matrix.loss_matrix(self.problem)))
         whole = memo["root leverage"]
-        return whole if self.observations is None else whole[self.observations]
-
-    @cached_property
-    def _rare_categories(self) -> tuple[Array, Array]:
-        """Their observations, and the distance to the next few, which may be many errors."""
-        mean = self.root_mean_leverage
-        (rare,) = (self._root_leverage > RARE**0.5 * mean / self.inflation).nonzero()
-        excess_leverage = (self.inflation * self._root_leverage[rare]) ** 2 - RARE * mean**2
-        return rare, excess_leverage * (ROWS_PASSED / self.sign_sd.mean())
+        return whole if self.stack.observations is None else whole[self.stack.observations]
 
 
 def _rough_quantile(sizes: Array, share: float, guess: float) -> float:
-    """The size below which about this share of the inexact rows lies. Counting beats sorting."""
+    """Roughly this quantile of the nonzero sizes, by rescaling a guess, which beats sorting."""
     exact = int(np.count_nonzero(sizes < EXACT_FIT))
     wanted = max(share * (len(sizes) - exact), 1)
     for _ in range(12):
@@ -146,33 +129,14 @@ def _rough_quantile(sizes: Array, share: float, guess: float) -> float:
 def _leverage(A: matrix.Matrix) -> Array:
     """By observation, roughly: x' inv(X'X) x, plus its leverage in each layer taken alone."""
     p, N = A.X.shape
-    spans = np.array([[0, N, 0]])
-    if N > 2 * SAMPLE_RUNS * SAMPLE_RUN_LENGTH and p < SAMPLED_COLUMNS:
-        firsts = np.arange(0, N, N // SAMPLE_RUNS)
-        spans = np.column_stack([firsts, np.minimum(firsts + SAMPLE_RUN_LENGTH, N), firsts])
-    grams = np.zeros((len(spans), p, p))
-    dense.gram(A.X, spans, np.ones(N), grams)
-    gram = grams.sum(axis=0) * (N / (spans[:, 1] - spans[:, 0]).sum())
-    # With this ridge, a row in a direction that the sample missed has a huge leverage.
-    gram += np.diag(1e-9 * gram.diagonal() + 1e-6)
-    leverage = np.zeros(N)
-    _add_squared_norms(np.linalg.inv(np.linalg.cholesky(gram)), A.X, np.empty(256), leverage)
+    gram = np.zeros((p, p))
+    dense.gram(A.X, np.array([[0, N, 0]]), np.ones(N), gram[None])
+    gram += np.diag(1e-9 * gram.diagonal() + 1e-6)  # a ridge, in case columns are collinear
+    whitening, leverage = np.linalg.inv(np.linalg.cholesky(gram)), np.empty(N)
+    for first in range(0, N, BLOCK_OBSERVATIONS):
+        block = slice(first, first + BLOCK_OBSERVATIONS)
+        whitened = whitening @ A.X[:, block]
+        leverage[block] = np.einsum("ij,ij->j", whitened, whitened)
     for codes, values in zip(A.codes, A.values, strict=True):
         leverage += values**2 / (np.bincount(codes, values**2)[codes] + 1e-10)
     return leverage
-
-
-@kernel
-def _add_squared_norms(lower: Array, X: Array, work: Array, out: Array) -> None:
-    """Add the squared norm of each column of lower @ X to out, ``len(work)`` columns at a time."""
-    for lo in range(0, len(out), len(work)):
-        first, count = uint64(lo), uint64(min(len(work), len(out) - lo))
-        for a in range(len(X)):
-            for j in range(count):
-                work[j] = lower[a, a] * X[a, first + j]
-            for b in range(a):
-                factor = lower[a, b]
-                for j in range(count):
-                    work[j] += factor * X[b, first + j]
-            for j in range(count):
-                out[first + j] += work[j] * work[j]

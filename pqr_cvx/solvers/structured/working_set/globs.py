@@ -30,7 +30,7 @@ HUGE = 1e30  # stands in for infinity
 MAX_MOVE = 1e4  # an effect that would move this far is not determined by its own rows
 TIE = 1e-9  # a sum of duals this small may be zero
 
-# One effect's rows are copied to an array ``own``, with these lines besides LO, HI and KAPPA.
+# One effect's rows are copied to the columns of ``own``. Its lines are LO, HI, KAPPA and these.
 RESIDUAL, INVERSE_KAPPA, BAND, DUAL = B, 4, 5, 6
 # What is found for each effect: the move to its conditional optimum, the least move that reaches
 # any such optimum, and the residual of its basic row.
@@ -59,7 +59,7 @@ class Globs(NamedTuple):
 
 
 class EffectRows(NamedTuple):
-    """The rows of each effect in one set: a run in each group that shares it, and penalty rows."""
+    """Where each effect's rows are: one run in every group that has it, and its penalty rows."""
 
     group_rows: Array  # by group: its first row
     starts: Array  # by effect: its first observation; then the end
@@ -164,7 +164,7 @@ class Globber:
 
 @helper
 def _known_dual(r: float, band: float, lo: float, hi: float, kappa: float) -> tuple[bool, float]:
-    """Whether a row's dual stays at one bound while r moves within the band. That bound, or 0."""
+    """Whether the dual stays at one bound while r moves within the band, and the bound if so."""
     above = (r - band > kappa * hi) & (hi < HUGE)
     below = (r + band < kappa * lo) & (lo > -HUGE)
     return above | below, hi if above else (lo if below else 0.0)
@@ -262,7 +262,7 @@ def _gather(
 
 @helper
 def _dual_sum(own: Array, count: int, move: float) -> float:
-    """The sum of the rows' duals if their effect moves. It falls, through zero at an optimum."""
+    """The sum of the rows' duals after their effect moves. It decreases, and is 0 at an optimum."""
     total = 0.0
     for j in range(uint64(count)):
         total += clip((own[RESIDUAL, j] - move) * own[INVERSE_KAPPA, j], own[LO, j], own[HI, j])
@@ -324,7 +324,7 @@ def _set_duals(own: Array, count: int, move: float, least_band: float, widening:
 
 @helper
 def _balance(own: Array, count: int, basic: int) -> bool:
-    """Give one row the dual that balances the others. False if they have a NaN, or it cannot."""
+    """Give one row the dual that balances the others, if those are known and its box allows."""
     before, own[DUAL, basic], needed = own[DUAL, basic], 0.0, 0.0
     for j in range(uint64(count)):
         needed -= own[DUAL, j]

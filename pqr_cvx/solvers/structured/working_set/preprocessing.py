@@ -21,18 +21,17 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers.problem import Columns, Problem, Rows, WarmStart
 from pqr_cvx.solvers.structured import matrix
-from pqr_cvx.solvers.structured.interior_point.boxes import STEEP
 from pqr_cvx.solvers.structured.interior_point.mehrotra import CentralPath
 from pqr_cvx.solvers.structured.linear_systems.dense import DENSE_RATE
 from pqr_cvx.solvers.structured.linear_systems.ordering import Ordering, stack_and_order
-from pqr_cvx.solvers.structured.stack import HI, LO, B, Optimum, Stack
+from pqr_cvx.solvers.structured.stack import B, Optimum, Stack
 from pqr_cvx.solvers.structured.working_set.bands import MIN_WIDTH, Band, BandRule
 from pqr_cvx.solvers.structured.working_set.globs import Globber, Globs
 
 # When preprocessing pays.
 MIN_ROWS = 6000  # of the loss
-# Without a warm start a small gain is not worth it. Of several optima, preprocessing returns one a
-# little off their centre, which is the one that other solvers and published tables give.
+# Where optima tie, preprocessing returns one a little off their centre, while other solvers and
+# published tables give the centre. So a single fit is preprocessed only if the gain is large.
 MIN_COLD_ROWS = 18_000
 MAX_EXPECTED_SHARE = 0.4  # of the rows within a band of ROUGH_WIDTH
 MAX_EXPECTED_SHARE_CROSSED = 0.2  # less, since a crossed level with few rows can leave its band
@@ -59,7 +58,7 @@ STAGE_ITERATIONS, LAST_STAGE_ITERATIONS = 5, 25  # a stage that needs more lacks
 MAX_WRONG_SHARE = 0.03  # wrong signs per kept row, beyond which a stage's point is discarded
 MAX_MOVE = 10.0  # and likewise a move in z, which suggests a direction that no kept row resists
 NEARLY_DONE = 1e4  # a gap this many times the final one is an iteration or two away from it
-START_MU = 0.3  # over the typical band times the box's width. Less saves iterations, or stalls
+START_MU = 0.3  # a stage's first μ, over typical band × box width. Less is quicker, but can stall
 
 # The cost model.
 CALL_SECONDS = 2e-5  # what a Newton direction takes, however few the rows
@@ -70,7 +69,7 @@ ITERATIONS_LEFT = 7  # about how many a further stage makes cheaper
 class Pilot(NamedTuple):
     z: Array
     width: float
-    unit_errors: Array | None = None  # as in ``BandRule``, if z's own residuals cannot show them
+    unit_errors: Array | None = None  # as in ``BandRule``, if estimated on a subsample
     has_new_penalty: bool = False  # whether z is an optimum on the same rows and weights
     iterations: int = 0
 
@@ -86,18 +85,14 @@ class Stage(NamedTuple):
 
 
 def solve(
-    problem: Problem,
-    observations: Array | None,
-    stack: Stack,
-    ordering: Ordering,
-    warm_start: WarmStart | None,
+    problem: Problem, stack: Stack, ordering: Ordering, warm_start: WarmStart | None
 ) -> Optimum | None:
     """The optimum of the problem's stack, or None if preprocessing would not pay or fails."""
     if stack.loss_rows < (MIN_ROWS if warm_start else MIN_COLD_ROWS):
         return None
     if not np.isfinite(problem.pieces.hi - problem.pieces.lo).all():  # the loss has no linear tail
         return None
-    bands = BandRule(problem, observations, stack)
+    bands = BandRule(problem, stack)
     if not _is_worth_preprocessing(stack, ordering, bands.share_within(ROUGH_WIDTH)):
         return None
     preprocessor, pilot = Preprocessor(stack, ordering, bands), None
@@ -121,12 +116,10 @@ class Preprocessor:
     def solve(self, pilot: Pilot | None) -> Optimum:
         """Start from the pilot. Failing that, start from a few iterations on all the rows."""
         self.iterations += pilot.iterations if pilot else 0
-        if pilot and self.bands.share_within(pilot.width) < MAX_KEPT_SHARE:
-            if optimum := self._run(self._stage_at_pilot(pilot)):
-                return optimum
-            pilot = None  # it misled
-        is_warm = pilot is not None and not _is_mostly_steep(self.stack)
-        path = CentralPath(self.stack, self.ordering).start(pilot.z if pilot and is_warm else None)
+        is_accurate = pilot and self.bands.share_within(pilot.width) < MAX_KEPT_SHARE
+        if pilot and is_accurate and (optimum := self._run(self._stage_at_pilot(pilot))):
+            return optimum
+        path = CentralPath(self.stack, self.ordering).start()
         for width in ROUGH_WIDTH, ROUGH_WIDTH / 3:
             fit = _follow_to_width(path, self.bands, width)
             if path.gap < NEARLY_DONE * path.final_gap:  # as happens with ties
@@ -203,24 +196,20 @@ class Preprocessor:
             bands.estimate_errors(fit)
         else:
             bands.unit_errors = pilot.unit_errors
-        # Rows that cost less than the factorisation are nearly free, so the band takes them in.
-        free_share = min(self.ordering.seconds / _row_seconds(self.stack), MAX_KEPT_SHARE) / 2
-        widening = max(free_share / bands.share_within(pilot.width), 1.0)
-        by_row, typical = bands.of_width(pilot.width)
-        by_row *= widening
-        stage = self._stage_at(pilot.z, fit, Band(by_row, typical))
+        band = bands.of_width(pilot.width)
+        stage = self._stage_at(pilot.z, fit, band)
         moves = stage.globs.least_moves
         if not pilot.has_new_penalty or not len(moves):
             return stage
 
-        # A new penalty moves the effects, and so the coefficients: the intercepts follow the mean
-        # move, and the slopes its chance correlation with the regressors.
+        # A new penalty moves the effects, so the band must allow for the coefficients to follow:
+        # the intercepts by the mean move, and the slopes by its chance correlation with X.
         by_chance = np.linalg.norm(moves) / len(moves) * len(self.stack.A.X) ** 0.5
         shift = float(moves.mean() / 2 + 2 * by_chance)
-        uncovered = shift - typical * (widening - 1)
-        if uncovered < typical / 2:
-            return stage._replace(band=Band(by_row, typical + shift))
-        return self._stage_at(pilot.z, fit, Band(by_row + uncovered, typical + shift))
+        wider = Band(band.by_row, band.typical + shift)
+        if shift < band.typical / 2:  # too little to glob again for
+            return stage._replace(band=wider)
+        return self._stage_at(pilot.z, fit, wider._replace(by_row=band.by_row + shift))
 
     def _stage_on_path(self, path: CentralPath, old: Globs | None, z: Array, fit: Array) -> Stage:
         """The stage that resumes a path on the rows that the old globs kept, or on all."""
@@ -236,7 +225,7 @@ class Preprocessor:
         return (fit - self.stack.times(globs.z))[: self.stack.loss_rows]
 
     def _repair_band(self, band: Band, wrong_share: float) -> Band:
-        """Wrong signs push in random directions, so the fit is off by the root of their number."""
+        """The band around an optimum with wrong signs, whose error grows as their number's root."""
         width = band.typical / self.bands.typical_error
         width *= min(wrong_share / MAX_WRONG_SHARE, 0.5) ** 0.5
         return self.bands.of_width(max(width, MIN_REPAIR_WIDTH))
@@ -269,12 +258,6 @@ def _follow_to_width(path: CentralPath, bands: BandRule, width: float) -> Array:
         bands.estimate_errors(fit)
         if path.mu < 2 * bands.mu_for_width(width) or path.is_optimal():
             return fit
-
-
-def _is_mostly_steep(stack: Stack) -> bool:
-    """Whether most of the penalty's kinks are so steep that a path would be slow to leave them."""
-    widths = stack.boxes[HI, stack.loss_rows :] - stack.boxes[LO, stack.loss_rows :]
-    return 2 * int(np.count_nonzero(widths > STEEP)) > len(widths)
 
 
 # The cost model. It is rough, and only decides whether to go on.
@@ -346,7 +329,7 @@ def _subsample_pilot(problem: Problem) -> Pilot | None:
     subsample = replace(problem, terms=replace(terms, rows=rows, q=terms.q * share))
 
     stack, ordering = stack_and_order(subsample, observations)
-    path, bands = CentralPath(stack, ordering).start(), BandRule(subsample, observations, stack)
+    path, bands = CentralPath(stack, ordering).start(), BandRule(subsample, stack)
     _follow_to_width(path, bands, ROUGH_WIDTH)
     return Pilot(path.z, width, bands.unit_errors, iterations=path.iterations)
 
