@@ -56,6 +56,8 @@ class Stack(NamedTuple):
     q: Array
     total_weight: float  # of the loss, and so the size of an objective without outliers
     observations: Array | None  # those of the problem's that it has, or None for all
+    penalty_rows: Array  # the numbers of the penalty's box rows in the problem
+    penalty_scales: Array | None  # from ``_constraint_scales``
     offset: float = 0.0  # approximate, since it only sets the scale of the final gap
     kept_share: float = 1.0  # of the problem's rows, and so of its duality gap at any μ
 
@@ -115,20 +117,22 @@ def build(problem: Problem, observations: Array | None, augmented: Array) -> Sta
     if loss_rows > MAX_ROWS:
         raise too_large(f"{loss_rows:,} rows times quantiles, and the limit is {MAX_ROWS:,}")
 
-    penalty, q = np.array(terms.rows), np.array(terms.q)
-    data = np.zeros(len(sparsity.indices))  # the extra rows' entries are set at each iteration
-    in_A, in_G = len(terms.A.data), len(terms.G.data)
-    data[:in_A], data[in_A : in_A + in_G] = terms.A.data, terms.G.data
-    if (scales := _constraint_scales(problem)) is not None:
-        data[:in_A] *= scales.repeat(np.diff(terms.A.indptr))
+    penalty, q, scales = np.array(terms.rows), np.array(terms.q), _constraint_scales(problem)
+    extra_rows = np.zeros(len(sparsity.indices) - len(terms.A.data) - len(terms.G.data))
+    data = np.concatenate([terms.A.data, terms.G.data, extra_rows])  # ``cones`` fills those in
+    if scales is not None:
+        data[: len(terms.A.data)] *= scales.repeat(np.diff(terms.A.indptr))
         penalty[B] *= scales
     A = A._replace(indptr=sparsity.indptr, indices=sparsity.indices, data=data)
 
-    if np.count_nonzero(is_linear := _is_linear(terms.rows)):
+    # A row whose dual cannot vary, as under a penalty weight of zero, is a linear term.
+    is_linear = (terms.rows.lo >= terms.rows.hi) | (terms.rows.kappa == np.inf)
+    (penalty_rows,) = (~is_linear).nonzero()
+    if len(penalty_rows) < len(is_linear):
         if np.count_nonzero(terms.rows.lo[is_linear]):
             q -= np.where(is_linear, _linear_duals(terms.rows), 0.0) @ terms.A
         A, augmented = _without_penalty_rows(A, augmented, is_linear)
-        penalty = penalty.compress(~is_linear, axis=1)
+        penalty = penalty.take(penalty_rows, axis=1)
 
     boxes = np.empty((4, loss_rows + penalty.shape[1]))
     boxes[:, loss_rows:] = penalty
@@ -149,24 +153,25 @@ def build(problem: Problem, observations: Array | None, augmented: Array) -> Sta
         q=q,
         total_weight=float(weights.sum()),
         observations=observations,
+        penalty_rows=penalty_rows,
+        penalty_scales=scales,
     )
 
 
 def answer(problem: Problem, stack: Stack, optimum: Optimum) -> Answer:
     """The inverse of ``build``: a stack's optimum, with a dual for every row of the problem."""
     rows, shape, d = problem.terms.rows, problem.pieces.lo.shape, optimum.d
-    loss_dual = d[: stack.loss_rows].reshape(*shape, -1)
+    loss_dual = d[: stack.loss_rows].reshape(len(stack.A.spans), -1)  # by group and observation
     if stack.observations is not None:
-        stacked, loss_dual = loss_dual, np.zeros((*shape, len(problem.y)))
-        loss_dual[..., stack.observations] = stacked
-    row_dual = d[stack.loss_rows : stack.box_rows]
-    if len(row_dual) < len(rows.b):
-        stacked, row_dual = row_dual, _linear_duals(rows)
-        row_dual[~_is_linear(rows)] = stacked
-    if (scales := _constraint_scales(problem)) is not None:
-        row_dual = row_dual * scales
+        stacked, loss_dual = loss_dual, np.zeros((len(loss_dual), len(problem.y)))
+        for group in range(len(stacked)):
+            loss_dual[group][stack.observations] = stacked[group]
+    row_dual = _linear_duals(rows)
+    row_dual[stack.penalty_rows] = d[stack.loss_rows : stack.box_rows]
+    if stack.penalty_scales is not None:
+        row_dual *= stack.penalty_scales
     cone_dual = -d[stack.box_rows : stack.box_rows + len(stack.h)]
-    return Answer(optimum.z, loss_dual, row_dual, cone_dual, optimum.iterations)
+    return Answer(optimum.z, loss_dual.reshape(*shape, -1), row_dual, cone_dual, optimum.iterations)
 
 
 def pattern(terms: Terms) -> Pattern:
@@ -196,13 +201,8 @@ def _pattern(terms: Terms) -> Pattern:
     )
 
 
-def _is_linear(rows: Rows) -> Array:
-    """Which rows have a dual that cannot vary, as under a penalty weight of zero."""
-    return (rows.lo >= rows.hi) | (rows.kappa == np.inf)
-
-
 def _linear_duals(rows: Rows) -> Array:
-    """The dual of each such row: the point of its box that is nearest to zero."""
+    """The dual of each row if it is a linear term: the point of its box that is nearest to zero."""
     return np.minimum(np.maximum(rows.lo, 0.0), rows.hi)
 
 

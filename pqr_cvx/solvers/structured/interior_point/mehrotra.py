@@ -23,7 +23,12 @@ from pqr_cvx.solvers.structured.interior_point.boxes import D, E, G, W
 from pqr_cvx.solvers.structured.interior_point.cones import ConeRows
 from pqr_cvx.solvers.structured.jit import compiled_as, helper, kernel
 from pqr_cvx.solvers.structured.linear_systems.envelope_ldl import EnvelopeSystem
-from pqr_cvx.solvers.structured.linear_systems.ordering import Ordering, System
+from pqr_cvx.solvers.structured.linear_systems.ordering import (
+    Ordering,
+    System,
+    direction_seconds,
+    row_seconds,
+)
 from pqr_cvx.solvers.structured.stack import KAPPA, B, Optimum, Stack
 
 MAX_ITERATIONS = 200
@@ -37,7 +42,13 @@ TO_BOUNDARY, TO_CONE_BOUNDARY = 0.9995, 0.99
 # W is capped at 1 / (this × μ). With less, steep rows drown the rest in rounding error. With more,
 # their duals move too slowly.
 REGULARISATION, MAX_REGULARISATION = 2e-4, 1e-6
-MAX_COMPILED_ROWS = 10_000  # with more, Python's share of an iteration is small
+MAX_COMPILED_ROWS = 50_000  # with more, Python's share is small, and Ctrl-C would have to wait
+
+# Gondzio's (1996) centrality correctors. Each takes a Newton direction, to save factorisations.
+MAX_CORRECTORS = 3
+MIN_ITERATION_COST = 11  # in directions, from which they pay
+LONG_STEP = 0.85  # a step that needs no corrector
+ASPIRATION = 0.5  # how much longer a step each corrector aims at
 
 
 class State(NamedTuple):
@@ -51,6 +62,7 @@ class State(NamedTuple):
     first_extra_row: int  # see ``cones``
     pairs: int  # of complementary variables: μ is the gap over this
     is_quadratic: bool  # if so, the primal and dual steps must have one length
+    correctors: int  # the most centrality correctors in one iteration
 
 
 def iterate(
@@ -83,13 +95,8 @@ def iterate(
         if cones is not None:
             cones.set_corrector(sigma * mu)
         _newton_direction(system, state)
-        primal, dual = boxes.corrector_ratios(x, count)
-        primal, dual = primal / TO_BOUNDARY, dual / TO_BOUNDARY
-        if cones is not None:
-            cone_primal, cone_dual, _, _ = cones.ratios()
-            primal = max(primal, cone_primal / TO_CONE_BOUNDARY)
-            dual = max(dual, cone_dual / TO_CONE_BOUNDARY)
-        primal, dual = _step_lengths(primal, dual, state.is_quadratic)
+        primal, dual = _corrector_lengths(state, cones)
+        primal, dual = _correct_centrality(system, state, sigma * mu, primal, dual)
 
         _add_multiple(state.z, primal, state.dz)
         boxes.take_step(x, count, primal, dual)
@@ -109,6 +116,18 @@ def _step_lengths(primal: float, dual: float, is_quadratic: bool) -> tuple[float
     if is_quadratic:
         primal = dual = boxes.maximum(primal, dual)
     return 1 / boxes.maximum(primal, 1.0), 1 / boxes.maximum(dual, 1.0)
+
+
+@helper
+def _corrector_lengths(state: State, cones: ConeRows | None) -> tuple[float, float]:
+    """The lengths at which the corrector's step stops just short of the boundary."""
+    primal, dual = boxes.corrector_ratios(state.x, state.boxes.shape[1])
+    primal, dual = primal / TO_BOUNDARY, dual / TO_BOUNDARY
+    if cones is not None:
+        cone_primal, cone_dual, _, _ = cones.ratios()
+        primal = max(primal, cone_primal / TO_CONE_BOUNDARY)
+        dual = max(dual, cone_dual / TO_CONE_BOUNDARY)
+    return _step_lengths(primal, dual, state.is_quadratic)
 
 
 @helper
@@ -138,7 +157,7 @@ def _negative_gradient(P: tuple[Array, Array, Array], q: Array, z: Array, out: A
 
 
 # In Python these take any system. Compiled, they take only a small ``EnvelopeSystem`` with no
-# augmented rows, and ``compiled_as`` names the function for that case.
+# augmented rows and no correctors, and ``compiled_as`` names the function for that case.
 
 
 @compiled_as(EnvelopeSystem.factorise)
@@ -187,6 +206,27 @@ def _solve_augmented_system(system: System, state: State) -> None:
     x[G, rows[is_extra]], x[E, rows[is_extra]] = -dz[unknowns[is_extra]], 0.0
 
 
+@compiled_as(lambda system, state, mu, primal, dual: (primal, dual))
+def _correct_centrality(
+    system: System, state: State, mu: float, primal: float, dual: float
+) -> tuple[float, float]:
+    """Add centrality correctors while they lengthen the step. Returns its new lengths."""
+    x, count = state.x, state.boxes.shape[1]
+    for _ in range(state.correctors):
+        if min(primal, dual) > LONG_STEP:
+            break
+        last_step = x[G:].copy(), state.dz.copy()
+        aims = min(primal + ASPIRATION, 1.0), min(dual + ASPIRATION, 1.0)
+        boxes.add_centrality_corrector(x, count, mu, *aims)
+        _newton_direction(system, state)
+        lengths = _corrector_lengths(state, None)
+        if sum(lengths) < primal + dual:
+            x[G:], state.dz[:] = last_step
+            break
+        primal, dual = lengths
+    return primal, dual
+
+
 class CentralPath:
     """One run of the method. Enter it by ``start`` or ``resume``, then ``follow`` or ``finish``."""
 
@@ -195,10 +235,17 @@ class CentralPath:
         self.z, self.x = np.zeros(len(stack.q)), np.empty((boxes.LINES, stack.height))
         self.cones = ConeRows(stack, self.x) if len(stack.h) else None
         self.pairs = 2 * stack.box_rows + len(stack.cone_starts) - 1
-        is_quadratic = bool(len(stack.P[2]) or np.count_nonzero(stack.boxes[KAPPA]))
-        dz, first_extra_row = np.zeros(self.system.size), stack.box_rows + len(stack.h)
+        cost = (ordering.seconds + row_seconds(stack)) / direction_seconds(stack)
         self.state = State(
-            self.z, self.x, dz, stack.boxes, stack.q, first_extra_row, self.pairs, is_quadratic
+            z=self.z,
+            x=self.x,
+            dz=np.zeros(self.system.size),
+            boxes=stack.boxes,
+            q=stack.q,
+            first_extra_row=stack.box_rows + len(stack.h),
+            pairs=self.pairs,
+            is_quadratic=bool(len(stack.P[2]) or np.count_nonzero(stack.boxes[KAPPA])),
+            correctors=MAX_CORRECTORS if cost > MIN_ITERATION_COST and not self.cones else 0,
         )
         self.gap, self.iterations = float(self.pairs), 0
         self.final_gap = GAP * stack.total_weight * stack.kept_share
@@ -217,10 +264,10 @@ class CentralPath:
 
         It takes seconds to compile and saves under a millisecond, so it is for repeated fits only.
         """
-        if not parallel.is_repeating():
+        if not parallel.is_repeating() or self.cones or self.state.correctors:
             return False
         system = self.system
-        if self.cones or system.size > len(self.z) or self.stack.height > MAX_COMPILED_ROWS:
+        if system.size > len(self.z) or self.stack.height > MAX_COMPILED_ROWS:
             return False
         return isinstance(system, EnvelopeSystem) and system.is_small
 

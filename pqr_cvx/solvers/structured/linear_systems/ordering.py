@@ -30,6 +30,7 @@ LONG_CONE = 6  # a cone over more unknowns than this is cheaper with its extra r
 MAX_LONG_SHARE = 0.25  # long rows per leading unknown, from which augmenting them saves nothing
 CHEAP = 2e-4  # seconds per factorisation below which no other order is worth trying
 NEGLIGIBLE = 3e-6  # and below which unknowns that no row touches are not worth removing
+CALL_SECONDS = 2e-5  # what a Newton direction takes, however few the rows
 
 
 class Ordering(NamedTuple):
@@ -146,6 +147,18 @@ def _envelope_seconds(envelope: Envelope) -> float:
     in_envelope = envelope_ldl.multiplications(envelope.first[:leading]) + border * leading_entries
     in_schur_complement = leading * border**2 / 2 + border**3 / 6
     return in_envelope / envelope_ldl.ENVELOPE_RATE + in_schur_complement / DENSE_RATE
+
+
+def direction_seconds(rows: Stack) -> float:
+    """The rough cost of one Newton direction, apart from its triangular solves."""
+    nanoseconds_per_row = 2 + 0.25 * len(rows.A.X) + 2 * len(rows.A.codes)
+    return CALL_SECONDS + rows.height * nanoseconds_per_row * 1e-9
+
+
+def row_seconds(rows: Stack) -> float:
+    """The rough cost of all that an iteration does row by row: X'WX and about three directions."""
+    gram = rows.loss_rows * len(rows.A.X) ** 2 / 2 / DENSE_RATE
+    return gram + 3 * direction_seconds(rows)
 
 
 def _incidence(pattern: Pattern, is_leading: Array) -> sparse.csr_array:

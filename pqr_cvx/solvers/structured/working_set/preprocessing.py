@@ -23,7 +23,13 @@ from pqr_cvx.solvers.problem import Columns, Problem, Rows, WarmStart
 from pqr_cvx.solvers.structured import matrix
 from pqr_cvx.solvers.structured.interior_point.mehrotra import CentralPath
 from pqr_cvx.solvers.structured.linear_systems.dense import DENSE_RATE
-from pqr_cvx.solvers.structured.linear_systems.ordering import Ordering, stack_and_order
+from pqr_cvx.solvers.structured.linear_systems.ordering import (
+    CALL_SECONDS,
+    Ordering,
+    direction_seconds,
+    row_seconds,
+    stack_and_order,
+)
 from pqr_cvx.solvers.structured.stack import B, Optimum, Stack
 from pqr_cvx.solvers.structured.working_set.bands import MIN_WIDTH, Band, BandRule
 from pqr_cvx.solvers.structured.working_set.globs import Globber, Globs
@@ -60,8 +66,7 @@ MAX_MOVE = 10.0  # and likewise a move in z, which suggests a direction that no 
 NEARLY_DONE = 1e4  # a gap this many times the final one is an iteration or two away from it
 START_MU = 0.3  # a stage's first μ, over typical band × box width. Less is quicker, but can stall
 
-# The cost model.
-CALL_SECONDS = 2e-5  # what a Newton direction takes, however few the rows
+# Whether a further stage pays.
 CACHED_ROWS = 30_000  # beyond which an iteration waits for memory
 ITERATIONS_LEFT = 7  # about how many a further stage makes cheaper
 
@@ -232,21 +237,21 @@ class Preprocessor:
 
     def _relative_cost(self, path: CentralPath) -> float:
         """A stage's cost, in iterations on all the rows. Globbing them takes about two."""
-        own, whole = (self.ordering.seconds + _row_seconds(s) for s in (path.stack, self.stack))
+        own, whole = (self.ordering.seconds + row_seconds(s) for s in (path.stack, self.stack))
         return 2 + path.iterations * own / whole
 
     def _is_worth_another_stage(self, reduced: Stack, ordering: Ordering) -> bool:
         """Whether globbing again would cost less than it saves in this stack's iterations."""
         if not ordering.envelope:
             return False
-        saved = (_row_seconds(reduced) - 3 * CALL_SECONDS) * reduced.loss_rows / reduced.height
+        saved = (row_seconds(reduced) - 3 * CALL_SECONDS) * reduced.loss_rows / reduced.height
         if reduced.height > CACHED_ROWS:
             saved *= 2.5
         if self.globber.is_coupled:  # no effect will be a singleton, and each keeps several rows
             saved /= 3
         else:  # singletons take away all of the factorisation but the Schur complement's
             saved += ordering.seconds - ordering.envelope.border**3 / 6 / DENSE_RATE
-        globbing = 2.5e-4 + 5 * _direction_seconds(self.stack)
+        globbing = 2.5e-4 + 5 * direction_seconds(self.stack)
         return ITERATIONS_LEFT * saved > globbing
 
 
@@ -260,25 +265,10 @@ def _follow_to_width(path: CentralPath, bands: BandRule, width: float) -> Array:
             return fit
 
 
-# The cost model. It is rough, and only decides whether to go on.
-
-
-def _direction_seconds(stack: Stack) -> float:
-    """One Newton direction, apart from its triangular solves."""
-    nanoseconds_per_row = 2 + 0.25 * len(stack.A.X) + 2 * len(stack.A.codes)
-    return CALL_SECONDS + stack.height * nanoseconds_per_row * 1e-9
-
-
-def _row_seconds(stack: Stack) -> float:
-    """All that an iteration does row by row."""
-    gram = stack.loss_rows * len(stack.A.X) ** 2 / 2 / DENSE_RATE
-    return 3 * _direction_seconds(stack) + gram
-
-
 def _is_worth_preprocessing(stack: Stack, ordering: Ordering, expected_share: float) -> bool:
     if not ordering.envelope:
         return expected_share < MAX_EXPECTED_SHARE_CROSSED
-    return expected_share < MAX_EXPECTED_SHARE and _row_seconds(stack) > ordering.seconds / 2
+    return expected_share < MAX_EXPECTED_SHARE and row_seconds(stack) > ordering.seconds / 2
 
 
 # Pilot estimates
