@@ -39,6 +39,7 @@ class _Job:
     is_remote: bool = False  # whether this is a copy in another process
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled copy is remote, and so has to limit its own process's BLAS threads."""
         return _Job, (None, False, True)
 
     @property
@@ -131,10 +132,10 @@ def _perform(job: _Job, task: Callable[[Any], T], item: Any) -> T:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Make Ctrl-C leave this block as ``KeyboardInterrupt``, whatever the code inside makes of it.
+    """After Ctrl-C, this block raises ``KeyboardInterrupt`` even if the code inside hid it.
 
-    Compiled code turns it into a ``SystemError``, and a bare ``except`` swallows it. A worker
-    thread never receives it, and so stops on entering the block once its caller has gone.
+    Compiled code can turn it into a ``SystemError``, and a bare ``except`` swallows it. Only the
+    main thread receives Ctrl-C, so a worker thread stops on entry if its job has been cancelled.
     """
     job = _current_job.get()
     if job is not None and job.should_stop:
@@ -142,8 +143,8 @@ def interruptible() -> Iterator[None]:
     with _recording_interrupts() as interrupts:
         try:
             yield
-        except Exception as error:
-            if not interrupts and not _is_caused_by_interrupt(error):
+        except Exception:
+            if not interrupts:
                 raise
             raise KeyboardInterrupt from None
     if interrupts:
@@ -176,12 +177,3 @@ def _recording_interrupts() -> Iterator[list[int]]:
     finally:
         _interrupts.reset(token)
         signal.signal(signal.SIGINT, handler)
-
-
-def _is_caused_by_interrupt(error: BaseException) -> bool:
-    """Whether an interrupt is among the causes that an exception names."""
-    causes: list[BaseException] = []
-    while error.__cause__ is not None and error.__cause__ not in causes:
-        error = error.__cause__
-        causes.append(error)
-    return any(isinstance(cause, KeyboardInterrupt) for cause in causes)

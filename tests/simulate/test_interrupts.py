@@ -26,11 +26,7 @@ def renamed(data):
     raise SystemError("returned a result with an exception set")
 
 
-def wrapped(data):
-    raise SystemError("as numba reports it") from KeyboardInterrupt()
-
-
-@pytest.mark.parametrize("estimator", [lambda data: press(), swallowed, renamed, wrapped])
+@pytest.mark.parametrize("estimator", [lambda data: press(), swallowed, renamed])
 def test_an_interrupt_inside_an_estimator_stops_the_run(tmp_path, estimator, ctrl_c):
     with pytest.raises(KeyboardInterrupt):
         run(Design(n=3), {"a": estimator}, reps=2, checkpoint=tmp_path)

@@ -21,8 +21,8 @@ WORK_PER_ENTRY = 30  # the least that an entry of the design costs, counted in m
 class Subproblem(NamedTuple):
     """Some of the penalty's rows, over some of the unknowns.
 
-    The matrices hold the numbers of the whole problem's entries, counted from one. So one
-    ``Subproblem`` serves every problem with that sparsity pattern.
+    In place of each entry, the matrices hold its position in the whole matrix's data, plus one.
+    So one ``Subproblem`` serves every problem with that sparsity pattern.
     """
 
     rows: Array

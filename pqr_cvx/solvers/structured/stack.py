@@ -54,12 +54,12 @@ class Stack(NamedTuple):
     extra_entries: Array
     P: tuple[Array, Array, Array]  # rows, columns and entries
     q: Array
-    total_weight: float  # of the loss, and so the size of an objective without outliers
+    total_weight: float  # of the observations. It is about the objective, if there is no outlier
     observations: Array | None  # those of the problem's that it has, or None for all
     penalty_rows: Array  # the numbers of the penalty's box rows in the problem
     penalty_scales: Array | None  # from ``_constraint_scales``
     offset: float = 0.0  # approximate, since it only sets the scale of the final gap
-    kept_share: float = 1.0  # of the problem's rows, and so of its duality gap at any μ
+    kept_share: float = 1.0  # of the rows, after ``reduced``. The final gap shrinks in proportion
 
     @property
     def box_rows(self) -> int:

@@ -38,7 +38,8 @@ class ConeRows:
         self.entries = indptr, stack.A.data, stack.extra_entries
         self.shared = state[:, stack.box_rows :]
         self.x = np.zeros(self.shared.shape)
-        self.shared[:] = 0  # and then as for a least-squares fit
+        # As ``boxes.set_least_squares``, with a weight of one on each row.
+        self.shared[:] = 0
         self.shared[boxes.W] = 1
         self.shared[boxes.G, : self.count] = self.h
 

@@ -128,8 +128,9 @@ class EnvelopeSystem(NamedTuple):
             _add_penalty(A, W, self.augmented, self.P, at, L)
 
         leading = self.envelope.leading
-        if leading:  # numba would compile ``_eliminate`` again for a literal 0
-            _eliminate(L, self.envelope, self.diagonals, np.int64(0), leading)
+        if leading:
+            zero = np.int64(0)  # for a literal, numba would compile ``_eliminate`` again
+            _eliminate(L, self.envelope, self.diagonals, zero, leading)
             dense.gram(self.border, self.leading_span, self.diagonals[PIVOT], self.update)
             _subtract_update(self.border, self.update, leading)
         _factorise_schur_complement(self)
@@ -179,15 +180,18 @@ def _eliminate(L: Array, envelope: Envelope, diagonals: Array, lo: int, hi: int)
     direction in which the objective is flat, and its inverse is taken as zero.
     """
     first, base = envelope.first, envelope.base
-    is_diagonal = True  # so far, in which case there is nothing to substitute
+    is_diagonal = True  # whether the block is so far. If it is, there is nothing to substitute
     done_rows = done_columns = lo  # how far ``_reduce_four_rows`` has worked ahead
     for i in range(lo, len(first)):
         row, left, right = base[i], max(first[i], lo), min(i, hi)
-        if lo == 0:
-            diagonals[ORIGINAL, i] = L[row + i] = L[row + i] if L[row + i] != 0 else EMPTY_DIAGONAL
+        if lo == 0:  # the diagonal is still that of P + A'WA
+            if L[row + i] == 0:
+                L[row + i] = EMPTY_DIAGONAL
+            diagonals[ORIGINAL, i] = L[row + i]
 
         # Forward substitution turns the row into that of L D.
-        is_diagonal &= not left < i < hi
+        if left < i < hi:
+            is_diagonal = False
         if not is_diagonal:
             if done_rows <= i < len(first) - 3 and _four_rows_begin_by(first, i, lo):
                 _reduce_four_rows(L, first, base, i, lo, right)
@@ -325,7 +329,7 @@ def _add_layers(A: Matrix, W: Array, at: Addresses, L: Array) -> None:
             for j in range(lo, hi):
                 i, w = position[uint64(offset + codes[layer, j])], W[shift + j] * values[layer, j]
                 L[uint64(base[uint64(i)] + i)] += w * values[layer, j]
-                if i < first_dense:  # the usual case, which is twice as quick when written out
+                if i < first_dense:  # the usual order, and twice as quick without the test
                     for a in range(uint64(len(X))):
                         L[uint64(at.dense_base[g, a] + i)] += w * X[a, j]
                 else:

@@ -29,7 +29,7 @@ LONG = 32  # a row or column with this many more entries than is usual would fil
 LONG_CONE = 6  # a cone over more unknowns than this is cheaper with its extra rows augmented
 MAX_LONG_SHARE = 0.25  # long rows per leading unknown, from which augmenting them saves nothing
 CHEAP = 2e-4  # seconds per factorisation below which no other order is worth trying
-NEGLIGIBLE = 3e-6  # and below which unknowns that no row touches are not worth removing
+NEGLIGIBLE = 3e-6  # and below which unused unknowns are not worth removing
 CALL_SECONDS = 2e-5  # what a Newton direction takes, however few the rows
 
 

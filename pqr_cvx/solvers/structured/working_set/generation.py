@@ -18,7 +18,7 @@ from pqr_cvx.solvers.structured.decomposition import Solver, Subproblem
 
 MIN_COLUMNS = 100  # from which column generation pays
 MAX_ROWS_PER_COLUMN = 30  # beyond which too few coefficients are zero for it to pay
-COLUMN_BATCH = 30  # columns that may enter at once, beyond as many as are in the set already
+COLUMN_BATCH = 30  # a round may double the working set, and add this many more columns
 NEARLY_VIOLATED = 0.9  # a column enters at this share of its dual's bound, to save a round
 ZERO = 1e-7  # a warm start's coefficient that is this small starts outside the set
 
@@ -138,7 +138,7 @@ def generate_constraints(problem: Problem, warm_start: WarmStart | None, inner: 
     is_inequality, batch = lazy
     in_set, iterations = ~is_inequality, 0
     if warm_start is None or warm_start.z is None:
-        # A quarter of a batch, evenly spaced, should keep the problem bounded.
+        # Start from evenly spaced inequalities, a quarter of a batch, to keep the problem bounded.
         (inequalities,) = is_inequality.nonzero()
         in_set[inequalities[:: len(inequalities) // batch * 4 + 1]] = True
     else:

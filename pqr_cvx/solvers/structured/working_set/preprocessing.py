@@ -53,7 +53,7 @@ MIN_REPAIR_WIDTH = 0.4  # around an optimum that has a few wrong signs
 MAX_SUBSAMPLE = 0.2  # the share of the observations beyond which a subsample saves too little
 MAX_SUBSAMPLE_BAND = 0.18  # and likewise the share of the rows within its band
 ROWS_PER_EFFECT = 25  # with fewer in the subsample, it draws whole individuals
-ROWS_PER_COLUMN = 10  # the fewest in a subsample
+ROWS_PER_COLUMN = 10  # the fewest in a subsample, and in a stage that is worth reducing again
 ROWS_PER_UNKNOWN = 500  # enough to recover z from residuals
 
 # The stages.
@@ -242,7 +242,7 @@ class Preprocessor:
 
     def _is_worth_another_stage(self, reduced: Stack, ordering: Ordering) -> bool:
         """Whether globbing again would cost less than it saves in this stack's iterations."""
-        if not ordering.envelope:
+        if not ordering.envelope or reduced.loss_rows < ROWS_PER_COLUMN * reduced.A.dense.size:
             return False
         saved = (row_seconds(reduced) - 3 * CALL_SECONDS) * reduced.loss_rows / reduced.height
         if reduced.height > CACHED_ROWS:
