@@ -27,7 +27,7 @@ from numba.extending import overload, register_jitable, typeof_impl
 Function = Callable[..., Any]
 
 IS_DISABLED = bool(numba.config.DISABLE_JIT)  # type: ignore[attr-defined]
-OPTIONS: dict[str, Any] = {
+OPTIONS: Any = {
     # Sums may be reordered, but infinities and NaN keep their meaning.
     "fastmath": {"reassoc", "contract", "arcp", "nsz"},
     "error_model": "numpy",
