@@ -82,10 +82,11 @@ def _repeats(n: int, T: int) -> dict[str, Call]:
         **{f"select, {by}": partial(model.select, pq.L1(), by) for by in ("lamarche", "bic", "cv")},
         "sweep_weights, 17 points": partial(model.sweep_weights, LASSO),
         "bootstrap, 20 draws": partial(fit.bootstrap, 20),
+        "bootstrap, 20 draws, conventional": partial(fit.bootstrap, 20, conventional=True),
         "bootstrap, 20 sets of weights": partial(fit.bootstrap, 20, scheme="weights"),
         "bootstrap, 20 two-way draws": partial(fit.bootstrap, 20, cluster=["id", "t"]),
         "test_shrinkage_bias, 20 draws": partial(fit.test_shrinkage_bias, reps=20),
-        "test_shared_effects": free.test_shared_effects,
+        "test_shared_effects, 20 draws": partial(free.test_shared_effects, reps=20),
         "jackknife": free.jackknife,
     }
 

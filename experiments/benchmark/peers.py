@@ -20,6 +20,11 @@ class Job(NamedTuple):
     theirs: Callable[..., Any]  # of that module
 
 
+def _std_errors(model: Any, kind: str | None = None) -> Any:
+    """A fit and its textbook standard errors, as the peers give them."""
+    return model.fit().asymptotic(kind, conventional=True).std_errors
+
+
 def _from_frames(n: int) -> Iterator[Job]:
     """Both sides start from the frame. Ours adds standard errors, except for random effects."""
     formula, data = inputs.synthetic(n, 10, 5)
@@ -28,12 +33,12 @@ def _from_frames(n: int) -> Iterator[Job]:
     full, size = formula.replace("~", "~ 1 +"), f"{10 * n:,} rows"
 
     def least_squares(model: Any, bar: str = "") -> Call:
-        return lambda: model(formula + bar, data, "id", "t").fit().asymptotic("iid").std_errors
+        return lambda: _std_errors(model(formula + bar, data, "id", "t"), "iid")
 
     median = partial(
         Job,
         f"Pooled median, {size}",
-        lambda: pq.QuantReg(formula, data).fit().asymptotic().std_errors,
+        lambda: _std_errors(pq.QuantReg(formula, data)),
     )
     yield median("statsmodels.formula.api", lambda m: m.quantreg(formula, data).fit())
     yield median("pyfixest", lambda m: m.quantreg(formula, data, method="pfn"))
@@ -59,7 +64,7 @@ def _from_frames(n: int) -> Iterator[Job]:
     )
     yield Job(
         f"Quantiles via moments, {size}",
-        lambda: pq.LocationScale(formula, data, "id").fit().asymptotic().std_errors,
+        lambda: _std_errors(pq.LocationScale(formula, data, "id")),
         "statspai",
         lambda m: m.mmqreg(data, y="y", x=list(X), absorb="id", vce="cluster", cluster="id"),
     )

@@ -108,7 +108,7 @@ def _firms(quick: bool) -> Iterator[Timing]:
 def _bootstrap(work: str, model: pq.PanelQR, reps: int) -> Timing:
     """The peer's time is that of its first draws, extrapolated."""
     fit, rng = model.fit(LASSO), np.random.default_rng(0)
-    ours, _ = fastest(partial(fit.bootstrap, reps, n_jobs=1, progress=False), 2)
+    ours, _ = fastest(partial(fit.bootstrap, reps, n_jobs=1, progress=False, conventional=True), 2)
     timed = int(np.clip(100_000 // fit.nobs, 1, reps))
     drawn = [_resampled(model.panel, rng) for _ in range(timed)]
     peer, _ = solve(drawn, [LASSO.lam])
@@ -128,7 +128,8 @@ def _repeated_fits(quick: bool) -> Iterator[Timing]:
     yield _path("wages", wages, 5 if quick else 50, timed_every=1)
     on_one_core = _bootstrap("wages", wages, reps)
     yield on_one_core
-    on_two, _ = fastest(partial(wages.fit(LASSO).bootstrap, reps, n_jobs=2, progress=False))
+    fit = wages.fit(LASSO)
+    on_two, _ = fastest(partial(fit.bootstrap, reps, n_jobs=2, progress=False, conventional=True))
     yield compared("The same on two cores, against our one", on_two, on_one_core["ours (s)"])
     for n, T in [] if quick else [(2000, 10), (200, 500)]:
         model = inputs.panel_model(n, T, 10)

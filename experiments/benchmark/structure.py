@@ -59,9 +59,9 @@ def _pairs(quick: bool) -> Iterator[tuple[str, Call, str, Call]]:
     model = pq.PanelQR(small_formula, small.assign(cost=1 + small.id / 100), "id", **QUARTILES)
     yield (
         "200 draws under a user's per-individual weights, 100 × 5",
-        partial(model.fit(_ByCost(0.5)).bootstrap, 200),
+        partial(model.fit(_ByCost(0.5)).bootstrap, 200, conventional=True),
         "L1",
-        partial(model.fit(LASSO).bootstrap, 200),
+        partial(model.fit(LASSO).bootstrap, 200, conventional=True),
     )
 
 

@@ -1,6 +1,6 @@
 """A study on disk, as JSON: ``settings.json``, and one file for each finished batch.
 
-docs/simulation.md describes both formats. Format 1 is read, and format 2 is read and written.
+docs/simulation.md describes the formats. All three are read, and format 3 is written.
 """
 
 import hashlib
@@ -23,7 +23,9 @@ from pqr_cvx.errors import CheckpointError, PqrWarning
 from pqr_cvx.simulate.scores import Record, Row, Simulation, tabulate
 from pqr_cvx.validation import listing
 
-FORMAT = 2
+FORMAT = 3
+# The fields of a row in each format. Format 3 added the two ends of the conventional interval.
+ROW_LENGTHS = {1: 7, 2: 7, 3: 9}
 BATCH_SIZE = 20  # replications; part of the format
 BATCH_NAME = re.compile(r"design(\d+)-reps(\d+)-(\d+)\.json")
 SETTINGS = {"seed": int, "reps": int, "designs": dict, "estimators": list, "versions": dict}
@@ -175,7 +177,8 @@ class Checkpoint:
                 batch.records = _decode_format_1(saved["records"])
                 return
             study_id, name, checksum = saved["study"], saved["name"], saved["checksum"]
-            batch.records, batch.fingerprints = _decode_records(saved["records"]), saved["code"]
+            batch.records = _decode_records(saved["records"], saved["version"])
+            batch.fingerprints = saved["code"]
         except (AttributeError, KeyError, TypeError, ValueError):
             raise self.bad_batch(batch, "is damaged: its records cannot be read") from None
         if study_id != self.study_id:
@@ -213,9 +216,9 @@ def _read(path: Path, remedy: str) -> dict[str, Any]:
         found = content["version"]
     except (ValueError, KeyError, TypeError):
         raise CheckpointError(f"{path} is damaged. {remedy}") from None
-    if found not in (1, FORMAT):
+    if found not in range(1, FORMAT + 1):
         raise CheckpointError(
-            f"{path} has format {found}, and this release reads 1 and {FORMAT}. Upgrade pqr_cvx."
+            f"{path} has format {found}, and this release reads 1 to {FORMAT}. Upgrade pqr_cvx."
         )
     return content
 
@@ -235,9 +238,10 @@ def _decode(stored: Any) -> float:
     return math.nan if stored is None else float(stored)
 
 
-def _decode_row(stored: list[Any]) -> Row:
+def _decode_row(stored: list[Any], format_version: int) -> Row:
+    """The fields that an earlier format lacks are NaN."""
     term, *numbers = stored
-    if not isinstance(term, str) or len(stored) != len(Row._fields):
+    if not isinstance(term, str) or len(stored) != ROW_LENGTHS[format_version]:
         raise ValueError(f"{stored} is not a row")
     return Row(term, *map(_decode, numbers))
 
@@ -251,11 +255,12 @@ def _encode_records(records: Records) -> list[Any]:
     return stored
 
 
-def _decode_records(stored: list[Any]) -> Records:
+def _decode_records(stored: list[Any], format_version: int) -> Records:
     records = {}
-    for rep, name, error, rows, stored_scores in stored:
+    for rep, name, error, stored_rows, stored_scores in stored:
+        rows = [_decode_row(row, format_version) for row in stored_rows]
         scores = {key: _decode(value) for key, value in stored_scores.items()}
-        records[rep, name] = Record([_decode_row(row) for row in rows], scores, error)
+        records[rep, name] = Record(rows, scores, error)
     return records
 
 
@@ -265,7 +270,7 @@ def _decode_format_1(stored: list[Any]) -> Records:
     for rep, name, error, *row in stored:
         record = records.setdefault((rep, name), Record([], {}, error))
         if not error:
-            record.rows.append(_decode_row(row))
+            record.rows.append(_decode_row(row, format_version=1))
     return records
 
 

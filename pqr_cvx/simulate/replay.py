@@ -17,7 +17,7 @@ import pandas as pd
 
 from pqr_cvx import tolerances
 from pqr_cvx.errors import CheckpointError, PqrWarning
-from pqr_cvx.simulate.checkpoint import Batch, Cell, Checkpoint, Records, versions
+from pqr_cvx.simulate.checkpoint import FORMAT, Batch, Cell, Checkpoint, Records, versions
 from pqr_cvx.simulate.scores import Record
 from pqr_cvx.validation import listing
 
@@ -88,7 +88,7 @@ class Replay:
         """The packages whose version has changed since the study was saved."""
         saved, today = self.checkpoint.settings["versions"], versions()
         changed = {name for name in saved if saved[name] != today.get(name)}
-        return changed | {"pqr_cvx"} if self.checkpoint.format == 1 else changed
+        return changed | {"pqr_cvx"} if self.checkpoint.format < FORMAT else changed
 
     def _edited(self, batch: Batch, estimator: str) -> bool:
         today = self.fingerprints[batch.design][estimator]
@@ -160,6 +160,8 @@ def _same(saved: Record, replayed: Record) -> bool:
         if not math.isclose(score, replayed.scores.get(name, math.nan), rel_tol=tolerances.SOLVER):
             return False
     for old, new in zip(saved.rows, replayed.rows, strict=True):
+        if np.isnan(old.conventional_low):  # formats 1 and 2 did not store it
+            new = new._replace(conventional_low=np.nan, conventional_high=np.nan)
         _term, _quantile, *numbers = old
         largest = max((abs(number) for number in numbers if np.isfinite(number)), default=0)
         allowed = tolerances.SOLVER * largest

@@ -147,8 +147,9 @@ class Experiment:
             tasks.append((batch, [c for c in product(reps, self.estimators) if c not in done]))
         with closing(self.compute(tasks)) as computed:
             for batch, records in computed:
-                batch.records |= records
-                save(batch)
+                if batch.records | records != batch.records:  # a repeated failure changes nothing
+                    batch.records |= records
+                    save(batch)
 
     def compute(self, tasks: list[Task]) -> Generator[tuple[Batch, Records], None, None]:
         """The records of each task that has cells, in order. Closing it stops the workers."""

@@ -28,8 +28,10 @@ class Row(NamedTuple):
     truth: float = np.nan
     estimate: float = np.nan
     std_error: float = np.nan
-    conf_low: float = np.nan
+    conf_low: float = np.nan  # the fit's own 95% interval, which is bias-aware by default
     conf_high: float = np.nan
+    conventional_low: float = np.nan  # the interval that conventional=True would give
+    conventional_high: float = np.nan
 
 
 class Record(NamedTuple):
@@ -92,15 +94,15 @@ def _measure(name: Any, value: Any) -> float:
 
 
 def _coefficient_rows(fit: Result, design: DataGenerator) -> list[Row]:
-    """The rows of ``fit.tidy()`` whose truth is known, taken from arrays for speed."""
+    """A row for each coefficient whose truth is known."""
     estimates, taus = fit.estimate.reported.ravel(), fit.loss.quantiles.tolist()
-    values = np.full((len(estimates), 4), np.nan)
-    values[:, 0] = estimates
+    columns = [estimates]
     if fit.uncertainty is not None:
-        inference = fit.uncertainty.coefficients
-        values[:, 1:] = np.column_stack([inference.std_errors, *inference.interval(0.95)])
+        own, conventional = fit.uncertainty.coefficients, fit.uncertainty.conventional.coefficients
+        columns += [own.std_errors, *own.interval(0.95), *conventional.interval(0.95)]
+    values = np.column_stack(columns).reshape(-1, len(taus), len(columns))
     values[~np.isfinite(values)] = np.nan
-    by_term = dict(zip(fit.panel.terms, values.reshape(-1, len(taus), 4).tolist(), strict=True))
+    by_term = dict(zip(fit.panel.terms, values.tolist(), strict=True))
     for j in fit.method.spec.centred:  # identified only as differences across quantiles
         del by_term[fit.panel.terms[j]]
     return [
@@ -193,9 +195,10 @@ class Simulation:
 
         ``sd`` is the standard deviation of the estimates, and ``mean_std_error`` the mean of their
         standard errors. ``reps`` counts the replications with an estimate, and ``failures`` those
-        that raised. ``coverage`` and ``rejection`` (of zero, at 5%) are shares of the
-        ``intervals``: the replications that have one. ``zero`` is the share of estimates that are
-        exactly zero. The mean of each of the ``scores`` follows, on all of its estimator's rows.
+        that raised. ``coverage``, ``rejection`` (of zero, at 5%) and ``length`` are means over the
+        ``intervals``: the replications that have one. With the prefix ``conventional_``, the four
+        describe the conventional interval. ``zero`` is the share of estimates that are exactly
+        zero. The mean of each of the ``scores`` follows, on all of its estimator's rows.
         """
         # Start from the settings, since an estimator that always failed has no draws.
         entries = product(self.settings["designs"], self.settings["estimators"])
@@ -204,7 +207,7 @@ class Simulation:
         table = table.join(
             self.failures.groupby(TABLE_KEYS).size().rename("failures"), on=TABLE_KEYS
         )
-        for count in ("intervals", "reps", "failures"):
+        for count in ("intervals", "conventional_intervals", "reps", "failures"):
             table[count] = table[count].fillna(0).astype(int)
         by_entry = self.scores.groupby(TABLE_KEYS)
         for name in self.scores.columns.drop(FIT_KEYS):
@@ -214,13 +217,10 @@ class Simulation:
 
     def _by_term(self) -> pd.DataFrame:
         draws = self.draws
-        error, low, high = draws.estimate - draws.truth, draws.conf_low, draws.conf_high
-        has_interval = low.notna() & high.notna()
+        error = draws.estimate - draws.truth
         by_term = draws.assign(
             error=error,
             squared_error=error**2,
-            covered=np.where(has_interval, draws.truth.between(low, high), np.nan),
-            rejected=np.where(has_interval, (low > 0) | (high < 0), np.nan),
             zero=np.where(error.notna(), draws.estimate == 0, np.nan),
         ).groupby(SUMMARY_KEYS, sort=False, dropna=False)
         rmse = np.sqrt(by_term.squared_error.mean())
@@ -232,17 +232,30 @@ class Simulation:
             "bias_se": by_term.error.sem(),
             "rmse": rmse,
             "rmse_se": by_term.squared_error.sem() / (2 * rmse),  # by the delta method
-            "coverage": by_term.covered.mean(),
-            "coverage_se": by_term.covered.sem(),
-            "rejection": by_term.rejected.mean(),
-            "rejection_se": by_term.rejected.sem(),
+            **self._interval_scores("", draws.conf_low, draws.conf_high),
+            **self._interval_scores(
+                "conventional_", draws.conventional_low, draws.conventional_high
+            ),
             "zero": by_term.zero.mean(),
             "sd": by_term.estimate.std(),
             "mean_std_error": by_term.std_error.mean(),
-            "intervals": by_term.covered.count(),
             "reps": by_term.estimate.count(),
         }
         return pd.DataFrame(statistics)
+
+    def _interval_scores(self, prefix: str, low: pd.Series, high: pd.Series) -> dict[str, Any]:
+        """The scores of one kind of interval, by term, over the replications that have one."""
+        has_interval = low.notna() & high.notna()
+        by_term = self.draws.assign(
+            coverage=np.where(has_interval, self.draws.truth.between(low, high), np.nan),
+            rejection=np.where(has_interval, (low > 0) | (high < 0), np.nan),
+            length=high - low,
+        ).groupby(SUMMARY_KEYS, sort=False, dropna=False)
+        scores = {}
+        for name in ("coverage", "rejection", "length"):
+            scores[f"{prefix}{name}"] = by_term[name].mean()
+            scores[f"{prefix}{name}_se"] = by_term[name].sem()
+        return scores | {f"{prefix}intervals": by_term.coverage.count()}
 
     def table(
         self, statistic: str = "rmse", term: str = "x", quantile: float = 0.5
@@ -268,9 +281,10 @@ class Simulation:
 
     def __repr__(self) -> str:
         summary = self.summary()
-        shown = [*SUMMARY_KEYS, "mean", "bias", "rmse", "coverage", "reps", "failures"]
+        shown = [*SUMMARY_KEYS, "mean", "bias", "rmse", "coverage", "conventional_coverage"]
         if summary.intervals.between(0, summary.reps, inclusive="neither").any():
-            shown.insert(-2, "intervals")
+            shown.append("intervals")
+        shown += ["reps", "failures"]
         return summary[shown].dropna(axis=1, how="all").round(4).to_string(index=False)
 
 

@@ -202,7 +202,7 @@ DAMAGE = {
     "no records": _changed(lambda saved: {"version": saved["version"]}),
     "a record lost": _changed(lambda saved: saved | {"records": saved["records"][:-1]}),
     "a digit changed": lambda path: path.write_text(path.read_text().replace("0.1", "0.2", 1)),
-    "a later format": _changed(lambda saved: saved | {"version": 3}),
+    "a later format": _changed(lambda saved: saved | {"version": 4}),
     "other replications": lambda path: shutil.copy(path.with_stem("design1-reps0-20"), path),
     "another design": lambda path: shutil.copy(path.with_stem("design0-reps20-40"), path),
     "another study": _from_another_study,
@@ -226,7 +226,7 @@ def test_a_damaged_batch_is_named(sound, tmp_path, how):
         assert "elete" not in str(caught.value)
 
 
-@pytest.mark.parametrize("text", [None, "{", '{"version": 2}', '{"version": 3}'])
+@pytest.mark.parametrize("text", [None, "{", '{"version": 3}', '{"version": 4}'])
 def test_damaged_settings_are_named(sound, tmp_path, text):
     settings = shutil.copytree(sound, tmp_path / "study") / "settings.json"
     settings.unlink() if text is None else settings.write_text(text)

@@ -7,6 +7,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
@@ -17,6 +18,7 @@ from pqr_cvx.simulate import Design, load, run
 HERE = Path(__file__).parent
 MADE = runpy.run_path(str(HERE / "make_checkpoint_0_1.py"))
 MADE_0_2 = runpy.run_path(str(HERE / "make_checkpoint_0_2.py"))
+CONVENTIONAL = ["conventional_low", "conventional_high"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*fits failed")
 
 
@@ -26,13 +28,20 @@ def unlucky(data):
     return pq.PooledLS("y ~ x", data).fit().asymptotic()
 
 
+def without_conventional(study, saved):
+    """Its draws, less the intervals that an earlier format did not store in the ``saved`` rows."""
+    draws = study.draws.copy()
+    draws.loc[draws.eval(saved), CONVENTIONAL] = np.nan
+    return draws
+
+
 @pytest.mark.parametrize("reps", [4, 6, 22])
 def test_a_study_whose_numbers_still_hold_opens_and_resumes(tmp_path, reps):
     folder = shutil.copytree(HERE / "checkpoint_v1", tmp_path / "copy")
     fresh = run(Design(n=8, T=3), {"LS": unlucky}, reps)
     for _ in range(2):
         study = run(Design(n=8, T=3), {"LS": unlucky}, reps, checkpoint=folder)
-        assert_frame_equal(study.draws, fresh.draws)
+        assert_frame_equal(study.draws, without_conventional(fresh, "rep < 6"))
         assert_frame_equal(study.failures, fresh.failures)
     assert load(folder).settings["reps"] == max(reps, 6)
 
@@ -58,6 +67,8 @@ def assert_is_the_stored_study(study, folder):
         numbers = pd.read_csv(path).select_dtypes(float).columns
         exact = dict.fromkeys(numbers, lambda text: float(text or "nan"))
         theirs = pd.read_csv(path, converters=exact)
+        if path.stem == "draws":
+            theirs[CONVENTIONAL] = np.nan
         assert_frame_equal(getattr(study, path.stem), theirs, check_exact=True)
 
 
@@ -144,9 +155,30 @@ def test_format_2_opens_whole(format_2):
 def test_format_2_resumes_and_extends_to_the_numbers_of_a_fresh_run(format_2):
     (format_2 / "design1-reps20-24.json").unlink()
     resumed, fresh = study_0_2(42, format_2), study_0_2(42)
-    for part in ("draws", "failures", "scores"):
+    saved = "rep < 22 or (rep < 24 and design == 'sparse')"
+    assert_frame_equal(resumed.draws, without_conventional(fresh, saved), atol=1e-6)
+    for part in ("failures", "scores"):
         assert_frame_equal(getattr(resumed, part), getattr(fresh, part), atol=1e-6)
-    assert_frame_equal(load(format_2).draws, resumed.draws, check_exact=True)
+    files = ("design0-reps0-20.json", "design0-reps20-40.json", "settings.json")
+    assert [json.loads((format_2 / name).read_text())["version"] for name in files] == [2, 3, 3]
+    for reopened in (load(format_2), study_0_2(42, format_2)):
+        assert_frame_equal(reopened.draws, resumed.draws, check_exact=True)
+    counts = resumed.summary().query("estimator == 'Within'")
+    assert counts.conventional_intervals.between(1, counts.intervals - 1).all()
+
+
+def test_format_2_intervals_are_never_mixed_with_bias_aware_ones(tmp_path):
+    made = runpy.run_path(str(HERE / "make_checkpoint_0_2_bootstrap.py"))
+    folder = shutil.copytree(HERE / "checkpoint_0_2_bootstrap", tmp_path / "copy")
+    before = contents(folder)
+    with pytest.warns(pq.PqrWarning, match=r"as it was saved, with .*pqr_cvx 0\.2\.0"):
+        study = run(made["DESIGN"], made["ESTIMATORS"], 3, checkpoint=folder)
+    assert_is_the_stored_study(study, folder)
+    assert study.table("intervals").Ridge.item() == 3
+    assert study.table("conventional_coverage").Ridge.isna().all()
+    with pytest.raises(pq.CheckpointError, match=r"pqr_cvx 0\.2\.0.*simulate\.load"):
+        run(made["DESIGN"], made["ESTIMATORS"], 4, checkpoint=folder)
+    assert contents(folder) == before
 
 
 @pytest.mark.skipif(not platform.python_version().startswith("3.11."), reason="other bytecode")

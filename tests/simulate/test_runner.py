@@ -63,6 +63,27 @@ def test_the_summary_is_the_textbook_arithmetic():
     assert study.table("rmse").iloc[0, 0] == row.rmse
 
 
+def test_one_result_is_scored_on_both_kinds_of_interval(tmp_path):
+    def shrunk(data, **options):
+        return pq.PanelQR("y ~ x", data, "id").fit(pq.L1(2)).bootstrap(19, **options)
+
+    design = Design(n=40, rho=1)  # the effects correlate with x, so shrinking them biases its slope
+    estimators = {"Default": shrunk, "Conventional": lambda data: shrunk(data, conventional=True)}
+    study = run(design, estimators, reps=12, checkpoint=tmp_path)
+    default, conventional = (study.draws.query(f"estimator == '{name}'") for name in estimators)
+    for draws in (default, conventional):
+        limits = draws[["conventional_low", "conventional_high"]]
+        assert_allclose(limits, conventional[["conf_low", "conf_high"]])
+
+    summary = study.summary().set_index("estimator")
+    for name in ("coverage", "coverage_se", "rejection", "length", "intervals"):
+        assert_allclose(summary[f"conventional_{name}"], summary[name].Conventional)
+    assert summary.length.Default == pytest.approx((default.conf_high - default.conf_low).mean())
+    assert summary.conventional_coverage.Default < 0.3 < 0.8 < summary.coverage.Default
+    assert "conventional_coverage" in repr(study)
+    assert pq.simulate.load(tmp_path).draws.equals(study.draws)
+
+
 def test_a_bare_penalty_is_koenkers_pqr():
     estimators = pq.simulate.koenker_estimators() | {"Mine": pq.L1(0.5)}
     table = run({"b": SMALL, "a": Design(n=9)}, estimators, reps=3).table("bias")
@@ -115,7 +136,7 @@ def test_a_bare_penalty_brings_its_block():
         return model.fit(pq.L2(1, on="id[x]"))
 
     table = run(SMALL, {"Bare": pq.L2(1, on="id[x]"), "Stated": stated}, reps=2).table()
-    assert_allclose(table.Bare, table.Stated)
+    assert_allclose(table.Bare, table.Stated, equal_nan=False)
 
 
 def test_a_fit_and_measures_are_scored_together():
