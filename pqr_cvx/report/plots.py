@@ -31,7 +31,6 @@ CHOSEN_MARKER: dict[str, Any] = {
 # Limits that keep a figure of the default size legible.
 MAX_LINES = 1000  # more paths than this are thinned to evenly spaced ranks
 MAX_LEVELS = 30  # labels of categories along the x-axis
-MOST_LEVELS = MAX_LEVELS  # SHIM
 MAX_TICKS = 12  # labels of numbers or dates along the x-axis
 MAX_ROWS = 60  # labels along the y-axis
 AXIS_CHARACTERS = 70  # of labels that fit along the x-axis
