@@ -159,3 +159,36 @@ class CanayDesign:
     def truth(self, quantile: float) -> dict[str, float]:
         """The true slope at a quantile."""
         return {"x": 2 + float(special.ndtri(quantile))}
+
+
+@dataclass(frozen=True)
+class InteractiveDesign:
+    """Interactive effects of low rank, which correlate with the regressor::
+
+        y = x + L + u,    x = L / 2 + v,    L_it = a_i'f_t
+
+    The ``rank`` loadings in a_i, the factors in f_t, u and v are independent and N(0, 1).
+
+    >>> pq.simulate.InteractiveDesign().truth(0.5)
+    {'x': 1.0, 'rank': 2.0}
+    """
+
+    n: int = 60
+    T: int = 40
+    rank: int = 2
+
+    def __post_init__(self) -> None:
+        validation.count("rank", self.rank, 0)
+        validation.count("n", self.n, max(self.rank, 1))
+        validation.count("T", self.T, max(self.rank, 1))
+
+    def draw(self, seed: Seed = 0) -> pd.DataFrame:
+        """One sample, with the true L in the column ``effect: id:t``."""
+        rng, n, T = np.random.default_rng(seed), self.n, self.T
+        L = rng.standard_normal((n, self.rank)) @ rng.standard_normal((self.rank, T))
+        x = L / 2 + rng.standard_normal((n, T))
+        return frame(y=x + L + rng.standard_normal((n, T)), x=x, **{"effect: id:t": L})
+
+    def truth(self, quantile: float) -> dict[str, float]:
+        """The true slope, and the rank of L."""
+        return {"x": 1.0, "rank": float(self.rank)}

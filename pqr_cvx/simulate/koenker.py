@@ -53,8 +53,13 @@ class Regression:
 
     def __call__(self, data: pd.DataFrame) -> Result:
         terms = self.terms or [name for name in ("x", "z") if name in data.columns]
-        right_side = [_formula_term(term, data) for term in terms]
+        right_side = [_formula_term(term, data) for term in terms if _is_coefficient(term, data)]
         return self.fit(f"y ~ {' + '.join(dict.fromkeys(right_side))}", data)
+
+
+def _is_coefficient(name: str, data: pd.DataFrame) -> bool:
+    """Whether a name is a column or a formula's expression, and not a quantity such as "rank"."""
+    return name == INTERCEPT or name in data.columns or any(sign in name for sign in "(:[")
 
 
 def _formula_term(coefficient: str, data: pd.DataFrame) -> str:

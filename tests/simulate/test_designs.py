@@ -44,6 +44,15 @@ def test_errors_keep_their_distribution_under_serial_correlation(errors, serial)
     assert_allclose(np.corrcoef(scores.T)[0], [1, serial, serial**2], atol=0.05)
 
 
+def test_interactive_effects_have_their_rank_and_confound_the_slope():
+    design = pq.simulate.InteractiveDesign(n=200, T=150, rank=3)
+    data = design.draw(0).rename(columns={"effect: id:t": "L"})
+    assert np.linalg.matrix_rank(data.pivot(index="id", columns="t", values="L")) == 3
+    assert design.truth(0.25) == {"x": 1, "rank": 3}
+    assert np.polyfit(data.x, data.y - data.L, 1)[0] == pytest.approx(1, abs=0.02)
+    assert np.polyfit(data.L, data.x, 1)[0] == pytest.approx(0.5, abs=0.02)
+
+
 def test_kinds_of_effects():
     grouped, sparse = (Design(n=60, T=1, effects=e).draw().effect for e in ("grouped", "sparse"))
     assert grouped.value_counts().to_dict() == {1: 20, 2: 20, 3: 20}
