@@ -1,7 +1,7 @@
 """The six designs and six estimators of Koenker's (2004) Monte Carlo study."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -45,16 +45,17 @@ def koenker_designs(**changes: Any) -> dict[str, Design]:
 class Regression:
     """An estimator for the runner, which regresses y on the terms in a design's ``truth``."""
 
-    fit: Callable[[str, pd.DataFrame], Result]  # from a formula and a frame
-    terms: tuple[str, ...] = ()  # by default those of ``Design``
-
-    def on(self, terms: Sequence[str]) -> "Regression":
-        return replace(self, terms=tuple(terms))
+    model: Callable[..., Any]  # of a formula, a frame, and the names of its id and time columns
+    penalty: Penalty | None = None
+    names: tuple[str, ...] = ("x", "z")  # the runner replaces them with those in the truth
 
     def __call__(self, data: pd.DataFrame) -> Result:
-        terms = self.terms or [name for name in ("x", "z") if name in data.columns]
-        right_side = [_formula_term(term, data) for term in terms if _is_coefficient(term, data)]
-        return self.fit(f"y ~ {' + '.join(dict.fromkeys(right_side))}", data)
+        terms = [_formula_term(name, data) for name in self.names if _is_coefficient(name, data)]
+        formula = f"y ~ {' + '.join(dict.fromkeys(terms))}"
+        if blocks := _targets(self.penalty) - {EFFECTS, SLOPES, "id", *self.names, *terms}:
+            formula += f" | {' + '.join(sorted(blocks))}"
+        time = "t" if "t" in data.columns else None
+        return self.model(formula, data, "id", time).fit(self.penalty)
 
 
 def _is_coefficient(name: str, data: pd.DataFrame) -> bool:
@@ -69,25 +70,15 @@ def _formula_term(coefficient: str, data: pd.DataFrame) -> str:
     return f"`{coefficient}`" if coefficient in data.columns else LEVEL.sub("", coefficient)
 
 
-def _keys(data: pd.DataFrame) -> tuple[str, str | None]:
-    return "id", "t" if "t" in data.columns else None
+def _targets(penalty: Penalty | None) -> set[str]:
+    """The names of the blocks and terms that a penalty is on."""
+    parts = penalty.parts if penalty else ()
+    return {name for part in parts for name in ([part.on] if isinstance(part.on, str) else part.on)}
 
 
-def _pooled(model: Any, formula: str, data: pd.DataFrame) -> Result:
-    return model(formula, data, *_keys(data)).fit()
-
-
-def _with_effects(model: Any, penalty: Penalty | None, formula: str, data: pd.DataFrame) -> Result:
-    """Any other block that the penalty is on joins the formula, after the bar."""
-    blocks = {part.on for part in penalty.parts} - {EFFECTS, SLOPES, "id"} if penalty else set()
-    if blocks:
-        formula += f" | {' + '.join(sorted(blocks))}"
-    return model(formula, data, *_keys(data), drop_absorbed=penalty is None).fit(penalty)
-
-
-def penalized(penalty: Penalty | None) -> Regression:
+def penalized(penalty: Penalty) -> Regression:
     """Koenker's PQR with this penalty."""
-    return Regression(partial(_with_effects, partial(PanelQR, **koenker_quartiles()), penalty))
+    return Regression(partial(PanelQR, **koenker_quartiles()), penalty)
 
 
 def koenker_estimators() -> dict[str, Callable[[pd.DataFrame], Result]]:
@@ -97,10 +88,10 @@ def koenker_estimators() -> dict[str, Callable[[pd.DataFrame], Result]]:
     ['LS', 'PLS', 'LSFE', 'QR', 'PQR', 'QRFE']
     """
     return {
-        "LS": Regression(partial(_pooled, PooledLS)),
-        "PLS": Regression(partial(_with_effects, PanelLS, L2(1))),
-        "LSFE": Regression(partial(_with_effects, PanelLS, None)),
-        "QR": Regression(partial(_pooled, QuantReg)),
+        "LS": Regression(PooledLS),
+        "PLS": Regression(PanelLS, L2(1)),
+        "LSFE": Regression(partial(PanelLS, drop_absorbed=True)),
+        "QR": Regression(QuantReg),
         "PQR": penalized(L1(0.5)),
-        "QRFE": penalized(None),
+        "QRFE": Regression(partial(PanelQR, drop_absorbed=True, **koenker_quartiles())),
     }

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -182,7 +182,7 @@ def _attempt(estimator: Function, data: pd.DataFrame, design: DataGenerator) -> 
             # The score "at_edge" counts these, in place of a warning for each replication.
             warnings.filterwarnings("ignore", "The choice is at the edge", PqrWarning)
             if isinstance(estimator, koenker.Regression):
-                estimator = estimator.on(list(design.truth(0.5)))
+                estimator = replace(estimator, names=tuple(design.truth(0.5)))
             # Each estimator gets a copy, so that none can change what the next one sees.
             return score(estimator(copy.deepcopy(data)), design, list(data.columns))
     except Exception as error:

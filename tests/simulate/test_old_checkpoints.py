@@ -159,8 +159,8 @@ def test_format_2_resumes_and_extends_to_the_numbers_of_a_fresh_run(format_2):
     assert_frame_equal(resumed.draws, without_conventional(fresh, saved), atol=1e-6)
     for part in ("failures", "scores"):
         assert_frame_equal(getattr(resumed, part), getattr(fresh, part), atol=1e-6)
-    files = ("design0-reps0-20.json", "design0-reps20-40.json", "settings.json")
-    assert [json.loads((format_2 / name).read_text())["version"] for name in files] == [2, 3, 3]
+    assert json.loads((format_2 / "design0-reps20-40.json").read_text())["version"] == 3
+    shutil.copy(HERE / "checkpoint_0_2" / "design0-reps0-20.json", format_2)  # so it holds both
     for reopened in (load(format_2), study_0_2(42, format_2)):
         assert_frame_equal(reopened.draws, resumed.draws, check_exact=True)
     counts = resumed.summary().query("estimator == 'Within'")
@@ -183,18 +183,25 @@ def test_format_2_intervals_are_never_mixed_with_bias_aware_ones(tmp_path):
 
 @pytest.mark.skipif(not platform.python_version().startswith("3.11."), reason="other bytecode")
 def test_format_2_is_not_replayed_past_its_first_batches(format_2, monkeypatch):
-    """The fingerprints that release 0.2.0 saved are still those of the same estimators."""
-    before = contents(format_2)
-    ridge_fits, fit = [], pq.PanelQR.fit
+    """A user's function has the fingerprint that 0.2.0 saved. A bare penalty's has changed."""
+    draws = load(format_2).draws
+    fitted = []
 
-    def counted(model, penalty):
-        ridge_fits.append(penalty)
-        return fit(model, penalty)
+    def counted(fit):
+        return lambda model, *penalty: fitted.append(type(model)) or fit(model, *penalty)
 
-    monkeypatch.setattr(pq.PanelQR, "fit", counted)
+    for model in (pq.PanelLS, pq.PanelQR):
+        monkeypatch.setattr(model, "fit", counted(model.fit))
     study_0_2(24, format_2)
-    assert 2 <= len(ridge_fits) <= 2 * 20
-    assert contents(format_2).items() >= {i for i in before.items() if i[0] != "settings.json"}
+    assert fitted.count(pq.PanelLS) == len(draws.query("estimator == 'Within' and rep < 20"))
+    assert fitted.count(pq.PanelQR) == 2 * 24
+    assert_is_the_stored_study(load(format_2), format_2)
+
+    fitted.clear()
+    before = contents(format_2)
+    study_0_2(24, format_2)
+    assert len(fitted) == 2 * 2  # one replication of each design, by each of the two
+    assert contents(format_2) == before
 
 
 def test_format_2_with_numbers_that_an_upgrade_changed_is_read_but_not_continued(format_2):

@@ -125,6 +125,11 @@ def test_the_standard_estimators_fit_every_term_in_the_truth():
         assert (study.table("bias", term).abs() < 0.25).all(axis=None)  # 1.9 without w
 
 
+def test_a_truth_that_is_no_regressor_stays_out_of_the_formula():
+    study = run(pq.simulate.InteractiveDesign(n=8, T=6), {"Bare": pq.L2(0.5)}, reps=1)
+    assert set(study.draws.term) == {"x"}
+
+
 def test_a_term_that_free_effects_absorb_is_not_scored():
     study = run(Design(n=10, invariant=True), pq.simulate.koenker_estimators(), reps=2)
     assert set(study.draws.query("term == 'z'").estimator) == {"LS", "PLS", "QR", "PQR"}
