@@ -222,7 +222,7 @@ def _constraint_scales(problem: Problem) -> Array | None:
     its entries is, relatively, as large as the design's largest in the same column.
     """
     A, (_, lo, hi, kappa) = problem.terms.A, problem.terms.rows
-    is_constraint = hi - lo == np.inf
+    is_constraint = (hi - lo == np.inf) & (kappa == 0)
     if not np.count_nonzero(is_constraint) or (sizes := _extreme_sizes(problem)).max() == 1:
         return None
     (rows,) = np.diff(A.indptr).nonzero()
@@ -232,7 +232,7 @@ def _constraint_scales(problem: Problem) -> Array | None:
     )
     scales = np.ones(len(lo))
     scales[rows] = np.divide(largest, largest_relative, out=np.ones(len(rows)), where=largest > 0)
-    return np.where(is_constraint & (kappa == 0), scales, 1.0)
+    return np.where(is_constraint, scales, 1.0)
 
 
 def _extreme_sizes(problem: Problem) -> Array:
