@@ -57,7 +57,7 @@ def weak_directions(program: Program, columns: Sequence[Columns]) -> list[WeakDi
     # A move of all the blocks may needlessly include one that is penalized or shared.
     subsets = [blocks, varying, *([block] for block in blocks)]
     distinct = dict.fromkeys(tuple(subset) for subset in subsets if subset)
-    return [u for subset in distinct for u in _directions(program, subset, blocks)]
+    return [u for subset in distinct for u in _directions(program, subset)]
 
 
 def _nearly_absorbed(blocks: Sequence[Block]) -> Array:
@@ -76,37 +76,23 @@ def _nearly_absorbed(blocks: Sequence[Block]) -> Array:
     return combinations
 
 
-def _directions(
-    program: Program, moved: Sequence[Block], blocks: Sequence[Block]
-) -> list[WeakDirection]:
-    """The weak directions that move the coefficients, and these among the blocks."""
-    combinations = _nearly_absorbed(moved)
+def _directions(program: Program, blocks: Sequence[Block]) -> list[WeakDirection]:
+    """The weak directions that move the coefficients and these blocks."""
+    combinations = _nearly_absorbed(blocks)
     if not combinations.size:
         return []
     # A Gram matrix has lost half the digits, so the sizes come from the residuals themselves.
-    levels, residuals = Absorber(moved).partial_out(moved[0].panel.design @ combinations)
+    levels, residuals = Absorber(blocks).partial_out(blocks[0].panel.design @ combinations)
     _, sizes, axes = np.linalg.svd(residuals / np.sqrt(len(residuals)), full_matrices=False)
     is_weak = (sizes > tolerances.SINGULAR) & (sizes < WEAK)  # any smaller is absorbed exactly
 
-    directions, shared = [], any(block.shared for block in moved)
+    directions, shared = [], any(block.shared for block in blocks)
     for axis in axes[is_weak] / sizes[is_weak, None]:
         move = {name: -levels[name] @ axis for name in levels} | {PARAMS: combinations @ axis}
-        fit = _without_rounding_error(residuals @ axis, blocks)
-        directions.append(WeakDirection(_in_layout(program, move, shared), fit, shared))
+        directions.append(
+            WeakDirection(_in_layout(program, move, shared), residuals @ axis, shared)
+        )
     return directions
-
-
-def _without_rounding_error(fit: Array, blocks: Sequence[Block]) -> Array:
-    """A weak direction's fit, made to lie exactly in the other columns' span if it nearly does.
-
-    Scaling it up has magnified its rounding error. Solvers would take that error for a direction
-    of descent, and follow it to values so large that the fit loses its digits.
-    """
-    partialled = Absorber(blocks).residuals(np.column_stack([fit, blocks[0].panel.design]))
-    target, others = partialled[:, 0], partialled[:, 1:]
-    cutoff = np.sqrt(tolerances.ILL_CONDITIONED)  # leaves the weak directions themselves out
-    residuals = target - others @ np.linalg.lstsq(others, target, rcond=cutoff)[0]
-    return fit - residuals if np.abs(residuals).max() < tolerances.SOLVER else fit
 
 
 def _in_layout(program: Program, move: Mapping[str, Array], shared: bool) -> sparse.csr_array:
