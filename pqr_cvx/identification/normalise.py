@@ -29,6 +29,8 @@ from pqr_cvx.solvers import Solution
 from pqr_cvx.solvers.canonicalize.structure import Structure
 from pqr_cvx.tolerances import SINGULAR, TINY
 
+LOSS_MARGIN = 5  # on the solve's accuracy: how much of the objective exact zeros may cost
+
 
 class Normalised(NamedTuple):
     """The values that are reported, in the user's units."""
@@ -76,7 +78,7 @@ def normalise(program: Program, solution: Solution, centred: Collection[int] = (
             for name, move in shifts.variables.items():
                 variables[name] = variables[name] + move @ change
 
-    values[PARAMS] = exact_zeros(program.panel, values[PARAMS], solution.coefficient_tolerance)
+    values[PARAMS] = _with_zeros(solution, values)
     if solved.panel is not program.panel:
         values = Singletons.of(program).fitted(values)
     return Normalised(values, variables, null_space.unidentified(centred))
@@ -111,12 +113,30 @@ def centre(program: Program, block: Block, values: Array) -> Array:
     return _mean(block, values)
 
 
-def exact_zeros(panel: Panel, params: Array, tolerance: Array | float) -> Array:
+def exact_zeros(panel: Panel, params: Array, tolerance: float) -> Array:
     """The coefficients, with zero for each that moves no fitted value beyond the tolerance."""
     source = panel.source
     if "largest" not in source.cache:
         source.cache["largest"] = largest_by_column(source.X)[:, None]
     return np.where(np.abs(params) * source.cache["largest"] <= tolerance, 0.0, params)
+
+
+def _with_zeros(solution: Solution, values: BlockValues) -> Array:
+    """The coefficients with ``exact_zeros``, at a finer tolerance if they would raise the loss.
+
+    They can where effects offset a coefficient's error, and a few rows have most of the weight.
+    """
+    program, panel, params = solution.program, solution.program.panel, values[PARAMS]
+    rounded, size = exact_zeros(panel, params, solution.tolerance), abs(solution.objective)
+    if not np.count_nonzero(rounded - params) or size <= solution.tolerance * panel.weights.sum():
+        return rounded  # nothing changes, or the fit is exact
+    before, after = (
+        program.loss.value(program.residuals_at(values | {PARAMS: b}), panel.weights)
+        for b in (params, rounded)
+    )
+    if after - before <= LOSS_MARGIN * solution.stats.accuracy * size:
+        return rounded
+    return exact_zeros(panel, params, solution.tolerance / 1000)
 
 
 # Rule 1

@@ -60,13 +60,6 @@ class Scaled:
             values[name] = values[name] / size
         return self.orthogonalised.restore(values)
 
-    @property
-    def weak_terms(self) -> Array:
-        """By term: whether a weak direction moves its coefficient far."""
-        p = self.basis.shape[0]
-        moves = sum(np.abs(self.basis @ u.U[:p, :1].toarray()[:, 0]) for u in self.weak_directions)
-        return moves * WEAK > abs(self.basis) @ np.ones(p)
-
 
 def scale(program: Program) -> Scaled:
     """The program's scaled data. The fits along a path, and reweighted draws, share one object."""

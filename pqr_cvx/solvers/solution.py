@@ -9,7 +9,6 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import uniqueness
-from pqr_cvx.solvers.preconditioning import WEAK
 from pqr_cvx.solvers.prepare import Prepared
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 from pqr_cvx.solvers.scaling import Scaled
@@ -70,17 +69,6 @@ class Solution:
     @property
     def solver(self) -> str:
         return self.stats.solver
-
-    @property
-    def coefficient_tolerance(self) -> Array | float:
-        """How little a coefficient must add to any fitted value, to count as zero.
-
-        Along a weak direction the effects offset its error, and would keep that error without it.
-        """
-        scaled = self.prepared.scaled
-        if not scaled.weak_directions:
-            return self.tolerance
-        return self.tolerance * np.where(scaled.weak_terms, WEAK, 1.0)[:, None]
 
     @cached_property
     def not_unique(self) -> Array:

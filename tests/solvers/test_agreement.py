@@ -18,7 +18,7 @@ from .programs import program_of
 HERE = Path(__file__).parent
 SOLVERS = ["auto", "structured", "clarabel", "highs"]
 # Seeds that were once refused or wrong. Most have calendar trends, or a large level.
-ONCE_HARD = [119, 216, 248, 269, 361, 535, 540, 566, 905, 1063, 1297, 1346, 1405, 1907, 6904]
+ONCE_HARD = [119, 216, 248, 269, 361, 535, 540, 566, 905, 1063, 1297, 1346, 1405, 1907, 4075, 6904]
 
 # Each takes the unit of y, so that the penalty bites alike at any scale.
 LINEAR = {
