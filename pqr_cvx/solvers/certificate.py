@@ -25,6 +25,7 @@ EPSILON = float(np.finfo(float).eps)
 ROUNDING = 1e-14  # the rounding error of a residual, relative to the terms in it
 TINY = 1e-150  # stands in for κ = 0, so that one formula serves kinks and squares
 BATCH = 16_000  # residuals that are handled at once, few enough to stay in the processor's cache
+SOME_ROWS = 5000  # enough for a lower bound on the size of a long sum's terms
 
 # These are in the problem's own units, where a typical residual, unknown or slope is one.
 TYPICAL = 5.0  # the most that one residual counts for in the size of the objective
@@ -76,9 +77,12 @@ def _test(
     needed = len(problem.y) + size + np.abs(loss.gradient) + np.abs(terms.q)
     if z_size is None:
         scale, rounding = min(size, 1.0) + np.minimum(multipliers, needed), 0.0
+        if len(problem.y) > 10 * SOME_ROWS:  # a long sum has a larger error
+            scale += _loss_magnitude(problem, loss_dual, slice(SOME_ROWS))
     else:
         scale = min(size, 1.0) + np.minimum(multipliers, needed * _column_sizes(terms))
-        scale += _loss_magnitude(problem, loss_dual) + _penalty_rounding(terms, z) / tolerance
+        scale += _loss_magnitude(problem, loss_dual, slice(None))
+        scale += _penalty_rounding(terms, z) / tolerance
         rounding = LARGE * ROUNDING * float(scale @ z_size)
 
     # If z is huge, a better point may be as far away, and a smaller gradient would lead there.
@@ -203,16 +207,16 @@ def _fenchel_young(
     return _Sums(float(np.vdot(derivative, u)), float(size), float(np.vdot(derivative - d, v)), d)
 
 
-def _loss_magnitude(problem: Problem, loss_dual: Array) -> Array | float:
-    """By unknown, Σ |a d| over the rows of the loss, with the rows of high leverage cut down.
+def _loss_magnitude(problem: Problem, loss_dual: Array, rows: slice) -> Array | float:
+    """By unknown, Σ |a d| over these rows of the loss, with the rows of high leverage cut down.
 
     Two such rows could cancel, and hide the gradient of all the others. So each counts as a row of
     norm ``LARGE``, plus the room that its multiplier has in [lo, hi] to take up an error.
     """
-    c, pieces = problem.weights, problem.pieces
+    c, pieces = problem.weights[rows], problem.pieces
     if not pieces.knot.size:
         return 0.0
-    absolute, d = problem.absolute(), loss_dual / (c + TINY)
+    absolute, d = problem.absolute(rows), loss_dual[:, rows] / (c + TINY)
     norm = absolute.fitted(np.ones(len(problem.terms.q)))
     lo, hi = pieces.lo.sum(axis=1, keepdims=True), pieces.hi.sum(axis=1, keepdims=True)
     room = np.abs(np.minimum(d - lo, hi - d))

@@ -23,7 +23,7 @@ The d that attains the maximum is the row's multiplier.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,11 +40,13 @@ class Columns(NamedTuple):
     shared: bool  # whether every quantile uses k = 0
     start: int
 
-    def absolute(self) -> "Columns":
+    def absolute(self, rows: slice) -> "Columns":
+        """The absolute values of these rows."""
         matrix = self.matrix
-        if isinstance(matrix, Indicators):
-            return self._replace(matrix=replace(matrix, values=np.abs(matrix.entries)))
-        return self._replace(matrix=abs(matrix))
+        if not isinstance(matrix, Indicators):
+            return self._replace(matrix=abs(matrix[rows]))
+        values = None if matrix.values is None else np.abs(matrix.values[rows])
+        return self._replace(matrix=Indicators(matrix.codes[rows], matrix.size, values))
 
 
 class Rows(NamedTuple):
@@ -130,10 +132,10 @@ class Problem:
             sums[start : start + len(found)] = found
         return sums
 
-    def absolute(self) -> "Problem":
-        """The problem with the absolute values of its design."""
-        columns = [block.absolute() for block in self.columns]
-        return replace(self, columns=tuple(columns), memo={})
+    def absolute(self, rows: slice = slice(None)) -> "Problem":
+        """The problem on these rows, with the absolute values of its design."""
+        columns = tuple(block.absolute(rows) for block in self.columns)
+        return Problem(self.y[rows], self.weights[rows], self.pieces, columns, self.terms)
 
     def design_rows(self, chosen: Array) -> sparse.csr_array:
         """The chosen rows of the design, as a sparse matrix. ``chosen`` is by quantile and row."""
