@@ -3,10 +3,12 @@
 A model is a dataclass. Each annotated field of a subclass is a keyword of its constructor.
 """
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
+from functools import partial
 from typing import Any, ClassVar, Self, dataclass_transform
 
 from pqr_cvx import validation
@@ -63,6 +65,9 @@ class Model(Method):
         """Make annotated fields keywords. A plain attribute sets an inherited one's default."""
         new_defaults = {f.name: f.type for f in dataclasses.fields(cls) if f.name in vars(cls)}
         cls.__annotations__ = new_defaults | inspect.get_annotations(cls)
+        for name, default in list(vars(cls).items()):
+            if name in cls.__annotations__ and not isinstance(default, Hashable):  # such as a list
+                setattr(cls, name, dataclasses.field(default_factory=partial(copy.copy, default)))
         if cls.__annotations__:
             dataclass(cls, eq=False, repr=False, kw_only=True)  # type: ignore[call-overload]
 
@@ -158,6 +163,7 @@ class Model(Method):
         penalty: Penalty | None = None,
         *,
         loss: Loss | None = None,
+        quantiles: Any = None,
         effects: Effects | None = None,
         start: Estimate | None = None,
     ) -> Estimate:
@@ -168,11 +174,13 @@ class Model(Method):
         ``start``, an estimate on the same rows, is a warm start.
         """
         spec = self.spec
-        if loss is None:
-            loss = spec.loss
+        loss = loss or spec.loss
+        if quantiles is not None:
+            loss = loss.at(quantiles)
         elif not loss.has_quantiles:
             loss = loss.like(spec.loss)
-        sharing = _with_effects(spec.sharing, effects or {}, panel)
+        added = {f.name: False for f in panel.factors if f.name not in spec.sharing}
+        sharing = _with_effects({**spec.sharing, **added}, effects or {}, panel)
         declared = blocks.declared(panel, sharing)
         program = Program(with_default_bandwidth(loss, declared), declared, penalty)
         own = self.sample.panel.terms  # a reference fit appends further terms
@@ -191,7 +199,8 @@ class Estimator(Model):
 
     The formula, blocks, lags, bootstrap, jackknife, tests and tables then come with it. The
     arguments are as in ``PanelQR``. The class attribute ``effects`` says which individual effects
-    the model has: "shared", "by_quantile" or "none". Terms that they absorb are refused.
+    the model has: "shared", "by_quantile" or "none". Terms that they absorb are refused. Each
+    annotated attribute, such as ``groups: int = 3``, becomes a keyword of the constructor.
 
     >>> class Demeaned(pq.Estimator):
     ...     def estimate(self, panel):

@@ -24,7 +24,6 @@ where ρ_τ(r) = r (τ - 1{r < 0}) is the check loss. In cvxpy, on the wage data
 """
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -34,8 +33,9 @@ import pandas as pd
 
 from pqr_cvx import validation
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.errors import DataError, PenaltyError, PqrWarning
+from pqr_cvx.errors import DataError, PenaltyError
 from pqr_cvx.estimators.base import Effects, Model
+from pqr_cvx.estimators.selection import choose_penalty
 from pqr_cvx.fitting.convex import normalised
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.reweighted import Steps, minimise_in_steps
@@ -47,7 +47,6 @@ from pqr_cvx.model.program import Constraints
 from pqr_cvx.results.paths import Choice, Path, Sweep
 from pqr_cvx.results.result import Result
 from pqr_cvx.solvers import solve
-from pqr_cvx.tuning.criteria import Curves
 from pqr_cvx.tuning.grid import checked_lams, default_grid
 from pqr_cvx.tuning.select import Candidates, Selection, grid_for, rule_for
 from pqr_cvx.tuning.warm_start import fit_path
@@ -181,8 +180,7 @@ class PenalizedModel(Model):
             grid = grid_for(rule, model, panel) if lams is None else checked_lams(lams)
             listed = Candidates.along(penalty, grid, complete=lams is None)
         assert listed is not None
-        selection = Selection(model, listed, rule)
-        return _chosen(model, by, selection, selection.scores(panel, n_jobs, progress))
+        return choose_penalty(model, by, Selection(model, listed, rule), n_jobs, progress)
 
 
 class PanelQR(PenalizedModel):
@@ -259,19 +257,3 @@ class PanelQR(PenalizedModel):
         single = not np.iterable(weights) or not any(map(np.iterable, weights))
         losses = [self.spec.loss.at(taus, row) for row in ([weights] if single else weights)]
         return Sweep(self._fit_all([model.replace(loss=loss) for loss in losses], n_jobs))
-
-
-def _chosen(model: PenalizedModel, by: str, selection: Selection, curves: Curves) -> Choice:
-    candidates = selection.candidates
-    best = candidates.least(curves["criterion"])
-    note = f"The penalty was chosen by {selection.rule}."
-    if edge := candidates.edge(best):
-        warning = (
-            f"The choice is at the edge of the grid: {edge} tried, and a better may lie beyond."
-        )
-        warnings.warn(warning, PqrWarning, stacklevel=3)
-        note = f"{note} {warning}"
-    held = "with λ held fixed (choice.bootstrap() repeats the choice)"
-    chosen = model.replace(penalty=candidates.penalties[best], selection_note=note, draws_note=held)
-    fit = Result(chosen, model.sample, chosen(model.sample.panel))
-    return Choice(by, selection, best, fit, candidates.labelled(curves))

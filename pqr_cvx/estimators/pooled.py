@@ -13,8 +13,8 @@ class QuantReg(PenalizedModel):
 
         minimise over β_k    Σ_j ρ_τk( y_j - x_j'β_k )
 
-    The objective reported is the mean over the quantiles, plus any penalty ``on="slopes"``. With
-    ``entity``, standard errors are clustered by individual. The arguments are as in ``PanelQR``.
+    The objective reported is the mean over the quantiles, by ``quantile_weights``, plus any penalty.
+    With ``entity``, errors are clustered by individual. ``PanelQR`` has the arguments.
 
     >>> pq.QuantReg("foodexp ~ income", engel).fit().params.round(4)[0.5].tolist()
     [81.4822, 0.5602]
@@ -25,6 +25,7 @@ class QuantReg(PenalizedModel):
     absorbed_remedy = ", or penalize that block with on="
 
     quantiles: Any = 0.5
+    quantile_weights: Any = None
     loss: Loss | None = None
     correlated: bool | Sequence[str] = False
     constraints: Constraints | None = None

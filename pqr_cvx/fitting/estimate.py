@@ -1,7 +1,7 @@
 """What an estimator returns."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,15 @@ from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
 from pqr_cvx.solvers import Solution
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Estimate:
     """Values by block, in the user's units: what ``Estimator.estimate`` returns.
 
     ``params`` is terms by quantiles. ``blocks`` maps ``"effects"``, or a name after the formula's
     bar, to a vector by level if the quantiles share it, and otherwise to levels by quantiles.
+
+    ``fitted`` is the fit by row and quantile, for an estimator whose fit is not x'β plus those
+    blocks. ``extras`` holds anything else by name, such as groups or a rank, for ``fit.extras``.
 
     >>> panel = pq.QuantReg("foodexp ~ income", engel).panel
     >>> pq.Estimate([[80.0], [0.5]]).residuals(panel).shape
@@ -30,6 +33,8 @@ class Estimate:
     params: Array
     blocks: Mapping[str, Array] = field(default_factory=dict)
     _: KW_ONLY
+    own_fit: Array | None = None  # what was passed as ``fitted``
+    extras: Mapping[str, Any] = field(default_factory=dict)
     unidentified: Array | None = None  # by term: whether its coefficients are arbitrary
     variables: Mapping[str, Array] = field(default_factory=dict)  # a penalty's own, by name
     objective: float = np.nan
@@ -38,13 +43,20 @@ class Estimate:
     details: Any = None  # whatever else the estimator keeps for its result
     origins: Mapping[str, Array] = field(default_factory=dict)  # which levels the blocks hold
 
-    def __post_init__(self) -> None:
-        params = np.asarray(self.params, float)
-        object.__setattr__(self, "params", params[:, None] if params.ndim == 1 else params)
-        if not isinstance(self.blocks, Mapping):
+    # This is written out because ``fitted`` names both a keyword and a method.
+    def __init__(self, params: Any, blocks: Any = None, *, fitted: Any = None, **more: Any) -> None:
+        if unknown := more.keys() - {known.name for known in fields(self)}:
+            raise TypeError(f"Estimate has no keyword {unknown.pop()!r}. Put it in extras=.")
+        blocks = {} if blocks is None else blocks
+        if not isinstance(blocks, Mapping):
             raise DataError('Name the blocks, as in pq.Estimate(params, {"effects": values}).')
-        blocks = {name: np.asarray(values, float) for name, values in self.blocks.items()}
-        object.__setattr__(self, "blocks", blocks)
+        vars(self).update({"extras": {}, "variables": {}, "origins": {}} | more)
+        if not isinstance(self.extras, Mapping):
+            raise DataError('Name the extras, as in pq.Estimate(params, extras={"rank": 2}).')
+        blocks = {name: np.asarray(values, float) for name, values in blocks.items()}
+        vars(self).update(params=_as_matrix(params), blocks=blocks)
+        if fitted is not None:
+            vars(self).update(own_fit=_as_matrix(fitted))
 
     @property
     def effects(self) -> Array:
@@ -80,12 +92,22 @@ class Estimate:
 
     def fitted(self, panel: Panel) -> Array:
         """The fit by row and quantile."""
+        if self.own_fit is not None:
+            if len(self.own_fit) != len(panel.y):
+                raise DataError("This estimate has fitted values for its own rows only.")
+            return self.own_fit
         first, *others = (block.fitted(values) for block, values in self.laid_out(panel))
         return sum(others, start=first)
 
     def residuals(self, panel: Panel) -> Array:
         """y less the fit, by row and quantile."""
         return panel.y[:, None] - self.fitted(panel)
+
+
+def _as_matrix(values: Any) -> Array:
+    """An array with a column for each quantile. A vector is for one quantile."""
+    matrix = np.asarray(values, float)
+    return matrix[:, None] if matrix.ndim == 1 else matrix
 
 
 def origins(panel: Panel) -> dict[str, Array]:

@@ -129,6 +129,11 @@ def _check_shapes(name: str, estimate: Estimate, program: Program) -> None:
             f"by {quantiles} quantiles, in the order of panel.terms, with NaN for any not "
             "estimated."
         )
+    shape = (len(program.panel.y), quantiles)
+    if estimate.own_fit is not None and estimate.own_fit.shape != shape:
+        raise DataError(
+            f"{name}'s fitted values must be {shape[0]:,} rows by {shape[1]} quantiles."
+        )
     sizes = {block: len(levels) for block, levels in origins(program.panel).items()}
     for block, values in estimate.blocks.items():
         if block not in sizes:

@@ -1,14 +1,14 @@
 """Rules that score candidate penalties: cross-validation and the BIC."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from pqr_cvx import parallel
+from pqr_cvx import parallel, validation
 from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
@@ -54,44 +54,76 @@ def residual_df(program: Program) -> int:
     return len(program.panel.y) - sum(block.size for block in program.free)
 
 
+class Competitor(NamedTuple):
+    """One of several models of the same rows, each of which has its own panel."""
+
+    method: Method
+    panel: Panel
+    has_own_fit: bool  # whether it gives its fitted values itself, and so only on rows that it has
+
+
 @dataclass(frozen=True, eq=False)
 class CrossValidation(Rule):
     """The mean loss on held-out rows.
 
     Folds hold out rows within individuals, since one who is left out whole has no effect to test.
-    The training panel does not contain those rows at all, so no penalty can read them.
+    The training panel does not contain their outcomes, so no penalty or step can read them.
     """
 
-    fold: Array  # by row of the source, so that a resample holds out all the copies of a row
+    fold: Array  # by row of the frame, so that a resample holds out all the copies of a row
     split: str
     label = "Held-out loss"
 
     @classmethod
     def of(cls, panel: Panel, folds: int, split: str, seed: int) -> "CrossValidation":
+        validation.choice("split", split, ["random", "time"])
+        validation.count("folds", folds, 2)
         by_row = _time_folds(panel, folds) if split == "time" else _random_folds(panel, folds, seed)
-        fold = np.full(len(panel.source.positions), -1)
-        fold[panel.rows] = by_row
+        fold = np.full(panel.source.positions.max() + 1, -1)
+        fold[_positions(panel)] = by_row
         return cls(fold, split)
 
     def __str__(self) -> str:
         units = "blocks of time" if self.split == "time" else "folds"
-        return f"cross-validation in {len(np.unique(self.fold))} {units}"
+        return f"cross-validation in {len(np.unique(self.fold[self.fold >= 0]))} {units}"
 
     def __call__(
         self, candidates: Sequence[Method], panel: Panel, n_jobs: int | None, progress: bool
     ) -> Curves:
-        fold, programs = self.fold[panel.rows], [method.program(panel) for method in candidates]
-        held_out = [_predictable(programs, fold == k) for k in np.unique(fold)]
-        held_out = [rows for rows in held_out if panel.weights[rows].any()]
-        if not held_out:
+        programs = [method.program(panel) for method in candidates]
+        residuals = partial(_path_residuals, candidates, panel)
+        return self._mean_loss(programs, residuals, n_jobs, progress)
+
+    def compare(self, models: Sequence[Competitor], n_jobs: int | None, progress: bool) -> Curves:
+        """The criterion of whole models, which may differ in their formulas and effects."""
+        programs = [model.method.program(model.panel) for model in models]
+        return self._mean_loss(programs, partial(_model_residuals, models), n_jobs, progress)
+
+    def _mean_loss(
+        self,
+        programs: list[Program],
+        residuals: Callable[[Array], list[Array]],
+        n_jobs: int | None,
+        progress: bool,
+    ) -> Curves:
+        """``residuals`` gives each candidate's, on the rows of the frame that a mask holds out."""
+        panel = programs[0].panel
+        folds = [_predictable(programs, self.fold == k) for k in range(self.fold.max() + 1)]
+        weights = [panel.weights[held[_positions(panel)]].sum() for held in folds]
+        folds = [held for held, weight in zip(folds, weights, strict=True) if weight]
+        if not folds:
             raise DataError(
                 "Cross-validation needs individuals, and levels of each free block, that are seen "
                 "more than once."
             )
-        task = partial(_held_out_loss, candidates, panel, programs[0].loss)
-        losses = parallel.run(task, held_out, n_jobs, "cross-validation" if progress else None)
-        weight = sum(panel.weights[rows].sum() for rows in held_out)
-        return {"criterion": np.sum(list(losses), axis=0) / weight}
+        task = partial(_held_out_loss, residuals, panel, programs[0].loss)
+        losses = parallel.run(task, folds, n_jobs, "cross-validation" if progress else None)
+        return {"criterion": np.sum(list(losses), axis=0) / sum(weights)}
+
+
+def _positions(panel: Panel) -> Array:
+    """Each row's position in the user's frame."""
+    return panel.source.positions[panel.rows]
 
 
 def _random_folds(panel: Panel, folds: int, seed: int) -> Array:
@@ -119,23 +151,51 @@ def _time_folds(panel: Panel, folds: int) -> Array:
 
 def _predictable(programs: list[Program], fold: Array) -> Array:
     """A fold's rows, less those of any individual or free level that would have no training row."""
-    penalized = set().union(*(program.penalized for program in programs))
-    for block in programs[0].effect_blocks:
-        if block.name == EFFECTS or block.name not in penalized:
-            in_training = block.totals(block.panel.weights * ~fold) > 0
-            fold = fold & in_training[block.design.codes]
+    fold, penalized = fold.copy(), set().union(*(program.penalized for program in programs))
+    blocks = {block.name: block for program in programs for block in program.effect_blocks}
+    for name, block in blocks.items():
+        if name == EFFECTS or name not in penalized:
+            rows = _positions(block.panel)
+            in_training = block.totals(block.panel.weights * ~fold[rows]) > 0
+            fold[rows[~in_training[block.design.codes]]] = False
     return fold
 
 
 def _held_out_loss(
-    candidates: Sequence[Method], panel: Panel, loss: Loss, held: Array
+    residuals_on: Callable[[Array], list[Array]], panel: Panel, loss: Loss, fold: Array
 ) -> list[float]:
-    """By candidate: the loss on the held-out rows, of a fit to the other rows."""
-    estimates = warm_started(candidates, panel.keep(~held))
-    residuals = [estimate.residuals(panel)[held] for estimate in estimates]
+    """By candidate: the loss on a fold's rows, of a fit to the other rows."""
+    residuals, held = residuals_on(fold), fold[_positions(panel)]
     counts = panel.counts[held].repeat(len(loss.weights))
     scale = max(typical_size(r.ravel(), counts) for r in residuals)
     return [loss.value(winsorised(r, scale), panel.weights[held]) for r in residuals]
+
+
+def _path_residuals(candidates: Sequence[Method], panel: Panel, fold: Array) -> list[Array]:
+    held = fold[_positions(panel)]
+    estimates = warm_started(candidates, panel.keep(~held))
+    return [estimate.residuals(panel)[held] for estimate in estimates]
+
+
+def _model_residuals(models: Sequence[Competitor], fold: Array) -> list[Array]:
+    """Each model's held-out residuals, in the row order of the first."""
+    first = _positions(models[0].panel)
+    residuals = []
+    for method, panel, has_own_fit in models:
+        held = fold[_positions(panel)]
+        training = _masked(panel, held) if has_own_fit else panel.keep(~held)
+        by_position = np.empty((len(fold), len(method.spec.loss.weights)))
+        by_position[_positions(panel)] = method(training).residuals(panel)
+        residuals.append(by_position[first[fold[first]]])
+        if np.isnan(residuals[-1]).any():
+            raise DataError(f"{method.spec.name} gives no fit for some held-out rows.")
+    return residuals
+
+
+def _masked(panel: Panel, held: Array) -> Panel:
+    """The panel in which the held-out rows stay, but with no weight and without their outcomes."""
+    y = np.where(held, median(panel.y[~held]), panel.y)
+    return panel.with_outcome(y).with_weights(panel.weights * ~held)
 
 
 @dataclass(frozen=True)

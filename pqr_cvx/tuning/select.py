@@ -11,14 +11,14 @@ import pandas as pd
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.errors import DataError, PenaltyError
+from pqr_cvx.errors import DataError, InferenceError, PenaltyError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.model.penalties import Penalty, Sum
 from pqr_cvx.model.penalties.base import alike, with_lam
 from pqr_cvx.tolerances import TIE
 from pqr_cvx.tuning import lamarche
-from pqr_cvx.tuning.criteria import BIC, CrossValidation, Curves, Rule
+from pqr_cvx.tuning.criteria import BIC, Competitor, CrossValidation, Curves, Rule
 from pqr_cvx.tuning.grid import POINTS, default_grid
 
 
@@ -64,6 +64,13 @@ class Candidates:
             )
         places = [_place(key if keyed else None, penalty) for key, penalty in by_key.items()]
         return cls(list(by_key), penalties, places, _union(penalties))
+
+    @classmethod
+    def of_models(cls, keys: list[Hashable], penalties: list[Penalty | None]) -> "Candidates":
+        """Whole models, with the penalty of each. Only the numbers in their keys order them."""
+        places = [_place(key, None) for key in keys]
+        places = [p if p.numbers else Place(str(k), ()) for k, p in zip(keys, places, strict=True)]
+        return cls(keys, penalties, places, whole=None)
 
     @property
     def order(self) -> Array:
@@ -144,6 +151,33 @@ class Selection(Method):
         return self.estimate(panel)
 
 
+class ModelSelection(Selection):
+    """Cross-validate whole models, then fit the best. A resample needs them to share a formula."""
+
+    rule: CrossValidation
+
+    def __init__(
+        self, models: list[Competitor], chosen: int, candidates: Candidates, rule: CrossValidation
+    ) -> None:
+        self.models, self.candidates, self.rule = models, candidates, rule
+        self.inner = models[chosen].method
+        self.spec = replace(self.inner.spec, draws_note="with the choice repeated in each")
+
+    def estimate(self, panel: Panel) -> Estimate:
+        """The fit of the model that these data choose."""
+        if any(_formula(model.panel) != _formula(panel) for model in self.models):
+            raise InferenceError(
+                "The models differ in their formulas, so a draw cannot repeat the choice. Hold it "
+                "fixed with choice.fit.bootstrap()."
+            )
+        curves = self.rule.compare([model._replace(panel=panel) for model in self.models], 1, False)
+        return self.models[self.candidates.least(curves["criterion"])].method(panel)
+
+
+def _formula(panel: Panel) -> tuple[str, ...]:
+    return (*panel.terms, "|", *(factor.name for factor in panel.source.factors))
+
+
 def rule_for(
     by: str,
     method: Method,
@@ -162,9 +196,7 @@ def rule_for(
         raise DataError('reps= belongs to by="lamarche".')
     program, seed = method.program(panel), validation.count("seed", seed, 0)
     if by == "cv":
-        validation.choice("split", split or "random", ["random", "time"])
-        folds = validation.count("folds", 5 if folds is None else folds, 2)
-        return CrossValidation.of(panel, folds, split or "random", seed)
+        return CrossValidation.of(panel, 5 if folds is None else folds, split or "random", seed)
     if by == "bic":
         return BIC.of(program, seed)
     if reps is None and lamarche.has_formula(program):
