@@ -17,6 +17,7 @@ from pqr_cvx.estimators.base import Estimator
 from pqr_cvx.estimators.canay import Canay
 from pqr_cvx.estimators.grouped import GroupedQR, GroupedResult
 from pqr_cvx.estimators.instrumental import InstrumentalQR, InstrumentalResult
+from pqr_cvx.estimators.interactive import InteractiveQR
 from pqr_cvx.estimators.koenker import PanelQR
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.location_scale import LocationScale, LocationScaleResult
@@ -35,6 +36,7 @@ from pqr_cvx.model.penalties import (
     Custom,
     Fused,
     GroupLasso,
+    Nuclear,
     Penalty,
     Reweighted,
 )
@@ -69,9 +71,11 @@ __all__ = [
     "InferenceError",
     "InstrumentalQR",
     "InstrumentalResult",
+    "InteractiveQR",
     "LocationScale",
     "LocationScaleResult",
     "Loss",
+    "Nuclear",
     "Panel",
     "PanelLS",
     "PanelQR",

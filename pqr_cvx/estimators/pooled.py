@@ -13,7 +13,7 @@ class QuantReg(PenalizedModel):
 
         minimise over β_k    Σ_j ρ_τk( y_j - x_j'β_k )
 
-    The objective reported is the mean over the quantiles, by ``quantile_weights``, plus any penalty.
+    The objective reported is the weighted mean over the quantiles, plus any penalty.
     With ``entity``, errors are clustered by individual. ``PanelQR`` has the arguments.
 
     >>> pq.QuantReg("foodexp ~ income", engel).fit().params.round(4)[0.5].tolist()

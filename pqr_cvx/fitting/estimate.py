@@ -12,6 +12,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.model import blocks as kinds
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
+from pqr_cvx.model.targets import Grid, missing_cells
 from pqr_cvx.solvers import Solution
 
 
@@ -98,6 +99,20 @@ class Estimate:
             return self.own_fit
         first, *others = (block.fitted(values) for block, values in self.laid_out(panel))
         return sum(others, start=first)
+
+    def matrix(self, name: str, panel: Panel, k: int = 0) -> pd.DataFrame:
+        """A block such as ``id:t`` at the k-th quantile, as individuals by periods.
+
+        A missing cell has the value that a penalty with ``matrix=True`` gave it, or else NaN.
+        """
+        laid_out = {block.name: (block, values) for block, values in self.laid_out(panel)[1:]}
+        if (found := kinds.named(name, list(laid_out), panel)) is None:
+            raise DataError(f"This fit has no block {name!r}. Its blocks are {[*laid_out]}.")
+        block, values = laid_out[found]
+        k = 0 if block.shared else k
+        missing = self.variables.get(missing_cells(found))
+        levels = values.reshape(block.size, -1)[:, k]
+        return Grid.of(block).frame(levels, np.nan if missing is None else missing[:, k])
 
     def residuals(self, panel: Panel) -> Array:
         """y less the fit, by row and quantile."""

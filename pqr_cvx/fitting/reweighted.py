@@ -20,6 +20,7 @@ from pqr_cvx.model.penalties import Penalty, Sum
 from pqr_cvx.model.penalties.adaptive import Adaptive, Pilot, WeightedLasso
 from pqr_cvx.model.penalties.base import alike
 from pqr_cvx.model.program import Program
+from pqr_cvx.model.targets import term_positions
 
 # The pilot's λ, as a fraction of one typical row's subgradient. It is small enough to leave what
 # the data identify in place, and large enough for the solver to settle the rest.
@@ -71,7 +72,7 @@ def minimise_in_steps(
         previous = list(terms)
         for k, (part, pilot) in enumerate(zip(adaptive, fit.pilots, strict=True)):
             if taken < part.steps:
-                values = _values(program.block(part.on), estimate)
+                values = _values(program, part, estimate)
                 terms[k] = part.given(pilot._replace(values=values))
         if all(map(_has_converged, previous, terms)):
             return replace(estimate, details=Steps(fit, taken, penalty))
@@ -135,7 +136,7 @@ def _pilot_fit(program: Program, solve: Solve, start: Estimate | None) -> PilotF
 
 def _pilot_lasso(program: Program, part: Adaptive, small_lam: float) -> Penalty:
     block = program.block(part.on)
-    v = part.prior_weights(block.levels) * scales.regressor_sd(block)
+    v = part.prior_weights(block.levels) * _regressor_sd(program, part)
     lam = part.lam if _is_high_dimensional(block) else small_lam
     return WeightedLasso(lam, on=part.on, v=v[:, None])
 
@@ -159,7 +160,7 @@ def _with_ties_broken(program: Program, estimate: Estimate) -> Estimate:
 def _pilot(program: Program, part: Adaptive, estimate: Estimate, error_sd: float) -> Pilot:
     """What one term needs from the pilot fit. Effects are measured from their median."""
     block, loss = program.block(part.on), program.loss
-    values, regressor_sd = _values(block, estimate), scales.regressor_sd(block)
+    values, regressor_sd = _values(program, part, estimate), _regressor_sd(program, part)
     counts = np.ones(len(values)) if block.shares is None else block.shares
     if block.name == PARAMS:
         sum_of_squares = program.panel.weights.sum() * regressor_sd**2
@@ -180,8 +181,16 @@ def _pilot(program: Program, part: Adaptive, estimate: Estimate, error_sd: float
     )
 
 
-def _values(block: Block, estimate: Estimate) -> Array:
-    """What a penalty on this block acts on, as a matrix."""
+def _values(program: Program, part: Penalty, estimate: Estimate) -> Array:
+    """What a term of the penalty acts on, as a matrix."""
+    block = program.block(part.on)
     if block.name == PARAMS:
-        return estimate.params[int(block.panel.source.intercept) :]
+        return estimate.params[term_positions(part.on, program.panel)]
     return estimate.blocks[block.name].reshape(block.size, -1)
+
+
+def _regressor_sd(program: Program, part: Penalty) -> Array:
+    block = program.block(part.on)
+    if block.name == PARAMS:
+        return scales.regressor_sd(block)[term_positions(part.on, program.panel)]
+    return scales.regressor_sd(block)

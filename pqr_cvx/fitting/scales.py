@@ -45,10 +45,10 @@ def curvature(loss: Loss, scale: float) -> Array:
 
 
 def regressor_sd(block: Block) -> Array:
-    """The standard deviation of what each slope, or each level, multiplies. One for a constant."""
+    """The standard deviation of what each term, or each level, multiplies. One for a constant."""
     panel = block.panel
     if block.name == PARAMS:
-        return _column_sd(panel.source.X[panel.rows], panel.weights)[int(panel.source.intercept) :]
+        return _column_sd(panel.source.X[panel.rows], panel.weights)
     if block.design.values is None:
         return np.ones(block.size)
     return np.repeat(_column_sd(block.design.values[:, None], panel.weights), block.size)

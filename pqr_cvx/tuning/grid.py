@@ -132,7 +132,8 @@ class _Search:
         if self.high_dimensional:  # for lack of that fit, slopes that together explain y's scale
             values = {name: np.full(shape, scale) for name, shape in program.layout.shapes.items()}
             slopes = values[PARAMS][int(panel.source.intercept) :]
-            signs, sd = (-1) ** np.arange(len(slopes)), scales.regressor_sd(program.blocks[0])
+            signs = (-1) ** np.arange(len(slopes))
+            sd = scales.regressor_sd(program.blocks[0])[int(panel.source.intercept) :]
             slopes *= (signs / sd / np.sqrt(len(slopes)))[:, None]
         else:
             values = {PARAMS: self._fit(0).params, **self._fit(0).blocks}

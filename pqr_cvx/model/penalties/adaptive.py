@@ -17,8 +17,9 @@ from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
-from pqr_cvx.model.penalties.base import Penalty, level_positions
+from pqr_cvx.model.penalties.base import OnLevels, Penalty, level_positions
 from pqr_cvx.model.penalties.norms import L1, Weighted
+from pqr_cvx.model.targets import On
 
 
 class Pilot(NamedTuple):
@@ -33,7 +34,7 @@ class Pilot(NamedTuple):
     error_sd: float
 
 
-class Adaptive(Penalty):
+class Adaptive(OnLevels):
     """A penalty that is convex once a pilot estimate is given.
 
     No one expression states it. ``expression`` is only its first step: the lasso of the pilot fit.
@@ -64,12 +65,13 @@ class Adaptive(Penalty):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class WeightedLasso(Penalty):
+class WeightedLasso(OnLevels):
     """``lam * Σ v |θ|``, with v by level and column, in the order of one particular panel."""
 
     v: Array = field(kw_only=True)
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        effects = self.joined(effects, panel)
         v = np.broadcast_to(self.v, (len(self.v), effects.size // len(self.v)))
         return cp.norm1(cp.multiply(v.reshape(effects.shape), effects))
 
@@ -143,7 +145,7 @@ class Reweighted(Concave):
         function: Callable[[Array], Any],
         lam: float = 1.0,
         *,
-        on: str = "effects",
+        on: On = "effects",
         weights: Any = None,
         steps: int = 5,
         name: str | None = None,

@@ -3,10 +3,10 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Real
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import cvxpy as cp
 import numpy as np
@@ -16,15 +16,21 @@ from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
+from pqr_cvx.model.targets import On, term_positions
 
 
 @dataclass(frozen=True, eq=False)
 class Penalty(ABC):
     """``lam * P(effects)``, for a convex P. Subclass it and write ``expression``.
 
-    ``on=`` names another block to take the place of the effects, and the panel's individuals are
-    then that block's levels. With ``on="slopes"`` the penalty receives the slopes (terms by
-    quantiles, no intercept). Penalties add with ``+`` and scale with ``*``.
+    ``on=`` names what takes the place of the effects:
+
+    - another block, and the panel's individuals are then that block's levels;
+    - a term, such as a spline, or "slopes" for all but the intercept: coefficients by quantiles;
+    - a list of those, which arrive as a tuple.
+
+    With ``matrix=True``, a block such as ``id:t`` arrives as individuals by periods, with a free
+    variable in each missing cell. Penalties add with ``+`` and scale with ``*``.
 
     >>> class BySchooling(pq.Penalty):
     ...     def expression(self, effects, panel):
@@ -35,14 +41,21 @@ class Penalty(ABC):
 
     lam: float = 1.0
     _: KW_ONLY
-    on: str = "effects"
+    on: On = "effects"
+    matrix: bool = False
 
     def __post_init__(self) -> None:
         lam = self.lam
         if isinstance(lam, bool) or not isinstance(lam, Real) or not 0 <= lam < math.inf:
             raise PenaltyError(f"λ must be a finite number, zero or more, not {lam!r}.")
-        if not isinstance(self.on, str):
-            raise PenaltyError(f'on= names a block, such as "slopes" or "firm", not {self.on!r}.')
+        if isinstance(self.on, list):
+            object.__setattr__(self, "on", tuple(self.on))
+        each = self.on if isinstance(self.on, tuple) else [self.on]
+        if not each or not all(isinstance(name, str) for name in each):
+            raise PenaltyError(
+                f'on= names a block or a term, such as "firm", or a list of them, not {self.on!r}.'
+            )
+        validation.switch("matrix", self.matrix)
 
     @abstractmethod
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
@@ -96,7 +109,7 @@ class Penalty(ABC):
         shown = [f"{self.lam:.6g}"]
         for spec in fields(self)[1:]:
             value = getattr(self, spec.name)
-            brief = isinstance(value, str | Real)
+            brief = isinstance(value, str | Real) or spec.name == "on"
             if spec.repr and (value != spec.default if brief else value is not spec.default):
                 shown.append(f"{spec.name}={value!r}" if brief else f"{spec.name}=...")
         return f"{type(self).__name__}({', '.join(shown)})"
@@ -137,6 +150,7 @@ class Sum(Penalty):
 class Custom(Penalty):
     """``lam * function(effects)``, for any function that returns a convex cvxpy scalar.
 
+    It takes one argument for each name in ``on=``.
     The function must treat individuals alike to be resampled. For per-individual data, subclass
     ``Penalty`` and read the data from the panel.
 
@@ -144,24 +158,25 @@ class Custom(Penalty):
     Huber(2)
     """
 
-    function: Callable[[Any], Any]
+    function: Callable[..., Any]
     name: str
 
     def __init__(
         self,
-        function: Callable[[Any], Any],
+        function: Callable[..., Any],
         lam: float = 1.0,
         *,
-        on: str = "effects",
+        on: str | Sequence[str] = "effects",
+        matrix: bool = False,
         name: str | None = None,
     ) -> None:
         if not callable(function):
             raise PenaltyError("Custom takes a function first: Custom(lambda a: cp.norm1(a), 0.5).")
-        super().__init__(lam, on=on)
+        super().__init__(lam, on=cast(On, on), matrix=matrix)
         vars(self).update(function=function, name=name or validation.name_of(function, "Custom"))
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
-        return self.function(effects)
+        return self.function(*effects) if isinstance(effects, tuple) else self.function(effects)
 
     def __repr__(self) -> str:
         return self.name + super().__repr__().removeprefix("Custom")
@@ -174,11 +189,11 @@ def alike(one: Penalty, other: Penalty) -> bool:
     return all(value is vars(other)[name] for name, value in vars(one).items() if name != "lam")
 
 
-def aligned(values: Any, on: str, panel: Panel) -> Array:
-    """One value per individual or, for a penalty on the slopes, per slope."""
-    if on != "slopes":
+def aligned(values: Any, on: On, panel: Panel) -> Array:
+    """One value per individual or, for a penalty on terms, per coefficient."""
+    slopes = penalized_terms(on, panel)
+    if slopes is None:
         return panel.per_entity(values)
-    slopes = panel.terms[panel.source.intercept :]
     if not isinstance(values, dict | pd.Series):
         raise PenaltyError("For a penalty on the slopes, give a dict or Series keyed by term.")
     stated = [(validation.positions(str(term), slopes), value) for term, value in values.items()]
@@ -189,8 +204,31 @@ def aligned(values: Any, on: str, panel: Panel) -> Array:
     return np.array([found[j] for j in range(len(slopes))])
 
 
-def level_positions(on: str, panel: Panel) -> Array:
-    """The position in the whole sample of each of a block's levels, or of each slope."""
-    if on == "slopes":
-        return np.arange(len(panel.terms) - panel.source.intercept)
-    return panel.origin
+def penalized_terms(on: On, panel: Panel) -> list[str] | None:
+    """The names of the coefficients that ``on`` stands for, or None if it names a block."""
+    positions = term_positions(on, panel)
+    return None if positions is None else [panel.terms[j] for j in positions]
+
+
+def level_positions(on: On, panel: Panel) -> Array:
+    """The position in the whole sample of each of a block's levels, or of each coefficient."""
+    terms = penalized_terms(on, panel)
+    return panel.origin if terms is None else np.arange(len(terms))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OnLevels(Penalty):
+    """A penalty on the levels of one block, or on the coefficients of any terms, taken together."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.matrix:
+            raise PenaltyError(f"{type(self).__name__} takes no matrix=. Use Custom or Nuclear.")
+
+    def joined(self, effects: Any, panel: Panel) -> cp.Expression:
+        """The argument, with the coefficients of several terms stacked."""
+        if not isinstance(effects, tuple):
+            return effects
+        if penalized_terms(self.on, panel) is None:
+            raise PenaltyError(f"{self!r} takes one block, or terms. Add a penalty for each block.")
+        return cp.vstack(effects)

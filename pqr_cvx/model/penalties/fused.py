@@ -15,7 +15,13 @@ from pqr_cvx.arrays import Array, typical_size, weighted_median
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
 from pqr_cvx.model.penalties.adaptive import Adaptive, Pilot
-from pqr_cvx.model.penalties.base import Penalty, aligned, level_positions
+from pqr_cvx.model.penalties.base import (
+    OnLevels,
+    Penalty,
+    aligned,
+    level_positions,
+    penalized_terms,
+)
 
 MAX_DIFFERENCES = 2_000_000  # edges times quantiles. All pairs of 2,000 levels are just under it
 LEAST_GAP = 1e-5  # between initial values, relative to their scale: it caps the adaptive weights
@@ -39,13 +45,13 @@ class Graph(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class OnGraph(Penalty):
+class OnGraph(OnLevels):
     """Fusion along a graph that was made for one particular panel."""
 
     graph: Graph = field(kw_only=True)
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
-        return self.graph.expression(effects)
+        return self.graph.expression(self.joined(effects, panel))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,6 +97,7 @@ class Fused(Adaptive):
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
         """The sum over the graph. If that needs a pilot estimate, only the pilot fit's lasso."""
+        effects = self.joined(effects, panel)
         self.check_size(panel, effects.size // effects.shape[0])
         if self.has_steps and self.edges is None:
             return cp.norm1(effects)
@@ -140,8 +147,8 @@ class Fused(Adaptive):
         """The user's edges and their weights, by position in this panel."""
         table, labels = self.edges, panel.source.entity_labels
         unknown = "an individual" if self.on == "effects" else f"a level of {self.on}"
-        if self.on == "slopes":
-            labels, unknown = pd.Index(panel.terms[panel.source.intercept :]), "a slope"
+        if terms := penalized_terms(self.on, panel):
+            labels, unknown = pd.Index(terms), "a slope"
         i, j = (labels.get_indexer(pd.Index(table.iloc[:, k].tolist())) for k in (0, 1))
         if len(missing := np.flatnonzero((i < 0) | (j < 0))):
             edge = tuple(table.iloc[missing[0], :2].tolist())

@@ -1,4 +1,4 @@
-"""Norms, which shrink towards zero: the lasso, ridge and the group lasso."""
+"""Norms, which shrink towards zero: the lasso, ridge, the group lasso and the nuclear norm."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,11 +10,11 @@ import pandas as pd
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
-from pqr_cvx.model.penalties.base import Penalty, aligned
+from pqr_cvx.model.penalties.base import OnLevels, Penalty, aligned
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Weighted(Penalty):
+class Weighted(OnLevels):
     """A penalty with an optional weight v_i for each individual."""
 
     weights: Any = field(default=None, kw_only=True)
@@ -33,6 +33,7 @@ class Weighted(Penalty):
 
     def weigh(self, effects: cp.Expression, panel: Panel, power: float = 1) -> cp.Expression:
         """Each effect times its weight to this power."""
+        effects = self.joined(effects, panel)
         if self.weights is None:
             return effects
         return cp.multiply(np.broadcast_to(self.v(panel) ** power, effects.shape[::-1]).T, effects)
@@ -70,7 +71,7 @@ class L2(Weighted):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class GroupLasso(Penalty):
+class GroupLasso(OnLevels):
     """Yuan and Lin's (2006) ``lam * Σ_g √(size of g) ‖α_g‖₂``, which zeroes whole groups.
 
     ``groups`` is a column's name, or a Series or dict keyed by entity. Without it, each row of a
@@ -83,6 +84,7 @@ class GroupLasso(Penalty):
     groups: Any = field(default=None, kw_only=True)
 
     def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        effects = self.joined(effects, panel)
         if self.groups is not None:
             group = pd.factorize(aligned(self.groups, self.on, panel))[0]
         elif effects.ndim == 2:
@@ -97,3 +99,19 @@ class GroupLasso(Penalty):
             norms = cp.norm(cp.reshape(block, (block.size // size, size), order="C"), 2, axis=1)
             total += np.sqrt(size) * cp.sum(norms)
         return total
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Nuclear(Penalty):
+    """``lam * ‖L‖_*``, the sum of a matrix's singular values: the convex relaxation of its rank.
+
+    ``on=`` names a block of two columns, such as ``id:t``. See ``InteractiveQR``.
+
+    >>> pq.Nuclear(5.0, on="id:t")
+    Nuclear(5, on='id:t')
+    """
+
+    matrix: bool = field(default=True, kw_only=True)
+
+    def expression(self, effects: cp.Expression, panel: Panel) -> cp.Expression:
+        return cp.normNuc(effects)
