@@ -66,8 +66,11 @@ def model(data):
 def test_every_public_class_has_a_case():
     exported = [getattr(module, name) for module in (pq, penalties) for name in module.__all__]
     classes = {c for c in exported if isinstance(c, type) and issubclass(c, pq.Penalty)}
-    with_steps = {pq.AdaptiveL1, pq.SCAD, pq.MCP, pq.Reweighted}  # test_steps.py has their contract
-    assert classes - {pq.Penalty} == {type(case.penalty) for case in CASES} | with_steps
+    # test_steps.py and test_targets.py have the contracts of these and of Nuclear.
+    with_steps = {pq.AdaptiveL1, pq.SCAD, pq.MCP, pq.Reweighted}
+    assert classes - {pq.Penalty} == {type(case.penalty) for case in CASES} | with_steps | {
+        pq.Nuclear
+    }
 
 
 @every_case

@@ -100,7 +100,9 @@ def test_missing_cells_of_a_matrix_are_free(cells, block):
 @pytest.mark.parametrize("block", ["id:t", "t:id"])
 def test_each_copy_in_a_draw_has_its_own_line_of_the_matrix(cells, draw, block):
     fit = pq.QuantReg(f"y ~ x | {block}", cells, "id", "t").fit(pq.Nuclear(1.5, on=block))
-    assert_allclose(fit.bootstrap(2).draws.iloc[-1], nuclear_by_hand(draw(cells), 1.5)[1], atol=2e-3)
+    assert_allclose(
+        fit.bootstrap(2).draws.iloc[-1], nuclear_by_hand(draw(cells), 1.5)[1], atol=2e-3
+    )
 
 
 def test_a_matrix_has_its_rows_in_the_order_of_the_individuals(cells, draw):
