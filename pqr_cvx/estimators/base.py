@@ -11,6 +11,8 @@ from dataclasses import KW_ONLY, InitVar, dataclass
 from functools import partial
 from typing import Any, ClassVar, Self, dataclass_transform
 
+import numpy as np
+
 from pqr_cvx import validation
 from pqr_cvx.data.formula import parse
 from pqr_cvx.data.panel import Panel
@@ -20,7 +22,7 @@ from pqr_cvx.fitting.estimate import Estimate, origins
 from pqr_cvx.fitting.method import Method, Specification
 from pqr_cvx.fitting.reweighted import minimise_in_steps
 from pqr_cvx.fitting.scales import with_default_bandwidth
-from pqr_cvx.identification import terms
+from pqr_cvx.identification.terms import identify, without_redundant_means
 from pqr_cvx.model import blocks
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.losses import Check, Loss
@@ -85,7 +87,7 @@ class Model(Method):
         )
         if sample.panel.source.endogenous and not self.takes_instruments:
             raise DataError(f"{type(self).__name__} takes no instruments. Use InstrumentalQR.")
-        self.sample = terms.without_redundant_means(sample, self.drop_absorbed)
+        self.sample = without_redundant_means(sample, self.drop_absorbed)
         self.spec = self._specification(self.sample.panel)
         self.loss = self.spec.loss
         if not self.takes_penalty:  # no penalty can identify a term later, so check them now
@@ -121,7 +123,7 @@ class Model(Method):
             )
         # λ = 0 is one end of a path. A term that only the penalty identifies is NaN there.
         program = self.replace(penalty=penalty and penalty.at_one()).program(self.sample.panel)
-        sample, centred = terms.identify(
+        sample, centred = identify(
             self.sample, program, drop=self.drop_absorbed, remedy=self.absorbed_remedy
         )
         model = self.replace(
@@ -165,14 +167,25 @@ class Model(Method):
         loss: Loss | None = None,
         quantiles: Any = None,
         effects: Effects | None = None,
+        terms: Sequence[str] | None = None,
         start: Estimate | None = None,
     ) -> Estimate:
         """A certified convex fit on any panel, as a step of ``estimate``.
 
         It has this model's loss, quantiles and effects unless others are given.
         ``effects="none"`` leaves out the individuals' effects, and keeps the blocks after the bar.
+        ``terms`` names those to fit beside the intercept, and the rest get coefficients of zero.
         ``start``, an estimate on the same rows, is a warm start.
         """
+        if terms is not None:
+            kept = {j for term in terms for j in validation.positions(term, panel.terms)}
+            columns = sorted(kept.union(range(panel.source.intercept)))
+            smaller = panel.with_design(panel.X[:, columns], [panel.terms[j] for j in columns])
+            fit = self.solve(smaller, penalty, loss=loss, quantiles=quantiles, effects=effects)
+            placed = np.eye(len(panel.terms))[:, columns]
+            return dataclasses.replace(
+                fit, params=placed @ fit.params, unidentified=placed @ fit.unreported > 0
+            )
         spec = self.spec
         loss = loss or spec.loss
         if quantiles is not None:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.model import blocks as kinds
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
-from pqr_cvx.model.targets import Grid, missing_cells
+from pqr_cvx.model.targets import Grid, missing_cells, term_positions
 from pqr_cvx.solvers import Solution
 
 
@@ -99,6 +100,10 @@ class Estimate:
             return self.own_fit
         first, *others = (block.fitted(values) for block, values in self.laid_out(panel))
         return sum(others, start=first)
+
+    def coef(self, term: str, panel: Panel) -> Array:
+        """The rows of ``params`` that a penalty with ``on=term`` receives: a term, or "slopes"."""
+        return self.params[term_positions(term, panel) or validation.positions(term, panel.terms)]
 
     def matrix(self, name: str, panel: Panel, k: int = 0) -> pd.DataFrame:
         """A block such as ``id:t`` at the k-th quantile, as individuals by periods.
