@@ -36,15 +36,16 @@ def run(study: Study) -> None:
     table = summary.loc[summary.term == "x", columns]
     ranks = simulation.draws.query("term == 'rank'")
     note = (
-        f"The median slope, whose true value is 1. n = {n}, T = {T}, {reps:,} replications, and 95% "
-        f"intervals from {draws} bootstrap draws. The columns _se are Monte Carlo standard errors."
+        f"The median slope, whose true value is 1. n = {n}, T = {T}, {reps:,} replications, and "
+        f"95% intervals from {draws} bootstrap draws. Each _se is a Monte Carlo standard error."
     )
     study.save_table("table", table, pq.Table.from_frame(table, notes=[note]))
     study.save_report(
         "Interactive effects",
         [
-            f"y = x + L + u and x = L / 2 + v, where L has rank 2. {note} {failure_note(simulation)}",
+            f"y = x + L + u and x = L / 2 + v, where L has rank 2. {note}",
             table,
-            f"InteractiveQR chose the true rank in {(ranks.estimate == 2).mean():.0%} of the samples.",
+            f"InteractiveQR chose the true rank in {(ranks.estimate == 2).mean():.0%} of the "
+            f"samples. {failure_note(simulation)}",
         ],
     )

@@ -73,7 +73,7 @@ class Grouping:
             variation = block.sums(panel.weights * panel.within(self.z))
             identified = variation > tolerances.ROUNDING * block.mass
         # How many times each level counts: zero if it is not identified, or not drawn.
-        self.counts = identified * (1.0 if block.shares is None else block.shares)
+        self.counts = identified * (1.0 if block.multipliers is None else block.multipliers)
 
     def solve(self, program: Program, start: Estimate | None) -> Estimate:
         return minimise(program, self.spec.solver, start, self.spec.centred)

@@ -161,7 +161,7 @@ def _pilot(program: Program, part: Adaptive, estimate: Estimate, error_sd: float
     """What one term needs from the pilot fit. Effects are measured from their median."""
     block, loss = program.block(part.on), program.loss
     values, regressor_sd = _values(program, part, estimate), _regressor_sd(program, part)
-    counts = np.ones(len(values)) if block.shares is None else block.shares
+    counts = np.ones(len(values)) if block.multipliers is None else block.multipliers
     if block.name == PARAMS:
         sum_of_squares = program.panel.weights.sum() * regressor_sd**2
     else:  # of one copy of each level

@@ -258,6 +258,6 @@ def _mean(block: Block, values: Array) -> Array:
 
 def _median(block: Block, values: Array) -> Array:
     """The median over the individuals, each counted as often as a resample holds it."""
-    counts = (block.mass > 0) * (1.0 if block.shares is None else block.shares)
+    counts = (block.mass > 0) * (1.0 if block.multipliers is None else block.multipliers)
     medians = [weighted_median(column, counts) for column in values.reshape(block.size, -1).T]
     return np.array(medians).reshape(values.shape[1:])

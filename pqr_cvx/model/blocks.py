@@ -90,7 +90,7 @@ class Block:
         return self.sums(self.panel.weights * (1 if values is None else values))
 
     @cached_property
-    def shares(self) -> Array | None:
+    def multipliers(self) -> Array | None:
         """Each level's bootstrap count or weight, which multiplies its part of a penalty.
 
         It is None in the sample itself, and for a block that is not nested in the resampled units.
@@ -98,9 +98,9 @@ class Block:
         multipliers = self.panel.multipliers
         if multipliers is None or self.name == PARAMS:
             return None
-        shares = np.ones(self.size)
-        shares[self.design.codes] = multipliers
-        return shares if (shares[self.design.codes] == multipliers).all() else None
+        by_level = np.ones(self.size)
+        by_level[self.design.codes] = multipliers
+        return by_level if (by_level[self.design.codes] == multipliers).all() else None
 
     def fitted(self, values: Array) -> Array:
         """The block's part of the fit, by row and quantile, from values in the user's units."""

@@ -30,16 +30,17 @@ from pqr_cvx import validation
 from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError, PqrError
-from pqr_cvx.model import atoms, expressions
+from pqr_cvx.model import atoms, expressions, targets
 from pqr_cvx.model import blocks as kinds
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, Layout
 from pqr_cvx.model.expressions import ParameterValues, Point
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.model.penalties.base import alike
+from pqr_cvx.model.targets import SLOPES as SLOPES  # SHIM
+from pqr_cvx.model.targets import Grid, On, Target
 
-SLOPES = "slopes"
-
+Weights = dict[str, Array]  # by block, and then by level or by level and quantile
 Constraints = Callable[["Variables"], Sequence[cp.Constraint]]
 
 
@@ -116,10 +117,17 @@ class Program:
         y = np.broadcast_to(self.panel.y[:, None], fitted.shape)
         return cp.Constant(y, name="y") - fitted
 
-    def argument(self, part: Penalty, v: "Variables") -> cp.Expression:
-        """What a term of the penalty is a function of: the unknowns that its ``on=`` names."""
-        name = self.block(part.on).name
-        return v.slopes if name == PARAMS else v.blocks[name]
+    def arguments(self, part: Penalty, v: "Variables") -> list[Any]:
+        """What a term of the penalty is a function of: the unknowns that its ``on=`` names.
+
+        As matrices they come a quantile at a time, and the term is summed over those.
+        """
+        found = self.targets(part.on)
+        if part.matrix:
+            by_quantile = zip(*(v.matrices(block) for block, _ in found), strict=False)
+            return [each[0] if isinstance(part.on, str) else each for each in by_quantile]
+        each = tuple(v.blocks[b.name] if terms is None else v.params[terms] for b, terms in found)
+        return [each[0] if isinstance(part.on, str) else each]
 
     def expression(self, part: Penalty, v: "Variables") -> cp.Expression:
         """A term of the penalty, before its λ."""
@@ -141,8 +149,11 @@ class Program:
         return constraints
 
     def _penalty_term(self, part: Penalty, v: "Variables") -> "PenaltyTerm":
-        argument = self.argument(part, v)
-        return PenaltyTerm(_checked_penalty(part, argument, self.block(part.on).levels), argument)
+        (block, terms), *others = self.targets(part.on)
+        panel = self.panel.original if part.matrix or others else block.levels
+        arguments = self.arguments(part, v)
+        first, *rest = (_checked_penalty(part, argument, panel) for argument in arguments)
+        return PenaltyTerm(sum(rest, start=first), None if part.matrix else arguments[0], terms)
 
     def _loss_label(self) -> str:
         """The loss as a printed problem shows it."""
@@ -166,8 +177,8 @@ class Program:
         return [part for part in self.active if self.block(part.on).name == PARAMS]
 
     @cached_property
-    def factored(self) -> list[tuple[Penalty, Array | None]]:
-        """Each active term without its weights, and its weights by level if it has any.
+    def factored(self) -> list[tuple[Penalty, Weights]]:
+        """Each active term without its weights, and its weights on each block that has any.
 
         They are the term's own (``weights=``), times the levels' weights in a bootstrap draw. With
         them apart, one declaration serves every draw, and every step of an adaptive penalty.
@@ -175,11 +186,16 @@ class Program:
         factored = []
         for part in self.active:
             block = self.block(part.on)
-            unweighted, weights = part.factored(block.levels)
-            if weights is not None and block.name == PARAMS and self.panel.source.intercept:
-                weights = np.concatenate([np.ones_like(weights[:1]), weights])
-            if block.shares is not None:
-                weights = block.shares if weights is None else (weights.T * block.shares).T
+            unweighted, own = part.factored(block.levels)
+            weights = {} if own is None else {block.name: own}
+            if own is not None and block.name == PARAMS:  # the other terms get a weight of one
+                weights[PARAMS] = np.ones((block.size, *own.shape[1:]))
+                weights[PARAMS][targets.term_positions(part.on, self.panel)] = own
+            for block, _ in self.targets(part.on):
+                if block.multipliers is not None:
+                    weights[block.name] = (
+                        block.multipliers if own is None else (own.T * block.multipliers).T
+                    )
             factored.append((unweighted, weights))
         return factored
 
@@ -192,7 +208,7 @@ class Program:
 
     def _weighted_terms(
         self, declaration: "Declaration"
-    ) -> list[tuple[float, "PenaltyTerm", Array | None]]:
+    ) -> list[tuple[float, "PenaltyTerm", Weights]]:
         """Each term's λ, declared expression, and weights."""
         terms = zip(self.active, declaration.penalties, self.factored, strict=True)
         return [(part.lam, term, weights) for part, term, (_, weights) in terms]
@@ -208,24 +224,18 @@ class Program:
     def layout(self) -> Layout:
         return Layout(self.blocks, len(self.loss.weights))
 
-    def block(self, name: str) -> Block:
-        """A block, by any name that ``on=`` takes."""
-        for block in self.effect_blocks:
-            if block.name == name:
-                return block
-        if name == SLOPES and len(self.panel.terms) == self.panel.source.intercept:
-            raise PenaltyError("This model has no slopes to penalize.")
-        named = {SLOPES: self.blocks[0]} | {b.name: b for b in self.effect_blocks}
-        if found := kinds.named(name, list(named), self.panel):
-            return named[found]
-        missing = "no effects" if name == EFFECTS else f"no block {name!r}"
-        choices = " or ".join(f'on="{known}"' for known in named)
-        raise PenaltyError(f"This model has {missing}. Use {choices}.")
+    def targets(self, on: On) -> list[Target]:
+        """What each name in a penalty's ``on=`` stands for."""
+        return [targets.resolve(name, self.blocks) for name in targets.names(on)]
+
+    def block(self, on: On) -> Block:
+        """The block that ``on=`` names, or the first of several. A term names the coefficients."""
+        return self.targets(on)[0].block
 
     @cached_property
     def penalized(self) -> set[str]:
         """The names of the penalized blocks."""
-        return {self.block(part.on).name for part in self.active}
+        return {block.name for part in self.active for block, _ in self.targets(part.on)}
 
     @cached_property
     def free(self) -> list[Block]:
@@ -253,6 +263,7 @@ class Variables:
 
     program: Program
     blocks: Mapping[str, Any]
+    _matrices: dict[str, list[cp.Expression]] = field(default_factory=dict)
 
     @property
     def panel(self) -> Panel:
@@ -277,6 +288,19 @@ class Variables:
     def coef(self, term: str) -> cp.Expression:
         """One term's coefficients, by quantile."""
         return self.params[validation.position(term, self.panel.terms)]
+
+    def matrices(self, block: Block) -> list[cp.Expression]:
+        """A block a:b as a matrix, for each of its columns. Missing cells are free variables."""
+        if block.name not in self._matrices:
+            grid, values = Grid.of(block), self.blocks[block.name]
+            levels = cp.reshape(values, (block.size, values.size // block.size), order="F")
+            shape = len(grid.missing), levels.shape[1]
+            free = cp.Variable(shape, name=targets.missing_cells(block.name)) if shape[0] else None
+            self._matrices[block.name] = [
+                grid.matrix(levels[:, k], None if free is None else free[:, k])
+                for k in range(shape[1])
+            ]
+        return self._matrices[block.name]
 
     @property
     def fitted(self) -> cp.Expression:
@@ -303,7 +327,7 @@ class Declaration:
         self.program = v.program
         self.variables = v
         self._fix_parameters = fix_parameters
-        self.penalties = [PenaltyTerm(self._fixed(t.expression), t.argument) for t in penalties]
+        self.penalties = [replace(t, expression=self._fixed(t.expression)) for t in penalties]
         self.constraints = [self._fixed(constraint) for constraint in constraints]
         # The variables that a penalty or a constraint created, such as a free centre.
         nodes = [term.expression for term in penalties] + constraints
@@ -393,7 +417,8 @@ class PenaltyTerm:
     """
 
     expression: cp.Expression
-    argument: cp.Expression
+    argument: Any
+    terms: list[int] | None  # its rows among the coefficients, if it is on those
 
     @cached_property
     def power(self) -> int | None:
@@ -405,9 +430,9 @@ class PenaltyTerm:
             return 2
         return None
 
-    def weighted(self, weights: Array | None) -> cp.Expression:
+    def weighted(self, weights: Weights) -> cp.Expression:
         """The term with its weights: Σ v_i |a_i|^p."""
-        if weights is None:
+        if not weights:
             return self.expression
         if self.power is None:
             raise PenaltyError("Only a lasso or a ridge can be stated with a draw's weights.")
@@ -416,19 +441,19 @@ class PenaltyTerm:
         norm = cp.norm1 if self.power == 1 else cp.sum_squares
         return norm(cp.multiply(v, self.argument))
 
-    def value_at(self, point: Point, weights: Array | None) -> float:
+    def value_at(self, point: Point, weights: Weights) -> float:
         """The value of ``weighted``, or NaN if there is no such expression."""
-        if weights is None:
+        if not weights:
             return float(np.asarray(expressions.value_at(self.expression, point)).item())
         if self.power is None:
             return np.nan
         a = expressions.value_at(self.argument, point)
         return float((self._aligned(weights) * np.abs(a) ** self.power).sum())
 
-    def _aligned(self, weights: Array) -> Array:
+    def _aligned(self, by_block: Weights) -> Array:
         """The block's weights, shaped to multiply the argument."""
-        levels = self.argument.shape[0]
-        weights = weights[-levels:]  # the slopes leave out the intercept, which comes first
+        (weights,), levels = by_block.values(), self.argument.shape[0]
+        weights = weights if self.terms is None else weights[self.terms]
         return weights.reshape(levels, -1) if self.argument.ndim == 2 else weights.ravel()
 
 
@@ -474,14 +499,14 @@ class _BlocksByAnyName(dict[str, Any]):
         return self[found]
 
 
-def _checked_penalty(part: Penalty, argument: cp.Expression, levels: Panel) -> cp.Expression:
+def _checked_penalty(part: Penalty, argument: Any, levels: Panel) -> cp.Expression:
     """A penalty's expression, or an error that names the penalty."""
     try:
         expression = part.expression(argument, levels)
     except PqrError:
         raise
     except (AttributeError, NameError, RuntimeError, TypeError, ValueError) as error:
-        raise PenaltyError(_diagnosis(part, argument.shape, error)) from error
+        raise PenaltyError(_diagnosis(part, _shape(argument), error)) from error
     if not isinstance(expression, cp.Expression) or expression.size != 1:
         raise PenaltyError(f"{part!r} must return one cvxpy scalar, such as cp.sum(...).")
     expressions.refuse_nested(expression, part)
@@ -491,6 +516,10 @@ def _checked_penalty(part: Penalty, argument: cp.Expression, levels: Panel) -> c
             "as cp.sum_squares(a) for a @ a, or use Reweighted for a concave penalty."
         )
     return expression
+
+
+def _shape(argument: Any) -> tuple[Any, ...]:
+    return tuple(each.shape for each in argument) if isinstance(argument, tuple) else argument.shape
 
 
 def _diagnosis(part: Penalty, shape: tuple[int, ...], error: Exception) -> str:

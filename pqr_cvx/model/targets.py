@@ -49,7 +49,8 @@ def resolve(name: str, blocks: Sequence[Block]) -> Target:
 
 def term_positions(on: On, panel: Panel) -> list[int] | None:
     """The positions of the terms that ``on`` names, or None unless it names only terms."""
-    blocks, found = [EFFECTS, *(factor.name for factor in panel.factors)], []
+    blocks = [EFFECTS, *(factor.name for factor in panel.factors)]
+    found: list[int] = []
     for name in names(on):
         if name == SLOPES:
             found += range(panel.source.intercept, len(panel.terms))

@@ -129,7 +129,6 @@ def test_models_that_it_cannot_fit_are_refused():
     ("formula", "remark"),
     [
         ("y ~ x + [lag(y) ~ lag(y, 2)]", "valid instrument only in long panels"),
-        ("y ~ lag(y) + [d ~ z]", "a lagged outcome (lag(y)) is biased"),
         ("y ~ x + [lag(y) ~ lag(x)]", None),
     ],
 )

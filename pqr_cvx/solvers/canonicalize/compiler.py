@@ -63,7 +63,7 @@ class Compiled:
         ]
 
     def weighted(
-        self, lams: Sequence[float], level_weights: Sequence[TermWeights | None], scale: float
+        self, lams: Sequence[float], level_weights: Sequence[Sequence[TermWeights]], scale: float
     ) -> Terms:
         """Σ λ_m P_m with these weights by level, and the constraints, for y / scale."""
         terms, linear = self._sum

@@ -32,23 +32,26 @@ class TermWeights(NamedTuple):
     bootstrap: Array | None  # the bootstrap's alone, by level
 
 
-def penalty_weights(program: Program) -> list[TermWeights | None]:
-    """The weights of each term of the penalty, or None for a term that has none."""
-    found: list[TermWeights | None] = []
-    for part, (_, values) in zip(program.active, program.factored, strict=True):
-        if values is None:
-            found.append(None)
-            continue
-        block = program.block(part.on)
-        shape = program.layout.shapes[block.name]
-        if values.shape not in (shape, shape[:1]) or not 0 <= values.min() <= values.max() < np.inf:
-            raise PenaltyError(
-                f"{part!r} needs a finite weight, zero or more, for each of the {shape[0]} levels "
-                "that it is on."
+def penalty_weights(program: Program) -> list[list[TermWeights]]:
+    """For each term of the penalty, its weights on each block that has any."""
+    found: list[list[TermWeights]] = []
+    for part, (_, by_block) in zip(program.active, program.factored, strict=True):
+        found.append([])
+        for block in (block for block in program.blocks if block.name in by_block):
+            values, shape = by_block[block.name], program.layout.shapes[block.name]
+            is_valid = (
+                values.shape in (shape, shape[:1]) and 0 <= values.min() <= values.max() < np.inf
             )
-        if values.shape != shape:
-            values = np.broadcast_to(values[:, None], shape)
-        found.append(TermWeights(program.layout.slices[block.name], values, block.shares))
+            if not is_valid:
+                raise PenaltyError(
+                    f"{part!r} needs a finite weight, zero or more, for each of the {shape[0]} "
+                    "levels that it is on."
+                )
+            if values.shape != shape:
+                values = np.broadcast_to(values[:, None], shape)
+            found[-1].append(
+                TermWeights(program.layout.slices[block.name], values, block.multipliers)
+            )
     return found
 
 
@@ -62,7 +65,7 @@ class Summands:
     part: Array  # by summand: the term of the penalty, or the constraints, that it comes from
     entries: sparse.csr_array  # summands by the blocks' entries
     own: sparse.csr_array  # summands by the entries of the variables that the user declared
-    cache: dict[int, Any] = field(default_factory=dict)
+    cache: dict[tuple[int, int], Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, parts: Sequence[Terms], blocks: int, declared: int) -> "Summands":
@@ -99,19 +102,18 @@ class Summands:
             involved = pattern(involved + self.own[:, single] @ served[single])
         return involved
 
-    def weights(self, by_term: Sequence[TermWeights | None]) -> Array:
+    def weights(self, by_term: Sequence[Sequence[TermWeights]]) -> Array:
         """Each summand's weight: the mean weight of the entries that it involves."""
         weights = np.ones(len(self.part))
-        for part, term in enumerate(by_term):
-            if term is None:
-                continue
-            if part not in self.cache:
-                involved = self.involved(term.at, len(term.values))
-                counts = np.diff(involved.indptr)
-                summands = np.flatnonzero((self.part == part) & (counts > 0))
-                self.cache[part] = summands, involved[summands], counts[summands]
-            summands, involved, counts = self.cache[part]
-            weights[summands] = _total_weights(involved, term) / counts
+        for part, by_block in enumerate(by_term):
+            for term in by_block:
+                if (key := (part, term.at.start)) not in self.cache:
+                    involved = self.involved(term.at, len(term.values))
+                    counts = np.diff(involved.indptr)
+                    summands = np.flatnonzero((self.part == part) & (counts > 0))
+                    self.cache[key] = summands, involved[summands], counts[summands]
+                summands, involved, counts = self.cache[key]
+                weights[summands] = _total_weights(involved, term) / counts
         return weights
 
 

@@ -145,7 +145,7 @@ class Structure:
         A summand with a weight of zero does not count.
         """
         weights = penalty_weights(self.program)
-        if all(term is None or term.values.all() for term in weights):
+        if all(on_block.values.all() for term in weights for on_block in term):
             return self._unweighted_null_space(constraints)
         summands = self.prepared.compiled.summands
         return self._null_space(constraints, summands.weights(weights)[summands.of_row] > 0)
@@ -192,7 +192,7 @@ class Structure:
 
     @property
     def _has_weights(self) -> bool:
-        return any(weights is not None for _, weights in self.program.factored)
+        return any(weights for _, weights in self.program.factored)
 
     def _unweighted_null_space(self, constraints: bool) -> PenaltyNullSpace:
         key = ("null space", constraints, self._has_weights)
