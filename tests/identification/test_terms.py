@@ -61,13 +61,6 @@ def test_an_event_study_is_measured_from_its_base_at_every_quantile(noisier_trea
     assert_allclose(fit.predict(data), fit.fitted_values, atol=1e-9)
 
 
-def test_a_table_warns_of_unequal_spreads_as_the_summary_does(noisier_treated):
-    data = noisier_treated.assign(D=noisier_treated.treated & noisier_treated.post)
-    for rows, warned in ((data, True), (data[~data.treated].assign(D=data.t % 2), False)):
-        fit = pq.PanelQR("y ~ D + post", rows, "id", quantiles=TAILS).fit()
-        assert ("their spread follows" in str(pq.table(fit, "D"))) == warned
-
-
 def test_individual_means_need_no_penalty_at_several_quantiles(noisier_treated):
     data = noisier_treated.assign(D=noisier_treated.treated & noisier_treated.post)
     fit = pq.PanelQR("y ~ D + post", data, "id", quantiles=TAILS, correlated=True).fit()

@@ -287,9 +287,9 @@ def test_a_draw_is_the_fit_on_the_resampled_rows(unbalanced, function):
             samples.append(pd.DataFrame({"id": panel.entity, "x": panel.X[:, 1], "y": panel.y}))
             return self.solve(panel)
 
-    Recorder("y ~ x", unbalanced, "id", "t").fit().bootstrap(4, n_jobs=1)
+    Recorder("y ~ x", unbalanced, "id", "t").fit().bootstrap(4, n_jobs=1, conventional=True)
     declared = pq.PanelQR("y ~ x", unbalanced, "id", "t", loss=pq.CustomLoss(function))
-    draws = declared.fit(pq.L1(0.01)).bootstrap(4, n_jobs=1).draws
+    draws = declared.fit(pq.L1(0.01)).bootstrap(4, n_jobs=1, conventional=True).draws
     expected = [by_hand(sample, function, [0.5], 0.01)[1] for sample in samples[1:]]
     assert_allclose(draws.to_numpy()[:, 1], expected, atol=1e-3)
 
