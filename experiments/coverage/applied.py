@@ -14,8 +14,10 @@ from pqr_cvx.simulate import frame
 
 TITLE = "Moments, unconditional quantiles and instruments"
 ABOUT = (
-    "At τ = 0.25, with errors by individual. An awkward panel has 100 individuals seen 1 to 8 "
-    "times, lognormal weights, and errors that persist. A rounded one has whole-number outcomes."
+    "At τ = .25, from the formula clustered by individual unless stated. Cases with a size use "
+    "Machado and Santos Silva's design, and the others are 100 × 8. An awkward panel has "
+    "individuals seen 1 to 8 times, lognormal weights, and errors that persist. A rounded one has "
+    "whole-number outcomes."
 )
 
 
@@ -44,27 +46,20 @@ def fit(model: Any, formula: str, data: pd.DataFrame, **options: Any) -> pq.Resu
     return model(formula, data, "id", "t", quantiles=0.25, **options).fit()
 
 
-def _jackknifed(data: pd.DataFrame) -> pq.Result:
-    return fit(pq.LocationScale, "y ~ x", data).jackknife()
-
-
 def _design(term: str, truth: float, **options: Any) -> Sampler:
     return Sampler(partial(panel, **options), {term: truth})
 
 
-FORMULA, ROBUST = pq.Result.asymptotic, partial(pq.Result.asymptotic, kind="robust")
+FORMULA = pq.Result.asymptotic
 MOMENTS = partial(fit, pq.LocationScale, "y ~ x")
 MOMENTS_2, RIF = (
     partial(fit, model, "y ~ x + v | id + t", weights="w")
     for model in (pq.LocationScale, pq.UnconditionalQR)
 )
-IV = partial(fit, pq.InstrumentalQR, "y ~ x + [d ~ z]", weights="w")
-POOLED = partial(IV, effects="none")
-TWO = partial(fit, pq.InstrumentalQR, "y ~ x + [d + e ~ z + z2]", effects="none")
+POOLED = partial(fit, pq.InstrumentalQR, "y ~ x + [d ~ z]", weights="w", effects="none")
 
-FORMULAS = [
+CASES = [
     Case("Moments, 50 × 50", MomentsDesign(50, 50), MOMENTS, FORMULA),
-    Case("Moments, 50 × 50, robust", MomentsDesign(50, 50), MOMENTS, ROBUST),
     Case("Moments, 100 × 10", MomentsDesign(100, 10), MOMENTS, FORMULA),
     Case("Moments, 500 × 10", MomentsDesign(500, 10), MOMENTS, FORMULA),
     Case("Moments, awkward", _design("v", 0, awkward=True), MOMENTS_2, FORMULA),
@@ -75,16 +70,10 @@ FORMULAS = [
     Case("Instrument, pooled", _design("d", 0), POOLED, FORMULA),
     Case("Instrument, pooled, awkward", _design("d", 0, awkward=True), POOLED, FORMULA),
     Case("Instrument, pooled, rounded", _design("d", 0, rounded=True), POOLED, FORMULA),
-]
-RESAMPLED = [
-    Case("Two instruments, pooled", _design("d", 0), TWO, FORMULA),
-    Case("Moments, 500 × 10, jackknife, bootstrap", MomentsDesign(500, 10), _jackknifed),
-    Case("Moments, awkward, bootstrap", _design("v", 0, awkward=True), MOMENTS_2),
+    Case("Moments, 500 × 10, bootstrap", MomentsDesign(500, 10), MOMENTS),
     Case("Unconditional, awkward, bootstrap", _design("x", 1, awkward=True), RIF),
-    Case("Instrument, effects, awkward, bootstrap", _design("d", 0, awkward=True), IV),
 ]
 
 
 def table(study: Study) -> pd.DataFrame:
-    by_formula = scored(study, "applied", FORMULAS, reps=500)
-    return pd.concat([by_formula, scored(study, "applied", RESAMPLED, reps=150, draws=29)])
+    return scored(study, "applied", CASES)

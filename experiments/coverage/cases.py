@@ -12,7 +12,9 @@ import pandas as pd
 import pqr_cvx as pq
 from pqr_cvx.experiments.study import Study
 
-QUARTILE_TAUS = list(pq.simulate.koenker_quartiles()["quantiles"])
+QUARTILES, TAILS = [0.25, 0.5, 0.75], [0.1, 0.5, 0.9]
+REPLICATIONS, DRAWS = 200, 24
+CONVENTIONAL, DEFAULT = "Conventional, %", "Default, %"  # the columns of rejections
 
 
 @dataclass(frozen=True)
@@ -27,16 +29,30 @@ class Case:
 
 @dataclass(frozen=True)
 class Sampler:
-    """A design from a function ``sample(rng)``, whose true ``slopes`` hold at every quantile."""
+    """A design from a function ``sample(rng)``, and its true ``slopes``: fixed, or by quantile."""
 
     sample: Callable[[np.random.Generator], pd.DataFrame]
-    slopes: dict[str, float]
+    slopes: dict[str, float] | Callable[[float], dict[str, float]]
 
     def draw(self, seed: Any = 0) -> pd.DataFrame:
         return self.sample(np.random.default_rng(seed))
 
     def truth(self, quantile: float) -> dict[str, float]:
-        return self.slopes
+        return self.slopes(quantile) if callable(self.slopes) else self.slopes
+
+
+def persistent(rng: np.random.Generator, n: int, T: int, serial: Any) -> np.ndarray:
+    """Standard normal errors that are AR(1), with one coefficient or one for each individual."""
+    u = rng.normal(size=(n, T))
+    for t in range(1, T):
+        u[:, t] = serial * u[:, t - 1] + np.sqrt(1 - serial**2) * u[:, t]
+    return u
+
+
+def fit_of(
+    model: Any, formula: str = "y ~ x", **options: Any
+) -> Callable[[pd.DataFrame], pq.Result]:
+    return lambda data: model(formula, data, "id", "t", **options).fit()
 
 
 def panel_qr(
@@ -68,10 +84,10 @@ def _with_errors(case: Case, draws: int, data: pd.DataFrame) -> pq.Result:
 
 
 def scored(
-    study: Study, section: str, cases: Sequence[Case], reps: int = 200, draws: int = 49
+    study: Study, section: str, cases: Sequence[Case], reps: int = REPLICATIONS
 ) -> pd.DataFrame:
-    """A row for each case, term with a known truth, and quantile."""
-    reps, draws = study.replications(reps, 4), 9 if study.quick else draws
+    """A row for each case and term with a known truth, which scores both kinds of interval."""
+    reps, draws = study.replications(reps, 4), 9 if study.quick else DRAWS
     parts = []
     for case in cases:
         folder = f"{section}/{re.sub(r'[^A-Za-z0-9.]+', '-', case.name)}"
@@ -81,18 +97,27 @@ def scored(
 
 
 def _scores(simulation: pq.simulate.Simulation) -> pd.DataFrame:
+    """The bias and the rejections of a term's worst quantile, and the mean of the rest."""
     d = simulation.draws
-    given = d.std_error.notna()
-    missed = ((d.conf_low > d.truth) | (d.conf_high < d.truth)).astype(float)
-    d = d.assign(error=d.estimate - d.truth, given=given, missed=missed)
-    by = d.groupby([d.estimator.rename("case"), "term", "quantile"])
-    sd = by.estimate.std()
+    by_quantile = d.assign(
+        error=d.estimate - d.truth,
+        given=100.0 * d.std_error.notna(),
+        default=100.0 * ((d.conf_low > d.truth) | (d.conf_high < d.truth)),
+        conventional=100.0 * ((d.conventional_low > d.truth) | (d.conventional_high < d.truth)),
+        length=d.conf_high - d.conf_low,
+        conventional_length=d.conventional_high - d.conventional_low,
+    ).groupby([d.estimator.rename("Case"), d.term.rename("Term"), "quantile"], sort=False)
+    mean, sd = by_quantile.mean(numeric_only=True), by_quantile.estimate.std()
     columns = {
-        "bias/sd": by.error.mean() / sd,
-        "se/sd": by.std_error.mean() / sd,
-        "given": by.given.mean(),
-        "rejects": by.missed.mean(),
-        "rejects_se": by.missed.sem(),
-        "reps": by.size(),
+        "Bias / sd": ((mean.error / sd).abs(), "max"),
+        "s.e. / sd": (mean.std_error / sd, "mean"),
+        "Given, %": (mean.given, "mean"),
+        CONVENTIONAL: (mean.conventional, "max"),
+        DEFAULT: (mean.default, "max"),
+        "Length": (mean.length / mean.conventional_length, "mean"),
     }
-    return pd.DataFrame(columns).reset_index().assign(failures=len(simulation.failures))
+    by_term = {
+        name: values.groupby(["Case", "Term"], sort=False).agg(how)
+        for name, (values, how) in columns.items()
+    }
+    return pd.DataFrame(by_term).reset_index().assign(Failures=len(simulation.failures))

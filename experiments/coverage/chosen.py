@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import cvxpy as cp
@@ -11,16 +10,15 @@ import pandas as pd
 from scipy import stats
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.coverage.cases import Case, Sampler, scored, seed_of
+from pqr_cvx.experiments.coverage.cases import Case, Sampler, scored
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.simulate import Design, frame
 
 TITLE = "Penalties with a chosen λ"
 ABOUT = (
-    "The median, with normal errors and λ chosen by cross-validation in each replication. The 29 "
-    "draws hold λ fixed, except where the case says that they repeat the choice."
+    "The median, with normal errors and λ chosen by cross-validation in each replication. The "
+    "draws hold λ fixed."
 )
-DRAWS = 29
 SIDE = 8  # of the square lattice
 BORDERS = [(i, i + 1) for i in range(SIDE**2) if (i + 1) % SIDE]
 BORDERS += [(i, i + SIDE) for i in range(SIDE**2 - SIDE)]
@@ -88,11 +86,6 @@ def _held(formula: str, candidates: Any) -> Callable[[pd.DataFrame], pq.Result]:
     return lambda data: choose(formula, candidates, data).fit
 
 
-def _repeated(formula: str, candidates: Any, data: pd.DataFrame) -> pq.Result:
-    choice = choose(formula, candidates, data)
-    return choice.bootstrap(DRAWS, seed=seed_of(data), n_jobs=1, progress=False)
-
-
 def _times(penalty: pq.Penalty, least: float, ratio: float = 2) -> list[pq.Penalty]:
     """Five multiples, in a geometric grid."""
     return [penalty * least * ratio**k for k in range(5)]
@@ -113,7 +106,6 @@ CASES = [
     Case("SCAD", SPARSE, _held(XZ, _times(pq.SCAD(), 0.7, 1.5))),
     Case("Log", SPARSE, _held(XZ, _times(LOG, 0.7, 1.5))),
     Case("Sorted ℓ1", SPARSE, _held(XZ, SORTED)),
-    Case("Sorted ℓ1, n = 30", Design(30, 6, effects="sparse", invariant=True), _held(XZ, SORTED)),
     Case("Group means", Sampler(regions, BOTH), _held(XZ, _times(GroupMeans(), 0.2))),
     Case("Laplacian", Sampler(lattice, BOTH), _held(XZ, _times(Laplacian(), 0.1))),
     Case("Trend filter", Sampler(trend, {"x": 1}), _held("y ~ x | t", _times(BENDS, 1, 3))),
@@ -127,19 +119,8 @@ CASES = [
         Sampler(many_slopes, {name: SLOPES[name] for name in ("a1", "a2", "a3", "b1")}),
         _held("y ~ " + " + ".join(SLOPES), SPARSE_GROUP),
     ),
-    Case(
-        "ℓ1, choice repeated",
-        Design(40, 5, invariant=True),
-        partial(_repeated, XZ, _times(pq.L1(), 0.15)),
-        errors=lambda fit: fit,
-    ),
 ]
-CLOSE = ("Sorted ℓ1, n = 30", "Laplacian")  # 200 replications cannot tell these from 15% off
 
 
 def table(study: Study) -> pd.DataFrame:
-    parts = [
-        scored(study, "chosen", [case], reps=600 if case.name in CLOSE else 200, draws=DRAWS)
-        for case in CASES
-    ]
-    return pd.concat(parts, ignore_index=True)
+    return scored(study, "chosen", CASES)

@@ -8,6 +8,7 @@ import pandas as pd
 
 import pqr_cvx as pq
 from pqr_cvx.experiments.coverage.cases import Case, Sampler, panel_qr, scored
+from pqr_cvx.experiments.moments.designs import DynamicDesign
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.simulate import Design, frame
 
@@ -40,6 +41,7 @@ POOLED = partial(_fit, pq.QuantReg)
 INDEPENDENT = _by(independent=True)
 KINDS = ("iid", "nid", "kernel")
 WEIGHTED = Sampler(partial(weighted, 500, 1), {"x": 1})
+RARE = Sampler(partial(rare, 15), {"x": 0})
 CASES = [
     *(
         Case(
@@ -48,16 +50,7 @@ CASES = [
             panel_qr("y ~ x", quantiles=tau),
             INDEPENDENT,
         )
-        for T, tau in (
-            (2, 0.5),
-            (3, 0.5),
-            (5, 0.5),
-            (5, 0.1),
-            (8, 0.5),
-            (10, 0.25),
-            (20, 0.5),
-            (50, 0.9),
-        )
+        for T, tau in ((2, 0.5), (5, 0.1), (10, 0.25), (50, 0.9))
     ),
     Case(
         "Fixed effects, T = 8, scale 1 + 0.5x",
@@ -66,10 +59,10 @@ CASES = [
         INDEPENDENT,
     ),
     Case(
-        "Fixed effects, T = 8, t₃ errors",
-        Design(100, 8, errors="t3"),
-        panel_qr("y ~ x"),
-        INDEPENDENT,
+        "Least squares, a lagged outcome, 200 × 10",
+        DynamicDesign(200, 10),
+        partial(_fit, pq.PanelLS, formula="y ~ lag(y) + x", weights="used"),
+        _by(),
     ),
     Case(
         "Fixed and period effects, T = 8", Design(100, 8), panel_qr("y ~ x | id + t"), INDEPENDENT
@@ -92,16 +85,7 @@ CASES = [
         Case(f"Weighted, {kind}", WEIGHTED, partial(POOLED, weights="w"), _by(kind))
         for kind in KINDS
     ),
-    *(
-        Case(
-            f"A dummy for {count} rows, {kind}",
-            Sampler(partial(rare, count), {"x": 0}),
-            POOLED,
-            _by(kind),
-        )
-        for count in (3, 15)
-        for kind in KINDS
-    ),
+    *(Case(f"A dummy for 15 rows, {kind}", RARE, POOLED, _by(kind)) for kind in KINDS),
     *(
         Case(
             f"Weighted least squares, {kind}",
@@ -128,4 +112,4 @@ CASES = [
 
 
 def table(study: Study) -> pd.DataFrame:
-    return scored(study, "formulas", CASES, reps=500)
+    return scored(study, "formulas", CASES)

@@ -12,7 +12,7 @@ from pqr_cvx.simulate import frame
 
 TITLE = "Few clusters, few draws and ties"
 ABOUT = (
-    "y = α + x + u, all standard normal, at the median with 49 draws. D marks some of 30 "
+    "y = α + x + u, all standard normal, at the median. D marks some of 30 "
     "individuals in the last five of ten periods, and has no effect. The tied outcome is Poisson."
 )
 
@@ -62,7 +62,7 @@ def _sized(n: int, T: int) -> Sampler:
 
 FIXED = panel_qr("y ~ x")
 CASES = [
-    *(case for count in (1, 2, 3, 5) for case in _few_treated(count)),
+    *(case for count in (1, 3) for case in _few_treated(count)),
     Case("3 individuals, T = 20", _sized(3, 20), FIXED),
     Case("10 individuals, T = 10", _sized(10, 10), FIXED),
     Case("5 draws, 50 × 5", _sized(50, 5), FIXED, {"reps": 5}),

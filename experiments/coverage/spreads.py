@@ -1,68 +1,62 @@
-"""The size and power of the test that individuals differ in level only."""
+"""The size and power of the tests that compare two fits."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.coverage.applied import panel
-from pqr_cvx.experiments.coverage.cases import Sampler
-from pqr_cvx.experiments.moments.designs import MomentsDesign
+from pqr_cvx.experiments.coverage.biased import moments, rising_spread, treatment
+from pqr_cvx.experiments.coverage.cases import DEFAULT, REPLICATIONS, Sampler, persistent, seed_of
 from pqr_cvx.experiments.study import Study
 from pqr_cvx.simulate import Design, frame
 
-TITLE = "Shared effects"
+TITLE = "Tests of shared effects and of shrinkage"
 ABOUT = (
-    "The share of samples in which `test_shared_effects()` rejects at 5%, and in which the summary "
-    "warns, for free effects shared by τ = 0.1, 0.5 and 0.9. In the first seven cases individuals "
-    "differ in level only."
+    "Rejections by `test_shared_effects` at τ = .1 and .9, and by `test_shrinkage_bias` under "
+    "`L1(1)` at the median, with 19 draws."
 )
 
 
-def treatment(
-    n: int, T: int, treated: float, anyone: float, rng: np.random.Generator
-) -> pd.DataFrame:
-    """A difference in differences with no effect. The treated, or a random half, can be noisier."""
-    group, post = np.arange(n)[:, None] % 2, np.arange(T) >= T / 2
-    spread = np.where(group, treated, 1) * rng.choice([1, anyone], (n, 1))
-    y = rng.normal(size=(n, 1)) + spread * rng.normal(size=(n, T))
-    return frame(y, x=1.0 * group * post, post=1.0 * post)
+def mixed_persistence(rng: np.random.Generator, n: int = 40, T: int = 12) -> pd.DataFrame:
+    x, u = rng.normal(size=(n, T)), persistent(rng, n, T, np.arange(n) % 2 * 0.8)
+    return frame(rng.normal(size=(n, 1)) + x + u, x=x)
 
 
-def _sampler(function: Any, *args: Any, **options: Any) -> Sampler:
-    return Sampler(partial(function, *args, **options), {})
+def _sampler(function: object, *args: float) -> Sampler:
+    return Sampler(partial(function, *args), {})  # type: ignore[arg-type]
 
 
-CASES = {
-    "Difference in differences, 50 × 40": _sampler(treatment, 50, 40, 1, 1),
-    "Spread 1 + x, 30 × 10": MomentsDesign(30, 10),
-    "Spread 1 + x, 500 × 5": MomentsDesign(500, 5),
-    "Spread 1 + x, χ² errors, 500 × 5": MomentsDesign(500, 5, "chi2"),
-    "Spread 1 + x, t₃ errors that persist, 200 × 10": Design(
-        200, 10, "scale", "t3", serial=0.6, gamma=1
-    ),
-    "Awkward": _sampler(panel, awkward=True),
-    "Rounded": _sampler(panel, rounded=True),
-    "The treated twice as noisy, 50 × 40": _sampler(treatment, 50, 40, 2, 1),
-    "The treated 1.3 times as noisy, 100 × 10": _sampler(treatment, 100, 10, 1.3, 1),
-    "Spread 1 + x + a, 200 × 10": MomentsDesign(200, 10, kappa=1),
-    "A random half twice as noisy, 100 × 10": _sampler(treatment, 100, 10, 1, 2),
-}
+SHARED, SHRINKAGE = "Shared effects", "Shrinkage"
+CASES = [  # the test, the case, its design, and whether the null is true
+    (SHARED, "The treated equally noisy, 40 × 10", _sampler(treatment, 40, 10, 1), True),
+    (SHARED, "Persistence differs, 40 × 12", _sampler(mixed_persistence), True),
+    (SHARED, "κ = 0, 100 × 6", moments(100, 6), True),
+    (SHARED, "The treated twice as noisy, 40 × 10", _sampler(treatment, 40, 10, 2), False),
+    (SHARED, "Spread rises with the mean of x, 7 × 30", _sampler(rising_spread, 7, 30), False),
+    (SHRINKAGE, "Independent effects, 100 × 5", Design(100, 5), True),
+    (SHRINKAGE, "ρ = 1, 100 × 5", Design(100, 5, rho=1), False),
+]
 
 
-def _verdicts(data: pd.DataFrame) -> dict[str, float]:
+def _rejects(test: str, data: pd.DataFrame) -> dict[str, float]:
     formula = "y ~ x + post" if "post" in data else "y ~ x"
-    weights = "w" if "w" in data else None
-    fit = pq.PanelQR(formula, data, "id", "t", quantiles=[0.1, 0.5, 0.9], weights=weights).fit()
-    warns = any("spread follows" in note for note in fit.summary().notes)
-    return {"rejects": fit.test_shared_effects().pvalue < 0.05, "warns": warns}
+    if test == SHARED:
+        run = pq.PanelQR(formula, data, "id", "t", quantiles=[0.1, 0.9]).fit().test_shared_effects
+    else:
+        run = pq.PanelQR(formula, data, "id", "t").fit(pq.L1(1)).test_shrinkage_bias
+    try:
+        return {
+            "rejects": run("x", reps=19, seed=seed_of(data), n_jobs=1, progress=False).pvalue < 0.05
+        }
+    except pq.InferenceError:  # a refusal is no rejection
+        return {"rejects": False}
 
 
 def table(study: Study) -> pd.DataFrame:
-    reps = study.replications(400, 2)
-    simulation = study.simulate("spreads", CASES, {"Shared": _verdicts}, reps)
-    shares = simulation.draws.pivot_table("estimate", "design", "term", sort=False)
-    shares = shares.rename_axis(index="case", columns=None).reset_index()
-    return shares.assign(reps=reps, failures=len(simulation.failures))
+    reps, rows = study.replications(REPLICATIONS, 2), []
+    for k, (test, case, design, null) in enumerate(CASES):
+        simulation = study.simulate(f"spreads/{k}", design, {test: partial(_rejects, test)}, reps)
+        rejections = 100 * simulation.draws.estimate.mean()
+        rows.append([test, case, str(null).lower(), rejections, len(simulation.failures)])
+    return pd.DataFrame(rows, columns=["Test", "Case", "Null", DEFAULT, "Failures"])

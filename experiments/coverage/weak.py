@@ -14,8 +14,8 @@ from pqr_cvx.experiments.study import Study
 
 TITLE = "Weak instruments"
 ABOUT = (
-    "The share of 95% sets that miss the truth at τ = 0.25, on 100 × 5 unless awkward. `F` is the "
-    "mean first-stage F. `formula misses` is for the usual interval, where the fit has a solution."
+    "The share of 95% sets that miss the truth at τ = 0.25, on 100 × 5, and the mean first-stage "
+    "F. The usual interval is scored where the fit has a solution."
 )
 # The design's options, the instruments and the effects.
 CASES: dict[str, tuple[dict[str, Any], str, str]] = {
@@ -23,8 +23,6 @@ CASES: dict[str, tuple[dict[str, Any], str, str]] = {
     "Pooled, weak": ({"T": 5, "strength": 0.06}, "z", "none"),
     "Pooled, three weak instruments": ({"T": 5, "strength": 0.06}, "z + z2 + z3", "none"),
     "Effects, weak": ({"T": 5, "strength": 0.06}, "z", "by_quantile"),
-    "Effects, weak, awkward": ({"strength": 0.1, "awkward": True}, "z", "by_quantile"),
-    "Effects, weak, rounded": ({"T": 5, "strength": 0.06, "rounded": True}, "z", "by_quantile"),
 }
 
 
@@ -37,9 +35,9 @@ def _verdicts(instruments: str, effects: str, data: pd.DataFrame) -> dict[str, f
             usual = model.fit().asymptotic().pvalues.loc["d", 0.25] < 0.05
     return {
         "F": model.first_stage.F["d"],
-        "misses": not ((found.lower <= 0) & (found.upper >= 0)).any(),
-        "unbounded": np.isinf(found.to_numpy()).any(),
-        "formula misses": usual,
+        "The robust set misses, %": 100 * (not ((found.lower <= 0) & (found.upper >= 0)).any()),
+        "It is unbounded, %": 100 * np.isinf(found.to_numpy()).any(),
+        "The usual interval misses, %": 100 * usual,
     }
 
 
@@ -50,5 +48,5 @@ def table(study: Study) -> pd.DataFrame:
         verdicts = partial(_verdicts, instruments, effects)
         simulation = study.simulate(f"weak/{k}", design, {name: verdicts}, reps)
         means = simulation.draws.groupby("term", sort=False).estimate.mean()
-        rows.append({"case": name, **means, "reps": reps, "failures": len(simulation.failures)})
+        rows.append({"Case": name, **means, "Failures": len(simulation.failures)})
     return pd.DataFrame(rows)

@@ -27,8 +27,8 @@ from pqr_cvx.tolerances import SINGULAR
 
 # A worker takes draws in batches. Large ones spread the cost of dispatch, and small ones the load.
 BATCH_ROWS, BATCH_DRAWS, LEAST_BATCHES = 20_000, 50, 8
-# A reference fit can cost three fits, so it takes a third of the draws, but not very few.
-REFERENCE_SHARE, LEAST_REFERENCE_DRAWS = 1 / 3, 20
+# A reference fit can cost three fits, so it takes a quarter of the draws, but not very few.
+REFERENCE_SHARE, LEAST_REFERENCE_DRAWS = 1 / 4, 20
 
 
 @dataclass(frozen=True)
