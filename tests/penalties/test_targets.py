@@ -127,7 +127,9 @@ def test_two_penalties_on_a_matrix_share_its_missing_cells(cells):
 
 def test_cross_validation_completes_the_held_out_cells():
     data = pq.simulate.InteractiveDesign(n=14, T=12, rank=1).draw(seed=2)
-    choice = pq.QuantReg("y ~ x | id:t", data, "id", "t").select(pq.Nuclear(on="id:t"), folds=3)
+    choice = pq.QuantReg("y ~ 1 | id:t", data, "id", "t").select(
+        pq.Nuclear(on="id:t"), lams=[0, 1.2, 20], folds=5
+    )
     assert choice.curve.criterion.min() < 0.97 * choice.curve.criterion.iloc[[0, -1]].min()
 
 
