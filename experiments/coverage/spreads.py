@@ -1,5 +1,6 @@
 """The size and power of the tests that compare two fits."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -23,8 +24,8 @@ def mixed_persistence(rng: np.random.Generator, n: int = 40, T: int = 12) -> pd.
     return frame(rng.normal(size=(n, 1)) + x + u, x=x)
 
 
-def _sampler(function: object, *args: float) -> Sampler:
-    return Sampler(partial(function, *args), {})  # type: ignore[arg-type]
+def _sampler(function: Callable[..., pd.DataFrame], *args: float) -> Sampler:
+    return Sampler(partial(function, *args), {})
 
 
 SHARED, SHRINKAGE = "Shared effects", "Shrinkage"

@@ -13,7 +13,7 @@ TITLE = "Designs that the rules were not tuned on"
 ABOUT = (
     "At τ = .25 and .75. With attrition, those with low effects leave sooner, and x trends and "
     "correlates with the effects. Staggered adoption has no effect, and those who adopt earlier "
-    "are noisier. The last case is a known failure."
+    "are noisier."
 )
 OUTER = [0.25, 0.75]
 
