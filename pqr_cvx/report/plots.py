@@ -180,6 +180,20 @@ def intervals_by_term(series: Sequence[Points], labels: Mapping[str, str], ax: A
     return ax
 
 
+def curves(series: Sequence[Points], xlabel: str, ax: Axes | None) -> Axes:
+    """Estimates at numeric positions, as a line with its band for each series."""
+    ax = _axes(ax, xlabel, "Estimate")
+    for k, ((_, _, frame, _), _, options) in enumerate(_dodged(series)):
+        frame, colour = frame.sort_values("position"), options["color"]
+        style = _style(k) | {"color": colour, "label": options["label"]}
+        ax.plot(frame.position, frame.estimate, **style)
+        band = frame.conf_low, frame.conf_high
+        ax.fill_between(frame.position, *band, color=colour, alpha=0.15, lw=0)
+    if len(series) > 1:
+        _legend(ax)
+    return ax
+
+
 def intervals_by_level(
     series: Sequence[Points], levels: Sequence[Any], xlabel: str, ylabel: str, ax: Axes | None
 ) -> Axes:
