@@ -11,9 +11,10 @@ from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.estimators.koenker import PanelQR
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.pooled import QuantReg
+from pqr_cvx.model import targets
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.penalties import L1, L2, Penalty
-from pqr_cvx.model.program import SLOPES
+from pqr_cvx.model.targets import SLOPES
 from pqr_cvx.results.result import Result
 from pqr_cvx.simulate.designs import DISTRIBUTIONS, Design
 from pqr_cvx.validation import LEVEL
@@ -52,7 +53,9 @@ class Regression:
     def __call__(self, data: pd.DataFrame) -> Result:
         terms = [_formula_term(name, data) for name in self.names if _is_coefficient(name, data)]
         formula = f"y ~ {' + '.join(dict.fromkeys(terms))}"
-        if blocks := _targets(self.penalty) - {EFFECTS, SLOPES, "id", *self.names, *terms}:
+        parts = self.penalty.parts if self.penalty else ()
+        named = {name for part in parts for name in targets.names(part.on)}
+        if blocks := named - {EFFECTS, SLOPES, "id", *self.names, *terms}:
             formula += f" | {' + '.join(sorted(blocks))}"
         time = "t" if "t" in data.columns else None
         return self.model(formula, data, "id", time).fit(self.penalty)
@@ -68,12 +71,6 @@ def _formula_term(coefficient: str, data: pd.DataFrame) -> str:
     if coefficient == INTERCEPT:
         return "1"
     return f"`{coefficient}`" if coefficient in data.columns else LEVEL.sub("", coefficient)
-
-
-def _targets(penalty: Penalty | None) -> set[str]:
-    """The names of the blocks and terms that a penalty is on."""
-    parts = penalty.parts if penalty else ()
-    return {name for part in parts for name in ([part.on] if isinstance(part.on, str) else part.on)}
 
 
 def penalized(penalty: Penalty) -> Regression:

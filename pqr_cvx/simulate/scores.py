@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array, distinct_ranks
 from pqr_cvx.errors import DataError
+from pqr_cvx.model.losses import MEAN
 from pqr_cvx.results.paths import Choice
 from pqr_cvx.results.result import Result
 from pqr_cvx.simulate.designs import DataGenerator
@@ -19,9 +21,12 @@ TABLE_KEYS = ["design", "estimator"]
 FIT_KEYS = ["design", "rep", "estimator"]
 SUMMARY_KEYS = [*TABLE_KEYS, "term", "quantile"]
 
+# The fields of a Row from ``estimate`` on, by name and then by quantile (None if it has none).
+Quantities = dict[str, dict[Any, list[float]]]
+
 
 class Row(NamedTuple):
-    """One coefficient at one quantile, or one of the user's measures, which has no quantile."""
+    """One coefficient or other quantity, at one quantile. A user's measure has no quantile."""
 
     term: str
     quantile: float = np.nan
@@ -56,7 +61,7 @@ def score(returned: Any, design: DataGenerator, columns: list[str]) -> Record:
         tuning["at_edge"] = float(fit.at_edge)
         fit = fit.fit
     if fit is not None:
-        rows, effects = _coefficient_rows(fit, design), _block_scores(fit, columns)
+        rows, effects = _rows_with_truth(fit, design), _block_scores(fit, columns)
     terms = {row.term for row in rows}
     for name, value in measures.items():
         if str(name) in terms:
@@ -93,24 +98,41 @@ def _measure(name: Any, value: Any) -> float:
         ) from None
 
 
-def _coefficient_rows(fit: Result, design: DataGenerator) -> list[Row]:
-    """A row for each coefficient whose truth is known."""
-    estimates, taus = fit.estimate.reported.ravel(), fit.loss.quantiles.tolist()
-    columns = [estimates]
+def _rows_with_truth(fit: Result, design: DataGenerator) -> list[Row]:
+    """A row for each coefficient or extra whose truth is known. A coefficient takes precedence."""
+    found = _extras(fit) | _coefficients(fit)
+    labels = dict.fromkeys([*fit.loss.labels, *chain.from_iterable(found.values())])
+    rows = []
+    for label in labels:
+        tau = 0.5 if label in (MEAN, None) else label  # these are compared with the median's truth
+        for name, truth in design.truth(tau).items():
+            if numbers := found.get(name, {}).get(label):
+                rows.append(Row(name, np.nan if label is None else tau, float(truth), *numbers))
+    return rows
+
+
+def _coefficients(fit: Result) -> Quantities:
+    columns, labels = [fit.estimate.reported.ravel()], fit.loss.labels
     if fit.uncertainty is not None:
         own, conventional = fit.uncertainty.coefficients, fit.uncertainty.conventional.coefficients
         columns += [own.std_errors, *own.interval(0.95), *conventional.interval(0.95)]
-    values = np.column_stack(columns).reshape(-1, len(taus), len(columns))
+    values = np.column_stack(columns).reshape(-1, len(labels), len(columns))
     values[~np.isfinite(values)] = np.nan
-    by_term = dict(zip(fit.panel.terms, values.tolist(), strict=True))
-    for j in fit.method.spec.centred:  # identified only as differences across quantiles
-        del by_term[fit.panel.terms[j]]
-    return [
-        Row(term, tau, float(truth), *by_term[term][k])
-        for k, tau in enumerate(taus)
-        for term, truth in design.truth(tau).items()
-        if term in by_term
-    ]
+    return {
+        term: dict(zip(labels, values[j].tolist(), strict=True))
+        for j, term in enumerate(fit.panel.terms)
+        if j not in fit.method.spec.centred  # identified only as differences across quantiles
+    }
+
+
+def _extras(fit: Result) -> Quantities:
+    """The estimator's extras that are a number, or a dict of numbers by quantile."""
+    found = {}
+    for name, value in fit.estimate.extras.items():
+        is_by_quantile = isinstance(value, Mapping) and value.keys() <= set(fit.loss.labels)
+        by_label = value if is_by_quantile else {None: value}
+        found[name] = {label: [float(x)] for label, x in by_label.items() if isinstance(x, Real)}
+    return found
 
 
 def _block_scores(fit: Result, columns: list[str]) -> dict[str, float]:
@@ -118,7 +140,7 @@ def _block_scores(fit: Result, columns: list[str]) -> dict[str, float]:
     scores: dict[str, float] = {}
     if not fit.estimate.blocks:
         return scores
-    _coefficients, *blocks = fit.estimate.laid_out(fit.panel)
+    _, *blocks = fit.estimate.laid_out(fit.panel)
     for block, values in blocks:
         suffix = f": {block.name}" if block.factor else ""
         if f"effect{suffix}" not in columns:

@@ -2,6 +2,7 @@
 
 import warnings
 
+import cvxpy as cp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -128,6 +129,36 @@ def test_the_standard_estimators_fit_every_term_in_the_truth():
 def test_a_truth_that_is_no_regressor_stays_out_of_the_formula():
     study = run(pq.simulate.InteractiveDesign(n=8, T=6), {"Bare": pq.L2(0.5)}, reps=1)
     assert set(study.draws.term) == {"x"}
+
+
+class WithExtras(pq.Estimator):
+    def estimate(self, panel):
+        extras = {"rank": 3, "cut": {0.25: 1.0, 0.75: 4.0}, "x": 9, "unknown": 1, "text": "a"}
+        return pq.Estimate(np.ones((2, 2)), extras=extras)
+
+
+def test_extras_are_scored_where_the_design_knows_their_truth():
+    class Knowing:
+        draw = SMALL.draw
+
+        def truth(self, quantile):
+            return {"x": 0, "rank": 2, "cut": 4 * quantile, "text": 0, "absent": 0}
+
+    estimators = {"E": lambda d: WithExtras("y ~ x", d, "id", quantiles=[0.25, 0.75]).fit()}
+    study = run(Knowing(), estimators, reps=2)
+    assert study.summary().term.tolist() == ["x", "cut", "x", "cut", "rank"]
+    assert study.summary().bias.tolist() == [1, 0, 1, 1, 1]
+    assert study.table("mean", "rank", 0.25).E.item() == 3
+
+
+def test_a_bare_penalty_may_name_terms_and_blocks():
+    def stated(data):
+        model = pq.PanelQR("y ~ x | t", data, "id", "t", **pq.simulate.koenker_quartiles())
+        return model.fit(penalty)
+
+    penalty = pq.Custom(lambda b, g: cp.sum_squares(b) + cp.sum_squares(g), on=["x", "t"])
+    table = run(SMALL, {"Bare": penalty, "Stated": stated}, reps=2).table()
+    assert_allclose(table.Bare, table.Stated, equal_nan=False)
 
 
 def test_a_term_that_free_effects_absorb_is_not_scored():
