@@ -217,20 +217,27 @@ class Uncertainty:
                 return np.array(function(b.reshape(self.estimate.shape).copy()), float).ravel()
 
         b, K = self.estimate.ravel(), self.estimate.shape[1] if by_quantile else 1
-        steps = np.fmax(DERIVATIVE_STEP * np.sqrt(self.covariance.variances), self._flat_rounding)
-        jacobian = _jacobian(of_flat, b, steps, K)
+        jacobian = self.jacobian(of_flat, K)
         table = self._derived(of_flat(b), self.covariance.nonlinear(of_flat, jacobian), jacobian)
         reference = self.reference.function(function, by_quantile) if self.reference else None
         return replace(table, reference=reference)
+
+    def jacobian(self, function: Callable[[Array], Array], K: int = 1) -> sparse.csr_array:
+        """That of a function of b at the estimate. See ``_jacobian`` for K."""
+        steps = np.fmax(DERIVATIVE_STEP * np.sqrt(self.covariance.variances), self._flat_rounding)
+        return _jacobian(function, self.estimate.ravel(), steps, K)
 
     @cached_property
     def _flat_rounding(self) -> Array:
         return np.broadcast_to(self.rounding, self.estimate.shape).ravel()
 
     def _derived(
-        self, values: Array, covariance: Covariance, jacobian: sparse.csr_array
+        self, values: Array, covariance: Covariance, jacobian: sparse.csr_array, floor: Any = 0
     ) -> CoefficientTable:
-        """The table of functions of b. Each is judged by its gradient, as one contrast."""
+        """The table of functions of b. Each is judged by its gradient, as one contrast.
+
+        ``floor`` is their rounding error from any source but b.
+        """
         effective, dominant = np.empty(len(values)), np.empty(len(values), object)
         for i, (start, end) in enumerate(pairwise(jacobian.indptr)):
             gradient = np.zeros(self.estimate.shape)
@@ -239,7 +246,7 @@ class Uncertainty:
             if self.residual_df:
                 used = gradient.any(axis=1)
                 effective[i] = self.residual_df.by_term[used].min(initial=np.inf) + 1
-        rounding = abs(jacobian) @ self._flat_rounding
+        rounding = abs(jacobian) @ self._flat_rounding + floor
         return self._table(values, covariance, ClusterCount(effective, dominant), rounding)
 
     def _table(

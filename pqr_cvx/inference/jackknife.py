@@ -74,8 +74,15 @@ class Jackknife(Method):
         wanted = np.ones_like(lost) if self.terms is None else self.terms
         params = np.where((wanted & ~lost)[:, None], corrected.params, uncorrected.params)
         lost = np.where(wanted, lost, uncorrected.unreported)
-        blocks = self._matching_effects(panel, uncorrected, params)
-        return replace(corrected, params=params, blocks=blocks, unidentified=lost, objective=np.nan)
+        return replace(
+            corrected,
+            params=params,
+            blocks=self._matching_effects(panel, uncorrected, params),
+            own_fit=_matching_fit(panel, uncorrected, params),
+            extras=uncorrected.extras,
+            unidentified=lost,
+            objective=np.nan,
+        )
 
     def __call__(self, panel: Panel) -> Estimate:
         """``estimate``, whose fits the inner method has already checked."""
@@ -98,6 +105,14 @@ class Jackknife(Method):
 
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
         return self.inner.notes(panel, estimate)
+
+
+def _matching_fit(panel: Panel, fit: Estimate, params: Array) -> Array | None:
+    """An estimator's own fitted values under new params, with each individual's mean kept."""
+    if fit.own_fit is None:
+        return None
+    change = coefficients(panel).fitted(np.nan_to_num(params - fit.params))
+    return fit.own_fit + panel.within(change)
 
 
 def too_short(panel: Panel) -> int:

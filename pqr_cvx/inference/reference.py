@@ -40,6 +40,9 @@ N_OVER_T = 10  # beyond which the bias of order 1/T matters (Machado and Santos 
 # A term is not jackknifed if that would multiply its variance by more than this. The factor is 1.5
 # for a regressor that is independent over four periods, and 4 or more for a trend.
 MOST_INFLATION = 3.0
+# A reference takes only a share of the bootstrap's draws, so that it costs under 1.5 times as much.
+# One of its draws costs up to five of the fit's, or ten if it has many means.
+SHARE, SHARE_WITH_MANY_MEANS, MANY_MEANS = 1 / 4, 1 / 10, 10
 MOST_MEANS = 100  # for each block. Each is a dense column, even if its regressor is a rare dummy
 
 # The biases. Each completes the sentence "The likely cause is ...".
@@ -66,6 +69,13 @@ class Reference:
             factors = np.where(method.terms, _inflation(method.inner, sample, method.seed), 1)
             covariance = Inflated(covariance, factors.repeat(self.estimate.params.shape[1]))
         return replace(uncertainty, estimate=self.estimate.reported, covariance=covariance)
+
+
+def share_of_draws(method: Method) -> float:
+    """The share of a bootstrap's draws on which this reference method is refitted."""
+    inner = method.inner if isinstance(method, Jackknife) else method
+    many = isinstance(inner, Mundlak) and len(inner.names) > MANY_MEANS
+    return SHARE_WITH_MANY_MEANS if many else SHARE
 
 
 def reference_fit(method: Method, sample: Sample, estimate: Estimate, seed: int = 0) -> Reference:
@@ -128,7 +138,11 @@ def _with_free_slopes(reference: Reference, panel: Panel) -> Reference:
 def with_free_slopes(method: Method, panel: Panel) -> Method:
     """The method with only those terms of its penalty that are on effects."""
     program = method.program(panel)
-    others = tuple(term for term in program.active if program.block(term.on).name != PARAMS)
+    others = tuple(
+        term
+        for term in program.active
+        if all(block.name != PARAMS for block, _ in program.targets(term.on))
+    )
     return method.replace(penalty=Sum(terms=others) if others else None)
 
 
@@ -192,10 +206,14 @@ class Mundlak(Method):
                 means = np.zeros((block.size, own.sum()))
                 means[block.design.codes] = self.columns[panel.rows][:, own]
                 slopes = np.nan_to_num(fit.params[p:][own])
-                blocks[block.name] = values.reshape(block.size, -1) + means @ slopes
+                total = values.reshape(block.size, -1) + means @ slopes
+                blocks[block.name] = total.reshape(values.shape) if total.shape[1] == 1 else total
         return Estimate(
             fit.params[:p],
             blocks,
+            fitted=fit.own_fit,
+            extras=fit.extras,
+            variables=fit.variables,
             unidentified=fit.unreported[:p],
             objective=fit.objective,
             tolerance=fit.tolerance,
