@@ -77,7 +77,7 @@ class Terms:
     G: sparse.csr_array
     h: Array
     cones: Cones
-    memo: dict[Any, Any] = field(default_factory=dict)  # shared by terms of one sparsity pattern
+    cache: dict[Any, Any] = field(default_factory=dict)  # shared by terms of one sparsity pattern
 
     @property
     def is_quadratic(self) -> bool:
@@ -93,7 +93,7 @@ class Problem:
     pieces: Pieces  # multiplied by the quantile weights
     columns: tuple[Columns, ...]
     terms: Terms
-    memo: dict[Any, Any] = field(default_factory=dict)  # shared by problems with these columns
+    cache: dict[Any, Any] = field(default_factory=dict)  # shared by problems with these columns
 
     @property
     def is_quadratic(self) -> bool:

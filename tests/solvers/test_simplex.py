@@ -41,7 +41,7 @@ def test_pivots_leave_a_choice_among_optima_to_the_interior_point_method():
     used, unused = np.flatnonzero(abs(z) > 1e-6)[1], np.flatnonzero(abs(z) < 1e-9)[0]
     slopes = problem.terms.A.data
     X[:, unused] = X[:, used] * abs(slopes[unused - 1] / slopes[used - 1])  # a twin, at one price
-    twins = replace(problem, columns=(Columns(X, False, 0),), memo={})
+    twins = replace(problem, columns=(Columns(X, False, 0),), cache={})
     assert simplex.solve(twins, WarmStart(z)) is None
     assert abs(structured.solve(twins, WarmStart(z)).z[[used, unused]]).min() > 1e-4
 

@@ -9,7 +9,7 @@ import pytest
 from scipy import sparse
 
 import pqr_cvx as pq
-from pqr_cvx.solvers import design, structured
+from pqr_cvx.solvers import structured
 from pqr_cvx.solvers.certificate import certify
 from pqr_cvx.solvers.problem import WarmStart
 from pqr_cvx.solvers.structured.working_set import preprocessing
@@ -34,7 +34,7 @@ def test_preprocessing_changes_no_optimum_whatever_the_warm_start(seed, paths, m
     problem = random_problem(seed, n=120, T=120, K=2, p=3, loss=loss, further=[4][: seed % 3])
     rng, first = np.random.default_rng(seed), structured.solve(problem)
     assert paths[-1].stack.loss_rows < first.loss_dual[..., problem.weights > 0].size
-    good, residuals = WarmStart(first.z, first.loss_dual), design.residuals(problem, first.z)
+    good, residuals = WarmStart(first.z, first.loss_dual), problem.residuals(first.z)
     drawn = replace(problem, weights=problem.weights * rng.exponential(size=len(problem.y)))
     expected = on_all_rows(drawn, monkeypatch)
     wild = good._replace(z=rng.normal(size=len(first.z)))

@@ -57,7 +57,7 @@ def with_rows(terms: Terms, at: Array) -> Terms:
 def with_equations(terms: Terms, M: sparse.csr_array) -> Terms:
     """The terms with the constraints M z = 0."""
     rows = joined([terms.rows, constraint_rows(np.zeros(M.shape[0]), equal=True)])
-    return replace(terms, A=sparse.vstack([terms.A, M], "csr"), rows=rows, memo={})
+    return replace(terms, A=sparse.vstack([terms.A, M], "csr"), rows=rows, cache={})
 
 
 def substituted(terms: Terms, x: AffineMap) -> Terms:

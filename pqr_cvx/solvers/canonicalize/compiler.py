@@ -84,7 +84,7 @@ class Compiled:
             q -= linear.A_transposed @ cost * ratio
             offset += cost @ linear.rows.b
         rows = _weighted_rows(terms.rows, by_row, ratio)
-        return Terms(terms.A, rows, P, q, offset, G, h, terms.cones, terms.memo)
+        return Terms(terms.A, rows, P, q, offset, G, h, terms.cones, terms.cache)
 
     @cached_property
     def _part_of_row(self) -> Array:
@@ -96,9 +96,9 @@ class Compiled:
         whole = algebra.added(self.scaled)
         is_linear = whole.rows.lo == whole.rows.hi
         if not is_linear.any():
-            return replace(whole, memo={}), None
+            return replace(whole, cache={}), None
         linear, rest = algebra.with_rows(whole, is_linear), algebra.with_rows(whole, ~is_linear)
-        return replace(rest, memo={}), _LinearRows(is_linear, linear.A.T, linear.rows)
+        return replace(rest, cache={}), _LinearRows(is_linear, linear.A.T, linear.rows)
 
     def _quadratic(self, weights: list[float], ratio: float) -> tuple[Any, Array, float]:
         """The weighted sums of the parts' P, q and offset."""

@@ -30,13 +30,13 @@ class Subproblem(NamedTuple):
     A: sparse.csr_array
     P: sparse.csr_array
     G: sparse.csr_array
-    memo: dict
+    cache: dict
 
     @classmethod
     def of(cls, terms: Terms, rows: Array, unknowns: Array) -> "Subproblem":
         A, P, G = (_numbered(matrix) for matrix in (terms.A, terms.P, terms.G))
         A, P, G = A[rows][:, unknowns], P[unknowns][:, unknowns], G[:, unknowns]
-        return cls(rows, unknowns, A, P, G, memo={})
+        return cls(rows, unknowns, A, P, G, cache={})
 
     def terms(self, whole: Terms) -> Terms:
         return Terms(
@@ -48,7 +48,7 @@ class Subproblem(NamedTuple):
             G=_filled(self.G, whole.G),
             h=whole.h,
             cones=whole.cones,
-            memo=self.memo,
+            cache=self.cache,
         )
 
     def warm_start(self, whole: WarmStart | None, quantiles: slice) -> WarmStart | None:
@@ -85,11 +85,11 @@ def solve(problem: Problem, warm_start: WarmStart | None, inner: Solver) -> Answ
         start += block.matrix.shape[1]
     z, row_dual, iterations = np.empty(len(terms.q)), np.empty(len(terms.rows.b)), 0
     loss_dual = np.empty((*problem.pieces.lo.shape, len(problem.y)))
-    memo = problem.memo.setdefault("one quantile", {})
+    cache = problem.cache.setdefault("one quantile", {})
     for k, part in enumerate(subproblems):
         quantile = slice(k, k + 1)
         pieces = Pieces(*(values[quantile] for values in problem.pieces))
-        own = Problem(problem.y, problem.weights, pieces, tuple(columns), part.terms(terms), memo)
+        own = Problem(problem.y, problem.weights, pieces, tuple(columns), part.terms(terms), cache)
         answer = inner(own, part.warm_start(warm_start, quantile))
         z[part.unknowns], row_dual[part.rows] = answer.z, answer.row_dual
         loss_dual[quantile] = answer.loss_dual
@@ -103,9 +103,9 @@ def _by_quantile(problem: Problem) -> list[Subproblem] | None:
     if K == 1 or is_small or len(terms.h) or any(block.shared for block in problem.columns):
         return None
     key = ("subproblems", K, *(block.matrix.shape[1] for block in problem.columns))
-    if key not in terms.memo:
-        terms.memo[key] = _separate(terms, quantile_of_unknowns(problem))
-    return terms.memo[key]
+    if key not in terms.cache:
+        terms.cache[key] = _separate(terms, quantile_of_unknowns(problem))
+    return terms.cache[key]
 
 
 def _separate(terms: Terms, quantile: Array) -> list[Subproblem] | None:

@@ -87,9 +87,9 @@ class Matrix(NamedTuple):
 
 def loss_matrix(problem: Problem) -> Matrix:
     """The loss's rows on all observations, with none of the penalty's."""
-    if "loss matrix" not in problem.memo:
-        problem.memo["loss matrix"] = _loss_matrix(problem)
-    return problem.memo["loss matrix"]
+    if "loss matrix" not in problem.cache:
+        problem.cache["loss matrix"] = _loss_matrix(problem)
+    return problem.cache["loss matrix"]
 
 
 def individual_effects(problem: Problem) -> Columns | None:

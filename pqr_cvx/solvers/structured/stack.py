@@ -175,9 +175,9 @@ def answer(problem: Problem, stack: Stack, optimum: Optimum) -> Answer:
 
 
 def pattern(terms: Terms) -> Pattern:
-    if "pattern" not in terms.memo:
-        terms.memo["pattern"] = _pattern(terms)
-    return terms.memo["pattern"]
+    if "pattern" not in terms.cache:
+        terms.cache["pattern"] = _pattern(terms)
+    return terms.cache["pattern"]
 
 
 def _pattern(terms: Terms) -> Pattern:
@@ -237,13 +237,13 @@ def _constraint_scales(problem: Problem) -> Array | None:
 
 def _extreme_sizes(problem: Problem) -> Array:
     """By unknown, its column's largest entry over an ordinary one, and at least one."""
-    if "largest entries" not in problem.memo:
-        problem.memo["largest entries"] = [
+    if "largest entries" not in problem.cache:
+        problem.cache["largest entries"] = [
             largest_by_column(columns.tocsr() if isinstance(columns, Indicators) else columns)
             for columns, _, _ in problem.columns
         ]
     K, largest = len(problem.pieces.lo), np.zeros(len(problem.terms.q))
-    for block, by_column in zip(problem.columns, problem.memo["largest entries"], strict=True):
+    for block, by_column in zip(problem.columns, problem.cache["largest entries"], strict=True):
         by_unknown = np.tile(by_column, 1 if block.shared else K)
         largest[block.start : block.start + len(by_unknown)] = by_unknown
     return np.maximum(largest / ORDINARY_ENTRY, 1.0)

@@ -64,13 +64,13 @@ def stack_and_order(problem: Problem, observations: Array | None) -> tuple[Stack
 
 def _cached(problem: Problem) -> Ordering:
     """Problems with one penalty pattern, the same blocks and a similar size share an ordering."""
-    A, memo = matrix.loss_matrix(problem), problem.terms.memo
+    A, cache = matrix.loss_matrix(problem), problem.terms.cache
     blocks = [(block.matrix.shape[1], block.shared) for block in problem.columns]
     shape = len(problem.pieces.lo), len(A.X), bool(A.effects.size), len(problem.y).bit_length()
     key = "ordering", *blocks, *shape
-    if key not in memo:
-        memo[key] = _cheapest(problem)
-    return memo[key]
+    if key not in cache:
+        cache[key] = _cheapest(problem)
+    return cache[key]
 
 
 def _cheapest(problem: Problem) -> Ordering:

@@ -106,10 +106,10 @@ class BandRule:
 
     def _root_leverage(self) -> Array:
         """By observation, in the whole design with even weights."""
-        memo = self.problem.memo
-        if "root leverage" not in memo:
-            memo["root leverage"] = np.sqrt(_leverage(matrix.loss_matrix(self.problem)))
-        whole = memo["root leverage"]
+        cache = self.problem.cache
+        if "root leverage" not in cache:
+            cache["root leverage"] = np.sqrt(_leverage(matrix.loss_matrix(self.problem)))
+        whole = cache["root leverage"]
         return whole if self.stack.observations is None else whole[self.stack.observations]
 
 

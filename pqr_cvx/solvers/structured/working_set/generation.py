@@ -12,7 +12,6 @@ import numpy as np
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
-from pqr_cvx.solvers.design import column_sums
 from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms, WarmStart
 from pqr_cvx.solvers.structured.decomposition import Solver, Subproblem
 
@@ -83,7 +82,7 @@ def generate_columns(problem: Problem, warm_start: WarmStart | None, inner: Solv
 def _price(problem: Problem, candidates: SparseColumns, loss_dual: Array) -> tuple[Array, Array]:
     """The kinks' duals that would balance the loss's, and by column their ratio to their bounds."""
     A, (_, lo, hi, _), kinks = problem.terms.A, problem.terms.rows, candidates.kinks
-    gradient = problem.terms.q - column_sums(problem, loss_dual.sum(axis=1))
+    gradient = problem.terms.q - problem.column_sums(loss_dual.sum(axis=1))
     duals = gradient[candidates.unknowns] / A.data[A.indptr[kinks]]
     return duals, np.maximum(duals / lo[kinks], duals / hi[kinks]).max(axis=0)
 
@@ -146,7 +145,7 @@ def generate_constraints(problem: Problem, warm_start: WarmStart | None, inner: 
     while not in_set.all():
         (rows,) = in_set.nonzero()
         kept = Rows(*(values[rows] for values in terms.rows))
-        relaxed = replace(problem, terms=replace(terms, A=terms.A[rows], rows=kept, memo={}))
+        relaxed = replace(problem, terms=replace(terms, A=terms.A[rows], rows=kept, cache={}))
         try:
             answer = inner(relaxed, warm_start)
         except SolverError:  # the relaxation may be unbounded
