@@ -15,7 +15,7 @@ from pqr_cvx.solvers.prepare import prepare
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 from pqr_cvx.solvers.scaling import Scaled
 from pqr_cvx.solvers.solution import Solution, SolverStats
-from pqr_cvx.solvers.verification import verified
+from pqr_cvx.solvers.verification import first_verified
 
 SOLVERS = ("auto", "structured", "clarabel", "highs")  # those that are not called through cvxpy
 # A solver that is called through cvxpy may be a first-order method, which seldom reaches the
@@ -41,11 +41,13 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
     for name in _route(solver_name(solver), program, problem, scaled):
         route.append(name)
         try:
-            # 3. Solve, and 4. certify the answer on the canonical form.
-            answer, certificate = _certified(name, program, problem, scaled, warm_start)
+            # 3. Solve, and 4. certify an answer on the canonical form.
+            answers = _certified(name, program, problem, scaled, warm_start)
 
             # 5. Verify it on the declared problem, in the user's units.
-            values, own = verified(program, prepared, answer.z, certificate, objective_unit)
+            answer, certificate, values, own = first_verified(
+                program, prepared, answers, objective_unit
+            )
             break
         except SolverError as failure:
             failures.append(failure)
@@ -124,18 +126,18 @@ def _refuse_unsuitable(solver: str, program: Program, problem: Problem) -> None:
 
 def _certified(
     solver: str, program: Program, problem: Problem, scaled: Scaled, warm_start: WarmStart | None
-) -> tuple[Answer, Certificate]:
-    """The first of this solver's answers to pass the certificate, or a ``SolverError``."""
+) -> Iterator[tuple[Answer, Certificate]]:
+    """Those of this solver's answers that pass the certificate, and then a ``SolverError``."""
     tolerances = (TOLERANCE,) if solver in (*SOLVERS, "sweeping") else CVXPY_TOLERANCES
     # The solver may see outliers winsorised. The certificate sees the data as they are.
     answers = winsorising.answers(
         problem, scaled, partial(_answers, solver, program, scaled, warm_start)
     )
-    while True:
-        answer = next(answers)  # it raises a SolverError after the last
+    for answer in answers:
         for tolerance in tolerances:
             if certificate := certify(problem, answer, tolerance):
-                return answer, certificate
+                yield answer, certificate
+                break
 
 
 def _answers(
@@ -168,7 +170,7 @@ def _interior_answer(
         return answer
     if cones.largest_semidefinite(problem.terms.cones) > LARGEST_FOR_CLARABEL:
         return None
-    return _certified("clarabel", program, problem, scaled, None)[0]
+    return next(_certified("clarabel", program, problem, scaled, None))[0]
 
 
 def _zero_tolerance(scaled: Scaled, certificate: Certificate) -> float:

@@ -4,16 +4,40 @@ The certificate shows that an answer is optimal for the canonical form. This sho
 canonical form and the declared problem agree there, in their objectives and their constraints.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from pqr_cvx import tolerances
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, typical_size
 from pqr_cvx.errors import SolverError
+from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.program import Evaluation, Program
 from pqr_cvx.solvers.certificate import Certificate
 from pqr_cvx.solvers.prepare import Prepared
+from pqr_cvx.solvers.problem import Answer
 
 MARGIN = 10.0  # on the certificate's tolerance, since the two checks measure in different units
+STEEP = 2e-5  # of that tolerance: the error that an unknown may keep at a kink of a huge λ
+
+
+def first_verified(
+    program: Program, prepared: Prepared, answers: Iterator[tuple[Answer, Certificate]], unit: float
+) -> tuple[Answer, Certificate, dict[str, Array], list[Array]]:
+    """The first of these certified answers to be ``verified``, with its values.
+
+    They end in a ``SolverError``. A mismatch with the declared problem says more, so it is raised.
+    """
+    mismatch = None
+    while True:
+        try:
+            answer, certificate = next(answers)
+        except SolverError as no_more:
+            raise mismatch or no_more from None
+        try:
+            return answer, certificate, *verified(program, prepared, answer.z, certificate, unit)
+        except SolverError as error:
+            mismatch = error
 
 
 def verified(
@@ -41,21 +65,27 @@ def verified(
         return values, own
     allowed = tolerance * certificate.size * unit + tolerances.ROUNDING * abs(found)
     excess = abs(expected - found) - allowed
-    if not (excess <= 0 or excess <= _sensitivity(program, prepared, z, tolerance, declared)):
+    if excess > 0:  # numerical error may explain it, but the loss's excuses only the loss
+        loss_error = _loss_sensitivity(program, prepared, z, tolerance, declared)
+        if program.loss.pieces is not None:
+            loss_error = min(loss_error, abs(declared.loss - certificate.loss * unit))
+        penalty_error = _penalty_sensitivity(program, prepared, z, tolerance, declared)
+        excess -= np.nansum([loss_error, penalty_error])
+    if not excess <= 0:
         raise SolverError(
-            f"The solver's objective is {found:.8g}, but the declared problem's is {expected:.8g} "
-            "at the same answer. Check that the loss and the penalty give the same expression each "
-            "time that they are called."
+            f"The solver's objective is {found:.8g}, but the declared problem's differs by "
+            f"{expected - found:.1e} at the same answer. Look for a λ of extreme size, and check "
+            "that the loss and the penalty give the same expression each time that they are called."
         )
     return values, own
 
 
-def _sensitivity(
+def _loss_sensitivity(
     program: Program, prepared: Prepared, z: Array, tolerance: float, declared: Evaluation
 ) -> float:
-    """How much the declared objective changes if the answer moves by its own numerical error.
+    """How much the declared loss changes if the answer moves by its own numerical error.
 
-    That is large under a huge λ, or if large terms cancel in the residuals, as with y + 1e12.
+    That is large if large terms cancel in the residuals, as with y + 1e12.
     """
     rng = np.random.default_rng(0)
     values, own = prepared.unscale(program, z + tolerance * rng.choice([-1, 1], len(z)))
@@ -63,5 +93,29 @@ def _sensitivity(
         name: value * (1 + tolerances.ROUNDING * rng.choice([-1, 1], value.shape))
         for name, value in values.items()
     }
-    moved = program.evaluate_at(prepared.declaration, rounded, own)
-    return float(np.nansum(np.abs([moved.loss - declared.loss, moved.penalty - declared.penalty])))
+    return abs(program.evaluate_at(prepared.declaration, rounded, own).loss - declared.loss)
+
+
+def _penalty_sensitivity(
+    program: Program, prepared: Prepared, z: Array, tolerance: float, declared: Evaluation
+) -> float:
+    """How much the declared penalty changes if the unknowns move in their last digits.
+
+    That is large under a huge λ. The move is in the user's units, since a change of variables can
+    turn a small error in z into a large one in the penalty, and that error must not be excused.
+    """
+    rng, scaled = np.random.default_rng(0), prepared.scaled
+
+    def moved(value: Array, typical: Array | float) -> Array:
+        error = STEEP * tolerance * typical + tolerances.MACHINE * np.abs(value)
+        return value + error * rng.uniform(-1, 1, value.shape)
+
+    # An unknown's typical size is that at which it moves the fit by the scale of y.
+    typical = {b.name: scaled.scale / typical_size(b.design.entries) for b in program.effect_blocks}
+    typical[PARAMS] = scaled.scale * abs(scaled.basis) @ np.ones((len(program.panel.terms), 1))
+    typical_own = prepared.compiled.own_values(np.ones(len(z)), scaled.scale)
+
+    values, own = prepared.unscale(program, z)
+    values = {name: moved(value, typical[name]) for name, value in values.items()}
+    own = list(map(moved, own, typical_own))
+    return abs(program.evaluate_at(prepared.declaration, values, own).penalty - declared.penalty)

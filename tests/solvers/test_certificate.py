@@ -124,7 +124,7 @@ def test_a_canonical_form_that_differs_from_the_declared_objective_is_caught(pan
         def pieces(self):
             return pq.Check().at([0.4]).pieces
 
-    with pytest.raises(pq.SolverError, match="the declared problem's is"):
+    with pytest.raises(pq.SolverError, match="the declared problem's differs"):
         pq.PanelQR("y ~ x", panel, "id", quantiles=0.7, loss=Mislabelled()).fit(pq.L1())
 
 
