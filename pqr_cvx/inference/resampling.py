@@ -284,9 +284,13 @@ def _is_additive(single: Program, pairs: Pairs) -> bool:
             *once, twice = (_at_random_points(single, part) for part in parts)
     except Exception:  # the user's code cannot do without the other clusters
         return False
-    whole, block = _at_random_points(single, single.panel), single.block(single.active[0].on)
-    if block in single.effect_blocks and pairs.clusters.contain(block.design.codes):
-        return _equal(whole, sum(once) + twice / 2)
+    whole = _at_random_points(single, single.panel)
+    nested = [
+        block.name != PARAMS and pairs.clusters.contain(block.design.codes)
+        for block, _ in single.targets(single.active[0].on)
+    ]
+    if any(nested):
+        return all(nested) and _equal(whole, sum(once) + twice / 2)
     return all(_equal(whole, part) for part in (*once, twice))
 
 

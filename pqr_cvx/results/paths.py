@@ -11,8 +11,8 @@ from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError, InferenceError
 from pqr_cvx.inference.bootstrap import Plan
+from pqr_cvx.model import targets
 from pqr_cvx.model.blocks import EFFECTS
-from pqr_cvx.model.program import SLOPES
 from pqr_cvx.report import plots
 from pqr_cvx.results.result import Result
 from pqr_cvx.tuning.select import Selection
@@ -83,27 +83,34 @@ class Path(_Fits):
         plots.lambda_axis(ax, self.lams)
         return ax
 
-    def plot_effects(self, ax: "Axes | None" = None, *, on: str | None = None) -> "Axes":
-        """Each value in a block against λ: by default, in the block of the penalty's first term.
+    def plot_effects(self, ax: "Axes | None" = None, *, on: Any = None) -> "Axes":
+        """Each value that ``on`` names against λ: by default, those of the penalty's first term.
 
-        ``on`` names another block, or "slopes".
+        As in a penalty, ``on`` is a block, a term, "slopes", or a list of them.
         """
         first = self[0]
         if on is None:
             on = first.penalty.parts[0].on if first.penalty else EFFECTS
-        if on == SLOPES:
-            slopes = slice(int(first.panel.source.intercept), None)
-            label, values = "Slope", [fit.estimate.params[slopes] for fit in self]
-            names = first.panel.terms[slopes]
-            if not names:
-                raise DataError("This model has no slopes to plot.")
-            if len(names) <= len(plots.COLOURS):  # few enough for a legend
+        on = tuple(on) if isinstance(on, list) else on
+        if terms := targets.term_positions(on, first.panel):
+            label, values = "Slope", [fit.estimate.params[terms] for fit in self]
+            if len(terms) <= len(plots.COLOURS):  # few enough for a legend
+                names = [first.panel.terms[j] for j in terms]
                 return plots.slope_paths(self.lams, np.array(values), names, ax)
+        elif on == targets.SLOPES:
+            raise DataError("This model has no slopes to plot.")
         else:
-            block = first.block(on)[0]
-            label, values = block.caption, [fit.estimate.blocks[block.name] for fit in self]
+            names = list(targets.names(on))
+            label = first.block(on)[0].caption if isinstance(on, str) else ", ".join(names)
+            values = [np.concatenate([_values(fit, name) for name in names], None) for fit in self]
         paths = np.column_stack([v.ravel() for v in values])
         return plots.effect_paths(self.lams, paths, label, ax)
+
+
+def _values(fit: Result, name: str) -> Array:
+    """The values of a block, or of a term's coefficients."""
+    terms = targets.term_positions(name, fit.panel)
+    return fit.estimate.params[terms] if terms else fit.block(name)[1]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

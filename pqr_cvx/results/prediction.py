@@ -18,19 +18,25 @@ if TYPE_CHECKING:
 
 def require_effects(fit: Result) -> None:
     """Refuse fitted values that would leave out some of the model's effects."""
-    if missing := [name for name in fit.method.spec.sharing if name not in fit.estimate.blocks]:
+    missing = [name for name in fit.method.spec.sharing if name not in fit.estimate.blocks]
+    if missing and fit.estimate.own_fit is None:
         raise DataError(f"This estimator keeps no values for {missing}, so it cannot predict.")
 
 
 def has_conditional_fit(fit: Result) -> bool:
-    """Whether x'β plus the effects is known on every row, and estimates a quantile of y given x."""
+    """Whether the fit is known on every row, and estimates a quantile of y given x."""
     spec, blocks = fit.method.spec, fit.estimate.blocks
     is_known = (name in blocks and not np.isnan(blocks[name]).any() for name in spec.sharing)
-    return spec.conditional and all(is_known)
+    return spec.conditional and (fit.estimate.own_fit is not None or all(is_known))
 
 
 def predict(fit: Result, rows: NewRows) -> Array:
     """The fit by row and quantile, with NaN where a row is incomplete or is not estimable."""
+    if fit.estimate.own_fit is not None:
+        raise DataError(
+            "This estimator's fit is not x'β plus effects, and it gives it only for the sample's "
+            "rows. So it has fitted_values, but cannot predict."
+        )
     require_effects(fit)
     levels = {EFFECTS: (rows.entity, None)} | rows.factors
     predicted = rows.X @ fit.estimate.params

@@ -3,6 +3,7 @@
 The methods are thin. The work is done in ``inference``, and in the other modules of this package.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -29,7 +30,8 @@ from pqr_cvx.inference.wald import TestResult
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, named
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty, Sum
-from pqr_cvx.model.program import SLOPES, Program
+from pqr_cvx.model.program import Program
+from pqr_cvx.model.targets import missing_cells
 from pqr_cvx.report.tables import Table
 from pqr_cvx.results import contrasts, figures, maketables, prediction, summary
 from pqr_cvx.results.labels import Terms
@@ -117,12 +119,33 @@ class Result:
         blocks = {name: self._by_level(*self.block(name)) for name in self.estimate.blocks}
         if EFFECTS in blocks:
             blocks[str(self.sample.entity)] = blocks[EFFECTS]
-        targets = {SLOPES: self.params.iloc[int(self.panel.source.intercept) :]} | blocks
-        names = [named(term.on, list(targets), self.panel) for term in self.program.active]
-        penalized = [targets[name] for name in names if name]
+        hidden = {missing_cells(name) for name in blocks}  # ``matrix`` shows those
         for name, values in self.estimate.variables.items():
-            blocks[name] = _labelled_like(penalized, name, values)
+            if name not in hidden:
+                blocks[name] = _labelled_like(self._penalized(blocks), name, values)
         return blocks
+
+    def _penalized(self, blocks: dict[str, Any]) -> list[Any]:
+        """The labelled values of each block and set of terms that the penalty is on."""
+        targets = (t for term in self.program.active for t in self.program.targets(term.on))
+        values = (self.params.iloc[rows] if rows else blocks.get(b.name) for b, rows in targets)
+        return [labelled for labelled in values if labelled is not None]
+
+    def matrix(self, name: str, quantile: float | None = None) -> pd.DataFrame:
+        """A block such as ``id:t``, as individuals by periods. Name the quantile if it has several.
+
+        A missing cell has the value that a penalty with ``matrix=True`` gave it, or else NaN.
+        """
+        block, labels = self.block(name)[0], list(self.loss.labels)
+        if quantile is None and (block.shared or len(labels) == 1):
+            return self.estimate.matrix(name, self.panel)
+        validation.choice("quantile", quantile, labels)
+        return self.estimate.matrix(name, self.panel, labels.index(quantile))
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """Whatever else the estimator returned by name, such as a rank or groups."""
+        return copy.deepcopy(dict(self.estimate.extras))
 
     def block(self, name: str) -> tuple[Block, Array]:
         """A block of effects, by any name that ``on=`` takes, and its unlabelled values."""

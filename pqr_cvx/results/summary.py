@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,7 +30,7 @@ def build(fit: Result, digits: int) -> tables.Table:
     if prediction.has_conditional_fit(fit):
         r2 = [tables.number(round(value, digits), digits) for value in fit.pseudo_r2]
         footer = [[fit.loss.fit_name, *r2]]
-    facts = _sample_facts(fit) | _model_facts(fit) | _solution_facts(fit)
+    facts = _sample_facts(fit) | _model_facts(fit) | _extra_facts(fit) | _solution_facts(fit)
     return tables.Table(
         header=[["", *fit.loss.headings]],
         body=regression_table.coefficient_rows(columns, shown),
@@ -108,6 +109,17 @@ def _model_facts(fit: Result) -> dict[str, str]:
     coupled = any(fit.method.spec.sharing.values()) or program.active or program.constraints
     if several_quantiles and coupled and (takes_penalty or np.ptp(loss.weights)):
         facts[loss.worded("Quantile weights")] = ", ".join(f"{w:.3g}" for w in loss.weights)
+    return facts
+
+
+def _extra_facts(fit: Result) -> dict[str, str]:
+    """The estimator's extras that are a number, or a number for each quantile."""
+    facts = {}
+    for name, value in fit.estimate.extras.items():
+        by_quantile = isinstance(value, dict) and list(value) == list(fit.loss.labels)
+        values = list(value.values()) if by_quantile else [value]
+        if all(isinstance(number, Real) for number in values):
+            facts[str(name)] = ", ".join(f"{number:.6g}" for number in values)
     return facts
 
 
