@@ -4,7 +4,7 @@
     scale           scaling, preconditioning
     canonicalize    canonicalize/ and prepare, which give the form in problem (with cones)
     solve           structured/ or backends/, on a problem whose outliers winsorising has clipped
-    certify         certificate
+    certify         certificate, with fenchel_young
     verify          verification, against the declared problem
 
 ``dispatch`` runs the stages. ``solution`` holds the result, and ``uniqueness`` examines it.

@@ -17,20 +17,15 @@ from typing import NamedTuple
 import numpy as np
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.solvers import cones
+from pqr_cvx.solvers import cones, fenchel_young
+from pqr_cvx.solvers.fenchel_young import LARGE, TINY, Sums
 from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms
 
 TOLERANCE = 1e-7  # of the gap, of stationarity and of the cones. Linear constraints get a tenth.
 EPSILON = float(np.finfo(float).eps)
 ROUNDING = 1e-14  # the rounding error of a residual, relative to the terms in it
-TINY = 1e-150  # stands in for κ = 0, so that one formula serves kinks and squares
-BATCH = 16_000  # residuals that are handled at once, few enough to stay in the processor's cache
 SOME_ROWS = 5000  # enough for a lower bound on the size of a long sum's terms
-
-# These are in the problem's own units, where a typical residual, unknown or slope is one.
-TYPICAL = 5.0  # the most that one residual counts for in the size of the objective
-LARGE = 1e3  # a residual, row, unknown or slope beyond this is treated as an outlier
-EXACT_FIT = 1e-5  # the least size of the objective, per row
+EXACT_FIT = 1e-5  # the least size of the objective, per row, where a typical residual is one
 
 
 class Certificate(NamedTuple):
@@ -51,22 +46,27 @@ class _Part(NamedTuple):
     magnitude: Array | float  # by unknown: the sum of those terms' absolute values
 
 
-def certify(problem: Problem, answer: Answer, tolerance: float = TOLERANCE) -> Certificate | None:
-    """The objective and the gap, if the answer meets the KKT conditions to this tolerance."""
+def certify(
+    problem: Problem, answer: Answer, tolerance: float = TOLERANCE, sums: Sums = fenchel_young.sums
+) -> Certificate | None:
+    """The objective and the gap, if the answer meets the KKT conditions to this tolerance.
+
+    ``sums`` may be the compiled form of its default.
+    """
     if not np.isfinite(np.concatenate([answer.z, answer.row_dual, answer.cone_dual])).all():
         return None
     # Allowing for rounding error takes further passes over the design. Most answers need none.
-    strict = _test(problem, answer, tolerance, z_size=None)
-    return strict or _test(problem, answer, tolerance, _plausible_size(problem, answer.z))
+    strict = _test(problem, answer, tolerance, None, sums)
+    return strict or _test(problem, answer, tolerance, _plausible_size(problem, answer.z), sums)
 
 
 def _test(
-    problem: Problem, answer: Answer, tolerance: float, z_size: Array | None
+    problem: Problem, answer: Answer, tolerance: float, z_size: Array | None, sums: Sums
 ) -> Certificate | None:
     """``z_size``, if it is given, sets the rounding error that is allowed in products with z."""
     z, terms = answer.z, problem.terms
-    loss, loss_dual = _loss(problem, answer, z_size)
-    rows = _rows(terms, answer, tolerance, z_size)
+    loss, loss_dual = _loss(problem, answer, z_size, sums)
+    rows = _rows(terms, answer, tolerance, z_size, sums)
     rest = _costs_and_cones(problem, answer, tolerance)
     size = max(loss.size + rows.size + rest.size, EXACT_FIT * len(problem.y))
     gradient = np.asarray(loss.gradient + rows.gradient + rest.gradient)
@@ -95,31 +95,28 @@ def _test(
     return None
 
 
-def _loss(problem: Problem, answer: Answer, z_size: Array | None) -> tuple[_Part, Array]:
+def _loss(
+    problem: Problem, answer: Answer, z_size: Array | None, sums: Sums
+) -> tuple[_Part, Array]:
     """The loss's part without its magnitude, and its multipliers by quantile and row."""
-    c, pieces, residuals = problem.weights, problem.pieces, problem.residuals(answer.z)
+    c, (knot, lo, hi, kappa, constant) = problem.weights, problem.pieces
+    r = problem.residuals(answer.z)[:, None] - knot[..., None]  # by quantile, piece and row
     if z_size is not None:
-        rounding = ROUNDING * problem.absolute().fitted(z_size)
+        r[np.abs(r) <= ROUNDING * problem.absolute().fitted(z_size)[:, None]] = 0
 
-    value = pieces.constant.sum() * c.sum() if np.count_nonzero(pieces.constant) else 0.0
-    size, gap, loss_dual = 0.0, 0.0, np.zeros(residuals.shape)
-    step = BATCH // len(residuals) + 1
-    for m in range(pieces.knot.shape[1]):
-        knot, lo, hi, kappa = (part[:, m, None] for part in pieces[:4])
-        # Under a quadratic tail an outlier counts in full, since it moves the optimum.
-        limit = np.inf if np.count_nonzero(np.isinf(hi - lo)) else TYPICAL
-        for first in range(0, len(c), step):
-            rows = slice(first, first + step)
-            r = residuals[:, rows] - knot
-            if z_size is not None:
-                r[np.abs(r) <= rounding[:, rows]] = 0
-            sums = _fenchel_young(r, answer.loss_dual[:, m, rows], lo, hi, kappa, c[rows], limit)
-            value, size, gap = value + sums.value, size + sums.size, gap + sums.gap
-            loss_dual[:, rows] += sums.dual
+    d = np.empty((knot.size, len(c)))
+    dual = np.ascontiguousarray(answer.loss_dual).reshape(d.shape)
+    f = lo.ravel(), hi.ravel(), kappa.ravel()
+    value, size, gap = sums(r.reshape(d.shape), dual, *f, c, True, d)
+    if np.count_nonzero(constant):
+        value += constant.sum() * c.sum()
+    loss_dual = d if knot.shape[1] == 1 else d.reshape(r.shape).sum(axis=1)
     return _Part(value, size, gap, -problem.column_sums(loss_dual), 0.0), loss_dual
 
 
-def _rows(terms: Terms, answer: Answer, tolerance: float, z_size: Array | None) -> _Part:
+def _rows(
+    terms: Terms, answer: Answer, tolerance: float, z_size: Array | None, sums: Sums
+) -> _Part:
     """The part of the penalty's and the constraints' rows. A violation makes the gap huge."""
     A, (b, lo, hi, kappa), n = terms.A, terms.rows, len(answer.z)
     if not len(b):
@@ -130,7 +127,10 @@ def _rows(terms: Terms, answer: Answer, tolerance: float, z_size: Array | None) 
         r -= r.clip(-ROUNDING * row_size, ROUNDING * row_size)
         violation = _tolerated_violation(terms.rows, r, answer.row_dual, tolerance / 10 * row_size)
         r, violation_cost = r - violation, float(np.abs(answer.row_dual) @ np.abs(violation))
-    value, size, gap, d = _fenchel_young(r, answer.row_dual, lo, hi, kappa)
+    d = np.empty(len(b))
+    value, size, gap = sums(
+        r[:, None], answer.row_dual[:, None], lo, hi, kappa, np.ones(1), False, d[:, None]
+    )
     products = A.data * d.repeat(A.indptr[1:] - A.indptr[:-1])
     gradient = -np.bincount(A.indices, products, n)
     magnitude = np.bincount(A.indices, np.abs(products), n)
@@ -165,46 +165,6 @@ def _costs_and_cones(problem: Problem, answer: Answer, tolerance: float) -> _Par
             gap = np.inf
         gradient, magnitude = gradient + y @ terms.G, magnitude + np.abs(y) @ abs(terms.G)
     return _Part(value + terms.offset, min(abs(value), len(problem.y)), gap, gradient, magnitude)
-
-
-class _Sums(NamedTuple):
-    """Weighted sums over some rows, and the rows' multipliers."""
-
-    value: float  # of f(r)
-    size: float  # of |f(r)|, as if no |r| were beyond the limit
-    gap: float  # of f(r) - d r + κ d² / 2
-    dual: Array  # each weight times the d for which that gap is measured
-
-
-def _fenchel_young(
-    r: Array,
-    dual: Array,
-    lo: Array,
-    hi: Array,
-    kappa: Array,
-    weights: Array | float = 1.0,
-    limit: float = TYPICAL,
-) -> _Sums:
-    """The Fenchel-Young gap of rows whose multipliers, times their weights, are ``dual``.
-
-    Each d is clipped to [lo, hi]. At an outlier it is f'(r), since r would magnify any error in it.
-    """
-    derivative = (r * (1 / (kappa + TINY))).clip(lo, hi)
-    d = (dual * (1 / (weights + TINY))).clip(lo, hi)
-    distance = np.abs(r)
-    if distance.max() > LARGE:
-        is_violated = np.abs(derivative) * TINY >= 1  # a constraint, where f(r) is infinite
-        d = np.where((distance > LARGE) & ~is_violated, derivative, d)
-    # f(r) = f'(r) u, and the gap is (f'(r) - d) v. At a kink, u = v = r.
-    u = v = r
-    if np.count_nonzero(kappa):
-        u = r - kappa / 2 * derivative
-        v = u - kappa / 2 * d
-        distance = np.abs(u)
-    derivative *= weights
-    d *= weights
-    size = np.vdot(np.abs(derivative), distance.clip(0, limit))
-    return _Sums(float(np.vdot(derivative, u)), float(size), float(np.vdot(derivative - d, v)), d)
 
 
 def _loss_magnitude(problem: Problem, loss_dual: Array, rows: slice) -> Array | float:

@@ -7,7 +7,7 @@ from functools import partial
 from pqr_cvx import validation
 from pqr_cvx.errors import DataError, SolverError
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers import cones, structured, winsorising
+from pqr_cvx.solvers import cones, fenchel_young, structured, winsorising
 from pqr_cvx.solvers.backends import cvxpy_solvers, native, refinement, sweeping
 from pqr_cvx.solvers.canonicalize.structure import Structure
 from pqr_cvx.solvers.certificate import TOLERANCE, Certificate, certify
@@ -129,13 +129,14 @@ def _certified(
 ) -> Iterator[tuple[Answer, Certificate]]:
     """Those of this solver's answers that pass the certificate, and then a ``SolverError``."""
     tolerances = (TOLERANCE,) if solver in (*SOLVERS, "sweeping") else CVXPY_TOLERANCES
+    sums = structured.fenchel_young_sums if solver == "structured" else fenchel_young.sums
     # The solver may see outliers winsorised. The certificate sees the data as they are.
     answers = winsorising.answers(
         problem, scaled, partial(_answers, solver, program, scaled, warm_start)
     )
     for answer in answers:
         for tolerance in tolerances:
-            if certificate := certify(problem, answer, tolerance):
+            if certificate := certify(problem, answer, tolerance, sums):
                 yield answer, certificate
                 break
 

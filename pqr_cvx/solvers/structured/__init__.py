@@ -10,10 +10,11 @@
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 
-__all__ = ["answers", "solve"]
+__all__ = ["answers", "fenchel_young_sums", "solve"]
 
 
 def solve(problem: Problem, warm_start: WarmStart | None = None) -> Answer:
@@ -30,3 +31,10 @@ def answers(problem: Problem, warm_start: WarmStart | None) -> Iterator[Answer]:
     yield solve(problem, warm_start)
     if answer := driver.solve_on_all_rows(problem):
         yield answer
+
+
+def fenchel_young_sums(*arguments: Any) -> tuple[float, float, float]:
+    """``fenchel_young.sums``, compiled."""
+    from pqr_cvx.solvers.structured import certifying
+
+    return certifying.sums(*arguments)

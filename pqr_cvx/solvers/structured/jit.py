@@ -24,6 +24,8 @@ import platformdirs
 from numba.core import event
 from numba.extending import overload, register_jitable, typeof_impl
 
+from pqr_cvx.solvers import fenchel_young
+
 Function = Callable[..., Any]
 
 IS_DISABLED = bool(numba.config.DISABLE_JIT)  # type: ignore[attr-defined]
@@ -34,8 +36,9 @@ OPTIONS: Any = {
     # Without inlining, a caller would round differently when freshly compiled and when cached.
     "forceinline": True,
 }
+COMPILED_FILES = [*sorted(Path(__file__).parent.rglob("*.py")), Path(fenchel_young.__file__)]
 # Read on import, so that it is the source that runs even if the files are edited later.
-SOLVER_SOURCE = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+SOLVER_SOURCE = b"".join(path.read_bytes() for path in COMPILED_FILES)
 LOCK_TIMEOUT = 60  # seconds to wait for another process to compile, before compiling here too
 
 
