@@ -129,7 +129,7 @@ def _certified(
 ) -> Iterator[tuple[Answer, Certificate]]:
     """Those of this solver's answers that pass the certificate, and then a ``SolverError``."""
     tolerances = (TOLERANCE,) if solver in (*SOLVERS, "sweeping") else CVXPY_TOLERANCES
-    sums = structured.fenchel_young_sums if solver == "structured" else fenchel_young.sums
+    sums = structured.compiled_sums() if solver == "structured" else fenchel_young.sums
     # The solver may see outliers winsorised. The certificate sees the data as they are.
     answers = winsorising.answers(
         problem, scaled, partial(_answers, solver, program, scaled, warm_start)

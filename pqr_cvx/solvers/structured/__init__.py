@@ -10,11 +10,11 @@
 """
 
 from collections.abc import Iterator
-from typing import Any
 
+from pqr_cvx.solvers.fenchel_young import Sums
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 
-__all__ = ["answers", "fenchel_young_sums", "solve"]
+__all__ = ["answers", "compiled_sums", "solve"]
 
 
 def solve(problem: Problem, warm_start: WarmStart | None = None) -> Answer:
@@ -33,8 +33,8 @@ def answers(problem: Problem, warm_start: WarmStart | None) -> Iterator[Answer]:
         yield answer
 
 
-def fenchel_young_sums(*arguments: Any) -> tuple[float, float, float]:
+def compiled_sums() -> Sums:
     """``fenchel_young.sums``, compiled."""
     from pqr_cvx.solvers.structured import certifying
 
-    return certifying.sums(*arguments)
+    return certifying.sums

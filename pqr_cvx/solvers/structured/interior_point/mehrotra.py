@@ -107,7 +107,14 @@ def iterate(
     return gap, steps
 
 
-compiled_iterate = kernel(iterate)
+def fit_least_squares(system: System, state: State) -> None:
+    """Set dz to a weighted least-squares fit of the rows, which is the cold start, and e = A dz."""
+    boxes.set_least_squares(state.x, state.boxes)
+    _factorise(system, state.x[W])
+    _newton_direction(system, state)
+
+
+compiled_iterate, compiled_fit_least_squares = kernel(iterate), kernel(fit_least_squares)
 
 
 @helper
@@ -144,6 +151,15 @@ def _set_predictor(state: State, cones: ConeRows | None, mu: float) -> float:
 def _add_multiple(z: Array, length: float, dz: Array) -> None:
     for i in range(len(z)):
         z[i] += length * dz[i]
+
+
+@kernel
+def _largest(values: Array) -> float:
+    """The largest absolute value, or NaN if there is one."""
+    largest = 0.0
+    for value in values:
+        largest = np.maximum(largest, abs(value))
+    return largest
 
 
 @kernel
@@ -277,12 +293,13 @@ class CentralPath:
         Give a small μ only if z is that near the optimum. By default it is set from the residuals.
         """
         if z is None:
-            boxes.set_least_squares(self.x, self.stack.boxes)
-            self.z[:] = self._newton_step()
+            fit = compiled_fit_least_squares if self.is_compiled else fit_least_squares
+            fit(self.system, self.state)
+            self.z[:] = self.state.dz[: len(self.z)]
         else:
             self.z[:] = z
             matrix.multiply(self.stack.A, self.z, self.x[E])
-        max_dual = max(1.0, np.abs(self.stack.q).max())
+        max_dual = max(1.0, _largest(self.stack.q))
         mu = boxes.start(self.x, self.stack.boxes, max_dual, z is not None, mu)
         if self.cones:
             self.cones.start(mu, max_dual)
@@ -307,7 +324,9 @@ class CentralPath:
         """The z that fits A z to targets by box row, with these weights. It replaces ``start``."""
         count = self.stack.box_rows
         self.x[W, :count], self.x[G, :count], self.x[D] = weights, weights * targets, 0.0
-        return self._newton_step()
+        self.system.factorise(self.x[W])
+        _newton_direction(self.system, self.state)
+        return self.state.dz[: len(self.z)]
 
     def follow(self, target: float, limit: int = MAX_ITERATIONS) -> None:
         """Iterate until the gap is below the target, or the point is optimal."""
@@ -343,8 +362,8 @@ class CentralPath:
             return False
         stack, z, weight = self.stack, self.z, self.stack.total_weight
         # The allowance for rounding grows with z, but only while z is of the data's size.
-        plausible = max(1.0, 100 * np.abs(stack.boxes[B]).max())
-        rounding = ROUNDING * min(np.abs(z).max(), plausible)
+        plausible = max(1.0, 100 * _largest(stack.boxes[B]))
+        rounding = ROUNDING * min(_largest(z), plausible)
         residual = np.empty(len(z))
         _negative_gradient(stack.P, stack.q, z, residual)
 
@@ -359,16 +378,10 @@ class CentralPath:
             return False
 
         matrix.add_transposed(stack.A, self.d, residual)
-        residual = np.abs(residual)
-        if residual.max() <= DUAL_RESIDUAL * min(scale, 1.0):
+        if _largest(residual) <= DUAL_RESIDUAL * min(scale, 1.0):
             return True
         sizes = np.zeros(len(z))
         matrix.add_transposed(stack.A, np.abs(self.d), sizes)
         sizes = min(scale, 1.0) + np.abs(sizes) + np.abs(stack.q)
         sizes[stack.A.dense] += dual_norm / weight**0.5  # X has both signs, which cancel in A'|d|
-        return bool((residual <= DUAL_RESIDUAL * sizes).all())
-
-    def _newton_step(self) -> Array:
-        self.system.factorise(self.x[W])
-        _newton_direction(self.system, self.state)
-        return self.state.dz[: len(self.z)]
+        return bool((np.abs(residual) <= DUAL_RESIDUAL * sizes).all())
