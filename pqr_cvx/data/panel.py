@@ -62,7 +62,7 @@ class Source:
     endogenous: tuple[int, ...] = ()  # the columns of X that are instrumented
     instruments: Array | None = None  # the excluded instruments, by row
     reference_columns: tuple[int, ...] = ()  # reference levels' dummies: dropped first if collinear
-    rounding_error: Array | None = None  # in each column of X, as a root mean square
+    rounding_error: Array | None = None  # in each column of X, as a root mean square, if any
     cache: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def at(self, rows: Array) -> "Source":

@@ -373,7 +373,7 @@ def _panel(
         endogenous=tuple(range(first_endogenous, len(terms))),
         instruments=None if Z is None else dense(Z),
         reference_columns=tuple(references),
-        rounding_error=error,
+        rounding_error=error if error.any() else None,
     )
     coding = Coding(
         rows.context,

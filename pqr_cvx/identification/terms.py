@@ -42,6 +42,8 @@ def identify(sample: Sample, program: Program, *, drop: bool, remedy: str = "") 
     if drop:
         _refuse(sample, informative, null_space.each.of(sample.averaged), remedy)
         found = _drop_and_centre(sample, null_space)
+    elif not null_space.rank:
+        found = Identified(sample, ())
     else:
         _refuse(sample, informative, null_space.each, remedy)
         _refuse(sample, informative, null_space.common.besides(sample.averaged), remedy)

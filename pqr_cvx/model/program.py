@@ -184,14 +184,14 @@ class Program:
         them apart, one declaration serves every draw, and every step of an adaptive penalty.
         """
         factored = []
-        for part in self.active:
-            block = self.block(part.on)
+        for part, found in zip(self.active, self._active_targets, strict=True):
+            block = found[0].block
             unweighted, own = part.factored(block.levels)
             weights = {} if own is None else {block.name: own}
             if own is not None and block.name == PARAMS:  # the other terms get a weight of one
                 weights[PARAMS] = np.ones((block.size, *own.shape[1:]))
                 weights[PARAMS][targets.term_positions(part.on, self.panel)] = own
-            for block, _ in self.targets(part.on):
+            for block, _ in found:
                 if block.multipliers is not None:
                     weights[block.name] = (
                         block.multipliers if own is None else (own.T * block.multipliers).T
@@ -228,6 +228,10 @@ class Program:
         """What each name in a penalty's ``on=`` stands for."""
         return [targets.resolve(name, self.blocks) for name in targets.names(on)]
 
+    @cached_property
+    def _active_targets(self) -> list[list[Target]]:
+        return [self.targets(part.on) for part in self.active]
+
     def block(self, on: On) -> Block:
         """The block that ``on=`` names, or the first of several. A term names the coefficients."""
         return self.targets(on)[0].block
@@ -235,7 +239,7 @@ class Program:
     @cached_property
     def penalized(self) -> set[str]:
         """The names of the penalized blocks."""
-        return {block.name for part in self.active for block, _ in self.targets(part.on)}
+        return {block.name for found in self._active_targets for block, _ in found}
 
     @cached_property
     def free(self) -> list[Block]:

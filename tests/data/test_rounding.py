@@ -6,7 +6,6 @@ import formulaic
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_array_equal
 
 import pqr_cvx as pq
 
@@ -64,7 +63,7 @@ def test_exact_numbers_have_none(spending):
         dose=spending.real.astype("float32"),
     )
     terms = "real + year + I(year**2) + eighths + price + people + I(dose > 8) + C(year)"
-    assert_array_equal(source(terms, data).rounding_error, 0)
+    assert source(terms, data).rounding_error is None
 
 
 @pytest.mark.parametrize("hold", ROUNDED.values(), ids=ROUNDED)
@@ -93,4 +92,4 @@ def test_a_spline_basis_read_from_a_file_still_sums_to_one(spending, digits):
 @pytest.mark.parametrize("level", [20_200_100, 1_600_000_000, 1e8 + 0.5])
 def test_small_steps_from_a_large_level_are_exact(spending, level):
     data = spending.assign(stamp=level + spending.year - 1989)
-    assert_array_equal(source("stamp", data).rounding_error, 0)
+    assert source("stamp", data).rounding_error is None

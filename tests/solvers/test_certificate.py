@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pqr_cvx as pq
-from pqr_cvx.solvers import solve, structured
+from pqr_cvx.solvers import fenchel_young, solve, structured
 from pqr_cvx.solvers.certificate import certify
 from pqr_cvx.solvers.prepare import Prepared
 
@@ -144,3 +144,18 @@ def test_rounding_error_is_not_mistaken_for_another_problem(panel, loss, penalty
 
     shifted = fit(panel.assign(y=panel.y + 1e11, x=panel.x + 1e8))
     assert shifted.objective == pytest.approx(fit(panel).objective, rel=1e-4)
+
+
+@pytest.mark.parametrize("is_loss", [True, False])
+def test_the_compiled_row_loop_agrees_with_numpy_on_every_kind_of_row(is_loss):
+    rng = np.random.default_rng(0)
+    kinds = [(-0.7, 0.3, 0), (-np.inf, np.inf, 1), (-2, 2, 0.5), (-np.inf, 0, 0), (0, 0, 0)]
+    r = rng.normal(size=(1, 40)) * 10.0 ** rng.integers(-3, 9, 40)
+    weights = rng.exponential(size=40) * (rng.random(40) > 0.2)
+    dual = rng.normal(size=r.shape) * weights
+    for kind in kinds:
+        f, d = np.array(kind, float)[:, None], np.empty((2, *r.shape))
+        expected = fenchel_young.sums(r, dual, *f, weights, is_loss, d[0])
+        found = structured.compiled_sums()(r, dual, *f, weights, is_loss, d[1])
+        assert found == pytest.approx(expected, rel=1e-12)
+        np.testing.assert_allclose(d[1], d[0], rtol=1e-14)
