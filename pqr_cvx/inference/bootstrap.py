@@ -6,11 +6,12 @@ how many workers share them.
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from scipy import sparse
 
 from pqr_cvx import parallel, validation
 from pqr_cvx.arrays import Array
@@ -19,16 +20,23 @@ from pqr_cvx.errors import InferenceError, PqrWarning, SolverError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference.clusters import Cluster, clusterings
-from pqr_cvx.inference.covariance import Draws, TwoWay
+from pqr_cvx.inference.covariance import Covariance, Draws, TwoWay
 from pqr_cvx.inference.effective_clusters import EffectiveClusters
-from pqr_cvx.inference.intervals import Uncertainty, rounding_error
+from pqr_cvx.inference.intervals import CoefficientTable, Uncertainty, rounding_error
+from pqr_cvx.inference.reference import share_of_draws
 from pqr_cvx.inference.resampling import Scheme, Weights, scheme_for
 from pqr_cvx.tolerances import SINGULAR
 
 # A worker takes draws in batches. Large ones spread the cost of dispatch, and small ones the load.
 BATCH_ROWS, BATCH_DRAWS, LEAST_BATCHES = 20_000, 50, 8
-# A reference fit can cost three fits, so it takes a quarter of the draws, but not very few.
-REFERENCE_SHARE, LEAST_REFERENCE_DRAWS = 1 / 4, 20
+LEAST_REFERENCE_DRAWS = 20  # with fewer, its t critical value would lengthen the intervals
+# Our rule: the draws that give a value are a selected sample once more than this share give none.
+# Any one individual is missing from 37% of the draws.
+MOST_UNDEFINED = 0.1
+UNDEFINED_DRAWS = (
+    "it has no value in over a tenth of the draws, as happens to an individual's own effect, to a "
+    "summary of individuals or rows under weighted draws, and wherever the function raises an error"
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Plan:
     scheme: str = "auto"
     progress: bool = True
     conventional: bool = False
+    statistic: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         validation.count("reps", self.reps, 2)
@@ -58,6 +67,40 @@ class Statistic(NamedTuple):
     by_term: bool = True  # whether it has a row for each term, in that term's units
 
 
+class Derived(Protocol):
+    """A labelled vector that is computed from an estimate, on the sample or on a draw."""
+
+    @property
+    def labels(self) -> list[tuple[str, Any]]: ...
+
+    @property
+    def variable(self) -> str: ...
+
+    def __call__(self, panel: Panel, estimate: Estimate) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WithStatistic(Uncertainty):
+    """The coefficients' uncertainty, and that of a derived vector from the same draws."""
+
+    labels: list[tuple[str, Any]]  # a term, and a quantile or None
+    variable: str  # what the terms are values of, for the axis of a plot
+    values: Array
+    value_covariance: Covariance
+    value_jacobian: sparse.csr_array  # in the coefficients, which sets the effective clusters
+    value_rounding: Array  # what the rounding error in the effects adds
+
+    @cached_property
+    def statistics(self) -> CoefficientTable:
+        """The table of the derived vector."""
+        covariance = self.value_covariance
+        table = self._derived(self.values, covariance, self.value_jacobian, self.value_rounding)
+        undefined = covariance.counts < (1 - MOST_UNDEFINED) * self.covariance.counts.max()
+        reasons = np.where(undefined & np.isfinite(self.values), UNDEFINED_DRAWS, table.reasons)
+        reference = self.reference.statistics if isinstance(self.reference, WithStatistic) else None
+        return replace(table, reasons=reasons.astype(object), reference=reference)
+
+
 class Bootstrap:
     """The draws that suit a method: one set, or three for two-way clustering.
 
@@ -70,13 +113,41 @@ class Bootstrap:
         resampled = ways if len(ways) == 1 else (*ways, ways[0].intersection(ways[1]))
         self.schemes = [scheme_for(method, panel, c, plan.scheme, weighted) for c in resampled]
 
-    def of_reference(self, method: Method, estimate: Estimate) -> Uncertainty:
+    def of_reference(
+        self, method: Method, estimate: Estimate, derived: Derived | None = None
+    ) -> Uncertainty:
         """The uncertainty of a reference fit, from the first of the same draws."""
-        reps = max(int(self.plan.reps * REFERENCE_SHARE), LEAST_REFERENCE_DRAWS)
-        drawn = self.of(method, estimate, reps=min(reps, self.plan.reps))
+        reps = max(int(self.plan.reps * share_of_draws(method)), LEAST_REFERENCE_DRAWS)
+        drawn = self.of_fit(method, estimate, derived, reps=min(reps, self.plan.reps))
         # Like fixed effects, it draws on the variation within individuals alone.
         within = replace(method.program(self.panel), penalty=None)
         return replace(drawn, effective_clusters=EffectiveClusters(within, self.ways))
+
+    def of_fit(
+        self, method: Method, estimate: Estimate, derived: Derived | None = None, reps: int = 0
+    ) -> Uncertainty:
+        """The uncertainty of the coefficients and of any derived vector, with one fit per draw."""
+        if derived is None:
+            return self.of(method, estimate, reps=reps)
+        both = partial(_with_derived, method.replace(start=estimate), derived)
+        joint = self.of(method, estimate, Statistic(both, estimate.reported), reps)
+        values, size = derived(self.panel, estimate), estimate.params.size
+        parts = sparse.eye_array(size + len(values), format="csr")
+        own = replace(joint, covariance=joint.covariance.linear(parts[:size]))
+
+        def of_coefficients(b: Array) -> Array:
+            params = np.where(np.isnan(b), estimate.params.ravel(), b).reshape(own.estimate.shape)
+            return derived(self.panel, replace(estimate, params=params))
+
+        return WithStatistic(
+            **{field.name: getattr(own, field.name) for field in fields(own)},
+            labels=derived.labels,
+            variable=derived.variable,
+            values=values,
+            value_covariance=joint.covariance.linear(parts[size:]),
+            value_jacobian=own.jacobian(of_coefficients),
+            value_rounding=np.nan_to_num(abs(derived(self.panel, _perturbed(estimate)) - values)),
+        )
 
     def of(
         self, method: Method, estimate: Estimate, statistic: Statistic | None = None, reps: int = 0
@@ -135,12 +206,24 @@ def resample(
         )
         if len(values) < max(plan.reps / 2, 2):
             raise InferenceError(message)
-        warnings.warn(message, PqrWarning, stacklevel=5)
+        warnings.warn(message, PqrWarning, stacklevel=6)
     return Draws(np.array(values))
 
 
 def _coefficients(method: Method, panel: Panel) -> Array:
     return method(panel).reported
+
+
+def _with_derived(method: Method, derived: Derived, panel: Panel) -> Array:
+    estimate = method(panel)
+    return np.concatenate([estimate.reported.ravel(), derived(panel, estimate)])
+
+
+def _perturbed(estimate: Estimate) -> Estimate:
+    """The estimate with each effect moved at random, within the solver's tolerance."""
+    rng, most = np.random.default_rng(0), estimate.tolerance / 2
+    blocks = {name: x + rng.uniform(-most, most, x.shape) for name, x in estimate.blocks.items()}
+    return replace(estimate, blocks=blocks)
 
 
 def _run_batch(

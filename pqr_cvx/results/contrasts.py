@@ -87,7 +87,7 @@ def lincom(fit: Result, expressions: Expressions, level: float, method: str) -> 
     if method == "uniform" and len(band_sizes) > 1:
         raise DataError('method="uniform" needs every combination at the same quantiles.')
     table = uncertainty_of(fit).contrasts(R)
-    _warn_of_withheld(table, columns["term"])
+    warn_of_withheld(table, columns["term"])
     # The draws are of R b alone, so c is added to the limits afterwards.
     low, high = table.interval(level, method, band=band_sizes.pop())
     columns |= table.shifted(c).columns(level)
@@ -157,8 +157,8 @@ def nlcom(
         return pd.DataFrame(columns)
     uncertainty = uncertainty_of(fit)
     table = uncertainty.function(statistic, by_quantile=not across_quantiles)
-    _warn_of_withheld(table, columns["term"])
-    _warn_of_undefined_draws(table, draws=uncertainty.covariance.counts.max())
+    warn_of_withheld(table, columns["term"])
+    warn_of_undefined_draws(table, draws=uncertainty.covariance.counts.max())
     return pd.DataFrame(columns | table.columns(level, method, band=len(at_estimate)))
 
 
@@ -192,7 +192,7 @@ def _named_values(function: Callable[[Any], Any], coefficients: Any) -> dict[str
     return values
 
 
-def _warn_of_withheld(table: CoefficientTable, labels: Iterable[str]) -> None:
+def warn_of_withheld(table: CoefficientTable, labels: Iterable[str]) -> None:
     """Give the reason for each standard error that is NaN, as a tidy frame has no place for it."""
     for reason in filter(None, dict.fromkeys(table.reasons)):
         rows = [label for label, own in zip(labels, table.reasons, strict=True) if own == reason]
@@ -200,7 +200,7 @@ def _warn_of_withheld(table: CoefficientTable, labels: Iterable[str]) -> None:
         warnings.warn(f"No standard error for {names}, because {reason}.", PqrWarning, stacklevel=4)
 
 
-def _warn_of_undefined_draws(table: CoefficientTable, draws: float) -> None:
+def warn_of_undefined_draws(table: CoefficientTable, draws: float) -> None:
     fewest = table.covariance.counts[table.reasons == ""].min(initial=draws)
     if fewest < draws:
         warnings.warn(

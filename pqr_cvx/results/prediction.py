@@ -9,6 +9,7 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.sample import NewRows
 from pqr_cvx.errors import DataError
+from pqr_cvx.fitting.estimate import origins
 from pqr_cvx.identification.null_space import NullSpace
 from pqr_cvx.model.blocks import EFFECTS
 
@@ -39,16 +40,26 @@ def predict(fit: Result, rows: NewRows) -> Array:
         )
     require_effects(fit)
     levels = {EFFECTS: (rows.entity, None)} | rows.factors
-    predicted = rows.X @ fit.estimate.params
+    predicted, usable = rows.X @ fit.estimate.params, rows.usable.copy()
     for name, values in fit.estimate.blocks.items():
-        codes, x = levels[name]  # each row's level and, in a block such as id[x], its x
+        in_sample, x = levels[name]  # each row's level and, in a block such as id[x], its x
+        codes = _positions(in_sample, origins(fit.panel)[name])
+        levels[name] = codes, x
+        usable &= (codes >= 0) | (in_sample < 0)  # a bootstrap draw lacks some individuals
         effects = values.reshape(len(values), -1)[codes]
         effects[codes < 0] = 0  # a level that is not in the sample
         predicted += effects if x is None else effects * x[:, None]
     # A worker of one connected set at a firm of another, say, has no identified fit.
     estimable = NullSpace(fit.program).estimable(rows.X, levels, fit.method.spec.centred)
-    predicted[~(rows.usable & estimable)] = np.nan
+    predicted[~(usable & estimable)] = np.nan
     return predicted
+
+
+def _positions(codes: Array, origin: Array) -> Array:
+    """Where some copy of each of these levels of the sample lies in a draw, or else -1."""
+    position = np.full(max(origin.max(), codes.max(initial=0)) + 2, -1)  # the last is for code -1
+    position[origin] = np.arange(len(origin))
+    return position[codes]
 
 
 def pseudo_r2(fit: Result) -> Array:

@@ -86,15 +86,21 @@ def coefficient_columns(fit: Result, digits: int, stars: bool) -> list[Cells]:
         errors = fit.uncertainty.coefficients.std_errors.reshape(estimates.shape)
         pvalues = fit.uncertainty.coefficients.pvalues.reshape(estimates.shape)
 
-    def printed(j: int, k: int) -> tuple[str, str]:
-        estimate = tables.number(estimates[j, k], digits)
-        if math.isnan(errors[j, k]):
-            return estimate, ""
-        marks = tables.stars(pvalues[j, k]) if stars else ""
-        return estimate + marks, f"({tables.number(errors[j, k], digits)})"
+    def cell(j: int, k: int) -> tuple[str, str]:
+        return printed(estimates[j, k], errors[j, k], pvalues[j, k], digits, stars)
 
     terms, quantiles = fit.panel.terms, range(estimates.shape[1])
-    return [{term: printed(j, k) for j, term in enumerate(terms)} for k in quantiles]
+    return [{term: cell(j, k) for j, term in enumerate(terms)} for k in quantiles]
+
+
+def printed(
+    estimate: float, error: float, pvalue: float, digits: int, stars: bool
+) -> tuple[str, str]:
+    """An estimate with its stars, and its standard error in parentheses if it has one."""
+    number = tables.number(estimate, digits)
+    if math.isnan(error):
+        return number, ""
+    return number + (tables.stars(pvalue) if stars else ""), f"({tables.number(error, digits)})"
 
 
 def coefficient_rows(columns: Sequence[Cells], shown: Mapping[str, str]) -> list[Row]:

@@ -33,7 +33,7 @@ from pqr_cvx.model.penalties import Penalty, Sum
 from pqr_cvx.model.program import Program
 from pqr_cvx.model.targets import missing_cells
 from pqr_cvx.report.tables import Table
-from pqr_cvx.results import contrasts, figures, maketables, prediction, summary
+from pqr_cvx.results import contrasts, figures, maketables, prediction, statistic, summary
 from pqr_cvx.results.labels import Terms
 from pqr_cvx.solvers import SolverStats
 
@@ -184,13 +184,13 @@ class Result:
     def fitted_values(self) -> pd.DataFrame:
         """x'β plus the effects on the user's rows, by quantile. Dropped rows hold NaN."""
         prediction.require_effects(self)
-        return self.sample.to_rows(self.estimate.fitted(self.panel), self._quantile_index())
+        return self._by_row(self.estimate.fitted(self.panel))
 
     @property
     def resids(self) -> pd.DataFrame:
         """y less the fitted values, on the user's rows."""
         prediction.require_effects(self)
-        return self.sample.to_rows(self.estimate.residuals(self.panel), self._quantile_index())
+        return self._by_row(self.estimate.residuals(self.panel))
 
     def predict(self, data: Any, unseen: str = "raise") -> pd.DataFrame:
         """The fitted quantiles for new rows.
@@ -227,7 +227,8 @@ class Result:
     def crossing_share(self) -> float:
         """The share of rows in which a higher quantile's fit lies below a lower one's."""
         fitted = self.estimate.fitted(self.panel)[:, self.loss.quantiles.argsort()]
-        return float((np.diff(fitted, axis=1) < -self._tolerance).any(axis=1).mean())
+        crossed = (np.diff(fitted, axis=1) < -self._tolerance).any(axis=1)
+        return float(np.average(crossed, weights=self.panel.counts))
 
     @property
     def zero_effects(self) -> int:
@@ -279,6 +280,7 @@ class Result:
         scheme: str = "auto",
         progress: bool = True,
         conventional: bool = False,
+        statistic: "Callable[[Result], Any] | None" = None,
     ) -> Self:
         """Add standard errors from resampling individuals, jointly across the quantiles.
 
@@ -303,20 +305,27 @@ class Result:
             Whether to show a progress bar.
         conventional : bool
             Gives textbook intervals and tests: no reference fit, and G - 1 degrees of freedom.
+        statistic : function, optional
+            From a fit to a number, dict, Series, DataFrame or array. It is evaluated on each draw's
+            fit, and ``statistics`` has the results.
         """
-        plan = Plan(reps, seed, n_jobs, cluster, block, scheme, progress, conventional)
+        plan = Plan(reps, seed, n_jobs, cluster, block, scheme, progress, conventional, statistic)
         return self.resampled(self.method, plan)
 
     def resampled(self, method: Method, plan: Plan) -> Self:
         """``bootstrap``, with draws that repeat this method, which may have further steps."""
-        draws = Bootstrap(method, self.panel, plan)
-        uncertainty = draws.of(method, self.estimate)
+        derived = None if plan.statistic is None else statistic.FitFunction.of(plan.statistic, self)
+        # A statistic may summarise individuals, so it needs copies of them, not counts.
+        draws = Bootstrap(method, self.panel, plan, weighted=derived is None)
+        uncertainty = draws.of_fit(method, self.estimate, derived)
         if plan.conventional:
             return replace(self, uncertainty=uncertainty.conventional, allowance=None)
         allowance = reference_fit(self.method, self.sample, self.estimate, plan.seed)
         if allowance.changes:
             try:
-                drawn = draws.of_reference(allowance.method, allowance.estimate)
+                reference = Result(allowance.method, self.sample, allowance.estimate)
+                derived = replace(derived, fit=reference) if derived else None
+                drawn = draws.of_reference(allowance.method, allowance.estimate, derived)
                 uncertainty = replace(uncertainty, reference=drawn)
             except Exception as error:  # as in ``reference_fit``
                 allowance = failed(allowance, error)
@@ -444,6 +453,21 @@ class Result:
         if contrasts.wants_inference(self, level, method):
             columns |= self._coefficients.columns(level, method, band=len(quantiles))
         return pd.DataFrame(columns)
+
+    @property
+    def statistics(self) -> pd.DataFrame:
+        """The values of ``bootstrap``'s ``statistic``, as a frame like ``tidy()``'s.
+
+        >>> fit = pq.PanelQR("lwage ~ union", wages, "nr").fit(pq.L2(1))
+        >>> spread = fit.bootstrap(20, statistic=lambda fit: {"sd": fit.effects.std()})
+        >>> spread.statistics.term.tolist()
+        ['sd']
+        """
+        return statistic.frame(self, *contrasts.DEFAULT_INTERVAL)
+
+    def tidy_statistics(self, level: float = 0.95, method: str = "normal") -> pd.DataFrame:
+        """``statistics``, with other intervals. ``method="uniform"`` covers all rows at once."""
+        return statistic.frame(self, level, method)
 
     # Contrasts and tests
 
@@ -603,6 +627,16 @@ class Result:
         """A value for each coefficient, as terms by quantiles."""
         values = values.reshape(self.estimate.params.shape)
         return pd.DataFrame(values, self._term_index(), self._quantile_index(), copy=True)
+
+    def _by_row(self, values: Array) -> pd.DataFrame:
+        """Values on the user's rows. A draw has its own rows, under labels that may repeat."""
+        panel, source = self.panel, self.panel.source
+        if panel.multipliers is not None:  # a plain summary of them would ignore the draw's weights
+            values = np.full_like(values, np.nan)
+        if np.array_equal(panel.rows, np.arange(len(source.positions))):
+            return self.sample.to_rows(values, self._quantile_index())
+        index = source.frame.index[source.positions[panel.rows]]
+        return pd.DataFrame(values, index, self._quantile_index())
 
     def _by_level(self, block: Block, values: Array) -> Any:
         """A block's values: a Series if the quantiles share them, or else levels by quantiles."""

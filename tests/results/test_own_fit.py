@@ -17,6 +17,11 @@ class OwnFit(pq.Estimator):
         return pq.Estimate(fit.params, fitted=fit.fitted(panel), extras=extras)
 
 
+class WithBlocks(pq.Estimator):
+    def estimate(self, panel):
+        return self.solve(panel)
+
+
 def test_own_fitted_values_serve_everything_but_prediction(panel):
     arguments = {"formula": "y ~ x", "data": panel, "entity": "id", "quantiles": [0.3, 0.7]}
     fit, plain = OwnFit(**arguments).fit(), pq.PanelQR(**arguments).fit()
@@ -54,3 +59,12 @@ def test_a_path_draws_all_that_its_penalty_is_on(panel, on, lines):
     path = pq.QuantReg("y ~ x + v + z | t[x] + t[v]", panel, "id", "t").path(penalty, lams=[1, 2])
     assert len(path.plot_effects().collections[0].get_segments()) == lines
     assert [line.get_label() for line in path.plot_effects(on="z").lines] == ["z"]
+
+
+@pytest.mark.parametrize(
+    "step", [lambda fit: fit.jackknife(), lambda fit: fit.bootstrap(2).reference]
+)
+def test_own_fitted_values_follow_the_jackknife_and_the_reference(panel, step):
+    own, plain = (step(kind("y ~ x", panel, "id", "t").fit()) for kind in (OwnFit, WithBlocks))
+    pd.testing.assert_frame_equal(own.fitted_values, plain.fitted_values)
+    assert len(own.extras["sizes"]) == 24
