@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, product
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,8 @@ import pandas as pd
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array, distinct_ranks
 from pqr_cvx.errors import DataError
+from pqr_cvx.inference.bootstrap import WithStatistic
+from pqr_cvx.inference.intervals import CoefficientTable
 from pqr_cvx.model.losses import MEAN
 from pqr_cvx.results.paths import Choice
 from pqr_cvx.results.result import Result
@@ -99,8 +101,8 @@ def _measure(name: Any, value: Any) -> float:
 
 
 def _rows_with_truth(fit: Result, design: DataGenerator) -> list[Row]:
-    """A row for each coefficient or extra whose truth is known. A coefficient takes precedence."""
-    found = _extras(fit) | _coefficients(fit)
+    """A row for each coefficient, or else statistic, or else extra, whose truth is known."""
+    found = _extras(fit) | _statistics(fit) | _coefficients(fit)
     labels = dict.fromkeys([*fit.loss.labels, *chain.from_iterable(found.values())])
     rows = []
     for label in labels:
@@ -114,15 +116,26 @@ def _rows_with_truth(fit: Result, design: DataGenerator) -> list[Row]:
 def _coefficients(fit: Result) -> Quantities:
     columns, labels = [fit.estimate.reported.ravel()], fit.loss.labels
     if fit.uncertainty is not None:
-        own, conventional = fit.uncertainty.coefficients, fit.uncertainty.conventional.coefficients
-        columns += [own.std_errors, *own.interval(0.95), *conventional.interval(0.95)]
-    values = np.column_stack(columns).reshape(-1, len(labels), len(columns))
-    values[~np.isfinite(values)] = np.nan
+        conventional = fit.uncertainty.conventional
+        columns += _inference(fit.uncertainty.coefficients, conventional.coefficients)
+    values = _stacked(columns).reshape(-1, len(labels), len(columns))
     return {
         term: dict(zip(labels, values[j].tolist(), strict=True))
         for j, term in enumerate(fit.panel.terms)
         if j not in fit.method.spec.centred  # identified only as differences across quantiles
     }
+
+
+def _statistics(fit: Result) -> Quantities:
+    """The values of the function that was given to ``bootstrap(statistic=)``, if any."""
+    found: Quantities = {}
+    if isinstance(uncertainty := fit.uncertainty, WithStatistic):
+        own = uncertainty.statistics
+        conventional = cast(WithStatistic, uncertainty.conventional).statistics
+        values = _stacked([own.estimate, *_inference(own, conventional)])
+        for (name, label), numbers in zip(uncertainty.labels, values.tolist(), strict=True):
+            found.setdefault(name, {})[label] = numbers
+    return found
 
 
 def _extras(fit: Result) -> Quantities:
@@ -133,6 +146,16 @@ def _extras(fit: Result) -> Quantities:
         by_label = value if is_by_quantile else {None: value}
         found[name] = {label: [float(x)] for label, x in by_label.items() if isinstance(x, Real)}
     return found
+
+
+def _inference(own: CoefficientTable, conventional: CoefficientTable) -> list[Array]:
+    return [own.std_errors, *own.interval(0.95), *conventional.interval(0.95)]
+
+
+def _stacked(columns: list[Array]) -> Array:
+    """The columns side by side, with NaN for any number that is not finite."""
+    values = np.column_stack(columns)
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 def _block_scores(fit: Result, columns: list[str]) -> dict[str, float]:

@@ -151,6 +151,31 @@ def test_extras_are_scored_where_the_design_knows_their_truth():
     assert study.table("mean", "rank", 0.25).E.item() == 3
 
 
+def test_a_statistic_is_scored_with_both_its_intervals():
+    class Knowing:
+        draw = Design(n=30, beta=1).draw
+
+        def truth(self, quantile):
+            return {"x": 1, "twice": 2, "gap": 0}
+
+    def derived(fit):
+        slopes = fit.params.loc["x"]
+        return {"twice": 2 * slopes, "gap": slopes[0.75] - slopes[0.25], "unknown": slopes.max()}
+
+    def estimator(data):
+        model = pq.PanelQR("y ~ x", data, "id", quantiles=[0.25, 0.75])
+        return model.fit(pq.L2(1)).bootstrap(19, statistic=derived)
+
+    draws = run(Knowing(), {"E": estimator}, reps=2).draws.set_index("term")
+    assert draws.index[:5].tolist() == ["x", "twice", "x", "twice", "gap"]
+    slope, twice = draws.loc["x", "truth":], draws.loc["twice", "truth":]
+    assert_allclose(twice, 2 * slope, rtol=1e-6, equal_nan=False)
+    assert (
+        twice.conf_high - twice.conf_low > twice.conventional_high - twice.conventional_low
+    ).all()
+    assert draws.loc["gap", "truth":].notna().all(axis=None)
+
+
 def test_a_bare_penalty_may_name_terms_and_blocks():
     def stated(data):
         model = pq.PanelQR("y ~ x | t", data, "id", "t", **pq.simulate.koenker_quartiles())
