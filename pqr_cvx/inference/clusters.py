@@ -172,9 +172,14 @@ def period_dummies(panel: Panel) -> Array:
     """By term: whether it is nonzero in all the rows of one period, and in no others."""
     if panel.source.period is None:
         return np.zeros(len(panel.terms), bool)
-    rows = np.bincount(panel.period)
+    return dummies_of(panel, panel.period)
+
+
+def dummies_of(panel: Panel, groups: Array) -> Array:
+    """By term: whether it is nonzero in all the rows of one of these groups, and in no others."""
+    rows = np.bincount(groups)
     nonzero = panel.source.X[panel.rows] != 0
-    counts = dense(Indicators(panel.period, len(rows)).tocsr().T @ nonzero)  # periods by terms
+    counts = dense(Indicators(groups, len(rows)).tocsr().T @ nonzero)  # groups by terms
     return (np.count_nonzero(counts, axis=0) == 1) & (counts == rows[:, None]).any(axis=0)
 
 

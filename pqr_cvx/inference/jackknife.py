@@ -4,7 +4,7 @@ A fit on half of the periods has twice the bias of the whole fit b. So with b₁
 and the last half of each individual's rows, 2b - (b₁ + b₂) / 2 has none of that order.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from pqr_cvx.model.blocks import EFFECTS, coefficients
 from pqr_cvx.model.program import Program
 
 LEAST_PERIODS = 4  # so that each half has two
+TERMS_AT_ONCE = 64  # whose row weights are held in memory together
 
 
 class Jackknife(Method):
@@ -63,13 +64,7 @@ class Jackknife(Method):
 
         masks = _halves(panel, self.seed)
         halves = [self.inner(_part(panel, masks[k], ("half", k, self.seed))) for k in (0, 1)]
-        weights = panel.weights * long[panel.entity]
-        length = weights @ masks.mean(axis=0) / weights.sum()  # ½ at even T
-
-        def extrapolate(b: Array, b1: Array, b2: Array) -> Array:
-            return b - ((b1 + b2) / 2 - b) * length / (1 - length)
-
-        corrected = self.inner.jackknifed(whole, halves, extrapolate)
+        corrected = self.inner.jackknifed(whole, halves, _extrapolation(panel, masks))
         lost = corrected.unreported  # the terms that a half does not identify
         wanted = np.ones_like(lost) if self.terms is None else self.terms
         params = np.where((wanted & ~lost)[:, None], corrected.params, uncorrected.params)
@@ -129,12 +124,31 @@ def can_split(panel: Panel) -> bool:
 def variance_inflation(program: Program, seed: int) -> Array:
     """By term: about how many times the jackknife would multiply its variance.
 
-    For within least squares with independent errors, that is (v₁ + v₂) / 4v.
+    Within least squares is Σ a y, and its jackknife extrapolates the row weights a as it does the
+    estimates. With independent errors, each variance is in proportion to Σ a².
     """
     panel, free = program.panel, replace(program, penalty=None)
-    parts = [panel, *(panel.keep(mask) for mask in _halves(panel, seed))]
-    v, v1, v2 = (WithinRegression(free.on(part)).inverse_gram().diagonal() for part in parts)
-    return np.maximum((v1 + v2) / np.where(v > 0, 4 * v, np.inf), 1)
+    halves = _halves(panel, seed)
+    masks = np.array([np.ones(len(panel.y), bool), halves.any(axis=0), *halves])
+    regressions = [WithinRegression(free.on(panel.keep(mask))) for mask in masks]
+    extrapolate, p = _extrapolation(panel, halves), len(panel.terms)
+
+    def factors(contrasts: Array) -> Array:
+        a = np.zeros((len(masks), len(panel.y), contrasts.shape[1]))
+        for k, (mask, regression) in enumerate(zip(masks, regressions, strict=True)):
+            a[k, mask] = regression.weights[:, None] * regression.row_weights(contrasts)
+        before, after = (a[0] ** 2).sum(axis=0), (extrapolate(*a[1:]) ** 2).sum(axis=0)
+        return np.maximum(after / np.where(before > 0, before, np.inf), 1)
+
+    batches = np.array_split(np.eye(p), 1 + p // TERMS_AT_ONCE, axis=1)
+    return np.concatenate([factors(contrasts) for contrasts in batches])
+
+
+def _extrapolation(panel: Panel, halves: Array) -> Callable[[Array, Array, Array], Array]:
+    """The corrected value as a function of b, b₁ and b₂, for halves with these masks."""
+    weights = panel.weights * halves.any(axis=0)
+    length = weights @ halves.mean(axis=0) / weights.sum()  # ½ at even T
+    return lambda b, b1, b2: b - ((b1 + b2) / 2 - b) * length / (1 - length)
 
 
 def _halves(panel: Panel, seed: int) -> Array:

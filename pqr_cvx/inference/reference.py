@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+import cvxpy as cp
 import numpy as np
 
 from pqr_cvx.arrays import Array, dense
@@ -26,24 +27,28 @@ from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.fitting.reweighted import ROWS_PER_SLOPE
 from pqr_cvx.inference import jackknife
-from pqr_cvx.inference.clusters import period_dummies
+from pqr_cvx.inference.clusters import dummies_of, period_dummies
 from pqr_cvx.inference.covariance import Inflated
 from pqr_cvx.inference.intervals import Uncertainty
 from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.least_squares.collinearity import dependencies
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
-from pqr_cvx.model.losses import MEAN
+from pqr_cvx.model.losses import MEAN, Check
 from pqr_cvx.model.penalties import Sum
+from pqr_cvx.model.program import Constraints, Program, Variables
 from pqr_cvx.tolerances import SINGULAR
 
 N_OVER_T = 10  # beyond which the bias of order 1/T matters (Machado and Santos Silva 2019)
 # A term is not jackknifed if that would multiply its variance by more than this. The factor is 1.5
-# for a regressor that is independent over four periods, and 4 or more for a trend.
+# for a regressor that is independent over four periods, and 4 or more for a trend at even T.
 MOST_INFLATION = 3.0
+# Under the check loss the factor is about this many times that of least squares, in simulations.
+CHECK_LOSS_INFLATION = 1.5
 # A reference takes only a share of the bootstrap's draws, so that it costs under 1.5 times as much.
 # One of its draws costs up to five of the fit's, or ten if it has many means.
 SHARE, SHARE_WITH_MANY_MEANS, MANY_MEANS = 1 / 4, 1 / 10, 10
 MOST_MEANS = 100  # for each block. Each is a dense column, even if its regressor is a rare dummy
+SINGLE_PRECISION = 1e-6  # to which a stored lag may have been rounded
 
 # The biases. Each completes the sentence "The likely cause is ...".
 PENALIZED_SLOPES = "the penalty on the slopes"
@@ -66,7 +71,10 @@ class Reference:
         """Its uncertainty, from the asymptotic covariance of the user's fit."""
         covariance, method = uncertainty.covariance, self.method
         if isinstance(method, Jackknife) and method.terms is not None:
-            factors = np.where(method.terms, _inflation(method.inner, sample, method.seed), 1)
+            factors = _inflation(method.inner, sample, method.seed)
+            if isinstance(method.spec.loss, Check) and method.inner.solves_one_program:
+                factors = factors * CHECK_LOSS_INFLATION
+            factors = np.where(method.terms, factors, 1)
             covariance = Inflated(covariance, factors.repeat(self.estimate.params.shape[1]))
         return replace(uncertainty, estimate=self.estimate.reported, covariance=covariance)
 
@@ -107,8 +115,7 @@ def failed(reference: Reference, error: Exception) -> Reference:
 
 
 def _without_reference(reference: Reference, bias: str) -> Reference:
-    every_term = np.ones(len(reference.estimate.params), bool)
-    return Reference(reference.method, reference.estimate, remaining={bias: every_term})
+    return _keeping(Reference(reference.method, reference.estimate), bias)
 
 
 def _changed(
@@ -122,7 +129,13 @@ def _changed(
         common = np.broadcast_to(shift.mean(axis=1, keepdims=True), shift.shape)
         parts = [common, shift - common]
     shifts = reference.shifts | dict(zip(biases, parts, strict=True))
-    return Reference(method, estimate, (*reference.changes, change), shifts)
+    return Reference(method, estimate, (*reference.changes, change), shifts, reference.remaining)
+
+
+def _keeping(reference: Reference, bias: str, terms: Array | bool = True) -> Reference:
+    """With a record that these terms keep a bias."""
+    where = np.full(len(reference.estimate.params), terms)
+    return replace(reference, remaining=reference.remaining | {bias: where})
 
 
 # 1. The penalty on the slopes
@@ -160,36 +173,49 @@ def _with_means(reference: Reference, panel: Panel) -> Reference:
         shared = [block for block in blocks if block.shared]
         shrunken = [] if method.spec.location_shift and not method.spec.grouped else shared
     mundlak = Mundlak(method, panel, list(dict.fromkeys(shrunken + shared)))
+    for block in program.effect_blocks:
+        if block.name in program.penalized and block.name not in mundlak.blocks:
+            reference = _keeping(reference, _shrinkage_of(block, program))
     if not mundlak.names:
         return reference
-    biases = [SHRINKAGE] * bool(shrunken) + [SPREAD] * bool(shared)
+    causes = {SHRINKAGE: shrunken, SPREAD: shared}
+    biases = [bias for bias in causes if any(b.name in mundlak.blocks for b in causes[bias])]
     return _changed(reference, mundlak, panel, "the regressors' means (Mundlak)", *biases)
+
+
+def _shrinkage_of(block: Block, program: Program) -> str:
+    """The bias from a penalty on a block that has no means, such as id:t or id[x]."""
+    bias = f"shrinkage of the {block.title} effects"
+    as_matrix = any(part.matrix and program.block(part.on) is block for part in program.active)
+    return f"{bias}, which InteractiveQR corrects" if as_matrix else bias
 
 
 class Mundlak(Method):
     """A method that also regresses on the means of x by the levels of some blocks.
 
     The means are those of the whole sample, less their overall mean. Their part of the fit is
-    reported in the blocks' effects, so that the terms stay the user's. Constraints are left out,
-    since they may address the terms by position.
+    reported in the blocks' effects, so that the terms stay the user's. Constraints see only those
+    terms, and the effects without that part.
     """
 
     def __init__(self, inner: Method, panel: Panel, blocks: list[Block]) -> None:
-        self.spec = replace(inner.spec, name=f"{inner.spec.name}, with means", constraints=None)
+        self.spec = replace(inner.spec, name=f"{inner.spec.name}, with means")
         candidates = [mean for block in blocks for mean in _means(panel, block)]
         self.names = tuple(name for _, name, _ in candidates)
+        self.blocks = np.array([block for block, *_ in candidates], str)  # each mean's block
         if not candidates:
             return
         p, columns = len(panel.terms), np.column_stack([column for *_, column in candidates])
         redundant = dependencies(_widened(panel, self.names, columns), []).dependent - p
         kept = np.setdiff1d(np.arange(len(candidates)), redundant)
         self.names, self.columns = tuple(self.names[j] for j in kept), columns[:, kept]
-        self.blocks = np.array([block for block, *_ in candidates])[kept]
+        self.blocks = self.blocks[kept]
         # Free effects absorb a mean's average coefficient over the quantiles.
         program = inner.program(panel)
         free = [b.name for b in program.free if b.shared and len(program.loss.weights) > 1]
         centred = (p + np.flatnonzero(np.isin(self.blocks, free))).tolist()
-        self.inner = inner.replace(constraints=None, centred=(*inner.spec.centred, *centred))
+        constraints = inner.spec.constraints and _OnFirstTerms(inner.spec.constraints, p)
+        self.inner = inner.replace(constraints=constraints, centred=(*inner.spec.centred, *centred))
 
     def estimate(self, panel: Panel) -> Estimate:
         original, start, p = panel.original, self.spec.start, len(panel.terms)
@@ -225,6 +251,21 @@ class Mundlak(Method):
         return self.estimate(panel)
 
 
+@dataclass(frozen=True)
+class _OnFirstTerms:
+    """Constraints that see a model as if it had only its first p terms."""
+
+    stated: Constraints
+    p: int
+
+    def __call__(self, v: Variables) -> list[cp.Constraint]:
+        panel, first = v.panel, slice(self.p)
+        narrow = panel.with_design(panel.source.X[panel.rows][:, first], panel.terms[first])
+        program = replace(v.program.on(narrow), constraints=self.stated)
+        blocks = {**v.blocks, PARAMS: v.params[first]}
+        return program.constraints_on(replace(v, program=program, blocks=blocks))
+
+
 def _means(panel: Panel, block: Block) -> Iterator[tuple[str, str, Array]]:
     """The block's name, a mean's name and its column, for each regressor whose mean varies."""
     X, w = panel.source.X, panel.weights
@@ -250,14 +291,44 @@ def _widened(panel: Panel, names: tuple[str, ...], columns: Array) -> Panel:
 def has_incidental_parameter_bias(method: Method, sample: Sample) -> bool:
     """Whether individual effects meet a lagged outcome, or a nonlinear fit in a short panel."""
     spec, sizes = method.spec, sample.panel.sizes
-    if EFFECTS not in spec.sharing or sizes.max() == 1:
+    if sizes.max() == 1 or not (EFFECTS in spec.sharing or _has_individual_dummies(sample.panel)):
         return False
-    if sample.lagged_outcome or sample.lagged_instruments:
+    if has_lagged_outcome(sample) or sample.lagged_instruments:
         return True
     # Least squares has no such bias, whether of y or of an unconditional quantile's RIF. That of a
     # scale, which is no conditional mean of y, has.
     linear = spec.conditional if spec.loss.estimand == MEAN else not spec.conditional
     return not linear and (sizes > 1).sum() > N_OVER_T * sizes[sizes > 1].mean()
+
+
+def _has_individual_dummies(panel: Panel) -> bool:
+    """Whether most individuals have a term of their own, as under C(id)."""
+    half = panel.n_entities / 2
+    return len(panel.terms) > half and dummies_of(panel, panel.entity).sum() > half
+
+
+def has_lagged_outcome(sample: Sample) -> bool:
+    """Whether the formula lags the outcome, or a column holds each individual's previous y.
+
+    If the periods have no known order, the previous row is that of the user's frame.
+    """
+    if sample.lagged_outcome:
+        return True
+    panel, source = sample.panel, sample.panel.source
+    time = panel.period if source.chronological else source.positions[panel.rows]
+    order = np.lexsort([time, panel.entity])
+    gaps = np.where(np.diff(panel.entity) == 0, np.diff(time[order]), np.inf)
+    adjacent = np.isfinite(gaps) & (gaps == gaps.min(initial=np.inf))  # no row between was dropped
+    previous, rows = panel.y[order[:-1][adjacent]], panel.rows[order[1:][adjacent]]
+    if len(np.unique(previous)) < 2:
+        return False
+
+    def matches(X: Array, y: Array) -> Array:
+        return np.isclose(dense(X), y[:, None], rtol=SINGLE_PRECISION, atol=0)
+
+    largest = [np.abs(previous).argmax()]  # one row rules out most columns of a wide design
+    candidates = np.flatnonzero(matches(source.X[rows[largest]], previous[largest]))
+    return bool(matches(source.X[:, candidates][rows], previous).all(axis=0).any())
 
 
 def terms_to_jackknife(method: Method, sample: Sample, seed: int) -> Array:
@@ -278,15 +349,18 @@ def _inflation(method: Method, sample: Sample, seed: int) -> Array:
     With a lagged outcome the formula is too low, and the bias too large to leave. We then take the
     limit, since in simulations of first-order autoregressions the factor ran from 1.9 to 3.5.
     """
-    if sample.lagged_outcome:
+    if has_lagged_outcome(sample):
         return np.full(len(sample.panel.terms), MOST_INFLATION)
     return jackknife.variance_inflation(method.program(sample.panel), seed)
 
 
 def _jackknifed(reference: Reference, sample: Sample, seed: int) -> Reference:
+    if has_lagged_outcome(sample) and not sample.panel.source.chronological:
+        # Random halves span as many periods as the whole, and so have the same bias.
+        return _keeping(reference, "the bias from a lagged outcome, as time= gives no order")
     corrected = terms_to_jackknife(reference.method, sample, seed)
     if corrected.any():
         method = Jackknife(reference.method, seed, corrected)
         reference = _changed(reference, method, sample.panel, "the jackknife", SHORT_PANEL)
     bias = "the bias of order 1/T, as half of the periods say too little"
-    return replace(reference, remaining={bias: ~corrected})
+    return _keeping(reference, bias, ~corrected)

@@ -6,7 +6,7 @@ covariance in W is too noisy for that test to have power. So by our own rule, un
 restrictions' t tests are combined instead, by the method of Simes (1986).
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -46,12 +46,15 @@ class TestResult:
     pvalue: float
     kind: str = "F"
     estimates: pd.DataFrame | None = field(default=None, compare=False)
+    allows_for_reference: bool = False  # if so, the statistic can be less than the fit's own
 
     def __repr__(self) -> str:
         q, df = self.df
         statistic = f"F({q}, {round(df, 1):.10g}) = {self.statistic:.3f},"
         if self.kind == SIMES:
             statistic = f"the largest |t| of {q} is {self.statistic**0.5:.3f}, and Simes'"
+        if self.allows_for_reference:
+            statistic = f"allowing for the reference fit, {statistic}"
         verdict = "rejected" if self.pvalue < 0.05 else "not rejected"
         line = f'The null "{self.hypothesis}" is {verdict} at 5%: {statistic} p = {self.pvalue:.3g}'
         return line if self.estimates is None else f"{line}\n{self.estimates}"
@@ -79,6 +82,8 @@ def wald(
     V = _covariance(table)
     basis = _basis(V, table.estimate)
     if len(basis.kept) < q and basis.implies_rest:  # as if a constraint makes coefficients equal
+        if _rank_in_reference(table) > len(basis.kept):  # as if a penalty does, which it leaves out
+            return _simes(name, table, priority)
         return wald(name, uncertainty, R[basis.kept], r[basis.kept], priority[basis.kept])
 
     df, reference = float(table.df.min()), table.reference
@@ -94,8 +99,18 @@ def wald(
         )
     W = basis.distance if reference is None else _least_distance(table, V, reference)
     if textbook:
-        return _f_test(name, W / q, q, _textbook_df(uncertainty, R, df))
-    return _f_test(name, W * (df - q + 1) / (q * df), q, df - q + 1)
+        test = _f_test(name, W / q, q, _textbook_df(uncertainty, R, df))
+    else:
+        test = _f_test(name, W * (df - q + 1) / (q * df), q, df - q + 1)
+    return replace(test, allows_for_reference=reference is not None)
+
+
+def _rank_in_reference(table: CoefficientTable) -> int:
+    """How many of the restrictions are independent in the reference fit, if it has them all."""
+    reference = table.reference
+    if reference is None or any(reference.reasons):
+        return 0
+    return len(_basis(_covariance(reference), reference.estimate).kept)
 
 
 def _simes(name: str, table: CoefficientTable, priority: Array) -> TestResult:
@@ -110,7 +125,8 @@ def _simes(name: str, table: CoefficientTable, priority: Array) -> TestResult:
     strongest = pvalues.argmin()
     df = float(table.df[strongest])
     t = min(abs(special.stdtrit(df, pvalues[strongest] / 2)), abs(table.ratios[strongest]))
-    return TestResult(name, float(t**2), (q, df), pvalue, SIMES if q > 1 else "F")
+    kind, joined = SIMES if q > 1 else "F", table.reference is not None
+    return TestResult(name, float(t**2), (q, df), pvalue, kind, allows_for_reference=joined)
 
 
 def _least_distance(table: CoefficientTable, V: Array, reference: CoefficientTable) -> float:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 FEW_ROWS = 10  # beyond a quantile, below which normal approximations are poor
 FEW_DF = 10  # below which the t distribution is far from the normal
 FAR_APART = 2  # the gap to the reference fit, in its standard errors, from which both are shown
+SIZE = 0.05  # of the test at which both are also shown, if only the reference prevents rejection
 COMMON_SHARE = 0.1  # of a regressor's variance, from which shocks to periods spoil its error
 MOST_LISTED = 50  # terms that a note on identification names, before it counts the rest
 
@@ -106,14 +108,18 @@ def bias(fit: Result, shown: Labels, digits: int) -> list[str]:
     """What the intervals allow for, where that matters most, and the terms that it leaves out."""
     if fit.uncertainty is None:
         return []
-    if fit.allowance is None:
+    if fit.uncertainty.is_conventional:
         return ["Intervals and stars are conventional: they allow for no bias."]
+    if fit.allowance is None:
+        return ["This is a reference fit. Its intervals and stars allow for no further bias."]
+    if not fit.allowance.changes and not fit.allowance.remaining:
+        return ["There is no reference fit: intervals and stars allow for no bias."]
     terms, table, notes = np.array(fit.panel.terms), fit.uncertainty.coefficients, []
     remaining, given = dict(fit.allowance.remaining), table.reasons == ""
     if table.reference:
         changes = listing(fit.allowance.changes)
         notes.append(f"Intervals and stars also allow for a reference fit, with {changes}.")
-        notes += _far_from_reference(fit, shown, digits)
+        notes += _both_estimates(fit, shown, digits)
         lacking = (given & (table.reference.reasons != "")).reshape(len(terms), -1).any(axis=1)
         remaining = {bias: where & ~lacking for bias, where in remaining.items()}
         remaining["any bias, as the reference fit gives no estimate or no error"] = lacking
@@ -124,24 +130,39 @@ def bias(fit: Result, shown: Labels, digits: int) -> list[str]:
     return notes
 
 
-def _far_from_reference(fit: Result, shown: Labels, digits: int) -> list[str]:
-    """By likely cause: both estimates of each slope that is far from its reference."""
-    assert fit.allowance and fit.uncertainty and fit.uncertainty.coefficients.reference
+def _both_estimates(fit: Result, shown: Labels, digits: int) -> list[str]:
+    """The slopes that are far from their reference, by likely cause, and others that lose stars."""
+    assert fit.allowance and fit.uncertainty
+    table, shifts = fit.uncertainty.coefficients, fit.allowance.shifts
+    assert table.reference
     own, other = fit.estimate.reported, fit.allowance.estimate.reported
-    errors = fit.uncertainty.coefficients.reference.std_errors.reshape(own.shape)
-    gaps, shifts = np.nan_to_num(np.abs(own - other) / errors), fit.allowance.shifts
-    by_cause: dict[str, list[str]] = {}
+    gaps = np.nan_to_num(np.abs(own - other) / table.reference.std_errors.reshape(own.shape))
+    alone = replace(table, reference=None).pvalues
+    overturned = ((alone < SIZE) & (table.pvalues >= SIZE)).reshape(own.shape)
+
+    def both(j: int, k: np.intp) -> str:
+        where = f" at {fit.loss.headings[k]}" if own.shape[1] > 1 else ""
+        values = " against ".join(tables.number(b[j, k], digits) for b in (own, other))
+        return f"{shown[fit.panel.terms[j]]}{where} ({values})"
+
+    far: dict[str, list[str]] = {}
+    unstarred = []
     for j, term in enumerate(fit.panel.terms):
-        k = gaps[j].argmax()
-        if term in shown and j >= fit.panel.source.intercept and gaps[j, k] > FAR_APART:
+        if term not in shown or j < fit.panel.source.intercept:
+            continue
+        if gaps[j].max() > FAR_APART:
+            k = gaps[j].argmax()
             cause = max(shifts, key=lambda bias: abs(shifts[bias][j, k]))
-            where = f" at {fit.loss.headings[k]}" if own.shape[1] > 1 else ""
-            both = " against ".join(tables.number(b[j, k], digits) for b in (own, other))
-            by_cause.setdefault(cause, []).append(f"{shown[term]}{where} ({both})")
-    return [
+            far.setdefault(cause, []).append(both(j, k))
+        elif overturned[j].any():
+            unstarred.append(both(j, np.where(overturned[j], gaps[j], -1).argmax()))
+    notes = [
         f"Far from the reference fit: {listing(slopes)}. The likely cause is {cause}."
-        for cause, slopes in by_cause.items()
+        for cause, slopes in far.items()
     ]
+    if unstarred:
+        notes.append(f"Significant at {SIZE:.0%} but for the reference fit: {listing(unstarred)}.")
+    return notes
 
 
 # On the standard errors

@@ -7,6 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pqr_cvx as pq
+from pqr_cvx.inference.jackknife import variance_inflation
+from pqr_cvx.inference.reference import has_lagged_outcome
 from pqr_cvx.simulate import Design, frame
 
 TAILS = [0.1, 0.5, 0.9]
@@ -92,7 +94,7 @@ def test_pooled_fits_and_least_squares_have_none(kind):
     fit = kind("y ~ x", Design(80, 5).draw(0), "id", "t").fit().asymptotic()
     assert fit.reference is None
     assert "reference" not in fit.tidy()
-    assert "reference" not in notes(fit)
+    assert "There is no reference fit" in notes(fit)
 
 
 def test_it_ignores_row_order_labels_and_units_when_rows_are_split_at_random():
@@ -102,6 +104,23 @@ def test_it_ignores_row_order_labels_and_units_when_rows_are_split_at_random():
     slope = one.bootstrap(3).reference.params.loc["x"]
     assert_allclose(two.bootstrap(3).reference.params.loc["x"] / 1e5, slope, rtol=1e-5)
     assert (one.bootstrap(3, seed=1).reference.params.loc["x"] != slope).all()
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        lambda v: cp.diff(v.coef("x")) == 0,
+        lambda v: cp.diff(v.slopes, axis=1) == 0,
+        lambda v: np.array([0, 1]) @ v.params @ np.array([1, -1]) == 0,
+        lambda v: cp.diff(v.fitted[0] - v.fitted[1]) == 0,
+    ],
+)
+def test_it_keeps_the_constraints_on_the_users_terms(correlated, constraint):
+    options = {"quantiles": [0.27, 0.71], "constraints": lambda v: [constraint(v)]}
+    fit = pq.PanelQR("y ~ x", correlated, "id", "t", **options).fit()
+    fit = fit.bootstrap(9, scheme="weights")
+    assert_allclose(*fit.reference.params.loc["x"], atol=1e-5)
+    assert_allclose(*fit.conf_int().loc["x"].to_numpy(), atol=1e-4)
 
 
 def test_a_choice_keeps_its_penalty_in_the_reference(correlated):
@@ -150,6 +169,57 @@ def test_a_formula_allows_for_the_bias_in_a_lagged_outcome():
     assert "more, no reference allows for the bias of order 1/T" in notes(default)
 
 
+@pytest.mark.parametrize(
+    ("kind", "formula"), [(pq.PanelLS, "y ~ before"), (pq.PooledLS, "y ~ before + C(id)")]
+)
+def test_a_lag_and_effects_that_the_user_made_get_the_same_allowance(kind, formula):
+    data = autoregression(60, 8)
+    data["before"] = data.groupby("id").y.shift().astype("float32")
+    own = kind(formula, data.sample(frac=1, random_state=0), "id", "t").fit().asymptotic()
+    built_in = pq.PanelLS("y ~ lag(y)", data, "id", "t").fit().asymptotic()
+    slope = built_in.reference.params.loc["lag(y)"]
+    assert_allclose(own.reference.params.loc["before"], slope, atol=1e-5)
+    assert covers(own, "before", 0.5)
+
+
+def test_a_lag_is_found_across_gaps_and_without_time():
+    data = autoregression(20, 8).assign(x=np.random.default_rng(1).normal(size=180))
+    data[["before", "other"]] = data.groupby("id")[["y", "x"]].shift()
+    data.loc[::7, "x"] = np.nan
+    assert has_lagged_outcome(pq.PanelLS("y ~ before + x", data, "id", "t").fit().sample)
+    assert not has_lagged_outcome(pq.PanelLS("y ~ other + x", data, "id", "t").fit().sample)
+    unordered = pq.PanelLS("y ~ before + x", data, "id").fit().asymptotic()
+    assert unordered.reference is None
+    assert "no reference allows for the bias from a lagged outcome" in notes(unordered)
+
+
+@pytest.mark.parametrize(("T", "exact"), [(4, 1.5), (5, 1.5), (6, 1.25)])
+def test_the_jackknife_inflates_a_variance_by_the_exact_factor(T, exact):
+    y, x = np.random.default_rng(0).normal(size=(2, 3000, T))
+    program = pq.PanelLS("y ~ x", frame(y, x=x), "id", "t").fit().program
+    assert variance_inflation(program, 0)[1] == pytest.approx(exact, rel=0.03)
+
+
+@pytest.mark.parametrize("T", [5, 6])
+def test_under_the_check_loss_it_about_doubles_it(T):
+    y, x = np.random.default_rng(0).normal(size=(2, 150, T))
+    fit = pq.PanelQR("y ~ x", frame(y, x=x), "id", "t").fit().asymptotic(independent=True)
+    assert 1.8 < (fit.reference.std_errors / fit.std_errors).loc["x", 0.5] ** 2 < 2.5
+
+
+@pytest.mark.parametrize(
+    ("blocks", "penalty", "bias"),
+    [
+        ("id:t", pq.Nuclear(3, on="id:t"), "id:t effects, which InteractiveQR corrects."),
+        ("id + id[x]", pq.L1(1) + pq.L2(9, on="id[x]"), "id[x] effects."),
+    ],
+)
+@pytest.mark.parametrize("n", [8, 44])  # the latter is jackknifed
+def test_a_penalized_block_without_means_keeps_its_bias(blocks, penalty, bias, n):
+    fit = pq.PanelQR(f"y ~ x | {blocks}", Design(n, 4).draw(0), "id", "t").fit(penalty)
+    assert f"no reference allows for shrinkage of the {bias}" in notes(fit.bootstrap(3))
+
+
 def test_a_panel_too_short_to_split_says_so():
     fit = pq.PanelQR("y ~ x", Design(80, 3).draw(0), "id", "t").fit().bootstrap(9)
     assert fit.reference is None
@@ -178,6 +248,18 @@ def test_conventional_inference_has_the_same_errors_and_g_minus_one_df(shrunken)
     assert (conventional.degrees_of_freedom == 59).all(axis=None)
     assert conventional.reference is None
     assert "are conventional" in notes(conventional)
+    assert "conventional" not in notes(shrunken.reference)
+    assert "reference" not in repr(conventional.wald_test("x = 0"))
+    assert "allowing for the reference fit, the largest |t|" in repr(shrunken.wald_test("x = 0"))
+
+
+def test_a_star_that_only_the_reference_removes_is_explained(correlated):
+    fit = pq.PanelQR("y ~ x", correlated, "id", "t").fit(pq.L2(0.1)).bootstrap(20)
+    null = fit.reference.params.loc["x", 0.5] - 1.9 * fit.reference.std_errors.loc["x", 0.5]
+    moved = correlated.assign(y=correlated.y - null * correlated.x)
+    fit = pq.PanelQR("y ~ x", moved, "id", "t").fit(pq.L2(0.1)).bootstrap(20)
+    own, other = (f.params.loc["x", 0.5] for f in (fit, fit.reference))
+    assert f"5% but for the reference fit: x ({own:.4f} against {other:.4f})" in notes(fit)
 
 
 @pytest.mark.parametrize("method", ["normal", "percentile", "uniform"])
@@ -215,6 +297,12 @@ def test_a_joint_test_accepts_every_weighted_average_of_the_two_fits():
     assert at(0.37).kind == "F"
     assert at(0.37).pvalue == pytest.approx(1)
     assert at(2).pvalue < 0.001
+
+
+def test_a_joint_test_keeps_restrictions_that_only_a_penalty_makes_redundant(correlated):
+    model = pq.QuantReg("y ~ x", correlated, "id", quantiles=[0.27, 0.71])
+    fused = pq.Custom(lambda b: cp.norm1(cp.diff(b, axis=1)), 1000, on="slopes")
+    assert model.fit(fused).bootstrap(9).wald_test("x = 0").df[0] == 2
 
 
 # The tests that compare two fits
