@@ -179,3 +179,11 @@ def test_a_curve_is_a_line_with_its_band(fit):
     np.testing.assert_allclose(points.get_ydata(), upper.estimate)
     with pytest.raises(pq.DataError, match="its own intervals"):
         pq.plot(frame, level=0.9)
+
+
+def test_the_error_of_the_effects_variance_is_that_of_a_sample_variance():
+    data = pq.simulate.Design(n=200, T=4).draw(seed=0)
+    fit = pq.PanelQR("y ~ x", data, "id", loss=pq.Expectile()).fit()
+    squares = (fit.effects - fit.effects.mean()) ** 2
+    drawn = fit.bootstrap(150, conventional=True, statistic=lambda f: f.effects.var())
+    assert drawn.statistics.std_error[0] == pytest.approx(squares.sem(), rel=0.15)
