@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import cvxpy as cp
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -118,3 +119,100 @@ def test_relative_links_resolve(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+def check_loss(r, taus):
+    return sum(cp.sum(cp.pos(r[:, k]) + (tau - 1) * r[:, k]) for k, tau in enumerate(taus))
+
+
+def by_hand(y, fitted, taus, penalty=0):
+    """The optimum of the mean check loss over the quantiles, plus a penalty."""
+    loss = check_loss(np.asarray(y)[:, None] - fitted, taus) / len(taus)
+    return cp.Problem(cp.Minimize(loss + penalty)).solve(solver=cp.CLARABEL)
+
+
+def with_intercept(*columns):
+    return np.column_stack([np.ones(len(columns[0])), *columns])
+
+
+def test_the_gallery_finds_the_break_and_the_curve():
+    names = run("docs/gallery.md")
+    sizes = names["sizes"].statistics.set_index("term")
+    assert sizes.estimate.abs().idxmax() == "3"
+    assert sizes.conf_low["3"] > 0
+    curve = names["curve"].statistics.estimate
+    assert np.corrcoef(curve, np.sin(names["grid"].x))[0, 1] > 0.95
+    assert names["study"].failures.empty
+
+
+def test_the_gallerys_groups_are_the_best_for_their_paths():
+    names = run("docs/gallery.md")
+    data = names["data"].assign(y=lambda d: d.y + (d.id % 2) * (6 + 3 * d.t))
+    fit = names["Paths"]("y ~ x", data, "id", "t", groups=2).fit()
+    assert fit.extras["groups"].tolist() == [i % 2 for i in range(25)]
+    X = np.column_stack([data.x, pd.get_dummies(data.id % 2 * 6 + data.t)]).astype(float)
+    expected = by_hand(data.y, X @ cp.Variable((13, 1)), [0.5])
+    assert fit.resids.abs().sum().item() / 2 == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_gallerys_interquantile_shrinkage_solves_its_problem():
+    names, taus = run("docs/gallery.md"), [0.25, 0.5, 0.75]
+    data = names["data"]
+    free = pq.PanelQR("y ~ x", data, "id", quantiles=taus).fit().params.loc["x"]
+    b, alpha = cp.Variable((2, 3)), cp.Variable((25, 1))
+    fitted = with_intercept(data.x) @ b + alpha[data.id.values] @ np.ones((1, 3))
+    penalty = 0.02 * (1 / (abs(np.diff(free)) + 0.01)) @ cp.abs(cp.diff(b[1]))
+    fit = names["Interquantile"]("y ~ x", data, "id", quantiles=taus, lam=0.02).fit()
+    assert fit.objective == pytest.approx(by_hand(data.y, fitted, taus, penalty), rel=1e-6)
+    assert "Standard errors" in str(pq.table(names["interquantile"](data).fit.bootstrap(5)))
+
+
+def test_the_gallerys_double_selection_keeps_what_explains_the_treatment():
+    names = run("docs/gallery.md")
+    data = names["data"].assign(x=lambda d: d.x + 3 * d.z)
+    fit = names["DoubleSelection"]("y ~ x + z + C(t)", data, "id", lam=25).fit()
+    assert fit.params.index[fit.params[0.5] != 0].tolist() == ["Intercept", "x", "z"]
+    expected = by_hand(data.y, with_intercept(data.x, data.z) @ cp.Variable((3, 1)), [0.5])
+    assert fit.resids.abs().sum().item() / 2 == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_gallerys_censored_fit_takes_its_three_steps():
+    data = pq.simulate.Design(n=101, T=3, beta=2.0).draw(seed=1).assign(y=lambda d: d.y.clip(0))
+    X, y, b = with_intercept(data.x), data.y.values, cp.Variable((2, 1))
+    rows = X @ np.linalg.lstsq(X, 1.0 * (y > 0))[0] > 0.3 + 0.05
+    for _ in range(2):
+        by_hand(y[rows], X[rows] @ b, [0.7])
+        rows = X @ b.value.ravel() > 0
+    fit = run("docs/gallery.md")["Censored"]("y ~ x", data, "id", quantiles=0.7).fit()
+    np.testing.assert_allclose(fit.params, b.value, atol=1e-4)
+
+
+def test_the_gallerys_superquantile_is_the_mean_of_the_upper_half():
+    superquantile, taus = run("docs/gallery.md")["superquantile"], np.linspace(0.55, 0.95, 5)
+    data = pq.simulate.Design(n=200, T=3, beta=1.0).draw(seed=1)
+    fit = superquantile(data).fit
+    c, b, w = cp.Variable(5), cp.Variable(), 1 / (1 - taus) / (1 / (1 - taus)).sum()
+    r = [data.y.values - c[k] - b * data.x.values for k in range(5)]
+    loss = sum(w[k] * cp.sum(cp.pos(r[k]) + (taus[k] - 1) * r[k]) for k in range(5))
+    expected = cp.Problem(cp.Minimize(loss + 5 * fit.penalty.lam * b**2)).solve(solver=cp.CLARABEL)
+    assert fit.objective == pytest.approx(expected, rel=1e-6)
+    errors = data.y - fit.params.loc["x"].mean() * data.x
+    upper_mean = errors[errors > errors.median()].mean()
+    assert fit.params.loc["Intercept"].mean() == pytest.approx(upper_mean, abs=0.06)
+
+
+def test_the_gallerys_statistics_are_scored_in_a_simulation():
+    names = run("docs/gallery.md")
+
+    class Flat(pq.simulate.Design):
+        def truth(self, quantile):
+            return {"level": 0.0}
+
+    def level(idea):
+        grid = pd.DataFrame({"x": [0.0]})
+        statistic = lambda fit: {"level": fit.predict(grid).mean(axis=None)}  # noqa: E731
+        return lambda data: idea(data).fit.bootstrap(5, statistic=statistic)
+
+    ideas = {name: level(names[name]) for name in ("p_spline", "superquantile")}
+    bias = pq.simulate.run(Flat(n=30), ideas, reps=3).summary().set_index("estimator").bias
+    assert abs(bias["p_spline"]) < 0.5 < bias["superquantile"]

@@ -126,11 +126,11 @@ def test_two_penalties_on_a_matrix_share_its_missing_cells(cells):
 
 
 def test_cross_validation_completes_the_held_out_cells():
-    data = pq.simulate.InteractiveDesign(n=14, T=12, rank=1).draw(seed=2)
-    choice = pq.QuantReg("y ~ 1 | id:t", data, "id", "t").select(
-        pq.Nuclear(on="id:t"), lams=[0, 1.2, 20], folds=5
-    )
-    assert choice.curve.criterion.min() < 0.97 * choice.curve.criterion.iloc[[0, -1]].min()
+    rng = np.random.default_rng(0)
+    data = pq.simulate.frame(5 * np.outer(*rng.normal(size=(2, 16))) + rng.normal(size=(16, 16)))
+    model = pq.QuantReg("y ~ 1 | id:t", data, "id", "t")
+    free, middle, pooled = model.select(pq.Nuclear(on="id:t"), lams=[0, 1.5, 50]).curve.criterion
+    assert middle < 0.7 * min(free, pooled)
 
 
 @pytest.mark.parametrize(
