@@ -24,6 +24,7 @@ STUDIES = {
     "canay": ("The bias and MSE of Canay's (2011) two-step estimator", OPTIONS),
     "moments": ("Quantiles via moments, and which estimator suits a short panel", OPTIONS),
     "grouped": ("The grouped-effects simulation of Gu and Volgushev (2019)", OPTIONS),
+    "interactive": ("Interactive effects against two-way effects", OPTIONS),
     "estimators": ("The union premium by quantile under six estimators", RESAMPLING),
     "coverage": ("How often the confidence intervals cover the truth", (*OPTIONS, "sections")),
     "speed": ("Timings of the solvers and estimators", ()),
