@@ -172,7 +172,7 @@ class Model(Method):
     ) -> Estimate:
         """A certified convex fit on any panel, as a step of ``estimate``.
 
-        It has this model's loss, quantiles and effects unless others are given.
+        It has this model's loss, quantiles and effects unless others are given, and no constraints.
         ``effects="none"`` leaves out the individuals' effects, and keeps the blocks after the bar.
         ``terms`` names those to fit beside the intercept, and the rest get coefficients of zero.
         ``start``, an estimate on the same rows, is a warm start.
@@ -181,7 +181,9 @@ class Model(Method):
             kept = {j for term in terms for j in validation.positions(term, panel.terms)}
             columns = sorted(kept.union(range(panel.source.intercept)))
             smaller = panel.with_design(panel.X[:, columns], [panel.terms[j] for j in columns])
-            fit = self.solve(smaller, penalty, loss=loss, quantiles=quantiles, effects=effects)
+            fit = self.solve(
+                smaller, penalty, loss=loss, quantiles=quantiles, effects=effects, start=start
+            )
             placed = np.eye(len(panel.terms))[:, columns]
             return dataclasses.replace(
                 fit, params=placed @ fit.params, unidentified=placed @ fit.unreported > 0
