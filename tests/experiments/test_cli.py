@@ -21,7 +21,7 @@ def test_list_names_every_study_without_importing_one():
         "assert 'pqr_cvx.experiments.wages' not in sys.modules"
     )
     out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    names = "wages koenker penalties canay moments grouped estimators coverage speed"
+    names = "wages koenker penalties canay moments grouped interactive estimators coverage speed"
     assert " ".join(line.split()[0] for line in out.stdout.splitlines()) == names
 
 

@@ -84,3 +84,8 @@ def test_only_shared_effects_stay_biased_where_spreads_differ(reproduce):
     bias = table.query("case == 'level and spread' and T == 20").set_index("estimator").bias.abs()
     assert (bias[["Shared effects", "Canay"]] > 0.3).all()
     assert (bias[["Moments", "Effects by quantile", "Shared, with means"]] < 0.2).all()
+
+
+def test_the_refit_has_less_bias_than_the_nuclear_norm_and_two_way_effects(reproduce):
+    bias = pd.read_csv(reproduce("interactive") / "table.csv").set_index("estimator").bias
+    assert abs(bias["InteractiveQR"]) < 0.15 < bias["Nuclear norm"] < bias["Two-way effects"]
