@@ -174,6 +174,7 @@ def test_the_gallerys_double_selection_keeps_what_explains_the_treatment():
     assert fit.params.index[fit.params[0.5] != 0].tolist() == ["Intercept", "x", "z"]
     expected = by_hand(data.y, with_intercept(data.x, data.z) @ cp.Variable((3, 1)), [0.5])
     assert fit.resids.abs().sum().item() / 2 == pytest.approx(expected, rel=1e-6)
+    assert "Standard errors" in str(pq.table(names["double_selection"](data).fit.bootstrap(5)))
 
 
 def test_the_gallerys_censored_fit_takes_its_three_steps():
