@@ -201,6 +201,8 @@ class Model(Method):
         own = self.sample.panel.terms  # a reference fit appends further terms
         same_model = sharing == spec.sharing and panel.terms[: len(own)] == own
         centred = spec.centred if same_model and len(loss.weights) > 1 else ()
+        if program.penalized - {blocks.PARAMS}:  # penalized effects identify those further terms
+            centred = tuple(j for j in centred if j < len(own))
         estimate = minimise_in_steps(program, spec.solver, start, centred)
         return dataclasses.replace(estimate, origins=origins(panel))
 

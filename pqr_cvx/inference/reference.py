@@ -172,6 +172,9 @@ def _with_means(reference: Reference, panel: Panel) -> Reference:
     if not method.solves_one_program and not program.active:  # its steps may do either
         shared = [block for block in blocks if block.shared]
         shrunken = [] if method.spec.location_shift and not method.spec.grouped else shared
+        if last_step := reference.estimate.solution:
+            penalized = [block for block in blocks if block.name in last_step.program.penalized]
+            shrunken = penalized or shrunken
     mundlak = Mundlak(method, panel, list(dict.fromkeys(shrunken + shared)))
     for block in program.effect_blocks:
         if block.name in program.penalized and block.name not in mundlak.blocks:

@@ -345,3 +345,16 @@ def test_the_shrinkage_test_shows_both_estimates(correlated, shrunken):
 def test_a_fit_that_shares_no_effects_has_no_such_test(panel):
     with pytest.raises(pq.InferenceError, match="does not share"):
         pq.PanelQR("y ~ x", panel, "id").fit().test_shared_effects()
+
+
+@pytest.mark.parametrize("effects", ["shared", "by_quantile"])
+def test_a_penalty_inside_an_estimator_gets_the_reference_of_that_penalty(effects):
+    class Ridge(pq.Estimator):
+        def estimate(self, panel):
+            return self.solve(panel, pq.L2(1))
+
+    data = pq.simulate.Design(n=40, T=5, rho=1).draw(seed=1)
+    stated = {"quantiles": [0.25, 0.75], "effects": effects}
+    own = Ridge("y ~ x", data, "id", "t", **stated).fit().bootstrap(2)
+    built_in = pq.PanelQR("y ~ x", data, "id", "t", **stated).fit(pq.L2(1)).bootstrap(2)
+    assert own.reference.params.to_numpy() == pytest.approx(built_in.reference.params, abs=1e-5)
