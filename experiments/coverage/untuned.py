@@ -13,7 +13,8 @@ TITLE = "Designs that the rules were not tuned on"
 ABOUT = (
     "At τ = .25 and .75. With attrition, those with low effects leave sooner, and x trends and "
     "correlates with the effects. Staggered adoption has no effect, and those who adopt earlier "
-    "are noisier."
+    "are noisier. The user's estimator is also a test case of the reference fit, so it is not an "
+    "independent check."
 )
 OUTER = [0.25, 0.75]
 

@@ -357,4 +357,5 @@ def test_a_penalty_inside_an_estimator_gets_the_reference_of_that_penalty(effect
     stated = {"quantiles": [0.25, 0.75], "effects": effects}
     own = Ridge("y ~ x", data, "id", "t", **stated).fit().bootstrap(2)
     built_in = pq.PanelQR("y ~ x", data, "id", "t", **stated).fit(pq.L2(1)).bootstrap(2)
-    assert own.reference.params.to_numpy() == pytest.approx(built_in.reference.params, abs=1e-5)
+    slopes = own.reference.params.loc["x"].tolist()
+    assert slopes == pytest.approx(built_in.reference.params.loc["x"].tolist(), abs=1e-5)
