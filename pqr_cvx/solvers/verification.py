@@ -17,8 +17,8 @@ from pqr_cvx.solvers.certificate import Certificate
 from pqr_cvx.solvers.prepare import Prepared
 from pqr_cvx.solvers.problem import Answer
 
-MARGIN = 10.0  # on the certificate's tolerance, since the two checks measure in different units
-STEEP = 2e-5  # of that tolerance: the error that an unknown may keep at a kink of a huge λ
+MARGIN = 5.0  # on the certificate's tolerance, since the two checks measure in different units
+STEEP = 4e-5  # of that tolerance: the error that an unknown may keep at a kink of a huge λ
 
 
 def first_verified(

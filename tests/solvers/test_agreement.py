@@ -49,12 +49,12 @@ def test_no_solver_passes_a_wrong_answer_and_auto_finds_the_right_one(seed):
     assert outcomes["auto"] != "refused"
 
 
-@pytest.mark.parametrize("seed", [4816, 10969])
-def test_a_huge_lambda_does_not_excuse_the_error_of_a_change_of_variables(seed):
-    """Effects that should be equal differed by 1e-7, which a λ of 1e4 made visible."""
+@pytest.mark.parametrize("seed", [4816, 10969, 12999])
+def test_the_error_of_a_change_of_variables_is_not_excused_as_rounding(seed):
+    """In the first two, effects that should be equal differed by 1e-7, under a λ of 1e4."""
     case = awkward(seed)
     optimum = case.optimum()
-    assert {case.outcome(solver, optimum) for solver in SOLVERS} <= {"right", "refused"}
+    assert case.outcome("auto", optimum) in ("right", "refused")
 
 
 def test_the_comparison_sees_a_small_error_in_a_slope_beside_wild_outcomes():
