@@ -21,8 +21,8 @@ from pqr_cvx.estimators.interactive import InteractiveQR
 from pqr_cvx.estimators.koenker import PanelQR
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.location_scale import LocationScale, LocationScaleResult
+from pqr_cvx.estimators.model_selection import select
 from pqr_cvx.estimators.pooled import QuantReg
-from pqr_cvx.estimators.selection import select
 from pqr_cvx.estimators.unconditional import UnconditionalQR
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference.wald import TestResult

@@ -21,8 +21,8 @@ from pqr_cvx.errors import DataError, PenaltyError
 from pqr_cvx.fitting.estimate import Estimate, origins
 from pqr_cvx.fitting.method import Method, Specification
 from pqr_cvx.fitting.reweighted import minimise_in_steps
-from pqr_cvx.fitting.scales import with_default_bandwidth
-from pqr_cvx.identification.terms import identify, without_redundant_means
+from pqr_cvx.fitting.robust_scale import with_default_bandwidth
+from pqr_cvx.identification.rank_condition import identify, without_redundant_means
 from pqr_cvx.model import blocks
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.losses import Check, Loss
@@ -109,7 +109,7 @@ class Model(Method):
         loss = _loss_at(self.loss or Check(), self.quantiles, self.quantile_weights, len(panel.y))
         return Specification(
             name=self.name or type(self).__name__,
-            loss=with_default_bandwidth(loss, blocks.declared(panel, sharing)),
+            loss=with_default_bandwidth(loss, blocks.make_blocks(panel, sharing)),
             sharing=sharing,
             constraints=self.constraints,
             location_shift=sharing.get(EFFECTS, False) and len(loss.weights) > 1,
@@ -196,7 +196,7 @@ class Model(Method):
             loss = loss.like(spec.loss)
         added = {f.name: False for f in panel.factors if f.name not in spec.sharing}
         sharing = _with_effects({**spec.sharing, **added}, effects or {}, panel)
-        declared = blocks.declared(panel, sharing)
+        declared = blocks.make_blocks(panel, sharing)
         program = Program(with_default_bandwidth(loss, declared), declared, penalty)
         own = self.sample.panel.terms  # a reference fit appends further terms
         same_model = sharing == spec.sharing and panel.terms[: len(own)] == own

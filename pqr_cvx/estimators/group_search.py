@@ -26,7 +26,7 @@ from pqr_cvx.fitting.method import Specification
 from pqr_cvx.fitting.tie_breaking import midpoints
 from pqr_cvx.identification.normalise import centre_blocks
 from pqr_cvx.identification.singletons import Singletons
-from pqr_cvx.inference.sparsity import bandwidth
+from pqr_cvx.inference.error_density import bandwidth
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.model.penalties.fused import Fused, OnGraph
 from pqr_cvx.model.program import Program
@@ -68,10 +68,10 @@ class Grouping:
 
         # Where each individual lies in one level, its effect absorbs z's mean within it.
         self._nests_individuals = on != EFFECTS and lies_within(panel.entity, block.design.codes)
-        identified = block.mass > 0
+        identified = block.sums_of_squares > 0
         if self._nests_individuals:
             variation = block.sums(panel.weights * panel.within(self.z))
-            identified = variation > tolerances.ROUNDING * block.mass
+            identified = variation > tolerances.ROUNDING * block.sums_of_squares
         # How many times each level counts: zero if it is not identified, or not drawn.
         self.counts = identified * (1.0 if block.multipliers is None else block.multipliers)
 
@@ -143,7 +143,7 @@ class Grouping:
             return partition
         centres, refit = self.centres(partition), partition.refit
         best = _argmin(self.losses(self.full_program, refit, centres))
-        groups = np.where(self.block.mass > 0, partition.groups, best)
+        groups = np.where(self.block.sums_of_squares > 0, partition.groups, best)
         refit = replace(refit, blocks={**refit.blocks, self.on: centres[groups]})
         return replace(partition, groups=groups, refit=refit)
 

@@ -16,9 +16,9 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError, SolverError
 from pqr_cvx.estimators.base import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.inference import instruments, sparsity
+from pqr_cvx.inference import error_density, first_stage
 from pqr_cvx.inference.clusters import Clusters, clusterings
-from pqr_cvx.inference.instruments import FirstStage
+from pqr_cvx.inference.first_stage import FirstStage
 from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.results.result import Result
 from pqr_cvx.validation import listing
@@ -113,7 +113,9 @@ class InstrumentalQR(SeparateQuantiles):
         residuals, by_quantile = estimate.residuals(panel), []
         signs = np.sign(residuals) * (np.abs(residuals) > estimate.tolerance)
         for tau, u, sign in zip(self.loss.quantiles, residuals.T, signs.T, strict=True):
-            J = (psi.T * sparsity.epanechnikov(u, panel.weights, estimate.tolerance)) @ panel.design
+            J = (
+                psi.T * error_density.epanechnikov(u, panel.weights, estimate.tolerance)
+            ) @ panel.design
             if not np.linalg.cond(J) < 0.1 / tolerances.MACHINE:
                 raise InferenceError(f"Too few rows lie near τ = {tau:g}. Use fit.bootstrap().")
             bread = panel.source.basis @ np.linalg.inv(J)
@@ -229,7 +231,7 @@ class _Search:
         with suppress(_NoRoot):
             centre = self.root()
         step = 4 * self.unit[0] / np.sqrt(len(self.projected.y))  # about two standard errors
-        return instruments.invert_test(accepts, centre[0], step, 2 * self.radius[0])
+        return first_stage.invert_test(accepts, centre[0], step, 2 * self.radius[0])
 
 
 class _NoRoot(Exception):

@@ -35,11 +35,11 @@ from pqr_cvx import validation
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, PenaltyError
 from pqr_cvx.estimators.base import Effects, Model
-from pqr_cvx.estimators.selection import choose_penalty
+from pqr_cvx.estimators.model_selection import choose_penalty
 from pqr_cvx.fitting.convex import normalised
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.reweighted import Steps, minimise_in_steps
-from pqr_cvx.identification.normalise import declared
+from pqr_cvx.identification.normalise import with_restrictions
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty
 from pqr_cvx.model.penalties.adaptive import Adaptive
@@ -76,7 +76,7 @@ class PenalizedModel(Model):
         if not self.solves_one_program:  # as under SCAD, which repeats the three steps below
             return minimise_in_steps(program, spec.solver, spec.start, spec.centred)
         # 2. Declare: loss + penalty, without singletons. This is what ``problem()`` shows.
-        problem = declared(program, spec.centred)
+        problem = with_restrictions(program, spec.centred)
         # 3. Solve: scale it, canonicalize it, call a solver, and certify the answer.
         solution = solve(problem, spec.solver, spec.start.solution if spec.start else None)
         # 4. Normalise: fix what the optimum leaves open, such as the level of the effects.
@@ -91,9 +91,9 @@ class PenalizedModel(Model):
         """
         model = self._identify(penalty)
         program = model.program(model.sample.panel)
-        if any(part.has_steps for part in program.active):
+        if any(part.is_adaptive for part in program.active):
             program = dataclasses.replace(program, penalty=model(program.panel).details.last)
-        return declared(program, model.spec.centred).problem()
+        return with_restrictions(program, model.spec.centred).problem()
 
     @property
     def panel(self) -> Panel:
@@ -103,13 +103,13 @@ class PenalizedModel(Model):
     @property
     def solves_one_program(self) -> bool:
         """It does, unless the penalty has steps."""
-        return self.spec.penalty is None or not self.spec.penalty.has_steps
+        return self.spec.penalty is None or not self.spec.penalty.is_adaptive
 
     @property
     def weights_are_copies(self) -> bool:
         """They are, unless a step relates levels to each other, as a graph of neighbours does."""
         parts = self.spec.penalty.parts if self.spec.penalty else ()
-        return all(p.is_elementwise for p in parts if isinstance(p, Adaptive) and p.has_steps)
+        return all(p.is_elementwise for p in parts if isinstance(p, Adaptive) and p.is_adaptive)
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         """How many steps the penalty took, if it has any."""

@@ -15,7 +15,7 @@ from pqr_cvx.estimators.base import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method, Specification
 from pqr_cvx.fitting.within import Within
-from pqr_cvx.inference.sparsity import bandwidth
+from pqr_cvx.inference.error_density import bandwidth
 from pqr_cvx.model.losses import Squared
 from pqr_cvx.results.result import Result
 

@@ -13,7 +13,7 @@ from pqr_cvx.estimators.base import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Specification
 from pqr_cvx.fitting.within import Within
-from pqr_cvx.inference.sparsity import normal_density, silverman_bandwidth
+from pqr_cvx.inference.error_density import normal_density, silverman_bandwidth
 from pqr_cvx.validation import listing
 
 HEAPED = 0.02  # the share of rows tied at a quantile, beyond which the summary warns of heaping

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.identification.normalise import declared, normalise
+from pqr_cvx.identification.normalise import normalise, with_restrictions
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import Solution, solve
@@ -16,7 +16,7 @@ def minimise(
     centred: Collection[int] = (),
 ) -> Estimate:
     """The certified optimum. ``start`` and ``centred`` are as in ``Specification``."""
-    solution = solve(declared(program, centred), solver, start.solution if start else None)
+    solution = solve(with_restrictions(program, centred), solver, start.solution if start else None)
     return normalised(program, solution, centred)
 
 

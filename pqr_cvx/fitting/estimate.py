@@ -13,7 +13,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
 from pqr_cvx.model import blocks as kinds
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
-from pqr_cvx.model.targets import Grid, missing_cells, term_positions
+from pqr_cvx.model.penalty_targets import Grid, missing_cells, term_positions
 from pqr_cvx.solvers import Solution
 
 
@@ -90,7 +90,7 @@ class Estimate:
         """Each block as it is on this panel, with its values."""
         values = {PARAMS: self.params, **self.on(panel).blocks}
         sharing = {name: block.ndim == 1 for name, block in self.blocks.items()}
-        return [(block, values[block.name]) for block in kinds.declared(panel, sharing)]
+        return [(block, values[block.name]) for block in kinds.make_blocks(panel, sharing)]
 
     def fitted(self, panel: Panel) -> Array:
         """The fit by row and quantile."""

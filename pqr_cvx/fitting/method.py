@@ -63,7 +63,7 @@ class Method(ABC):
     def program(self, panel: Panel) -> Program:
         """The model as a convex program, whether or not the estimate comes from solving it."""
         spec = self.spec
-        declared = blocks.declared(panel, spec.sharing)
+        declared = blocks.make_blocks(panel, spec.sharing)
         parameters = spec.parameters or ParameterValues()
         return Program(spec.loss, declared, spec.penalty, spec.constraints, parameters)
 

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from pqr_cvx.arrays import Array, weighted_median
-from pqr_cvx.fitting import scales
+from pqr_cvx.fitting import robust_scale
 from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.tie_breaking import midpoints
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.penalties import Penalty, Sum
 from pqr_cvx.model.penalties.adaptive import Adaptive, Pilot, WeightedLasso
-from pqr_cvx.model.penalties.base import alike
+from pqr_cvx.model.penalties.base import equal_up_to_lam
+from pqr_cvx.model.penalty_targets import term_positions
 from pqr_cvx.model.program import Program
-from pqr_cvx.model.targets import term_positions
 
 # The pilot's λ, as a fraction of one typical row's subgradient. It is small enough to leave what
 # the data identify in place, and large enough for the solver to settle the rest.
@@ -80,8 +80,8 @@ def minimise_in_steps(
 
 def _convex_and_adaptive(program: Program) -> tuple[list[Penalty], list[Adaptive]]:
     """The penalty's terms that need no pilot estimate, and those that do."""
-    adaptive = [part for part in program.active if isinstance(part, Adaptive) and part.has_steps]
-    return [part for part in program.active if not part.has_steps], adaptive
+    adaptive = [part for part in program.active if isinstance(part, Adaptive) and part.is_adaptive]
+    return [part for part in program.active if not part.is_adaptive], adaptive
 
 
 def _has_converged(previous: Penalty, term: Penalty) -> bool:
@@ -98,7 +98,9 @@ def _same_pilot(one: Program, other: Program) -> bool:
     if one.layout.shapes != other.layout.shapes or len(one.active) != len(other.active):
         return False
     return all(
-        part.has_steps and alike(part, twin) and not _is_high_dimensional(one.block(part.on))
+        part.is_adaptive
+        and equal_up_to_lam(part, twin)
+        and not _is_high_dimensional(one.block(part.on))
         for part, twin in zip(one.active, other.active, strict=True)
     )
 
@@ -118,18 +120,20 @@ def _pilot_fit(program: Program, solve: Solve, start: Estimate | None) -> PilotF
     row_weight = weighted_median(panel.original.weights, panel.counts)
 
     def small_lam(error_sd: float) -> float:
-        subgradient = row_weight * error_sd * (loss.weights @ scales.curvature(loss, error_sd))
+        subgradient = (
+            row_weight * error_sd * (loss.weights @ robust_scale.curvature(loss, error_sd))
+        )
         return PILOT_LAM * subgradient
 
     # Under least squares the subgradient grows with the errors' scale. That of y is an upper
     # bound, so the fit is repeated for as long as its residuals call for a much smaller λ.
-    lam, error_sd = np.inf, scales.robust_sd(panel.y, panel.weights)
+    lam, error_sd = np.inf, robust_scale.robust_sd(panel.y, panel.weights)
     while (smaller := small_lam(error_sd)) < lam / 4:
         lam = smaller
         lassos = [_pilot_lasso(program, part, lam) for part in adaptive]
         start = estimate = solve(Sum(terms=(*convex, *lassos)), start)
         central = _with_ties_broken(program, estimate)
-        error_sd = scales.residual_sd(panel, central, loss)
+        error_sd = robust_scale.residual_sd(panel, central, loss)
     pilots = [_pilot(program, part, central, error_sd) for part in adaptive]
     return PilotFit(program, estimate, pilots)
 
@@ -144,7 +148,7 @@ def _pilot_lasso(program: Program, part: Adaptive, small_lam: float) -> Penalty:
 def _is_almost_free(program: Program, block: Block) -> bool:
     """Whether the pilot's small lasso is all that penalizes or constrains this block."""
     parts = [part for part in program.active if program.block(part.on) is block]
-    return bool(parts) and all(part.has_steps for part in parts) and not program.constraints
+    return bool(parts) and all(part.is_adaptive for part in parts) and not program.constraints
 
 
 def _with_ties_broken(program: Program, estimate: Estimate) -> Estimate:
@@ -165,11 +169,11 @@ def _pilot(program: Program, part: Adaptive, estimate: Estimate, error_sd: float
     if block.name == PARAMS:
         sum_of_squares = program.panel.weights.sum() * regressor_sd**2
     else:  # of one copy of each level
-        sum_of_squares = block.mass / np.where(counts > 0, counts, 1)
+        sum_of_squares = block.sums_of_squares / np.where(counts > 0, counts, 1)
     penalized = counts * part.prior_weights(block.levels) * (sum_of_squares > 0)
-    if block.anchor is not None and _is_almost_free(program, block) and penalized.any():
+    if block.alias is not None and _is_almost_free(program, block) and penalized.any():
         values = values - [weighted_median(column, penalized) for column in values.T]
-    curvature = loss.weights * scales.curvature(loss, error_sd)
+    curvature = loss.weights * robust_scale.curvature(loss, error_sd)
     return Pilot(
         levels=block.levels,
         values=values,
@@ -192,5 +196,5 @@ def _values(program: Program, part: Penalty, estimate: Estimate) -> Array:
 def _regressor_sd(program: Program, part: Penalty) -> Array:
     block = program.block(part.on)
     if block.name == PARAMS:
-        return scales.regressor_sd(block)[term_positions(part.on, program.panel)]
-    return scales.regressor_sd(block)
+        return robust_scale.regressor_sd(block)[term_positions(part.on, program.panel)]
+    return robust_scale.regressor_sd(block)

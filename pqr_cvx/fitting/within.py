@@ -55,7 +55,7 @@ class Within:
         """(X̃'WX̃)⁻¹ x̃ w r: each row's part in a fit's error, by row, term and outcome.
 
         The intercept estimates the mean effect in the population, so the effects are part of its
-        error. Beside a block of slopes it is no such mean, and all the anchors get NaN.
+        error. Beside a block of slopes it is no such mean, and all the aliases get NaN.
         """
         panel, regression = self.panel, self._regression
         h = regression.row_weights(np.eye(len(panel.terms)))
@@ -63,8 +63,8 @@ class Within:
         # Column-major, since sums by cluster read one term and outcome at a time.
         influence = np.multiply(h[:, :, None], weighted[:, None, :], order="F")
         if self._has_slopes:
-            influence[:, regression.anchors] = np.nan
-        elif regression.anchors:
+            influence[:, regression.aliases] = np.nan
+        elif regression.aliases:
             effects = regression.absorber.fitted(fit.blocks)
             influence[:, 0] += times_rows(panel.weights, effects) / panel.weights.sum()
         return influence
@@ -83,4 +83,4 @@ def within_regression(panel: Panel, effects: bool = True) -> Estimate:
 def _least_squares(panel: Panel, effects: bool) -> Program:
     names = [EFFECTS] if effects else []
     sharing = dict.fromkeys([*names, *(factor.name for factor in panel.factors)], True)
-    return Program(Squared(), blocks.declared(panel, sharing))
+    return Program(Squared(), blocks.make_blocks(panel, sharing))

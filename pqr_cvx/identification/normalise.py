@@ -3,8 +3,8 @@
 1. A term that the other terms and the free effects explain has a coefficient of zero. Where shared
    effects explain it, it has a weighted mean of zero over the quantiles.
 2. The free blocks after the first have a mean of zero, and the least sum of squares.
-3. A block whose level is not identified is centred on zero, and its anchor takes the rest. The
-   anchor is the intercept, or for a block g[x] the coefficient of x.
+3. A block whose level is not identified is centred on zero, and its alias takes the rest. The
+   alias is the intercept, or for a block g[x] the coefficient of x.
 
 A term that rule 1 affects is reported as NaN, unless the user asked for it to be ``centred``.
 """
@@ -26,7 +26,7 @@ from pqr_cvx.least_squares.orthogonalise import has_slopes
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block
 from pqr_cvx.model.program import Constraints, Program, Variables
 from pqr_cvx.solvers import Solution
-from pqr_cvx.solvers.canonicalize.structure import Structure
+from pqr_cvx.solvers.canonicalize.penalty_structure import Structure
 from pqr_cvx.tolerances import SINGULAR, TINY
 
 LOSS_MARGIN = 5  # on the solve's accuracy: how much of the objective exact zeros may cost
@@ -40,7 +40,7 @@ class Normalised(NamedTuple):
     unidentified: Array  # by term: whether its coefficients are arbitrary
 
 
-def declared(program: Program, centred: Collection[int] = ()) -> Program:
+def with_restrictions(program: Program, centred: Collection[int] = ()) -> Program:
     """The program to solve: without its singletons, and with the ``centred`` terms centred.
 
     Centring is free of cost along an exact dependency, and then rule 1 does it after the solve.
@@ -56,7 +56,7 @@ def declared(program: Program, centred: Collection[int] = ()) -> Program:
 
 
 def normalise(program: Program, solution: Solution, centred: Collection[int] = ()) -> Normalised:
-    """Apply the three rules to a solution of ``declared(program, centred)``."""
+    """Apply the three rules to a solution of ``with_restrictions(program, centred)``."""
     solved = solution.program
     structure = Structure(solved, solution.prepared)
     null_space = NullSpace(solved, structure)
@@ -67,12 +67,12 @@ def normalise(program: Program, solution: Solution, centred: Collection[int] = (
         values = minimum_norm(solved, values, null_space)
     variables = dict(solution.variables)
     for block in solved.effect_blocks:
-        if block.anchor is None:
+        if block.alias is None:
             continue
         shifts = structure.level_shifts(block)
         if shifts.basis.size:
             level = _nearest(centre(solved, block, values[block.name]), shifts.basis, solved)
-            _move_to_anchor(values, block, level)
+            _move_to_alias(values, block, level)
             # A penalty's own variables, such as a free centre, follow every change in the level.
             change = np.atleast_1d(values[block.name][0] - solution.values[block.name][0])
             for name, move in shifts.variables.items():
@@ -101,8 +101,8 @@ def centre_blocks(
     """Values with the same fit in which the named blocks follow rule 3."""
     values = dict(values)
     for block in program.effect_blocks:
-        if block.name in names and block.anchor is not None:
-            _move_to_anchor(values, block, centre(program, block, values[block.name]))
+        if block.name in names and block.alias is not None:
+            _move_to_alias(values, block, centre(program, block, values[block.name]))
     return values
 
 
@@ -195,30 +195,30 @@ def _redistribution(program: Program, blocks: Sequence[Block], values: BlockValu
     absorber = Absorber(blocks)
     least = absorber.fit(absorber.fitted(values))
     if any(map(has_slopes, blocks)) and PARAMS not in program.penalized:
-        least = _means_to_anchors(program.panel, absorber, least)
+        least = _means_to_aliases(program.panel, absorber, least)
     return {name: least[name] - values.get(name, 0.0) for name in least}
 
 
-def _means_to_anchors(panel: Panel, absorber: Absorber, values: BlockValues) -> BlockValues:
-    """The absorber's values once the anchors, under ``PARAMS``, have taken the later blocks' means.
+def _means_to_aliases(panel: Panel, absorber: Absorber, values: BlockValues) -> BlockValues:
+    """The absorber's values once the aliases, under ``PARAMS``, have taken the later blocks' means.
 
     A level of g[x] whose x never varies gets a zero from the absorber. Taking the mean out first
     makes that zero stand for the mean slope of the other levels, whatever the solver left in x.
     """
-    anchored = [block for block in absorber.blocks[1:] if block.anchor is not None]
-    if not anchored:
+    aliased = [block for block in absorber.blocks[1:] if block.alias is not None]
+    if not aliased:
         return values
-    anchors = np.array([block.anchor for block in anchored])
-    columns = dense(rows_of(panel.source.X[:, anchors], panel.rows))
+    aliases = np.array([block.alias for block in aliased])
+    columns = dense(rows_of(panel.source.X[:, aliases], panel.rows))
     sizes = np.sqrt(np.average(columns**2, axis=0, weights=panel.weights)).clip(TINY)[:, None]
-    offsets = absorber.fit(columns / sizes.T)  # how the blocks absorb each anchor's column
+    offsets = absorber.fit(columns / sizes.T)  # how the blocks absorb each alias's column
 
     def means(of: BlockValues) -> Array:
-        return sizes * np.array([_mean(block, of[block.name]) for block in anchored])
+        return sizes * np.array([_mean(block, of[block.name]) for block in aliased])
 
     amounts = linalg.pinv(means(offsets), atol=SINGULAR) @ means(values)
     params = np.zeros((len(panel.terms), amounts.shape[1]))
-    np.add.at(params, anchors, amounts / sizes)
+    np.add.at(params, aliases, amounts / sizes)
     return {name: values[name] - offsets[name] @ amounts for name in values} | {PARAMS: params}
 
 
@@ -231,10 +231,10 @@ def _add(values: BlockValues, changes: Mapping[str, Array]) -> None:
 # Rule 3
 
 
-def _move_to_anchor(values: BlockValues, block: Block, level: Array) -> None:
+def _move_to_alias(values: BlockValues, block: Block, level: Array) -> None:
     values[block.name] = values[block.name] - level
     values[PARAMS] = values[PARAMS].copy()
-    values[PARAMS][block.anchor] += level
+    values[PARAMS][block.alias] += level
 
 
 def _nearest(level: Array, basis: Array, program: Program) -> Array:
@@ -250,14 +250,14 @@ def _nearest(level: Array, basis: Array, program: Program) -> Array:
 
 def _mean(block: Block, values: Array) -> Array:
     """The weighted mean over the rows, without the levels that have no part in the fit."""
-    weights = block.mass
+    weights = block.sums_of_squares
     if has_slopes(block):
-        weights = block.totals(block.panel.weights) * (block.mass > 0)
+        weights = block.totals(block.panel.weights) * (block.sums_of_squares > 0)
     return weights @ values / weights.sum() if weights.any() else np.zeros(values.shape[1:])
 
 
 def _median(block: Block, values: Array) -> Array:
     """The median over the individuals, each counted as often as a resample holds it."""
-    counts = (block.mass > 0) * (1.0 if block.multipliers is None else block.multipliers)
+    counts = (block.sums_of_squares > 0) * (1.0 if block.multipliers is None else block.multipliers)
     medians = [weighted_median(column, counts) for column in values.reshape(block.size, -1).T]
     return np.array(medians).reshape(values.shape[1:])

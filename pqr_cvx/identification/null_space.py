@@ -4,7 +4,7 @@ A coefficient or a prediction is identified (in least squares, "estimable") if a
 direction changes it. The directions are of three kinds:
 
 - a dependency among the terms, which the effects may absorb;
-- a constant that is added to a block and subtracted from its anchor;
+- a constant that is added to a block and subtracted from its alias;
 - a dependency among the blocks, such as a constant that one connected set of workers and firms
   moves from the workers to the firms.
 
@@ -23,7 +23,11 @@ from pqr_cvx.least_squares.absorb import Absorber, BlockValues
 from pqr_cvx.least_squares.collinearity import Dependencies, dependencies, is_well_conditioned
 from pqr_cvx.model.blocks import PARAMS, Block
 from pqr_cvx.model.program import Program
-from pqr_cvx.solvers.canonicalize.structure import PenaltyNullSpace, Structure, level_directions
+from pqr_cvx.solvers.canonicalize.penalty_structure import (
+    PenaltyNullSpace,
+    Structure,
+    level_directions,
+)
 from pqr_cvx.tolerances import ROUNDING, SOLVER
 
 # The search of a penalty's null space costs the square of the number of candidate directions. Past
@@ -70,12 +74,12 @@ class NullSpace:
         program, vectors = self.program, self._arbitrary(centred)
         arbitrary = np.count_nonzero(vectors, axis=1) > 0
         if program.free and vectors.size:
-            # What the effects absorb shifts their anchors too, unless it is a dummy with no rows.
+            # What the effects absorb shifts their aliases too, unless it is a dummy with no rows.
             direction = vectors @ np.random.default_rng(0).uniform(1, 2, (vectors.shape[1], 1))
             terms, used = program.blocks[0], program.panel.weights > 0
             change, size = terms.fitted(direction)[used], terms.fitted(np.abs(direction))[used]
             if np.abs(change).max() > SOLVER * np.abs(size).max():
-                arbitrary[[b.anchor for b in program.free if b.anchor is not None]] = True
+                arbitrary[[b.alias for b in program.free if b.alias is not None]] = True
         return arbitrary
 
     def estimable(self, X: Any, levels: NewLevels, centred: Collection[int] = ()) -> Array:
@@ -168,7 +172,7 @@ def absorbed_despite_penalty(program: Program, centred: Collection[int]) -> Arra
     directions = [
         _directions(program, _absorbed(program, varying, each), np.eye(quantiles)),
         _directions(program, _absorbed(program, blocks, common), np.ones((quantiles, 1))),
-        *(level_directions(program, block) for block in blocks if block.anchor is not None),
+        *(level_directions(program, block) for block in blocks if block.alias is not None),
     ]
     term_of_direction = np.r_[np.tile(each.dependent, quantiles), common.dependent]
     entries = space.intersection(np.hstack(directions))[: len(term_of_direction)]
@@ -192,7 +196,7 @@ def _absorbed(program: Program, blocks: Sequence[Block], found: Dependencies) ->
     spreads = dense(rows_of(panel.source.X[:, found.dependent], panel.rows)).std(axis=0)
     vectors = found.vectors / np.where(spreads > 0, spreads, 1)
     fit = program.blocks[0].fitted(vectors)
-    if panel.source.intercept and any(block.anchor == 0 for block in blocks):
+    if panel.source.intercept and any(block.alias == 0 for block in blocks):
         # The level of a calendar year would swamp its variation, so the intercept offsets that.
         means = fit.mean(axis=0)
         fit, vectors[0] = fit - means, vectors[0] - means

@@ -190,5 +190,5 @@ class EffectiveClusters:
         if PARAMS in self.program.penalized:  # there may be more terms than rows
             return np.ones(len(panel.terms), bool)
         collinear = collinearity.dependencies(panel, self.program.free).involved.copy()
-        collinear[[j for j in self._regression.anchors if j >= panel.source.intercept]] = True
+        collinear[[j for j in self._regression.aliases if j >= panel.source.intercept]] = True
         return collinear

@@ -23,11 +23,11 @@ from pqr_cvx.fitting.convex import minimise
 from pqr_cvx.fitting.estimate import origins
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference.clusters import Clusters, canonical_order
-from pqr_cvx.model import atoms
+from pqr_cvx.model import cvxpy_internals as internals
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.expressions import value_at
 from pqr_cvx.model.program import Program, Variables
-from pqr_cvx.solvers.canonicalize.structure import Structure
+from pqr_cvx.solvers.canonicalize.penalty_structure import Structure
 from pqr_cvx.tolerances import ROUNDING, SINGULAR, SOLVER
 
 
@@ -329,6 +329,6 @@ def _expressions(v: Variables) -> list[cp.Expression]:
     program = v.program
     expressions = [program.expression(part, v) for part in program.active]
     for constraint in program.constraints_on(v):
-        two_sided = isinstance(constraint, atoms.Inequality | atoms.Equality)
+        two_sided = isinstance(constraint, internals.Inequality | internals.Equality)
         expressions += [constraint.expr] if two_sided else constraint.args
     return expressions

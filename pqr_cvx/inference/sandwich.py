@@ -21,7 +21,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
-from pqr_cvx.inference import sparsity
+from pqr_cvx.inference import error_density
 from pqr_cvx.inference.clusters import Cluster, Clusters, by_row, clusterings
 from pqr_cvx.inference.covariance import (
     Covariance,
@@ -151,13 +151,13 @@ def _pooled_quantiles(program: Program, estimate: Estimate, request: _Request) -
     density = np.empty(r.shape)
     for k, tau in enumerate(taus):
         if kind == "iid":
-            density[:, k] = sparsity.siddiqui(panel, r[:, k], tau, _unknowns(program), zero)
+            density[:, k] = error_density.siddiqui(panel, r[:, k], tau, _unknowns(program), zero)
         elif kind == "nid":
-            density[:, k] = sparsity.hendricks_koenker(program, tau, zero)
+            density[:, k] = error_density.hendricks_koenker(program, tau, zero)
         elif kind == "kernel":
-            density[:, k] = w[:, 0] * sparsity.powell(w[:, 0] * r[:, k], tau)
+            density[:, k] = w[:, 0] * error_density.powell(w[:, 0] * r[:, k], tau)
         else:
-            density[:, k] = sparsity.powell(r[:, k], tau, sparsity.NARROW)
+            density[:, k] = error_density.powell(r[:, k], tau, error_density.NARROW)
     if kind == "cluster":
         scores = taus - 0.5 + 0.5 * np.sign(r) * (np.abs(r) > zero)  # τ - 1{r < 0}, or τ - ½ at 0
         G = min(clusters.count for clusters in ways)
@@ -181,7 +181,7 @@ def _fixed_effects_quantile(program: Program, estimate: Estimate, request: _Requ
     T, w = panel.sizes, panel.weights
     if (w != w[panel.starts[:-1]][panel.entity]).any():
         raise _refusal("With fixed effects, the formula needs one weight for each individual.")
-    density = w * sparsity.leave_one_out(panel, estimate.residuals(panel)[:, 0], tau)
+    density = w * error_density.leave_one_out(panel, estimate.residuals(panel)[:, 0], tau)
     density += DENSITY_FLOOR * w * density.mean() / w.mean()
 
     # Centring x on its density-weighted mean removes this share of its variance from H.
@@ -235,10 +235,10 @@ class _Influence:
         """``with_intercept`` covers the intercept beside free effects, as least squares can."""
         if np.isfinite(curvature).all():
             breads = [WithinRegression(program, column) for column in curvature.T]
-            anchors = breads[0].anchors
-            if all(bread.rank >= len(program.panel.terms) - len(anchors) for bread in breads):
-                covered = with_intercept and program.panel.source.intercept and anchors == [0]
-                return cls(breads, scores, [] if covered else anchors)
+            aliases = breads[0].aliases
+            if all(bread.rank >= len(program.panel.terms) - len(aliases) for bread in breads):
+                covered = with_intercept and program.panel.source.intercept and aliases == [0]
+                return cls(breads, scores, [] if covered else aliases)
         raise _refusal(
             "The density at a fitted quantile cannot be estimated: too few rows lie near it, or "
             "too many are tied."
@@ -298,7 +298,7 @@ def _model_based(
     panel, (p, K) = program.panel, estimate.params.shape
     df = np.full(p, float(_residual_df(program)))
     if kind == "nid":
-        df = np.minimum(df, sparsity.hendricks_koenker_df(panel, program.loss.quantiles))
+        df = np.minimum(df, error_density.hendricks_koenker_df(panel, program.loss.quantiles))
     return Uncertainty(
         estimate.reported,
         _model_based_covariance(program, influence, across),
@@ -332,7 +332,9 @@ def _root_times_bread(root: Array, breads: list[WithinRegression], k: int, terms
 def _unknowns(program: Program, ways: tuple[Clusters, ...] = ()) -> int:
     """The number of terms and free effects, leaving out the blocks nested in these clusterings."""
     counted = [b for b in program.free if not any(c.contain(b.design.codes) for c in ways)]
-    levels = sum(int((block.mass > 0).sum()) - (block.anchor is not None) for block in counted)
+    levels = sum(
+        int((block.sums_of_squares > 0).sum()) - (block.alias is not None) for block in counted
+    )
     return len(program.panel.terms) + levels
 
 

@@ -68,7 +68,7 @@ class Absorber:
         if not self.blocks:
             return dense(gram)
         first, *others = (_sums(block, weighted) for block in self._orthogonal)
-        means = first * self._inverse_mass
+        means = first * self._inverse_diagonal
         partialled = dense(gram - first.T @ means)
         if others:
             right = np.vstack([dense(sums) for sums in others]) - self._schur.cross(means)
@@ -79,7 +79,9 @@ class Absorber:
         """Random values that fit zero in every row. Those that are not zero have a fit near one."""
         values, fit = {}, 0
         for block, original in zip(self._orthogonal, self.blocks, strict=True):
-            mean_square = (block.mass.sum() or original.mass.sum()) / block.panel.weights.sum()
+            mean_square = (
+                block.sums_of_squares.sum() or original.sums_of_squares.sum()
+            ) / block.panel.weights.sum()
             values[block.name] = rng.uniform(1, 2, (block.size, 1)) / np.sqrt(mean_square or 1)
             fit += block.design @ values[block.name]
         explained = self._regress(np.asarray(fit))
@@ -96,7 +98,7 @@ class Absorber:
     def _solve(self, sums: Sequence[Array], squares: Array) -> BlockValues:
         """The normal equations, given each block's Z'WX and the diagonal of X'WX."""
         first, *others = self.blocks
-        means = sums[0] * self._inverse_mass
+        means = sums[0] * self._inverse_diagonal
         if not others:
             return {first.name: means}
         schur = self._schur
@@ -113,9 +115,9 @@ class Absorber:
         return residuals
 
     @cached_property
-    def _inverse_mass(self) -> Array:
+    def _inverse_diagonal(self) -> Array:
         """The diagonal of (Z₁'WZ₁)⁻¹, as a column."""
-        return _reciprocal(self._orthogonal[0].mass)[:, None]
+        return _reciprocal(self._orthogonal[0].sums_of_squares)[:, None]
 
     @property
     def _schur(self) -> "_SchurComplement":
@@ -168,8 +170,8 @@ class _SchurComplement:
         first, *others = blocks
         ends = np.cumsum([block.size for block in others]).tolist()
         self._slices = [slice(end - b.size, end) for b, end in zip(others, ends, strict=True)]
-        self._mass = np.concatenate([block.mass for block in others])[:, None]
-        self._inverse_mass = _reciprocal(first.mass)[:, None]
+        self._diagonal = np.concatenate([block.sums_of_squares for block in others])[:, None]
+        self._inverse_diagonal = _reciprocal(first.sums_of_squares)[:, None]
         self._first_by_other = [_cross_tabulation(first, block) for block in others]
         self._other_by_first = [table.T for table in self._first_by_other]
         self._off_diagonal = []  # the rest of Z₂'WZ₂, as (rows, table, columns)
@@ -185,7 +187,7 @@ class _SchurComplement:
     def first_block_fit(self, parts: Sequence[Array]) -> Array:
         """(Z₁'WZ₁)⁻¹ Z₁'WZ₂ θ, for the other blocks' values θ."""
         pairs = zip(self._first_by_other, parts, strict=True)
-        return self._inverse_mass * sum(table @ part for table, part in pairs)
+        return self._inverse_diagonal * sum(table @ part for table, part in pairs)
 
     def cross(self, values: Any) -> Array:
         """Z₂'WZ₁ α, for the first block's values α."""
@@ -193,7 +195,7 @@ class _SchurComplement:
 
     def times(self, values: Array) -> Array:
         """S θ."""
-        product = self._mass * values - self.cross(self.first_block_fit(self.split(values)))
+        product = self._diagonal * values - self.cross(self.first_block_fit(self.split(values)))
         for rows, table, columns in self._off_diagonal:
             product[rows] += table @ values[columns]
         return product
@@ -204,7 +206,7 @@ class _SchurComplement:
         The preconditioner is D = diag(Z₂'WZ₂). From a start at zero, the iteration then converges
         to the solution with the least θ'Dθ, even if S is singular.
         """
-        preconditioner = _reciprocal(self._mass)
+        preconditioner = _reciprocal(self._diagonal)
         solution, residual = np.zeros(right.shape), right.copy()
         direction = preconditioner * residual
         error = np.vecdot(residual.T, direction.T)
@@ -215,7 +217,7 @@ class _SchurComplement:
             product = self.times(direction)
             curvature = np.vecdot(direction.T, product.T)
             # A direction in the null space of S means that only rounding error is left.
-            active &= curvature > MACHINE * (self._mass[:, 0] @ direction**2)
+            active &= curvature > MACHINE * (self._diagonal[:, 0] @ direction**2)
             step = active * error * _reciprocal(curvature)
             solution += step * direction
             residual -= step * product

@@ -78,7 +78,7 @@ def dependencies(
 ) -> Dependencies:
     """Each term that the blocks and the terms before it explain. ``among`` leaves other terms out.
 
-    A reference level counts as the last term. A block does not absorb its own anchor: the
+    A reference level counts as the last term. A block does not absorb its own alias: the
     intercept, or the x of g[x], which stands for the block's mean.
     """
     terms = range(len(panel.terms)) if among is None else tuple(among)
@@ -93,9 +93,9 @@ def is_well_conditioned(panel: Panel, blocks: Sequence[Block]) -> bool:
 
 
 def _candidates(panel: Panel, blocks: Sequence[Block], terms: Sequence[int]) -> list[int]:
-    """The terms without the anchors."""
-    anchors = {block.anchor for block in blocks}
-    return [j for j in terms if j not in anchors or _other_blocks_absorb(panel, blocks, j)]
+    """The terms without the aliases."""
+    aliases = {block.alias for block in blocks}
+    return [j for j in terms if j not in aliases or _other_blocks_absorb(panel, blocks, j)]
 
 
 def _find(panel: Panel, blocks: Sequence[Block], terms: Sequence[int]) -> Dependencies:
@@ -122,12 +122,12 @@ def _find(panel: Panel, blocks: Sequence[Block], terms: Sequence[int]) -> Depend
     return Dependencies(np.array(columns)[found.dependent], vectors, found.exact)
 
 
-def _other_blocks_absorb(panel: Panel, blocks: Sequence[Block], anchor: int) -> bool:
+def _other_blocks_absorb(panel: Panel, blocks: Sequence[Block], alias: int) -> bool:
     """Whether this is the x of a block g[x], and the remaining blocks absorb it by themselves."""
-    others = [block for block in blocks if block.anchor != anchor]
-    if panel.terms[anchor] == INTERCEPT or not others:
+    others = [block for block in blocks if block.alias != alias]
+    if panel.terms[alias] == INTERCEPT or not others:
         return False
-    return dependencies(panel, others, among=[anchor]).rank > 0
+    return dependencies(panel, others, among=[alias]).rank > 0
 
 
 def _has_large_eigenvalues(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:

@@ -130,11 +130,13 @@ def _project_out(block: Block, nested: Sequence[Block]) -> tuple[Indicators, lis
     entries, steps = block.design.entries, []
     for _ in range(2):  # a second pass restores the orthogonality that rounding lost
         for onto in nested:
-            multiples = onto.sums(weights * entries) / np.where(onto.mass > 0, onto.mass, np.inf)
+            multiples = onto.sums(weights * entries) / np.where(
+                onto.sums_of_squares > 0, onto.sums_of_squares, np.inf
+            )
             entries = entries - onto.design @ multiples
             parents = np.zeros(onto.size, int)
             parents[onto.design.codes] = codes
             steps.append(Step(block.name, onto.name, Indicators(parents, block.size, multiples)))
     # Only rounding error is left of a collinear level, such as one whose x never varies.
-    collinear = block.totals(weights * entries**2) <= ROUNDING**2 * block.mass
+    collinear = block.totals(weights * entries**2) <= ROUNDING**2 * block.sums_of_squares
     return Indicators(codes, block.size, np.where(collinear[codes], 0.0, entries)), steps

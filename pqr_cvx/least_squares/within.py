@@ -42,13 +42,13 @@ class _Factor(NamedTuple):
 class WithinRegression:
     """Regressions on a program's terms and free blocks, under its own row weights or any others.
 
-    An anchor, and a term that the other terms and the effects explain, get a coefficient of zero.
+    An alias, and a term that the other terms and the effects explain, get a coefficient of zero.
     """
 
     def __init__(self, program: Program, weights: Array | None = None) -> None:
         panel, blocks = program.panel, program.free
-        self.anchors = sorted({block.anchor for block in blocks if block.anchor is not None})
-        omitted = {*self.anchors, *dependencies(panel, blocks).dependent}
+        self.aliases = sorted({block.alias for block in blocks if block.alias is not None})
+        omitted = {*self.aliases, *dependencies(panel, blocks).dependent}
         self._candidates = [j for j in range(len(panel.terms)) if j not in omitted]
 
         is_own = weights is None or np.array_equal(weights, panel.weights)
@@ -108,7 +108,7 @@ class WithinRegression:
     def _split_intercept(self, contrasts: Array) -> tuple[Array, Array]:
         """Write c'b as a contrast of the slopes plus a multiple of ȳ."""
         source = self.panel.source
-        if not (source.intercept and 0 in self.anchors and contrasts[0].any()):
+        if not (source.intercept and 0 in self.aliases and contrasts[0].any()):
             return contrasts, np.zeros(contrasts.shape[1])
         by_source_row = np.bincount(self.panel.rows, self.weights, len(source.positions))
         means = by_source_row @ source.X / self.weights.sum()

@@ -58,7 +58,7 @@ class Block:
         return self.panel.entities
 
     @property
-    def anchor(self) -> int | None:
+    def alias(self) -> int | None:
         """The term that is collinear with this block's sum: the intercept, or the x of g[x]."""
         term = self.factor.slope if self.factor and self.factor.slope else INTERCEPT
         if self.name == PARAMS or term not in self.panel.terms:
@@ -84,7 +84,7 @@ class Block:
         return np.bincount(self.design.codes, rows, self.size)
 
     @cached_property
-    def mass(self) -> Array:
+    def sums_of_squares(self) -> Array:
         """Each level's weighted sum of squares in the design. Zero if no row uses it."""
         values = self.design.values
         return self.sums(self.panel.weights * (1 if values is None else values))
@@ -130,7 +130,7 @@ def further(panel: Panel, factor: Factor, shared: bool = False) -> Block:
     return Block(factor.name, panel, design, shared, factor)
 
 
-def declared(panel: Panel, sharing: Mapping[str, bool]) -> tuple[Block, ...]:
+def make_blocks(panel: Panel, sharing: Mapping[str, bool]) -> tuple[Block, ...]:
     """The coefficients, then each block that ``sharing`` names, shared by the quantiles or not."""
     own = [effects(panel, sharing[EFFECTS])] if EFFECTS in sharing else []
     rest = [further(panel, f, sharing[f.name]) for f in panel.factors if f.name in sharing]

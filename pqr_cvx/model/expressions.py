@@ -10,7 +10,7 @@ from scipy import sparse
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import PenaltyError
-from pqr_cvx.model import atoms
+from pqr_cvx.model import cvxpy_internals as internals
 
 Point = Mapping[int, Array]  # a value for each variable, by its id
 MAX_PRINTED = 4  # the most entries in a constant that is printed in full
@@ -24,19 +24,19 @@ def value_at(node: Any, point: Point) -> Any:
 
 def _value(node: Any, point: Point) -> Any:
     if node.args:
-        return atoms.applied(node, [_value(arg, point) for arg in node.args])
+        return internals.applied(node, [_value(arg, point) for arg in node.args])
     return point[node.id] if isinstance(node, cp.Variable) else node.value
 
 
 def violation(constraint: cp.Constraint, point: Point) -> float:
     """By how much a constraint fails at a point, in its own units. Zero if it holds."""
-    if isinstance(constraint, atoms.Inequality):
+    if isinstance(constraint, internals.Inequality):
         return float(np.max(value_at(constraint.expr, point), initial=0.0))
-    if isinstance(constraint, atoms.Equality):
+    if isinstance(constraint, internals.Equality):
         return float(np.max(np.abs(value_at(constraint.expr, point)), initial=0.0))
     sides = [cp.Constant(value_at(side, point)) for side in constraint.args]
     with np.errstate(all="ignore"):  # cvxpy divides by a norm, which may be zero
-        return float(np.max(atoms.rebuilt(constraint, sides).violation()))
+        return float(np.max(internals.rebuilt(constraint, sides).violation()))
 
 
 def largest_change(constraint: cp.Constraint, point: Point, other: Point) -> float:
@@ -80,7 +80,7 @@ class ParameterValues:
 
 def refuse_nested(node: Any, owner: object) -> None:
     """Refuse the atoms that contain an inner problem, whose variables no solver here can see."""
-    if name := atoms.NESTED.get(type(node).__module__):
+    if name := internals.NESTED.get(type(node).__module__):
         raise PenaltyError(
             f"{owner} uses {name}, which is not supported. Write the inner problem out: a penalty "
             "may have its own cp.Variable, and restrictions go in constraints=."
@@ -107,29 +107,31 @@ def with_sparse_products(node: Any) -> Any:
         return node
     args = [with_sparse_products(arg) for arg in node.args]
     if type(node) is not cp.MulExpression:
-        return atoms.rebuilt(node, args)
+        return internals.rebuilt(node, args)
     side = 0 if args[0].is_constant() else 1
     factor = args[side]
     is_numbers = factor.is_constant() and not factor.parameters()
     if not is_numbers or factor.ndim not in (1, 2) or sparse.issparse(factor.value):
-        return atoms.rebuilt(node, args)
+        return internals.rebuilt(node, args)
     matrix = factor.value if factor.ndim == 2 else np.expand_dims(factor.value, side)
-    name = atoms.given_name(factor) if isinstance(factor, cp.Constant) else None
+    name = internals.given_name(factor) if isinstance(factor, cp.Constant) else None
     args[side] = cp.Constant(sparse.csr_array(matrix), name=name)
     return cp.reshape(args[0] @ args[1], node.shape, order="F")
 
 
 def with_short_labels(node: Any) -> Any:
     """The same expression or constraint, labelled to print as it was written, without its data."""
-    if isinstance(node, cp.Constant) and node.size > MAX_PRINTED and not atoms.given_name(node):
+    if isinstance(node, cp.Constant) and node.size > MAX_PRINTED and not internals.given_name(node):
         return cp.Constant(node.value, name=f"array{list(node.shape)}")
     if not node.args:
         return node
-    node = atoms.rebuilt(node, [with_short_labels(arg) for arg in node.args])
+    node = internals.rebuilt(node, [with_short_labels(arg) for arg in node.args])
     inner = node.args[0].format_labeled()
-    if isinstance(node, atoms.RESHAPES):
-        return node.set_label(f"({inner})" if isinstance(node.args[0], atoms.Addition) else inner)
-    if isinstance(node, atoms.Sum) and atoms.axis(node) is None:
+    if isinstance(node, internals.RESHAPES):
+        return node.set_label(
+            f"({inner})" if isinstance(node.args[0], internals.Addition) else inner
+        )
+    if isinstance(node, internals.Sum) and internals.axis(node) is None:
         return node.set_label(f"sum({inner})")
     if is_sum_of_squares(node):
         return node.set_label(f"sum_squares({inner})")

@@ -21,7 +21,7 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array, dense
-from pqr_cvx.model import atoms
+from pqr_cvx.model import cvxpy_internals as internals
 from pqr_cvx.tolerances import ROUNDING
 
 TIED_WEIGHT = 1e-9  # cumulative quantile weights that are this close count as equal
@@ -154,15 +154,15 @@ def _spline(node: Any, r: cp.Variable) -> _Spline:
         raise _NotPiecewise
     args = [_spline(arg, r) for arg in node.args]
     first = args[0]
-    if isinstance(node, atoms.RESHAPES):
+    if isinstance(node, internals.RESHAPES):
         return first
-    if isinstance(node, atoms.Negation):
+    if isinstance(node, internals.Negation):
         return -first
-    if isinstance(node, atoms.Addition):
+    if isinstance(node, internals.Addition):
         return _combined(args, lambda *summands: np.sum(summands, axis=0))
     if isinstance(node, cp.multiply):
         return _combined(args, _product)
-    if isinstance(node, atoms.Quotient):
+    if isinstance(node, internals.Quotient):
         return _Spline(first.knots, first.coefficients / args[1].at_zero)
     if isinstance(node, cp.abs):
         return _maximum(first, -first)
@@ -170,10 +170,10 @@ def _spline(node: Any, r: cp.Variable) -> _Spline:
         return _maximum(*args)
     if isinstance(node, cp.minimum):
         return -_maximum(*(-arg for arg in args))
-    if isinstance(node, atoms.Power) and atoms.exponent(node) in (1, 2):
-        return _combined([first, first], _product) if atoms.exponent(node) == 2 else first
-    if isinstance(node, atoms.Huber):  # u (2 x - u), where u is x clipped to [-M, M]
-        floor = _line(-atoms.huber_threshold(node), 0.0)
+    if isinstance(node, internals.Power) and internals.exponent(node) in (1, 2):
+        return _combined([first, first], _product) if internals.exponent(node) == 2 else first
+    if isinstance(node, internals.Huber):  # u (2 x - u), where u is x clipped to [-M, M]
+        floor = _line(-internals.huber_threshold(node), 0.0)
         clipped = -_maximum(-_maximum(first, floor), floor)
         return _combined([clipped, first], lambda u, x: _product(u, 2 * x - u))
     raise _NotPiecewise

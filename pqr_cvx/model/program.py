@@ -30,15 +30,15 @@ from pqr_cvx import validation
 from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError, PqrError
-from pqr_cvx.model import atoms, expressions, targets
 from pqr_cvx.model import blocks as kinds
+from pqr_cvx.model import cvxpy_internals as internals
+from pqr_cvx.model import expressions, penalty_targets
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, Layout
 from pqr_cvx.model.expressions import ParameterValues, Point
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty
-from pqr_cvx.model.penalties.base import alike
-from pqr_cvx.model.targets import SLOPES as SLOPES  # SHIM
-from pqr_cvx.model.targets import Grid, On, Target
+from pqr_cvx.model.penalties.base import equal_up_to_lam
+from pqr_cvx.model.penalty_targets import Grid, On, Target
 
 Weights = dict[str, Array]  # by block, and then by level or by level and quantile
 Constraints = Callable[["Variables"], Sequence[cp.Constraint]]
@@ -190,7 +190,7 @@ class Program:
             weights = {} if own is None else {block.name: own}
             if own is not None and block.name == PARAMS:  # the other terms get a weight of one
                 weights[PARAMS] = np.ones((block.size, *own.shape[1:]))
-                weights[PARAMS][targets.term_positions(part.on, self.panel)] = own
+                weights[PARAMS][penalty_targets.term_positions(part.on, self.panel)] = own
             for block, _ in found:
                 if block.multipliers is not None:
                     weights[block.name] = (
@@ -218,7 +218,7 @@ class Program:
     def on(self, panel: Panel) -> "Program":
         """The same program on other data."""
         sharing = {block.name: block.shared for block in self.effect_blocks}
-        return replace(self, blocks=kinds.declared(panel, sharing))
+        return replace(self, blocks=kinds.make_blocks(panel, sharing))
 
     @cached_property
     def layout(self) -> Layout:
@@ -226,7 +226,7 @@ class Program:
 
     def targets(self, on: On) -> list[Target]:
         """What each name in a penalty's ``on=`` stands for."""
-        return [targets.resolve(name, self.blocks) for name in targets.names(on)]
+        return [penalty_targets.resolve(name, self.blocks) for name in penalty_targets.names(on)]
 
     @cached_property
     def _active_targets(self) -> list[list[Target]]:
@@ -299,7 +299,11 @@ class Variables:
             grid, values = Grid.of(block), self.blocks[block.name]
             levels = cp.reshape(values, (block.size, values.size // block.size), order="F")
             shape = len(grid.missing), levels.shape[1]
-            free = cp.Variable(shape, name=targets.missing_cells(block.name)) if shape[0] else None
+            free = (
+                cp.Variable(shape, name=penalty_targets.missing_cells(block.name))
+                if shape[0]
+                else None
+            )
             self._matrices[block.name] = [
                 grid.matrix(levels[:, k], None if free is None else free[:, k])
                 for k in range(shape[1])
@@ -364,12 +368,12 @@ class Declaration:
         if len(program.active) != len(declared.active):
             return False
         pairs = zip(program.factored, declared.factored, strict=True)
-        return all(alike(one, other) for (one, _), (other, _) in pairs)
+        return all(equal_up_to_lam(one, other) for (one, _), (other, _) in pairs)
 
     def by_name(self, own: Sequence[Array]) -> dict[str, Array]:
         """The values of the own variables that the user named. A second "t" is "t (2)"."""
         named: dict[str, Array] = {}
-        names = [atoms.given_name(x) for x in self.own_variables]
+        names = [internals.given_name(x) for x in self.own_variables]
         for k, (name, value) in enumerate(zip(names, own, strict=True)):
             if name:
                 count = names[: k + 1].count(name)

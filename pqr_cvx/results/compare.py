@@ -8,7 +8,7 @@ import pandas as pd
 from pqr_cvx import validation
 from pqr_cvx.errors import DataError
 from pqr_cvx.report import tables
-from pqr_cvx.results import figures, regression_table, tidy_frames
+from pqr_cvx.results import plot_data, regression_table, tidy_frames
 from pqr_cvx.results.labels import Terms
 from pqr_cvx.results.result import Result
 
@@ -112,7 +112,7 @@ def plot(
         return tidy_frames.plot(named, term, (level, method), ax)
     if term is None:
         raise DataError('Name the coefficient, as in pq.plot(fits, "x").')
-    return figures.quantile_process(named, term, level, method, ax)
+    return plot_data.quantile_process(named, term, level, method, ax)
 
 
 def plot_coefficients(
@@ -140,4 +140,4 @@ def plot_coefficients(
     named = _results(fits)
     if _are_frames(named.values()):
         return tidy_frames.coefficients(named, terms, quantiles, (level, method), ax)
-    return figures.coefficients(named, terms, quantiles, level, method, ax)
+    return plot_data.coefficients(named, terms, quantiles, level, method, ax)

@@ -11,7 +11,7 @@ from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError, InferenceError
 from pqr_cvx.inference.bootstrap import Plan
-from pqr_cvx.model import targets
+from pqr_cvx.model import penalty_targets
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.report import plots
 from pqr_cvx.results.result import Result
@@ -92,15 +92,15 @@ class Path(_Fits):
         if on is None:
             on = first.penalty.parts[0].on if first.penalty else EFFECTS
         on = tuple(on) if isinstance(on, list) else on
-        if terms := targets.term_positions(on, first.panel):
+        if terms := penalty_targets.term_positions(on, first.panel):
             label, values = "Slope", [fit.estimate.params[terms] for fit in self]
             if len(terms) <= len(plots.COLOURS):  # few enough for a legend
                 names = [first.panel.terms[j] for j in terms]
                 return plots.slope_paths(self.lams, np.array(values), names, ax)
-        elif on == targets.SLOPES:
+        elif on == penalty_targets.SLOPES:
             raise DataError("This model has no slopes to plot.")
         else:
-            names = list(targets.names(on))
+            names = list(penalty_targets.names(on))
             label = first.block(on)[0].caption if isinstance(on, str) else ", ".join(names)
             values = [np.concatenate([_values(fit, name) for name in names], None) for fit in self]
         paths = np.column_stack([v.ravel() for v in values])
@@ -109,7 +109,7 @@ class Path(_Fits):
 
 def _values(fit: Result, name: str) -> Array:
     """The values of a block, or of a term's coefficients."""
-    terms = targets.term_positions(name, fit.panel)
+    terms = penalty_targets.term_positions(name, fit.panel)
     return fit.estimate.params[terms] if terms else fit.block(name)[1]
 
 

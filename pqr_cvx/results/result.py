@@ -30,10 +30,10 @@ from pqr_cvx.inference.wald import TestResult
 from pqr_cvx.model.blocks import EFFECTS, PARAMS, Block, named
 from pqr_cvx.model.losses import Loss
 from pqr_cvx.model.penalties import Penalty, Sum
+from pqr_cvx.model.penalty_targets import missing_cells
 from pqr_cvx.model.program import Program
-from pqr_cvx.model.targets import missing_cells
 from pqr_cvx.report.tables import Table
-from pqr_cvx.results import contrasts, figures, maketables, prediction, statistic, summary
+from pqr_cvx.results import contrasts, maketables, plot_data, prediction, statistic, summary
 from pqr_cvx.results.labels import Terms
 from pqr_cvx.solvers import SolverStats
 
@@ -264,7 +264,7 @@ class Result:
         absorbed = NullSpace(fixed_effects).unidentified(self.method.spec.centred)
         absorbed &= ~self.estimate.unreported
         # The intercept trades off against the mean effect in any model, so it is not listed.
-        absorbed[[b.anchor for b in program.effect_blocks if b.anchor is not None]] = False
+        absorbed[[b.alias for b in program.effect_blocks if b.alias is not None]] = False
         return [self.panel.terms[j] for j in np.flatnonzero(absorbed)]
 
     # Adding inference
@@ -578,7 +578,7 @@ class Result:
         self, term: str, *, level: float = 0.95, method: str = "normal", ax: "Axes | None" = None
     ) -> "Axes":
         """One coefficient across the quantiles, with its band. ``pq.plot`` overlays fits."""
-        return figures.quantile_process({self.method.spec.name: self}, term, level, method, ax)
+        return plot_data.quantile_process({self.method.spec.name: self}, term, level, method, ax)
 
     def plot_coefficients(
         self,
@@ -590,7 +590,7 @@ class Result:
         ax: "Axes | None" = None,
     ) -> "Axes":
         """Many coefficients side by side, or an event study: see ``pq.plot_coefficients``."""
-        return figures.coefficients({"This fit": self}, terms, quantiles, level, method, ax)
+        return plot_data.coefficients({"This fit": self}, terms, quantiles, level, method, ax)
 
     def plot_effects(
         self, bins: Any = None, ax: "Axes | None" = None, *, on: str = EFFECTS
@@ -599,7 +599,7 @@ class Result:
 
         Without ``bins``, period effects and any block with few levels are drawn level by level.
         """
-        return figures.effects(self, on, bins, ax)
+        return plot_data.effects(self, on, bins, ax)
 
     def to_list(self) -> list[maketables.Column]:
         """One object per quantile, each of which ``maketables.ETable`` accepts."""

@@ -12,8 +12,8 @@ from pqr_cvx import validation
 from pqr_cvx.errors import DataError
 from pqr_cvx.report import plots, tables
 from pqr_cvx.results import contrasts, regression_table
-from pqr_cvx.results.figures import Interval
 from pqr_cvx.results.labels import Terms
+from pqr_cvx.results.plot_data import Interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,10 +11,10 @@ from pqr_cvx.data.formula import INTERCEPT
 from pqr_cvx.estimators.koenker import PanelQR
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.pooled import QuantReg
-from pqr_cvx.model import targets
+from pqr_cvx.model import penalty_targets
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.penalties import L1, L2, Penalty
-from pqr_cvx.model.targets import SLOPES
+from pqr_cvx.model.penalty_targets import SLOPES
 from pqr_cvx.results.result import Result
 from pqr_cvx.simulate.designs import DISTRIBUTIONS, Design
 from pqr_cvx.validation import LEVEL
@@ -54,7 +54,7 @@ class Regression:
         terms = [_formula_term(name, data) for name in self.names if _is_coefficient(name, data)]
         formula = f"y ~ {' + '.join(dict.fromkeys(terms))}"
         parts = self.penalty.parts if self.penalty else ()
-        named = {name for part in parts for name in targets.names(part.on)}
+        named = {name for part in parts for name in penalty_targets.names(part.on)}
         if blocks := named - {EFFECTS, SLOPES, "id", *self.names, *terms}:
             formula += f" | {' + '.join(sorted(blocks))}"
         time = "t" if "t" in data.columns else None

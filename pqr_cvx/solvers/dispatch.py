@@ -8,8 +8,8 @@ from pqr_cvx import validation
 from pqr_cvx.errors import DataError, SolverError
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import cones, fenchel_young, structured, winsorising
-from pqr_cvx.solvers.backends import cvxpy_solvers, native, refinement, sweeping
-from pqr_cvx.solvers.canonicalize.structure import Structure
+from pqr_cvx.solvers.backends import clarabel_highs, closed_form, cvxpy_solvers, refinement
+from pqr_cvx.solvers.canonicalize.penalty_structure import Structure
 from pqr_cvx.solvers.certificate import TOLERANCE, Certificate, certify
 from pqr_cvx.solvers.prepare import prepare
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
@@ -99,7 +99,7 @@ def _route(solver: str, program: Program, problem: Problem, scaled: Scaled) -> I
     elif problem.terms.cones.other or program.loss.pieces is None:
         yield "clarabel"
     else:
-        if sweeping.suits(program, scaled):
+        if closed_form.suits(program, scaled):
             yield "sweeping"
         yield "structured"
         yield "clarabel"
@@ -146,15 +146,15 @@ def _answers(
 ) -> Iterator[Answer]:
     """One solver's answers, each more accurate than the last, and then a ``SolverError``."""
     if solver == "sweeping":
-        yield sweeping.solve(program, problem, scaled)
+        yield closed_form.solve(program, problem, scaled)
         raise SolverError("Sweeping out the effects did not certify an optimum.")
     if solver == "structured":
         yield from structured.answers(problem, warm_start)
         raise SolverError('The structured solver did not certify an optimum. Try solver="auto".')
     if solver == "clarabel":
-        yield from refinement.answers(problem, native.by_clarabel, "Clarabel")
+        yield from refinement.answers(problem, clarabel_highs.by_clarabel, "Clarabel")
     elif solver == "highs":
-        yield from refinement.answers(problem, native.by_highs, "HiGHS")
+        yield from refinement.answers(problem, clarabel_highs.by_highs, "HiGHS")
     else:
         backend = partial(cvxpy_solvers.by_cvxpy, solver)
         yield from refinement.answers(problem, backend, solver.upper())

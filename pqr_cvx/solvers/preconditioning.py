@@ -64,7 +64,7 @@ def _nearly_absorbed(blocks: Sequence[Block]) -> Array:
     """Combinations of the design's columns that these blocks absorb, or nearly: one per column."""
     panel = blocks[0].panel
     p = len(panel.terms)
-    kept = sorted(set(range(p)) - {block.anchor for block in blocks})  # those are absorbed exactly
+    kept = sorted(set(range(p)) - {block.alias for block in blocks})  # those are absorbed exactly
     gram = PartialledDesign(panel, blocks).gram.take(kept, 0).take(kept, 1) / panel.weights.sum()
     size = np.sqrt(np.maximum(gram.diagonal(), 1))  # above one only for a column with outliers
     gram /= size * size[:, None]

@@ -10,7 +10,7 @@ from pqr_cvx import validation
 from pqr_cvx.arrays import Array, median, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
-from pqr_cvx.fitting import scales
+from pqr_cvx.fitting import robust_scale
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.model.blocks import PARAMS
@@ -133,7 +133,7 @@ class _Search:
             values = {name: np.full(shape, scale) for name, shape in program.layout.shapes.items()}
             slopes = values[PARAMS][int(panel.source.intercept) :]
             signs = (-1) ** np.arange(len(slopes))
-            sd = scales.regressor_sd(program.blocks[0])[int(panel.source.intercept) :]
+            sd = robust_scale.regressor_sd(program.blocks[0])[int(panel.source.intercept) :]
             slopes *= (signs / sd / np.sqrt(len(slopes)))[:, None]
         else:
             values = {PARAMS: self._fit(0).params, **self._fit(0).blocks}

@@ -10,13 +10,13 @@ from scipy import special
 from pqr_cvx.arrays import MAD_TO_SD, Array, typical_size
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError
-from pqr_cvx.fitting import scales
+from pqr_cvx.fitting import robust_scale
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.fitting.within import within_regression
 from pqr_cvx.inference.bootstrap import Plan, resample
 from pqr_cvx.inference.clusters import by_individual
+from pqr_cvx.inference.error_density import normal_density
 from pqr_cvx.inference.resampling import scheme_for
-from pqr_cvx.inference.sparsity import normal_density
 from pqr_cvx.least_squares import collinearity
 from pqr_cvx.model.blocks import EFFECTS, effects
 from pqr_cvx.model.penalties import L1
@@ -113,7 +113,7 @@ def _variance_components(panel: Panel, varying: Array, counts: Array) -> tuple[f
     Z /= np.abs(Z).max(axis=0).clip(TINY)
     alpha = fit.effects - Z @ np.linalg.lstsq(Z * root[:, None], fit.effects * root)[0]
     noise = error_sd**2 * np.average(effect_noise, weights=counts)
-    variance = scales.robust_sd(alpha, counts) ** 2 - noise
+    variance = robust_scale.robust_sd(alpha, counts) ** 2 - noise
     return error_sd, float(np.sqrt(max(variance, LEAST_VARIANCE_RATIO * error_sd**2)))
 
 

@@ -15,7 +15,7 @@ from pqr_cvx.errors import DataError, InferenceError, PenaltyError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.model.penalties import Penalty, Sum
-from pqr_cvx.model.penalties.base import alike, with_lam
+from pqr_cvx.model.penalties.base import equal_up_to_lam, with_lam
 from pqr_cvx.tolerances import TIE
 from pqr_cvx.tuning import lamarche
 from pqr_cvx.tuning.criteria import BIC, Competitor, CrossValidation, Curves, Rule
@@ -120,7 +120,7 @@ def _union(penalties: list[Penalty | None]) -> Penalty | None:
     terms: list[Penalty] = []
     for penalty in filter(None, penalties):
         for part in penalty.parts:
-            if not any(alike(part, term) for term in terms):
+            if not any(equal_up_to_lam(part, term) for term in terms):
                 terms.append(with_lam(part, part.lam or 1.0))
     return Sum(terms=tuple(terms)) if terms else None
 

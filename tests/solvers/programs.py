@@ -14,4 +14,4 @@ def program_of(formula, data, taus, penalty=None, constraints=None, *, effects=T
     sharing = {factor.name: False for factor in panel.factors}
     if effects:
         sharing["effects"] = shared
-    return Program(pq.Check().at(taus), blocks.declared(panel, sharing), penalty, constraints)
+    return Program(pq.Check().at(taus), blocks.make_blocks(panel, sharing), penalty, constraints)

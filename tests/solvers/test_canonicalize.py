@@ -8,10 +8,10 @@ import pytest
 from scipy import sparse
 
 import pqr_cvx as pq
-from pqr_cvx.model import atoms
+from pqr_cvx.model import cvxpy_internals as internals
 from pqr_cvx.solvers import solve
 from pqr_cvx.solvers.canonicalize import affine, conic
-from pqr_cvx.solvers.canonicalize.structure import Structure
+from pqr_cvx.solvers.canonicalize.penalty_structure import Structure
 
 n, TAUS = 24, [0.3, 0.8]
 GROUP = np.arange(n) % 4
@@ -205,7 +205,9 @@ def test_hubers_function_is_one_row_for_each_effect(panel, scale):
 
 
 def test_rows_in_a_cone_that_we_do_not_know_are_refused(panel, monkeypatch):
-    compile_cones = atoms.cone_program
-    monkeypatch.setattr(atoms, "cone_program", lambda p: compile_cones(p)._replace(exponential=0))
+    compile_cones = internals.cone_program
+    monkeypatch.setattr(
+        internals, "cone_program", lambda p: compile_cones(p)._replace(exponential=0)
+    )
     with pytest.raises(pq.SolverError, match="a cone that pqr_cvx does not know"):
         model_of("y ~ x", panel).fit(pq.Custom(lambda a: cp.sum(cp.exp(a)) / 7))

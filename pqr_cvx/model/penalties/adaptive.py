@@ -19,7 +19,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
 from pqr_cvx.model.penalties.base import OnLevels, Penalty, level_positions
 from pqr_cvx.model.penalties.norms import L1, Weighted
-from pqr_cvx.model.targets import On
+from pqr_cvx.model.penalty_targets import On
 
 
 class Pilot(NamedTuple):
@@ -43,7 +43,7 @@ class Adaptive(OnLevels):
     steps = 1  # the most fits that follow the pilot
 
     @property
-    def has_steps(self) -> bool:
+    def is_adaptive(self) -> bool:
         """Whether it needs a pilot estimate."""
         return True
 

@@ -16,7 +16,7 @@ from pqr_cvx import validation
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import PenaltyError
-from pqr_cvx.model.targets import On, term_positions
+from pqr_cvx.model.penalty_targets import On, term_positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ class Penalty(ABC):
         return None
 
     @property
-    def has_steps(self) -> bool:
+    def is_adaptive(self) -> bool:
         """Whether it depends on a pilot estimate, so that no one convex program states it."""
         return False
 
@@ -133,8 +133,8 @@ class Sum(Penalty):
     terms: tuple[Penalty, ...] = field(default=(), kw_only=True)
 
     @property
-    def has_steps(self) -> bool:
-        return any(term.has_steps for term in self.terms)
+    def is_adaptive(self) -> bool:
+        return any(term.is_adaptive for term in self.terms)
 
     @property
     def parts(self) -> tuple[Penalty, ...]:
@@ -182,7 +182,7 @@ class Custom(Penalty):
         return self.name + super().__repr__().removeprefix("Custom")
 
 
-def alike(one: Penalty, other: Penalty) -> bool:
+def equal_up_to_lam(one: Penalty, other: Penalty) -> bool:
     """Whether two penalties have the same type and identical fields, apart from λ."""
     if type(one) is not type(other) or vars(one).keys() != vars(other).keys():
         return False

@@ -91,7 +91,7 @@ class Fused(Adaptive):
             object.__setattr__(self, "edges", _edge_table(self.edges))
 
     @property
-    def has_steps(self) -> bool:
+    def is_adaptive(self) -> bool:
         """Whether a pilot estimate must order the neighbours or set the weights."""
         return self.initial is None and bool(self.neighbours or self.adaptive)
 
@@ -99,7 +99,7 @@ class Fused(Adaptive):
         """The sum over the graph. If that needs a pilot estimate, only the pilot fit's lasso."""
         effects = self.joined(effects, panel)
         self.check_size(panel, effects.size // effects.shape[0])
-        if self.has_steps and self.edges is None:
+        if self.is_adaptive and self.edges is None:
             return cp.norm1(effects)
         a = level_positions(self.on, panel).astype(float)  # any distinct values, if none are given
         if self.initial is not None:

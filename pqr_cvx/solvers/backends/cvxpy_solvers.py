@@ -15,7 +15,7 @@ from scipy import sparse
 
 from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers import cones
-from pqr_cvx.solvers.backends import standard_form
+from pqr_cvx.solvers.backends import primal_dual
 from pqr_cvx.solvers.backends.refinement import Output
 from pqr_cvx.solvers.canonicalize.cache import LOCK
 from pqr_cvx.solvers.problem import Cones, Terms
@@ -32,7 +32,7 @@ def installed() -> tuple[str, ...]:
 def by_cvxpy(solver: str, terms: Terms, attempt: int) -> Output:
     """The attempts alternate between the primal form and the dual."""
 
-    form = standard_form.dual(terms) if attempt % 2 else standard_form.primal(terms)
+    form = primal_dual.dual(terms) if attempt % 2 else primal_dual.primal(terms)
     options = _options(solver, terms.cones, attempt)
     with LOCK:  # cvxpy keeps global state while it builds and compiles a problem
         problem, x, rows = _as_cvxpy(form, terms.cones)
@@ -73,7 +73,7 @@ def _options(solver: str, cone_set: Cones, attempt: int) -> dict[str, Any]:
 
 
 def _as_cvxpy(
-    form: standard_form.Form, cone_set: Cones
+    form: primal_dual.Form, cone_set: Cones
 ) -> tuple[cp.Problem, cp.Variable, list[cp.Constraint]]:
     """The problem, its variable, and the constraints that hold the rows of A, in their order."""
     x, A, b = cp.Variable(len(form.c)), form.A, form.b

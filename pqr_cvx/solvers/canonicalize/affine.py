@@ -12,10 +12,16 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array, dense
-from pqr_cvx.model import atoms
+from pqr_cvx.model import cvxpy_internals as internals
 
-PRODUCTS = (cp.multiply, cp.MulExpression, atoms.Quotient)
-READABLE = (*atoms.REARRANGEMENTS, *PRODUCTS, atoms.Addition, atoms.Negation, atoms.Sum)
+PRODUCTS = (cp.multiply, cp.MulExpression, internals.Quotient)
+READABLE = (
+    *internals.REARRANGEMENTS,
+    *PRODUCTS,
+    internals.Addition,
+    internals.Negation,
+    internals.Sum,
+)
 
 
 class AffineMap(NamedTuple):
@@ -50,7 +56,7 @@ def stacked(maps: list[AffineMap]) -> AffineMap:
 def is_readable(node: Any) -> bool:
     """Whether ``read`` takes this expression."""
     if isinstance(node, cp.Variable):
-        return not atoms.attributes(node)  # only cvxpy can honour one, such as nonneg=True
+        return not internals.attributes(node)  # only cvxpy can honour one, such as nonneg=True
     if node.is_constant() and not node.variables():
         return True
     if not isinstance(node, READABLE) or not node.is_affine():
@@ -70,21 +76,21 @@ def read(node: Any, starts: Mapping[int, int], width: int) -> AffineMap:
         side = 0 if node.args[0].variables() else 1
         return _product(node, side, read(node.args[side], starts, width))
     maps = [read(arg, starts, width) for arg in node.args]
-    if isinstance(node, atoms.Negation):
+    if isinstance(node, internals.Negation):
         return AffineMap(-maps[0].M, -maps[0].c)
-    if isinstance(node, atoms.Addition):
+    if isinstance(node, internals.Addition):
         return _addition(node, maps)
-    if isinstance(node, atoms.Sum):
-        return maps[0].premultiplied(_summation(node.args[0].shape, atoms.axis(node)))
+    if isinstance(node, internals.Sum):
+        return maps[0].premultiplied(_summation(node.args[0].shape, internals.axis(node)))
     return _rearrangement(node, maps)
 
 
 def _product(node: Any, side: int, inner: AffineMap) -> AffineMap:
     """A constant times ``inner``, which is the node's argument on this side."""
     constant = node.args[1 - side].value
-    if isinstance(node, cp.multiply | atoms.Quotient):
+    if isinstance(node, cp.multiply | internals.Quotient):
         factors = _flat(constant, node.shape)
-        factors = 1 / factors if isinstance(node, atoms.Quotient) else factors
+        factors = 1 / factors if isinstance(node, internals.Quotient) else factors
         inner = _broadcast(inner, node.args[side].shape, node.shape)
         return inner.premultiplied(sparse.diags_array(factors, format="csr"))
     # vec(C X) = (I ⊗ C) vec(X), and vec(X C) = (C' ⊗ I) vec(X).
@@ -109,7 +115,7 @@ def _rearrangement(node: Any, maps: list[AffineMap]) -> AffineMap:
     for arg in node.args:
         positions.append(count + _positions(arg.shape))
         count += arg.size
-    return stacked(maps).rows(np.ravel(atoms.applied(node, positions), "F").astype(int))
+    return stacked(maps).rows(np.ravel(internals.applied(node, positions), "F").astype(int))
 
 
 def _summation(shape: tuple[int, ...], axis: Any) -> sparse.csr_array:

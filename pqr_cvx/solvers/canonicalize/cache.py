@@ -15,7 +15,7 @@ import cvxpy as cp
 import numpy as np
 from scipy import sparse
 
-from pqr_cvx.model import atoms
+from pqr_cvx.model import cvxpy_internals as internals
 
 # The limits trade memory against compiling again.
 MAX_ITEMS = 96
@@ -64,11 +64,11 @@ def fingerprint(nodes: list[Any]) -> Hashable:
             if node.id in order:
                 return order[node.id]
             order[node.id] = len(order)
-            return node.shape, key(list(atoms.attributes(node).items()))
+            return node.shape, key(list(internals.attributes(node).items()))
         if isinstance(node, cp.Constant | cp.Parameter):
             return key(node.value)
         if isinstance(node, cp.Expression | cp.Constraint):
-            return type(node), node.shape, key(node.args), key(atoms.settings(node))
+            return type(node), node.shape, key(node.args), key(internals.settings(node))
         if sparse.issparse(node):
             csr = node.tocsr()
             return "sparse", csr.shape, key([csr.data, csr.indices, csr.indptr])

@@ -17,7 +17,7 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.model import atoms
+from pqr_cvx.model import cvxpy_internals as internals
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.program import Declaration, Program
 from pqr_cvx.solvers import cones
@@ -205,11 +205,11 @@ def _with_shared_sums(cost: cp.Expression | None, constraints: list[cp.Constrain
 
     def rewritten(node: Any) -> Any:
         args = [rewritten(arg) for arg in node.args]
-        if isinstance(node, atoms.BROADCASTS) and node.is_affine() and _has_sum(args[0]):
+        if isinstance(node, internals.BROADCASTS) and node.is_affine() and _has_sum(args[0]):
             sums.append(cp.Variable(args[0].shape))
             definitions.append(sums[-1] == args[0])
             args = [sums[-1]]
-        return atoms.rebuilt(node, args)
+        return internals.rebuilt(node, args)
 
     cost = None if cost is None else rewritten(cost)
     constraints = [rewritten(constraint) for constraint in constraints]
@@ -217,7 +217,7 @@ def _with_shared_sums(cost: cp.Expression | None, constraints: list[cp.Constrain
 
 
 def _has_sum(node: Any) -> bool:
-    is_sum = type(node) in (atoms.Sum, cp.MulExpression) and bool(node.variables())
+    is_sum = type(node) in (internals.Sum, cp.MulExpression) and bool(node.variables())
     return is_sum or any(map(_has_sum, node.args))
 
 

@@ -16,7 +16,8 @@ from scipy import sparse
 
 from pqr_cvx.arrays import Array, typical_size
 from pqr_cvx.errors import PenaltyError, SolverError
-from pqr_cvx.model import atoms, expressions
+from pqr_cvx.model import cvxpy_internals as internals
+from pqr_cvx.model import expressions
 from pqr_cvx.solvers import cones
 from pqr_cvx.solvers.canonicalize import affine, algebra, cache, presolve, units
 from pqr_cvx.solvers.canonicalize.affine import AffineMap
@@ -44,13 +45,13 @@ def compile_part(
     width = len(parts[0].q) if parts else len(sizes)
     for constraint in filter(_is_linear, constraints):  # M z + c is at most zero, or is zero
         M, c = affine.read(constraint.expr, starts, width)
-        bounds = algebra.constraint_rows(-c, equal=isinstance(constraint, atoms.Equality))
+        bounds = algebra.constraint_rows(-c, equal=isinstance(constraint, internals.Equality))
         parts.append(algebra.from_rows(M, bounds))
     return _finite(algebra.added(parts)) if parts else algebra.zero(width)
 
 
 def _is_linear(constraint: cp.Constraint) -> bool:
-    is_comparison = isinstance(constraint, atoms.Equality | atoms.Inequality)
+    is_comparison = isinstance(constraint, internals.Equality | internals.Inequality)
     return is_comparison and affine.is_readable(constraint.expr)
 
 
@@ -115,15 +116,15 @@ class _Template:
         if isinstance(node, cp.Variable) and node.id not in self.units:
             # It has attributes. It stays for cvxpy to honour them, and equals its entries of z.
             placeholder = self._placeholder(node)
-            has_bounds = "bounds" in atoms.attributes(node)  # which are in the user's units
+            has_bounds = "bounds" in internals.attributes(node)  # which are in the user's units
             self.units[node.id] = 1.0 if has_bounds else self.units[placeholder.id]
             self.definitions.append(placeholder == node)
-        return atoms.rebuilt(node, [self._of(arg) for arg in node.args])
+        return internals.rebuilt(node, [self._of(arg) for arg in node.args])
 
     def _of_cost(self, node: Any) -> Any:
         """As ``_of``, but an outer sum stays, so that each summand can have its own weight."""
-        if isinstance(node, atoms.Affine) and node.size == 1:
-            return atoms.rebuilt(node, [self._of_cost(arg) for arg in node.args])
+        if isinstance(node, internals.Affine) and node.size == 1:
+            return internals.rebuilt(node, [self._of_cost(arg) for arg in node.args])
         return self._of(node)
 
     def _placeholder(self, node: cp.Expression) -> cp.Variable:
@@ -160,7 +161,7 @@ def _by_cvxpy(
     problem = cp.Problem(cp.Minimize(cp.sum(cost + zero)), constraints)
     if problem.is_mixed_integer():
         raise PenaltyError("Penalties and constraints cannot use integer or boolean variables.")
-    form = atoms.cone_program(problem)
+    form = internals.cone_program(problem)
     columns = [form.first_column[x.id] + np.arange(x.size) for x in leading]
     first = np.concatenate([np.arange(0), *columns])
     order = np.concatenate([first, np.delete(np.arange(len(form.q)), first)])
@@ -180,7 +181,7 @@ def _by_cvxpy(
     )
 
 
-def _cones(form: atoms.ConeProgram) -> Cones:
+def _cones(form: internals.ConeProgram) -> Cones:
     """The cones of the rows that are not linear. They must account for every such row."""
     other = [Family("semidefinite", side * (side + 1) // 2, 1) for side in form.semidefinite]
     if form.exponential:

@@ -16,14 +16,21 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.arrays import Array, typical_size
-from pqr_cvx.model import atoms
+from pqr_cvx.model import cvxpy_internals as internals
 from pqr_cvx.solvers import cones
 from pqr_cvx.solvers.canonicalize import algebra
 from pqr_cvx.solvers.problem import Rows, Terms
 
 # Positively homogeneous atoms, f(cx) = c f(x): in their one argument, or in all of them together.
 NORMS = (cp.abs, cp.norm1, cp.norm_inf, cp.Pnorm, cp.max, cp.min, cp.sum_largest, cp.normNuc)
-JOINT = (atoms.Addition, cp.maximum, cp.minimum, *atoms.STACKS, atoms.Equality, atoms.Inequality)
+JOINT = (
+    internals.Addition,
+    cp.maximum,
+    cp.minimum,
+    *internals.STACKS,
+    internals.Equality,
+    internals.Inequality,
+)
 MAX_DEPTH = 8  # of nested atoms, through which ``propagated_sizes`` follows a size
 
 
@@ -42,26 +49,26 @@ def rescaled(node: Any, units: Mapping[int, float]) -> tuple[Any, float]:
     pairs = list(zip(args, factors, strict=True))
     if isinstance(node, JOINT):
         common = max(factor for arg, factor in pairs if arg.variables())
-        in_common_unit = atoms.rebuilt(node, [_times(f / common, arg) for arg, f in pairs])
+        in_common_unit = internals.rebuilt(node, [_times(f / common, arg) for arg, f in pairs])
         return in_common_unit, 1.0 if isinstance(node, cp.Constraint) else common
     if isinstance(node, cp.multiply):  # the constant side has units too
         side = 1 if args[0].variables() else 0
         constant = args[side].value
         size = 1.0 if sparse.issparse(constant) else typical_size(np.ravel(constant))
         args[side] = _times(1 / size, args[side])
-        return atoms.rebuilt(node, args), factors[0] * factors[1] * size
-    if isinstance(node, cp.MulExpression | atoms.Quotient):  # one side is constant
-        return atoms.rebuilt(node, args), factors[0] * factors[1]
-    if len(args) == 1 and isinstance(node, (atoms.Affine, *NORMS)):
-        return atoms.rebuilt(node, args), factors[0]
-    if isinstance(node, atoms.Power):
-        return atoms.rebuilt(node, args), factors[0] ** atoms.exponent(node)
-    if isinstance(node, cp.quad_over_lin | atoms.QuadForm):
-        return atoms.rebuilt(node, args), factors[0] ** 2 / factors[1]
-    if isinstance(node, atoms.Huber):
-        return cp.huber(args[0], atoms.huber_threshold(node) / factors[0]), factors[0] ** 2
+        return internals.rebuilt(node, args), factors[0] * factors[1] * size
+    if isinstance(node, cp.MulExpression | internals.Quotient):  # one side is constant
+        return internals.rebuilt(node, args), factors[0] * factors[1]
+    if len(args) == 1 and isinstance(node, (internals.Affine, *NORMS)):
+        return internals.rebuilt(node, args), factors[0]
+    if isinstance(node, internals.Power):
+        return internals.rebuilt(node, args), factors[0] ** internals.exponent(node)
+    if isinstance(node, cp.quad_over_lin | internals.QuadForm):
+        return internals.rebuilt(node, args), factors[0] ** 2 / factors[1]
+    if isinstance(node, internals.Huber):
+        return cp.huber(args[0], internals.huber_threshold(node) / factors[0]), factors[0] ** 2
     # Any other atom, such as exp, is not homogeneous, and so must see the user's units.
-    return atoms.rebuilt(node, [_times(factor, arg) for arg, factor in pairs]), 1.0
+    return internals.rebuilt(node, [_times(factor, arg) for arg, factor in pairs]), 1.0
 
 
 def _times(factor: float, node: Any) -> Any:

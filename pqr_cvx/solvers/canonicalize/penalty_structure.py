@@ -45,7 +45,7 @@ class Coupling(NamedTuple):
 
 
 class LevelShifts(NamedTuple):
-    """The constants that can be added to a block, and subtracted from its anchor, at no cost."""
+    """The constants that can be added to a block, and subtracted from its alias, at no cost."""
 
     basis: Array  # for the vectors of constants, which have an entry for each column of the block
     variables: dict[str, Array]  # each named variable's change for each constant, on a last axis
@@ -151,8 +151,8 @@ class Structure:
         return self._null_space(constraints, summands.weights(weights)[summands.of_row] > 0)
 
     def level_shifts(self, block: Block) -> LevelShifts:
-        """The constants that this block can trade with its anchor, whatever its levels' weights."""
-        space, key = self._unweighted_null_space(constraints=True), (block.name, block.anchor)
+        """The constants that this block can trade with its alias, whatever its levels' weights."""
+        space, key = self._unweighted_null_space(constraints=True), (block.name, block.alias)
         if key not in space.cache:
             directions = level_directions(self.program, block)
             space.cache[key] = space.intersection(directions), space.extended(directions)
@@ -171,7 +171,7 @@ class Structure:
         terms = problem.terms
         for block in self.program.effect_blocks:
             design = self.prepared.scaled.orthogonalised.designs.get(block.name)
-            if design is None or block.anchor is None:
+            if design is None or block.alias is None:
                 continue
             heaviest = design.sums(problem.weights * design.entries).argmax()
             at, n = self.program.layout.slices[block.name], len(terms.q)
@@ -225,12 +225,12 @@ class Structure:
 
 
 def level_directions(program: Program, block: Block) -> Array:
-    """For each column of a block, the direction that adds 1 to it and takes 1 from its anchor."""
+    """For each column of a block, the direction that adds 1 to it and takes 1 from its alias."""
     quantiles = len(program.loss.weights)
     constants = np.ones((quantiles, 1)) if block.shared else np.eye(quantiles)
     directions = np.zeros((program.layout.size, constants.shape[1]))
     for direction, by_quantile in zip(directions.T, constants.T, strict=True):
         values = program.layout.unpack(direction)  # views of the direction
         values[block.name][:] = 1 if block.shared else by_quantile
-        values[PARAMS][block.anchor] = -by_quantile
+        values[PARAMS][block.alias] = -by_quantile
     return directions

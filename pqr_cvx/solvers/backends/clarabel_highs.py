@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from pqr_cvx.errors import SolverError
-from pqr_cvx.solvers.backends import standard_form
+from pqr_cvx.solvers.backends import primal_dual
 from pqr_cvx.solvers.backends.refinement import Output
 from pqr_cvx.solvers.problem import Cones, Terms
 
@@ -37,7 +37,7 @@ def by_clarabel(terms: Terms, attempt: int) -> Output:
     """
     has_cones, count = len(terms.h) > 0, len(CLARABEL_SETTINGS)
     is_primal = (attempt < count) if has_cones else (attempt > count)
-    form = standard_form.primal(terms) if is_primal else standard_form.dual(terms)
+    form = primal_dual.primal(terms) if is_primal else primal_dual.dual(terms)
 
     # Clarabel takes no bounds on variables, so they become the first rows.
     upper, lower = np.flatnonzero(form.upper < np.inf), np.flatnonzero(form.lower > -np.inf)
@@ -99,7 +99,7 @@ def by_highs(terms: Terms, attempt: int) -> Output:
     import highspy  # it is slow to load, and seldom needed
 
     is_primal = terms.is_quadratic and attempt % 2
-    form = standard_form.primal(terms) if is_primal else standard_form.dual(terms)
+    form = primal_dual.primal(terms) if is_primal else primal_dual.dual(terms)
     highs = highspy.Highs()
     for name, value in _highs_options(form, attempt).items():
         if highs.setOptionValue(name, value) != highspy.HighsStatus.kOk:
@@ -125,7 +125,7 @@ def by_highs(terms: Terms, attempt: int) -> Output:
     return Output(*form.recover(x, multipliers), sum(max(n, 0) for n in counts), no_optimum)
 
 
-def _highs_options(form: standard_form.Form, attempt: int) -> dict[str, Any]:
+def _highs_options(form: primal_dual.Form, attempt: int) -> dict[str, Any]:
     tolerance = 1e-7 if form.P.nnz else 1e-9
     options: dict[str, Any] = {
         "output_flag": False,
@@ -144,7 +144,7 @@ def _highs_options(form: standard_form.Form, attempt: int) -> dict[str, Any]:
     return options
 
 
-def _highs_model(highspy: Any, form: standard_form.Form) -> Any:
+def _highs_model(highspy: Any, form: primal_dual.Form) -> Any:
     model = highspy.HighsModel()
     lp, hessian = model.lp_, model.hessian_
     lp.num_row_, lp.num_col_ = form.A.shape

@@ -15,7 +15,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, SolverError
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.within import Within
-from pqr_cvx.inference import sparsity
+from pqr_cvx.inference import error_density
 from pqr_cvx.inference.clusters import Clusters
 from pqr_cvx.inference.wald import hotelling
 from pqr_cvx.tolerances import MACHINE, SINGULAR, SOLVER
@@ -92,7 +92,9 @@ class FirstStage:
         effect on its scores.
         """
         assert fit.solution is not None
-        density = sparsity.epanechnikov(fit.residuals(purged)[:, 0], purged.weights, fit.tolerance)
+        density = error_density.epanechnikov(
+            fit.residuals(purged)[:, 0], purged.weights, fit.tolerance
+        )
         density += DENSITY_FLOOR * (density.max() or 1)
         within = Within(purged.with_weights(purged.weights * density), self.effects)
         scores = within.residuals(self.instruments) * fit.solution.scores * purged.weights[:, None]
