@@ -575,9 +575,17 @@ class Result:
         return self.summary()._repr_html_()
 
     def plot(
-        self, term: str, *, level: float = 0.95, method: str = "normal", ax: "Axes | None" = None
-    ) -> "Axes":
-        """One coefficient across the quantiles, with its band. ``pq.plot`` overlays fits."""
+        self,
+        term: Terms = None,
+        *,
+        level: float = 0.95,
+        method: str = "normal",
+        ax: "Axes | None" = None,
+    ) -> Any:
+        """A coefficient against τ, with its band. ``pq.plot`` overlays fits.
+
+        Without a term, every coefficient is drawn against τ in a grid.
+        """
         return plot_data.quantile_process({self.method.spec.name: self}, term, level, method, ax)
 
     def plot_coefficients(
