@@ -4,6 +4,8 @@
 class PqrError(Exception):
     """The base of every error raised by pqr_cvx.
 
+    Examples
+    --------
     >>> try:
     ...     pq.QuantReg("foodexp ~ incme", engel)
     ... except pq.PqrError as error:
@@ -15,6 +17,8 @@ class PqrError(Exception):
 class DataError(PqrError, ValueError):
     """The data, the formula or an argument cannot be used as given.
 
+    Examples
+    --------
     >>> pq.QuantReg("foodexp ~ income**2", engel)
     Traceback (most recent call last):
     pqr_cvx.errors.DataError: In a formula, income**2 is not a power. Write I(income**2).
@@ -22,8 +26,10 @@ class DataError(PqrError, ValueError):
 
 
 class PenaltyError(PqrError, ValueError):
-    """A penalty or constraint is not convex, or does not suit the model.
+    """A penalty, loss or constraint is not convex, or does not suit the model.
 
+    Examples
+    --------
     >>> pq.L1(-1)
     Traceback (most recent call last):
     pqr_cvx.errors.PenaltyError: λ must be a finite number, zero or more, not -1.
@@ -33,6 +39,8 @@ class PenaltyError(PqrError, ValueError):
 class SolverError(PqrError, RuntimeError):
     """The solver cannot take the problem, or did not certify an optimum.
 
+    Examples
+    --------
     >>> model = pq.PanelQR("lwage ~ union", wages, entity="nr")
     >>> model.fit(pq.GroupLasso(groups="educ"), solver="highs")
     Traceback (most recent call last):
@@ -43,6 +51,8 @@ class SolverError(PqrError, RuntimeError):
 class InferenceError(PqrError, ValueError):
     """The standard errors or the test asked for are not available for this fit.
 
+    Examples
+    --------
     >>> pq.QuantReg("foodexp ~ income", engel).fit().std_errors
     Traceback (most recent call last):
     pqr_cvx.errors.InferenceError: This result has no standard errors yet. ...
@@ -50,8 +60,10 @@ class InferenceError(PqrError, ValueError):
 
 
 class CheckpointError(PqrError, ValueError):
-    """A checkpoint folder holds batches of a different simulation.
+    """A checkpoint folder belongs to a different simulation, or is damaged.
 
+    Examples
+    --------
     >>> from tempfile import TemporaryDirectory
     >>> with TemporaryDirectory() as folder:
     ...     for lam in (1, 2):
@@ -64,6 +76,8 @@ class CheckpointError(PqrError, ValueError):
 class PqrWarning(UserWarning):
     """The result stands, but deserves a second look, as when some draws failed.
 
+    Examples
+    --------
     >>> import warnings
     >>> with warnings.catch_warnings(action="error", category=pq.PqrWarning):
     ...     pq.simulate.run(pq.simulate.Design(), {"Broken": lambda data: 1 / 0}, reps=2)

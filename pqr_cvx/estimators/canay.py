@@ -14,13 +14,23 @@ from pqr_cvx.model.blocks import EFFECTS, PARAMS
 
 
 class Canay(Model):
-    """Remove the within regression's effects, then fit pooled quantiles::
+    r"""Canay's two steps: remove the within regression's effects, then fit pooled quantiles.
 
-        α_i = mean over t of ( y_it - x_it'b_within ),  centred on zero
-        minimise over β_k    Σ_it ρ_τk( y_it - α_i - x_it'β_k )
+    .. math::
 
-    Its bias is of order 1/T. The bootstrap repeats both steps. The arguments are as in ``PanelQR``.
+        α_i &= \bar y_i - \bar x_i' b_{\text{within}}, \quad \text{centred on zero} \\
+        β_k &= \arg\min_β \sum_{it} ρ_{τ_k}(y_{it} - α_i - x_{it}'β)
 
+    The arguments are as in ``PanelQR``. The bias is of order 1/T, and the first step is as
+    sensitive to outliers as any mean. Time-invariant regressors are refused. The bootstrap repeats
+    both steps.
+
+    References
+    ----------
+    Canay (2011), A simple approach to quantile regression for panel data, *Econometrics J.* 14.
+
+    Examples
+    --------
     >>> pq.Canay("lwage ~ union + exper", wages, entity="nr", quantiles=[0.25, 0.75]).fit().nobs
     4360
     """

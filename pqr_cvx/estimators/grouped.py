@@ -40,8 +40,10 @@ class Groups(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GroupedResult(Result):
-    """A ``Result`` whose individuals share a few effects.
+    """The ``Result`` of ``GroupedQR``, with the groups and the search that found them.
 
+    Examples
+    --------
     >>> data = pq.simulate.Design(n=30, T=60, effects="grouped").draw(seed=1)
     >>> pq.GroupedQR("y ~ x", data, entity="id").fit().group_effects.round().tolist()
     [-1.0, 0.0, 1.0]
@@ -97,21 +99,43 @@ class GroupedResult(Result):
 
 
 class GroupedQR(Model):
-    """Individuals fall into a few unknown groups g(i), each with one effect::
+    r"""Quantile regression in which individuals fall into a few unknown groups g(i).
 
-        minimise over g, α, β    Σ_k w_k Σ_it ρ_τk( y_it - α_g(i) - x_it'β_k )
+    .. math:: \min_{g, α, β} \sum_k w_k \sum_{it} ρ_{τ_k}(y_{it} - α_{g(i)} - x_{it}'β_k)
 
-    By default it follows Gu and Volgushev (2019): read groups off an adaptive ``Fused`` path,
-    refit each grouping without penalty, and keep the best by their information criterion.
-    ``lams`` replaces the automatic grid. ``neighbours`` is a number or "all"; the default fuses
-    all pairs up to 100 individuals, and five neighbours above that.
+    This is not convex. By default, Gu and Volgushev's relaxation reads groupings off the path of
+    ``Fused(adaptive=2)``, refits each without penalty, and keeps the one with the least
+    :math:`\text{loss} + G \, τ(1 - τ) \, s \, n \, T^{1/4} / 10`. G counts the groups, and s is
+    the sparsity at τ under free effects. Their paper has one quantile, and we average over several.
 
-    With ``n_groups`` it alternates between assigning and refitting (Bonhomme and Manresa 2015),
-    from 20 ``starts`` drawn with ``seed``. The bootstrap repeats either search in every draw.
+    Parameters
+    ----------
+    on : str
+        A block to group in place of the individuals' effects, such as the slopes ``"id[x]"``.
+    lams : sequence of float, optional
+        The path's λs. The default grid follows the units of y.
+    neighbours : int or "all", optional
+        The pairs to fuse. The default is all up to 100 individuals, and five neighbours above that.
+    n_groups, starts, seed : int, optional
+        With ``n_groups``, it alternates between assigning and refitting, as Bonhomme and Manresa
+        do, and keeps the best local optimum from 20 ``starts``. Other arguments are ``PanelQR``'s.
 
-    ``on`` groups a block after the formula's bar, such as the slopes ``"id[x]"``, and leaves the
-    individuals' effects free. The other arguments are as in ``PanelQR``.
+    Notes
+    -----
+    Either search returns groups even where there are none, and misplaces individuals when T is
+    short. The bootstrap repeats it in every draw. Time-invariant regressors are refused. A
+    singleton joins the group that fits its row best. An individual whose x never varies is counted
+    in the largest group of slopes.
 
+    References
+    ----------
+    Gu and Volgushev (2019), Panel data quantile regression with grouped fixed effects, *J.
+    Econometrics* 213.
+
+    Bonhomme and Manresa (2015), Grouped patterns of heterogeneity in panel data, *Econometrica* 83.
+
+    Examples
+    --------
     >>> data = pq.simulate.Design(n=30, T=60, effects="grouped").draw(seed=1)
     >>> pq.GroupedQR("y ~ x", data, entity="id").fit().groups.value_counts().tolist()
     [10, 10, 10]

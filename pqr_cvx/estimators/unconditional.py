@@ -28,15 +28,33 @@ class _Marginal(NamedTuple):
 
 
 class UnconditionalQR(SeparateQuantiles):
-    """How x moves the τ-quantile q of y in the whole population::
+    r"""Unconditional quantile regression: how x moves the τ-quantile q of y in the population.
 
-        RIF = q + ( τ - 1{y < q} ) / f(q),    f a Gaussian kernel density
-        least squares of RIF on x and the effects
+    With f a Gaussian kernel density of y, it is least squares on x and the effects of
 
-    ``bandwidth`` is in the units of y, and defaults to 1.0592 min(sd, IQR / 1.349) N^(-1/5), as in
-    Stata's ``rifhdreg``. With ``entity``, or a name after the bar, each individual has an effect,
-    unless ``effects="none"``. The other arguments are as in ``PanelQR``.
+    .. math:: \text{RIF} = q + (τ - 1\{y < q\}) / f(q)
 
+    Parameters
+    ----------
+    bandwidth : float, optional
+        In the units of y. The default is :math:`1.0592 \min(sd, IQR / 1.349) N^{-1/5}`, as in
+        Stata's ``rifhdreg``.
+    effects : str, optional
+        With ``entity``, or a name after the bar, each individual has an effect, unless this is
+        "none". The other arguments are as in ``PanelQR``.
+
+    Notes
+    -----
+    It is a linear approximation for a small change in x, and ``predict`` gives the fitted RIF.
+    Standard errors allow for the error in q and f. Where over 2% of the rows are tied at q there
+    is no density, so the coefficients' size depends on the bandwidth, and the summary says so.
+
+    References
+    ----------
+    Firpo, Fortin and Lemieux (2009), Unconditional quantile regressions, *Econometrica* 77.
+
+    Examples
+    --------
     >>> model = pq.UnconditionalQR("lwage ~ union + exper", wages, "nr", quantiles=[0.1, 0.9])
     >>> model.fit().params.loc["union"].round(2).tolist()
     [0.08, 0.06]

@@ -26,11 +26,24 @@ BISECTIONS = 40  # each halves the interval in which a singleton's effect lies
 
 
 class Loss(ABC):
-    """The cost ℓ_τ(r) of a residual, convex in r. Subclass it and write ``expression``.
+    r"""The base of every loss ℓ, convex in the residual. Subclass it and write ``expression``.
 
-    A model binds it to quantiles τ_k with weights w_k, and minimises Σ_k w_k Σ_j c_j ℓ_τk(r_jk)
-    over rows j with weights c_j. Everything else here is worked out from the expression.
+    A model binds it to quantiles τ with weights w, and to rows with weights c, and minimises
 
+    .. math:: \sum_k w_k \sum_j c_j \, ℓ_{τ_k}(r_{jk})
+
+    Notes
+    -----
+    It receives one quantile's residuals, sorted by individual and period. It may read ``r.size``,
+    which is that of each fit, draw or training fold, and the whole sample's for held-out rows. If
+    it couples the rows, as ``cp.sum_largest`` does, singletons stay in the fit, draws copy
+    individuals, and held-out rows are scored as a sample of their own.
+
+    A constant for each row cannot follow its row into a draw, so use the model's ``weights``. A
+    ``cp.Parameter`` is read at each fit, whose draws keep that value. A ``cp.Variable`` is refused.
+
+    Examples
+    --------
     >>> class Tube(pq.Loss):
     ...     def expression(self, r, tau):
     ...         return tau * cp.pos(r - 0.1) + (1 - tau) * cp.neg(r + 0.1)
@@ -274,8 +287,16 @@ class Loss(ABC):
 
 
 class Check(Loss):
-    """Koenker and Bassett's (1978) ρ_τ(r) = r (τ - 1{r < 0}), whose minimiser is the τ-quantile.
+    r"""The check loss, whose minimiser is the τ-quantile. It is the default loss.
 
+    .. math:: ρ_τ(r) = r \, (τ - 1\{r < 0\})
+
+    References
+    ----------
+    Koenker and Bassett (1978), Regression quantiles, *Econometrica* 46.
+
+    Examples
+    --------
     >>> pq.QuantReg("foodexp ~ income", engel).loss
     Check()
     """
@@ -285,8 +306,10 @@ class Check(Loss):
 
 
 class Squared(Loss):
-    """r², whose minimiser is the mean. Its one column is labelled "mean".
+    """The squared loss r², whose minimiser is the mean. Its one column is labelled "mean".
 
+    Examples
+    --------
     >>> pq.PooledLS("foodexp ~ income", engel).loss
     Squared()
     """
@@ -305,8 +328,16 @@ class Squared(Loss):
 
 
 class Expectile(Loss):
-    """Newey and Powell's (1987) |τ - 1{r < 0}| r², whose minimiser is the τ-expectile.
+    r"""The asymmetric squared loss, whose minimiser is the τ-expectile.
 
+    .. math:: |τ - 1\{r < 0\}| \, r^2
+
+    References
+    ----------
+    Newey and Powell (1987), Asymmetric least squares estimation and testing, *Econometrica* 55.
+
+    Examples
+    --------
     >>> model = pq.QuantReg("foodexp ~ income", engel, quantiles=0.5, loss=pq.Expectile())
     >>> model.fit().params.round(4)[0.5].tolist()  # least squares
     [147.4754, 0.4852]
@@ -318,12 +349,23 @@ class Expectile(Loss):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Smoothed(Loss):
-    """The check loss with its kink rounded over ±h: (τ - 1/2) r + huber(r, h) / 4h.
+    r"""The check loss averaged over a uniform kernel on ±h, which adds a bias of order h².
 
-    That is ρ_τ averaged over a uniform kernel, less a constant. ``bandwidth`` is h in the units of
-    y. It defaults to σ ((p + log N) / N)^(2/5), the rate of He, Pan, Tan and Zhou (2023), with σ a
-    robust scale of least-squares residuals, p terms and N rows.
+    .. math:: (τ - 1/2) \, r + \operatorname{huber}(r, h) / 4h
 
+    Parameters
+    ----------
+    bandwidth : float, optional
+        h, in the units of y. The default is :math:`σ ((p + \log N) / N)^{2/5}`, for p terms, N rows
+        and a robust scale σ of the least-squares residuals. Draws and folds keep that value.
+
+    References
+    ----------
+    He, Pan, Tan and Zhou (2023), Smoothed quantile regression with large-scale inference, *J.
+    Econometrics* 232.
+
+    Examples
+    --------
     >>> pq.QuantReg("foodexp ~ income", engel, loss=pq.Smoothed(20)).loss
     Smoothed(20)
     """
@@ -343,8 +385,17 @@ class Smoothed(Loss):
 
 
 class CustomLoss(Loss):
-    """``function(r, tau)``: any convex cvxpy function of the residuals, with a value for each.
+    """Your own loss, ``function(r, tau)``. The notes on ``Loss`` say what it may do.
 
+    Parameters
+    ----------
+    function : callable
+        From a cvxpy vector of residuals and τ to a convex expression, with a value for each.
+    name : str, optional
+        What summaries and tables call it.
+
+    Examples
+    --------
     >>> tube = pq.CustomLoss(lambda r, tau: tau * cp.pos(r - 1) + (1 - tau) * cp.neg(r + 1))
     >>> pq.QuantReg("foodexp ~ income", engel, loss=tube).fit().solver
     'structured'

@@ -33,8 +33,17 @@ def _iid(distribution: str, rng: np.random.Generator, size: Any) -> Array:
 
 
 def frame(y: Array, **columns: Any) -> pd.DataFrame:
-    """A long frame with ``id`` and ``t``. y is individuals by periods; the rest broadcast to it.
+    """A long frame with ``id`` and ``t``, for a design of your own.
 
+    Parameters
+    ----------
+    y : array
+        The outcome, as individuals by periods.
+    **columns : array
+        Further columns, each of which broadcasts to the shape of y.
+
+    Examples
+    --------
     >>> import numpy as np
     >>> pq.simulate.frame(np.zeros((2, 3)), effect=[[5], [7]]).effect.tolist()
     [5, 5, 5, 7, 7, 7]
@@ -47,25 +56,37 @@ def frame(y: Array, **columns: Any) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class Design:
-    """Koenker's (2004, section 4) designs and their variations::
+    r"""Koenker's two simulation designs, and their variations. g and v are standard normal.
 
-        location:  y = α + βx + u,              x = ρα + g_i + v_it,  with g and v N(0, 1)
-        scale:     y = α + βx + (1 + γx) u,     x ~ χ²₃
+    .. math::
 
-    errors
-        The distribution of u: "normal", "t3" or "chi2" (χ²₃, not centred).
-    effects
-        The distribution of α: by default the errors' own, or "normal", "t3", "chi2", "sparse" (one
-        in ten is N(0, 10), the rest zero) or "grouped" (1, 2 and 3 in equal shares).
-    serial
+        \text{location: } y_{it} &= α_i + β x_{it} + u_{it}, & x_{it} &= ρ α_i + g_i + v_{it} \\
+        \text{scale: } y_{it} &= α_i + β x_{it} + (1 + γ x_{it}) u_{it}, & x_{it} &\sim χ^2_3
+
+    Parameters
+    ----------
+    n, T : int
+        The numbers of individuals and periods.
+    model : {"location", "scale"}
+        The equation above.
+    errors : {"normal", "t3", "chi2"}
+        The distribution of u. "chi2" is χ²₃, not centred.
+    effects : str, optional
+        The distribution of α: by default that of u, or any of those three, "sparse" (one in ten is
+        N(0, 10), the rest zero) or "grouped" (1, 2 and 3 in equal shares).
+    serial : float
         The AR(1) coefficient of a Gaussian copula for u, whose marginal distribution is unchanged.
-    rho, beta, gamma
+    rho, beta, gamma : float
         ρ, β and γ above. A nonzero ρ correlates the effects with x.
-    invariant
-        Adds a time-invariant regressor z ~ N(0, 1), with a coefficient of one.
+    invariant : bool
+        Whether to add a time-invariant regressor z ~ N(0, 1), with a coefficient of one.
 
-    Frames have the columns ``id``, ``t``, ``y``, ``x``, the true ``effect``, and ``z`` if asked.
+    References
+    ----------
+    Koenker (2004), Quantile regression for longitudinal data, *J. Multivariate Analysis* 91.
 
+    Examples
+    --------
     >>> design = pq.simulate.Design(model="scale", errors="chi2")
     >>> design.draw(seed=1).shape, round(design.truth(0.5)["x"], 4)
     ((250, 5), 0.2366)
@@ -98,7 +119,7 @@ class Design:
             raise DataError('rho belongs to model="location", and gamma to model="scale".')
 
     def draw(self, seed: Seed = 0) -> pd.DataFrame:
-        """One sample."""
+        """One sample, with ``id``, ``t``, ``y``, ``x``, the true ``effect``, and any ``z``."""
         rng, n, T = np.random.default_rng(seed), self.n, self.T
         alpha, u = self._effects(rng)[:, None], self._errors(rng)
         if self.model == "location":
@@ -134,10 +155,18 @@ class Design:
 
 @dataclass(frozen=True)
 class CanayDesign:
-    """Canay's (2011) model 1::
+    r"""Canay's model 1, for ``n`` individuals and ``T`` periods.
 
-        y = (e - 1) + e x + α,    x ~ U(0, 1),  e ~ N(2, 1),  α_i = 2 (Σ_t x_it + η_i) - T
+    .. math:: y = (e - 1) + e x + α, \qquad α_i = 2 \Big(\sum_t x_{it} + η_i\Big) - T
 
+    Here x ~ U(0, 1), e ~ N(2, 1) and η ~ N(0, 1).
+
+    References
+    ----------
+    Canay (2011), A simple approach to quantile regression for panel data, *Econometrics J.* 14.
+
+    Examples
+    --------
     >>> round(pq.simulate.CanayDesign().truth(0.25)["x"], 4)
     1.3255
     """
@@ -163,12 +192,14 @@ class CanayDesign:
 
 @dataclass(frozen=True)
 class InteractiveDesign:
-    """Interactive effects of low rank, which correlate with the regressor::
+    r"""Interactive effects that correlate with x, for ``n`` individuals and ``T`` periods.
 
-        y = x + L + u,    x = L / 2 + v,    L_it = a_i'f_t
+    .. math:: y = x + L + u, \qquad x = L / 2 + v, \qquad L_{it} = a_i'f_t
 
-    The ``rank`` loadings in a_i, the factors in f_t, u and v are independent and N(0, 1).
+    The ``rank`` loadings in a, the factors in f, u and v are independent and N(0, 1).
 
+    Examples
+    --------
     >>> pq.simulate.InteractiveDesign().truth(0.5)
     {'x': 1.0, 'rank': 2.0}
     """

@@ -23,6 +23,8 @@ from pqr_cvx.validation import LEVEL
 def koenker_quartiles() -> dict[str, Any]:
     """The keywords that make ``PanelQR`` Koenker's PQR: the quartiles, weighted 1:2:1.
 
+    Examples
+    --------
     >>> pq.PanelQR("lwage ~ union", wages, "nr", **pq.simulate.koenker_quartiles()).loss.weights
     array([0.25, 0.5 , 0.25])
     """
@@ -30,8 +32,10 @@ def koenker_quartiles() -> dict[str, Any]:
 
 
 def koenker_designs(**changes: Any) -> dict[str, Design]:
-    """Koenker's six designs. Keywords change them all, as in ``koenker_designs(T=10)``.
+    """Koenker's (2004) six designs, by name. Any keyword of ``Design`` changes them all.
 
+    Examples
+    --------
     >>> list(pq.simulate.koenker_designs())[:2]
     ['location, normal', 'location, t3']
     """
@@ -79,8 +83,13 @@ def penalized(penalty: Penalty) -> Regression:
 
 
 def koenker_estimators() -> dict[str, Callable[[pd.DataFrame], Result]]:
-    """Koenker's six estimators. PLS and PQR use his designs' true ratio σ_u / σ_α = 1.
+    """Koenker's (2004) six estimators, by name: pooled, penalized and with fixed effects.
 
+    LS, PLS and LSFE are least squares, and QR, PQR and QRFE are quantile regressions. PLS has
+    ``L2(1)`` and PQR has ``L1(0.5)``, from his designs' true ratio of scales, which is one.
+
+    Examples
+    --------
     >>> list(pq.simulate.koenker_estimators())
     ['LS', 'PLS', 'LSFE', 'QR', 'PQR', 'QRFE']
     """

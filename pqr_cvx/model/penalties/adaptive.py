@@ -127,12 +127,41 @@ class Concave(Weighted, Adaptive):
 
 
 class Reweighted(Concave):
-    """Any concave penalty, given by its derivative: ``function(size)`` weighs each |α_i|.
+    r"""Any concave penalty, given by its derivative w, and fitted by local linear approximation.
 
-    ``size`` is a NumPy array of the last estimate's |α_i|, in standard deviations of the errors.
-    The pilot fit is almost unpenalized, and up to ``steps`` weighted lassos follow it. Every draw,
-    fold and replication repeats them all. ``weights`` is as in ``L1``.
+    An almost unpenalized pilot fit is followed by lassos, each weighted by the estimate a before
+    it. With σ a robust standard deviation of the pilot fit's residuals, each step's penalty is
 
+    .. math:: λ \sum_i v_i \, w(|a_i| / σ) \, |α_i|
+
+    Parameters
+    ----------
+    function : callable
+        w, from a NumPy array of sizes to weights that are finite and zero or more.
+    lam, on, weights
+        As in ``L1``. A weight of zero leaves a value free.
+    steps : int
+        The most lassos after the pilot fit. They end early once the weights converge.
+    name : str, optional
+        What summaries and tables call it.
+
+    Notes
+    -----
+    Every draw, fold and replication repeats all the steps. They lead to a local optimum, which can
+    depend on the solver if a step has several optima. ``fit.objective`` and ``model.problem`` are
+    the last step's. A slope is first multiplied by its regressor's standard deviation.
+
+    In place of this term, the pilot fit has a lasso whose λ is a hundredth of one row's
+    subgradient, which fixes only what the data do not identify. An effect that is an interval is
+    taken at its middle. With under five rows for each slope, slopes start from the full lasso.
+
+    References
+    ----------
+    Zou and Li (2008), One-step sparse estimates in nonconcave penalized likelihood models, *Annals
+    of Statistics* 36.
+
+    Examples
+    --------
     >>> pq.Reweighted(lambda size: 1 / (1 + size), 0.5, name="Log")
     Log(0.5)
     """
@@ -182,10 +211,23 @@ class Reweighted(Concave):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AdaptiveL1(Concave):
-    """Zou's (2006) adaptive lasso, ``lam * Σ |α_i| / (size_i + 0.01)**gamma``.
+    r"""The adaptive lasso. The pilot estimate a and the scale σ are those of ``Reweighted``.
 
-    size_i is the pilot estimate's |α_i|, in standard deviations of the errors. See ``Reweighted``.
+    .. math:: λ \sum_i \frac{v_i |α_i|}{(|a_i| / σ + 0.01)^γ}
 
+    Parameters
+    ----------
+    gamma : float
+        γ, above zero.
+    lam, on, weights, steps
+        As in ``Reweighted``.
+
+    References
+    ----------
+    Zou (2006), The adaptive lasso and its oracle properties, *JASA* 101.
+
+    Examples
+    --------
     >>> pq.AdaptiveL1(0.1, gamma=2)
     AdaptiveL1(0.1, gamma=2)
     """
@@ -214,11 +256,27 @@ class FoldedConcave(Concave):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SCAD(FoldedConcave):
-    """Fan and Li's (2001) penalty: its slope is ``lam`` up to a threshold c, and zero past ``a`` c.
+    r"""The smoothly clipped absolute deviation: a lasso that leaves large values unshrunk.
 
-    c is how far ``L1(lam)`` would shrink that effect, so it follows the units of y. See
-    ``Reweighted`` for the steps.
+    .. math:: p'(|α_i|) = λ \min\left(1, \frac{(a - |α_i| / c_i)_+}{a - 1}\right)
 
+    By our own rule, the threshold :math:`c_i` is how far ``L1(lam)`` would shrink the effect under
+    normal errors: :math:`λσ\sqrt{2π} / T_i` at the median, and :math:`λ / 2T_i` for least squares.
+
+    Parameters
+    ----------
+    a : float
+        The size, in thresholds, past which the penalty is flat. It must exceed 2.
+    lam, on, weights, steps
+        As in ``Reweighted``.
+
+    References
+    ----------
+    Fan and Li (2001), Variable selection via nonconcave penalized likelihood and its oracle
+    properties, *JASA* 96.
+
+    Examples
+    --------
     >>> pq.SCAD(2.0) + pq.L2(0.1)
     SCAD(2) + L2(0.1)
     """
@@ -236,10 +294,24 @@ class SCAD(FoldedConcave):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MCP(FoldedConcave):
-    """Zhang's (2010) penalty, whose slope falls from ``lam`` at zero to nothing at ``gamma`` c.
+    r"""The minimax concave penalty. The threshold :math:`c_i` is that of ``SCAD``.
 
-    The threshold c is as in ``SCAD``.
+    .. math:: p'(|α_i|) = λ \left(1 - \frac{|α_i|}{γ c_i}\right)_+
 
+    Parameters
+    ----------
+    gamma : float
+        γ, the size in thresholds past which the penalty is flat. It must exceed 1.
+    lam, on, weights, steps
+        As in ``Reweighted``.
+
+    References
+    ----------
+    Zhang (2010), Nearly unbiased variable selection under minimax concave penalty, *Annals of
+    Statistics* 38.
+
+    Examples
+    --------
     >>> pq.MCP(2.0, on="slopes")
     MCP(2, on='slopes')
     """

@@ -21,17 +21,27 @@ from pqr_cvx.model.penalty_targets import On, term_positions
 
 @dataclass(frozen=True, eq=False)
 class Penalty(ABC):
-    """``lam * P(effects)``, for a convex P. Subclass it and write ``expression``.
+    """The base of every penalty, λ P(α) for a convex P. Subclass it and write ``expression``.
 
-    ``on=`` names what takes the place of the effects:
+    Parameters
+    ----------
+    lam : float
+        λ, zero or more. The loss is a sum over the rows, and not a mean.
+    on : str or list of str
+        What takes the place of the effects. A block's levels become the panel's individuals. A
+        term, or "slopes" for all but the intercept, arrives as coefficients by quantiles. A list
+        arrives as a tuple. The built-in penalties take one block, or any terms.
+    matrix : bool
+        Whether a block such as ``id:t`` arrives as individuals by periods, one quantile at a time,
+        with a free variable in each missing cell. In a bootstrap draw each copy has its own row.
 
-    - another block, and the panel's individuals are then that block's levels;
-    - a term, such as a spline, or "slopes" for all but the intercept: coefficients by quantiles;
-    - a list of those, which arrive as a tuple.
+    Notes
+    -----
+    Penalties add with ``+`` and scale with ``*``. They are frozen, so settings of your own need
+    ``@dataclass(frozen=True, eq=False, repr=False)``, or an ``__init__`` that calls the base's.
 
-    With ``matrix=True``, a block such as ``id:t`` arrives as individuals by periods, with a free
-    variable in each missing cell. Penalties add with ``+`` and scale with ``*``.
-
+    Examples
+    --------
     >>> class BySchooling(pq.Penalty):
     ...     def expression(self, effects, panel):
     ...         return cp.norm1(cp.multiply(panel.per_entity("educ") / 12, effects))
@@ -148,12 +158,26 @@ class Sum(Penalty):
 
 
 class Custom(Penalty):
-    """``lam * function(effects)``, for any function that returns a convex cvxpy scalar.
+    """Your own penalty, ``lam * function(effects)``.
 
-    It takes one argument for each name in ``on=``.
-    The function must treat individuals alike to be resampled. For per-individual data, subclass
-    ``Penalty`` and read the data from the panel.
+    Parameters
+    ----------
+    function : callable
+        From a cvxpy expression in the units of y, or one for each name in ``on``, to a convex
+        scalar. A variable that it creates is minimised over too, and if named is in ``fit.blocks``.
+    lam, on, matrix
+        As in ``Penalty``.
+    name : str, optional
+        What summaries and tables call it.
 
+    Notes
+    -----
+    Slopes, and blocks that vary by quantile, arrive as matrices. Their lasso is ``cp.norm1(a)``,
+    since ``cp.norm(a, 1)`` is an operator norm. The bootstrap refuses a function that holds data
+    on individuals: subclass ``Penalty``, and read the data from the panel.
+
+    Examples
+    --------
     >>> pq.Custom(lambda a: cp.sum(cp.huber(a, 0.1)), lam=2.0, name="Huber")
     Huber(2)
     """

@@ -56,18 +56,35 @@ class OnGraph(OnLevels):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fused(Adaptive):
-    """``lam / n * Σ_{i<j} v_ij |α_i - α_j|``: the convex relaxation of grouped effects.
+    r"""The fused lasso, over all pairs or a graph: the convex relaxation of grouped effects.
 
-    The sum runs over all pairs, for up to 2,000 individuals, unless a graph is given:
+    .. math:: \frac{λ}{n} \sum_{i<j} \frac{v_{ij} |α_i - α_j|}{|a_i - a_j|^γ}
 
-    - ``neighbours=k`` links each individual to the next k in the order of ``initial``;
-    - ``edges`` lists pairs of entity labels ``(i, j)``, or triples ``(i, j, v_ij)``, or is a dict
-      from pairs to v_ij.
+    Parameters
+    ----------
+    lam, on
+        As in ``Penalty``. A block that varies by quantile is fused at each quantile.
+    neighbours : int, optional
+        Link each individual to this many that follow it in the order of a.
+    edges : list or dict, optional
+        Pairs of labels ``(i, j)``, triples ``(i, j, v_ij)``, or a dict from pairs to weights.
+    adaptive : float
+        γ.
+    initial : str, Series or dict, optional
+        a, as a column's name or keyed by entity. Draws and folds hold it fixed, so it must not come
+        from y. The default is the pilot estimate of ``Reweighted``, averaged over the quantiles.
 
-    ``adaptive=γ`` divides v_ij by ``|a_i - a_j|**γ``, where a is ``initial``: a column's name, or a
-    Series or dict keyed by entity. By default a is an almost unpenalized pilot estimate, which
-    every draw and fold repeats. With ``on=``, a block's levels or the slopes replace individuals.
+    Notes
+    -----
+    The limit is 2,000,000 pairs times quantiles, which is all pairs of 2,000 shared effects.
 
+    References
+    ----------
+    Tibshirani, Saunders, Rosset, Zhu and Knight (2005), Sparsity and smoothness via the fused
+    lasso, *J. Royal Statistical Society B* 67.
+
+    Examples
+    --------
     >>> pq.Fused(5.0, neighbours=5)
     Fused(5, neighbours=5)
     """

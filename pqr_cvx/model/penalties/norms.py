@@ -40,11 +40,24 @@ class Weighted(OnLevels):
 
 
 class L1(Weighted):
-    """The lasso, ``lam * Σ v_i |α_i|``: Koenker's (2004) penalty. R's rqpd uses twice this λ.
+    r"""The lasso, which is Koenker's penalty. R's rqpd uses twice this λ.
 
-    ``weights`` gives v as a column's name, or as a Series or dict keyed by entity.
-    Weights that come from a fit belong in ``Reweighted``, which repeats that fit in each resample.
+    .. math:: λ \sum_i v_i |α_i|
 
+    Parameters
+    ----------
+    lam, on
+        As in ``Penalty``.
+    weights : str, Series or dict, optional
+        v, as a column's name or keyed by entity (by level or by term, with ``on``). Weights that
+        come from a fit belong in ``Reweighted``, which repeats that fit in each draw and fold.
+
+    References
+    ----------
+    Koenker (2004), Quantile regression for longitudinal data, *J. Multivariate Analysis* 91.
+
+    Examples
+    --------
     >>> pq.L1(0.1, weights="educ")
     L1(0.1, weights='educ')
     """
@@ -60,8 +73,12 @@ class L1(Weighted):
 
 
 class L2(Weighted):
-    """Ridge, ``lam * Σ v_i α_i²``: a Gaussian prior on the effects. ``weights`` is as in ``L1``.
+    r"""Ridge, which is a Gaussian prior on the effects. The arguments are as in ``L1``.
 
+    .. math:: λ \sum_i v_i α_i^2
+
+    Examples
+    --------
     >>> pq.L2(2.0)
     L2(2)
     """
@@ -72,11 +89,25 @@ class L2(Weighted):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GroupLasso(OnLevels):
-    """Yuan and Lin's (2006) ``lam * Σ_g √(size of g) ‖α_g‖₂``, which zeroes whole groups.
+    r"""The group lasso, which sets whole groups to zero. Group g has :math:`m_g` members.
 
-    ``groups`` is a column's name, or a Series or dict keyed by entity. Without it, each row of a
-    matrix is a group: an individual's effects by quantile, or one slope across the quantiles.
+    .. math:: λ \sum_g \sqrt{m_g} \, \|α_g\|_2
 
+    Parameters
+    ----------
+    lam, on
+        As in ``Penalty``.
+    groups : str, Series or dict, optional
+        A column's name, or labels keyed by entity. By default each row of a matrix is a group: an
+        individual's effects by quantile, or one slope across the quantiles.
+
+    References
+    ----------
+    Yuan and Lin (2006), Model selection and estimation in regression with grouped variables, *J.
+    Royal Statistical Society B* 68.
+
+    Examples
+    --------
     >>> pq.GroupLasso(0.5, groups="educ")
     GroupLasso(0.5, groups='educ')
     """
@@ -103,10 +134,24 @@ class GroupLasso(OnLevels):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Nuclear(Penalty):
-    """``lam * ‖L‖_*``, the sum of a matrix's singular values: the convex relaxation of its rank.
+    r"""The nuclear norm of a matrix L, which is the convex relaxation of its rank.
 
-    ``on=`` names a block of two columns, such as ``id:t``. See ``InteractiveQR``.
+    .. math:: λ \|L\|_* = λ \sum_r σ_r(L)
 
+    Parameters
+    ----------
+    lam : float
+        λ. It shrinks every singular value, and ``InteractiveQR`` corrects the bias that follows.
+    on : str
+        A block of two columns, such as ``id:t``. ``fit.matrix`` gives the completed matrix.
+
+    References
+    ----------
+    Belloni, Chen, Madrid Padilla and Wang (2023), High-dimensional latent panel quantile regression
+    with an application to asset pricing, *Annals of Statistics* 51.
+
+    Examples
+    --------
     >>> pq.Nuclear(5.0, on="id:t")
     Nuclear(5, on='id:t')
     """
