@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from pqr_cvx.arrays import Array
+from pqr_cvx.data.formula import parse, term_inputs
 from pqr_cvx.errors import DataError, PqrWarning
 from pqr_cvx.estimators.base import Model
+from pqr_cvx.model.losses import PROBES, Loss
 from pqr_cvx.results.paths import Choice
 from pqr_cvx.results.prediction import has_conditional_fit
 from pqr_cvx.results.result import Result
+from pqr_cvx.tolerances import TIE
 from pqr_cvx.tuning.criteria import Competitor, CrossValidation, Curves
 from pqr_cvx.tuning.select import Candidates, ModelSelection, Selection
 
@@ -41,7 +44,7 @@ def select(
     _require_comparable(dict(zip(models, fits, strict=True)))
 
     candidates = Candidates.of_models(list(models), [fit.penalty for fit in fits])
-    competitors = [Competitor(f.method, f.panel, f.estimate.own_fit is not None) for f in fits]
+    competitors = [_competitor(fit) for fit in fits]
     rule = CrossValidation.of(fits[0].panel, folds, split, seed)
     curves = rule.compare(competitors, n_jobs, progress)
     best, _ = _best(candidates, curves)
@@ -59,7 +62,7 @@ def choose_penalty(
     chosen = model.replace(
         penalty=candidates.penalties[best],
         selection_note=f"The penalty was chosen by {selection.rule}. {warning}".strip(),
-        draws_note="with λ held fixed (choice.bootstrap() repeats the choice)",
+        draws_note="with λ held fixed",
     )
     fit = Result(chosen, model.sample, chosen(panel))
     return Choice(by, selection, best, fit, candidates.labelled(curves))
@@ -75,6 +78,12 @@ def _best(candidates: Candidates, curves: Curves, stacklevel: int = 3) -> tuple[
     return best, warning
 
 
+def _competitor(fit: Result) -> Competitor:
+    inputs = term_inputs(parse(fit.sample.formula).outcome.factors, fit.panel.source.frame.names)
+    outcome_columns = tuple(name for name, back in inputs if back == 0)
+    return Competitor(fit.method, fit.panel, fit.estimate.own_fit is not None, outcome_columns)
+
+
 def _require_comparable(fits: Mapping[Any, Result]) -> None:
     """Refuse models whose held-out losses would not measure the same thing."""
     first_key, first = next(iter(fits.items()))
@@ -84,13 +93,24 @@ def _require_comparable(fits: Mapping[Any, Result]) -> None:
                 f"{key!r} and {first_key!r} differ in their rows, outcome or weights. Give them "
                 "one frame, without the rows that any of them drops."
             )
-        if (repr(fit.loss), fit.loss.labels) != (repr(first.loss), first.loss.labels):
-            raise DataError(f"{key!r} and {first_key!r} differ in their loss or their quantiles.")
+        if not _same_loss(fit.loss, first.loss):
+            raise DataError(
+                f"{key!r} and {first_key!r} differ in their loss, their quantiles or the weights "
+                "of those."
+            )
         if not has_conditional_fit(fit):
             raise DataError(
                 f"{key!r} gives no conditional fit for each row, so it has no held-out loss. An "
                 "estimator of your own must return its effects, or pass fitted= to Estimate."
             )
+
+
+def _same_loss(one: Loss, other: Loss) -> bool:
+    """Whether two losses agree in their quantiles, their weights, and on probe residuals."""
+    if one.labels != other.labels or not np.allclose(one.weights, other.weights):
+        return False
+    probes = np.r_[PROBES, -PROBES][:, None].repeat(len(one.weights), axis=1)
+    return np.allclose(one.pointwise(probes), other.pointwise(probes), rtol=TIE, atol=0)
 
 
 def _rows(fit: Result) -> Array:

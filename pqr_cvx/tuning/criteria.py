@@ -60,6 +60,7 @@ class Competitor(NamedTuple):
     method: Method
     panel: Panel
     has_own_fit: bool  # whether it gives its fitted values itself, and so only on rows that it has
+    outcome_columns: tuple[str, ...]  # the columns of the frame that a row's outcome is made from
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,9 +182,9 @@ def _model_residuals(models: Sequence[Competitor], fold: Array) -> list[Array]:
     """Each model's held-out residuals, in the row order of the first."""
     first = _positions(models[0].panel)
     residuals = []
-    for method, panel, has_own_fit in models:
+    for method, panel, has_own_fit, outcome_columns in models:
         held = fold[_positions(panel)]
-        training = _masked(panel, held) if has_own_fit else panel.keep(~held)
+        training = _masked(panel, held, outcome_columns) if has_own_fit else panel.keep(~held)
         by_position = np.empty((len(fold), len(method.spec.loss.weights)))
         by_position[_positions(panel)] = method(training).residuals(panel)
         residuals.append(by_position[first[fold[first]]])
@@ -192,10 +193,17 @@ def _model_residuals(models: Sequence[Competitor], fold: Array) -> list[Array]:
     return residuals
 
 
-def _masked(panel: Panel, held: Array) -> Panel:
-    """The panel in which the held-out rows stay, but with no weight and without their outcomes."""
-    y = np.where(held, median(panel.y[~held]), panel.y)
-    return panel.with_outcome(y).with_weights(panel.weights * ~held)
+def _masked(panel: Panel, held: Array, outcome_columns: Sequence[str]) -> Panel:
+    """The panel in which the held-out rows stay, but with no weight and without their outcomes.
+
+    Both in ``y`` and in the columns that it is made from, they repeat the median training row.
+    """
+    training = np.flatnonzero(~held)
+    median_row = training[panel.y[training].argsort()[len(training) // 2]]
+    shown = np.where(held, median_row, np.arange(len(held)))
+    columns = {name: panel.column(name)[shown] for name in outcome_columns}
+    masked = panel._replace(relabelled={**panel.relabelled, **columns})
+    return masked.with_outcome(panel.y[shown]).with_weights(panel.weights * ~held)
 
 
 @dataclass(frozen=True)

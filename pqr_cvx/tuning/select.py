@@ -81,6 +81,8 @@ class Candidates:
         """A rule's curves, by key."""
         if self.multiples:
             return pd.DataFrame(curves, pd.Index(self.keys, name="lam"))
+        if all(penalty is None for penalty in self.penalties):
+            return pd.DataFrame(curves, pd.Index(self.keys))
         shown = [repr(penalty) for penalty in self.penalties]
         return pd.DataFrame({**curves, "penalty": shown}, pd.Index(self.keys))
 

@@ -2,6 +2,7 @@
 
 import inspect
 
+import cvxpy as cp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -43,13 +44,37 @@ def test_formulas_that_sort_tied_rows_differently_hold_out_the_same_ones(panel):
     assert np.ptp(curve.curve.criterion) < 1e-6
 
 
-def test_an_estimator_with_its_own_fit_never_sees_a_held_out_outcome(panel):
+@pytest.mark.parametrize(
+    ("outcome", "read"),
+    [
+        ("y", lambda panel: panel.y),
+        ("y", lambda panel: panel.column("y")),
+        ("y", lambda panel: panel.original.column("y")),
+        ("y", lambda panel: np.concatenate([one.column("y") for one in panel.individuals()])),
+        ("I(y - v)", lambda panel: panel.column("y") - panel.column("v")),
+    ],
+)
+def test_an_estimator_with_its_own_fit_never_sees_a_held_out_outcome(panel, outcome, read):
     class Copy(pq.Estimator):
         def estimate(self, panel):
-            return pq.Estimate(self.solve(panel).params, fitted=panel.y)
+            return pq.Estimate(self.solve(panel).params, fitted=read(panel))
 
-    choice = pq.select({"copy": Copy("y ~ x", panel, "id"), "own": Ridge("y ~ x", panel, "id")})
+    formula = f"{outcome} ~ x"
+    choice = pq.select({"copy": Copy(formula, panel, "id"), "own": Ridge(formula, panel, "id")})
     assert choice.best == "own"
+
+
+def test_losses_are_compared_by_their_values(panel):
+    def select(*options):
+        models = [pq.QuantReg("y ~ x", panel, quantiles=[0.25, 0.5], **each) for each in options]
+        return pq.select(dict(zip("ab", models, strict=True)), folds=2)
+
+    check = {"loss": pq.CustomLoss(lambda r, tau: cp.pos(r) + (tau - 1) * r)}
+    absolute = {"loss": pq.CustomLoss(lambda r, tau: cp.abs(r))}
+    for different in [(check, absolute), ({}, {"quantile_weights": [1, 3]})]:
+        with pytest.raises(pq.DataError, match="differ in their loss"):
+            select(*different)
+    assert np.ptp(select(check, {}).curve.criterion) < 1e-6
 
 
 def test_a_draw_cannot_repeat_a_choice_among_formulas(panel):
