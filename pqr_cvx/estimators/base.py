@@ -33,6 +33,10 @@ from pqr_cvx.solvers import solver_name
 
 Effects = str | Mapping[str, str]
 
+# No setting may take these names.
+RESERVED = {"formula", "data", "entity", "time", "sample", "panel", "spec"}
+RESERVED |= {"estimate", "fit", "solve", "program", "replace", "influence", "facts", "notes"}
+
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
 @dataclass(eq=False, repr=False)
@@ -62,9 +66,15 @@ class Model(Method):
     takes_instruments: ClassVar[bool] = False
     takes_solver: ClassVar[bool] = True
     absorbed_remedy: ClassVar[str] = ""  # ends the error for a term that the effects absorb
+    _has_own_init: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         """Make annotated fields keywords. A plain attribute sets an inherited one's default."""
+        cls._has_own_init = cls._has_own_init or "__init__" in vars(cls)
+        if cls._has_own_init:  # which a generated constructor would replace
+            return
+        if taken := RESERVED.intersection(inspect.get_annotations(cls)):
+            raise DataError(f"Every model has its own {taken.pop()!r}. Rename that setting.")
         new_defaults = {f.name: f.type for f in dataclasses.fields(cls) if f.name in vars(cls)}
         cls.__annotations__ = new_defaults | inspect.get_annotations(cls)
         for name, default in list(vars(cls).items()):
@@ -170,12 +180,20 @@ class Model(Method):
         terms: Sequence[str] | None = None,
         start: Estimate | None = None,
     ) -> Estimate:
-        """A certified convex fit on any panel, as a step of ``estimate``.
+        """A certified convex fit on any panel, as a step of ``estimate``. It has no constraints.
 
-        It has this model's loss, quantiles and effects unless others are given, and no constraints.
-        ``effects="none"`` leaves out the individuals' effects, and keeps the blocks after the bar.
-        ``terms`` names those to fit beside the intercept, and the rest get coefficients of zero.
-        ``start``, an estimate on the same rows, is a warm start.
+        Parameters
+        ----------
+        panel : Panel
+            The data, such as ``panel.keep(rows)`` or ``panel.with_outcome(y)``.
+        penalty : Penalty, optional
+        loss, quantiles, effects : optional
+            They default to this model's. ``effects="none"`` leaves out the individuals' effects,
+            and keeps the blocks after the bar.
+        terms : list of str, optional
+            Those to fit beside the intercept. The rest get coefficients of zero.
+        start : Estimate, optional
+            A warm start, from a fit to the same rows.
         """
         if terms is not None:
             kept = {j for term in terms for j in validation.positions(term, panel.terms)}
@@ -217,8 +235,11 @@ class Estimator(Model):
     The formula, blocks, lags, bootstrap, jackknife, tests and tables then come with it. The
     arguments are as in ``PanelQR``. The class attribute ``effects`` says which individual effects
     the model has: "shared", "by_quantile" or "none". Terms that they absorb are refused. Each
-    annotated attribute, such as ``groups: int = 3``, becomes a keyword of the constructor.
+    annotated attribute, such as ``groups: int = 3``, becomes a keyword of the constructor, unless
+    you write ``__init__`` yourself.
 
+    Examples
+    --------
     >>> class Demeaned(pq.Estimator):
     ...     def estimate(self, panel):
     ...         within = panel.with_outcome(panel.within(panel.y))

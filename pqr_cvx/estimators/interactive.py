@@ -24,11 +24,25 @@ class InteractiveQR(Estimator):
         2.  choose the rank by Gavish and Donoho's (2014) threshold on the singular values
         3.  refit with no penalty, with free slopes on L's leading singular vectors
 
-    Step 3 removes the shrinkage bias. It is a Gauss-Newton step for the model of that rank, and is
-    taken ``steps`` times. ``rank`` skips step 2. ``lam`` is λ, and defaults to our rule: 0.8 of the
-    spectral norm of the check loss's scores, about 0.8 √(τ(1-τ)) (√n + √T). Each quantile is fitted
-    by itself, and ``fit.extras`` has its "rank", "loadings" and "factors".
+    Step 3 removes the shrinkage bias. It is a Gauss-Newton step for the model of that rank. Each
+    quantile is fitted by itself, and ``fit.extras`` has its "rank", "loadings" and "factors".
 
+    Parameters
+    ----------
+    rank : int, optional
+        The number of factors, which skips step 2.
+    lam : float, optional
+        λ. The default is our rule: 0.8 of the spectral norm of the check loss's scores, which is
+        about 0.8 √(τ(1-τ)) (√n + √T).
+    steps : int
+        How many times step 3 is taken.
+
+    References
+    ----------
+    Belloni, Chen, Madrid Padilla and Wang (2023), *Annals of Statistics* 51, 96-121.
+
+    Examples
+    --------
     >>> data = pq.simulate.InteractiveDesign(n=40, T=25).draw(seed=1)
     >>> pq.InteractiveQR("y ~ x", data, "id", "t").fit().extras["rank"]
     2
@@ -49,6 +63,8 @@ class InteractiveQR(Estimator):
             )
         validation.count("rank", 0 if self.rank is None else self.rank, 0)
         validation.count("steps", self.steps)
+        if self.lam == 0:
+            raise DataError("lam must be positive: with no penalty, L fits every row exactly.")
         super().__post_init__(data)
 
     def estimate(self, panel: Panel) -> Estimate:
@@ -59,6 +75,7 @@ class InteractiveQR(Estimator):
             np.hstack([fit.params for fit in fits.values()]),
             fitted=np.hstack([fit.fitted(panel) for fit in fits.values()]),
             extras=(extras if len(fits) > 1 else extras.iloc[0]).to_dict(),
+            solution=[*fits.values()][-1].solution,
         )
 
     def _at(self, panel: Panel, tau: float) -> Estimate:
@@ -68,15 +85,15 @@ class InteractiveQR(Estimator):
         # 1. The convex relaxation.
         score_sd = np.sqrt(tau * (1 - tau) * (panel.weights**2).sum() / (n * T))
         lam = 0.8 * score_sd * (np.sqrt(n) + np.sqrt(T)) if self.lam is None else self.lam
-        cells = panel.with_block("L", (i, t))
-        fit = self.solve(cells, Nuclear(lam, on="L"), quantiles=tau)
-        L = fit.matrix("L", cells).to_numpy()
+        cells = panel.with_block("low rank", (i, t))
+        fit = self.solve(cells, Nuclear(lam, on="low rank"), quantiles=tau)
+        L = fit.matrix("low rank", cells).to_numpy(copy=True)
 
         # 2. The rank, from L with its shrinkage undone by adding the winsorised residuals.
-        residuals, noise = fit.residuals(cells)[:, 0], np.zeros((n, T))
-        residuals = residuals.clip(*np.quantile(residuals, [0.05, 0.95]))
-        noise[i, t] = panel.within(residuals) * (panel.weights > 0)
-        rank = _rank(L + noise) if self.rank is None else self.rank
+        residuals, used = fit.residuals(cells)[:, 0], panel.weights > 0
+        residuals = residuals.clip(*np.quantile(residuals[used], [0.05, 0.95]))
+        L[i, t] += panel.within(residuals) * used
+        rank = _rank(L) if self.rank is None else self.rank
         if 2 * rank >= min(n, T):
             raise DataError(f"A rank of {rank} is too high for {n} individuals and {T} periods.")
 
@@ -85,17 +102,19 @@ class InteractiveQR(Estimator):
             a, f = _leading_singular_vectors(L, rank)
             linear = panel
             for r in range(rank):
-                linear = linear.with_block(f"a{r}", i, slope=f[t, r])
-                linear = linear.with_block(f"f{r}", t, slope=a[i, r])
+                linear = linear.with_block(f"loading {r}", i, slope=f[t, r])
+                linear = linear.with_block(f"factor {r}", t, slope=a[i, r])
             fit, L = self.solve(linear, quantiles=tau), np.zeros((n, T))
             for r in range(rank):
-                L += fit.blocks[f"a{r}"] * f[:, r] + a[:, [r]] * fit.blocks[f"f{r}"].T
+                L += fit.blocks[f"loading {r}"] * f[:, r] + a[:, [r]] * fit.blocks[f"factor {r}"].T
 
         _, f = _leading_singular_vectors(L, rank)
         factors = pd.DataFrame(f * np.sqrt(T), panel.periods[np.unique(panel.period)])
         loadings = pd.DataFrame(L @ f / np.sqrt(T), panel.entities)
         extras = {"rank": rank, "loadings": loadings, "factors": factors}
-        return Estimate(fit.reported, fitted=fit.fitted(linear), extras=extras)
+        return Estimate(
+            fit.reported, fitted=fit.fitted(linear), extras=extras, solution=fit.solution
+        )
 
 
 def _leading_singular_vectors(matrix: Array, rank: int) -> tuple[Array, Array]:

@@ -61,6 +61,8 @@ def term_positions(on: On, panel: Panel) -> list[int] | None:
                 found += validation.positions(name, panel.terms)
             except DataError:
                 return None
+    if len(set(found)) < len(found):
+        raise PenaltyError(f"on={list(names(on))} names some term twice.")
     return found
 
 

@@ -54,6 +54,16 @@ def test_each_quantile_is_fitted_by_itself():
     assert_allclose(both.params[0.5], fitted(data, rank=1).params[0.5])
 
 
+def test_a_given_rank_does_not_depend_on_the_solver_when_the_penalty_leaves_no_factor():
+    data = pq.simulate.InteractiveDesign(n=14, T=10).draw(1)
+    model = pq.InteractiveQR("y ~ x", data, "id", "t", rank=2, lam=100.0)
+    first, second = model.fit(solver="clarabel"), model.fit()
+    other = fitted(data, rank=2, lam=200.0)
+    assert slope(first) == pytest.approx(slope(second), abs=0.01)
+    assert slope(other) == pytest.approx(slope(second), abs=0.01)
+    assert first.solver_stats.solver == "clarabel"
+
+
 def test_its_rank_can_be_cross_validated():
     data = DESIGN.draw(1)
     models = {r: pq.InteractiveQR("y ~ x", data, "id", "t", rank=r) for r in (0, 2, 6)}
@@ -61,7 +71,8 @@ def test_its_rank_can_be_cross_validated():
 
 
 @pytest.mark.parametrize(
-    "options", [{"rank": -1}, {"rank": 6}, {"steps": 0}, {"loss": pq.Expectile()}, {"lam": -1}]
+    "options",
+    [{"rank": -1}, {"rank": 6}, {"steps": 0}, {"loss": pq.Expectile()}, {"lam": -1}, {"lam": 0}],
 )
 def test_unsuitable_settings_are_refused(options):
     with pytest.raises(pq.PqrError):

@@ -116,3 +116,25 @@ def test_a_step_cannot_change_the_sample_in_place():
 
     with pytest.raises(ValueError, match="read-only"):
         Careless("y ~ x", DESIGN.draw(0), "id").fit()
+
+
+def test_a_constructor_of_your_own_is_never_skipped():
+    class Scaled(pq.Estimator):
+        def __init__(self, *arguments, factor):
+            super().__init__(*arguments)
+            self.factor = factor
+
+        def estimate(self, panel):
+            return pq.Estimate(self.factor * self.solve(panel).params + self.shift)
+
+    class Shifted(Scaled):
+        shift: float = 1.0
+
+    fit = Shifted("y ~ x", DESIGN.draw(0), "id", factor=0).fit()
+    assert fit.params.loc["x", 0.5] == 1
+
+
+@pytest.mark.parametrize("name", ["spec", "sample", "panel", "fit", "time"])
+def test_a_setting_cannot_hide_a_part_of_the_model(name):
+    with pytest.raises(pq.DataError, match="Rename that setting"):
+        type("Mine", (pq.Estimator,), {"__annotations__": {name: int}, name: 3})

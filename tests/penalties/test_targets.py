@@ -148,3 +148,9 @@ def test_cross_validation_completes_the_held_out_cells():
 def test_a_target_that_does_not_suit_is_refused(cells, penalty, message):
     with pytest.raises(pq.PenaltyError, match=message):
         pq.PanelQR("y ~ x | t", cells, "id").fit(penalty())
+
+
+@pytest.mark.parametrize("on", [["x", "x"], ["slopes", "z"]])
+def test_a_term_named_twice_is_refused(cells, on):
+    with pytest.raises(pq.PenaltyError, match="twice"):
+        pq.PanelQR("y ~ x + z", cells, "id").fit(pq.L1(1, on=on))
