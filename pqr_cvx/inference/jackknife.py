@@ -5,7 +5,8 @@ and the last half of each individual's rows, 2b - (b₁ + b₂) / 2 has none of 
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,17 @@ from pqr_cvx.model.program import Program
 
 LEAST_PERIODS = 4  # so that each half has two
 TERMS_AT_ONCE = 64  # whose row weights are held in memory together
+
+
+Extrapolation = Callable[[Array, Array, Array], Array]  # from b, b₁ and b₂ to the corrected value
+
+
+@dataclass(frozen=True, eq=False, init=False, kw_only=True)
+class Jackknifed(Estimate):
+    """A corrected estimate, with the whole fit and the two half fits behind it."""
+
+    parts: tuple[tuple[Panel, Estimate], ...]
+    extrapolate: Extrapolation
 
 
 class Jackknife(Method):
@@ -55,42 +67,60 @@ class Jackknife(Method):
         _require_halves(panel)
         return cls(method)
 
+    @property
+    def is_reference(self) -> bool:
+        """Whether it serves as a reference fit, and was not asked for by ``fit.jackknife()``."""
+        return self.terms is not None
+
     def estimate(self, panel: Panel) -> Estimate:
         warm, long = self.inner.replace(start=self.spec.start), panel.sizes >= LEAST_PERIODS
         uncorrected = warm(panel)
         if not panel.weights[long[panel.entity]].any():  # as can happen in a resample
             return replace(uncorrected, unidentified=np.ones(len(panel.terms), bool))
-        whole = uncorrected if long.all() else warm(_part(panel, long[panel.entity], "long"))
+        whole = panel if long.all() else _part(panel, long[panel.entity], "long")
 
         masks = _halves(panel, self.seed)
-        halves = [self.inner(_part(panel, masks[k], ("half", k, self.seed))) for k in (0, 1)]
-        corrected = self.inner.jackknifed(whole, halves, _extrapolation(panel, masks))
+        halves = [_part(panel, masks[k], ("half", k, self.seed)) for k in (0, 1)]
+        fits = [uncorrected if long.all() else warm(whole), *map(self.inner, halves)]
+        extrapolate = _extrapolation(panel, masks)
+        corrected = self.inner.jackknifed(fits[0], fits[1:], extrapolate)
         lost = corrected.unreported  # the terms that a half does not identify
         wanted = np.ones_like(lost) if self.terms is None else self.terms
         params = np.where((wanted & ~lost)[:, None], corrected.params, uncorrected.params)
         lost = np.where(wanted, lost, uncorrected.unreported)
-        return replace(
-            corrected,
-            params=params,
-            blocks=self._matching_effects(panel, uncorrected, params),
-            own_fit=_matching_fit(panel, uncorrected, params),
-            extras=uncorrected.extras,
-            unidentified=lost,
-            objective=np.nan,
+        matched = self._with_params(panel, uncorrected, params)
+        corrected = replace(matched, details=corrected.details, unidentified=lost, objective=np.nan)
+        parts = tuple(zip([whole, *halves], fits, strict=True))
+        return Jackknifed(**vars(corrected), parts=parts, extrapolate=extrapolate)
+
+    def of_statistic(
+        self, function: Callable[[Panel, Estimate], Array], estimate: Jackknifed
+    ) -> Array:
+        """Correct a function of the effects, such as their variance, for the noise in them.
+
+        Each of the three fits takes the corrected coefficients, so a function of those alone keeps
+        its value. This is Dhaene and Jochmans's correction of average effects.
+        """
+        fits = (
+            (part, self._with_params(part, fit, estimate.params)) for part, fit in estimate.parts
+        )
+        return estimate.extrapolate(
+            *(function(part, replace(fit, unidentified=estimate.unreported)) for part, fit in fits)
         )
 
     def __call__(self, panel: Panel) -> Estimate:
         """``estimate``, whose fits the inner method has already checked."""
         return self.estimate(panel)
 
-    def _matching_effects(self, panel: Panel, fit: Estimate, params: Array) -> dict[str, Array]:
-        """A fit's blocks, with effects that keep each individual's mean fit under new params."""
+    def _with_params(self, panel: Panel, fit: Estimate, params: Array) -> Estimate:
+        """A fit with other params, and effects that keep each individual's mean fitted value."""
+        change = coefficients(panel).fitted(np.nan_to_num(params - fit.params))
         blocks = dict(fit.blocks)
         if EFFECTS in blocks:
-            change = panel.means(coefficients(panel).fitted(fit.params - params))
-            shared = blocks[EFFECTS].ndim == 1
-            blocks[EFFECTS] = fit.effects + (change @ self.spec.loss.weights if shared else change)
-        return blocks
+            mean, shared = panel.means(change), fit.effects.ndim == 1
+            blocks[EFFECTS] = fit.effects - (mean @ self.spec.loss.weights if shared else mean)
+        own_fit = None if fit.own_fit is None else fit.own_fit + panel.within(change)
+        return replace(fit, params=params, blocks=blocks, own_fit=own_fit)
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         facts = self.inner.facts(panel, estimate)
@@ -100,14 +130,6 @@ class Jackknife(Method):
 
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
         return self.inner.notes(panel, estimate)
-
-
-def _matching_fit(panel: Panel, fit: Estimate, params: Array) -> Array | None:
-    """An estimator's own fitted values under new params, with each individual's mean kept."""
-    if fit.own_fit is None:
-        return None
-    change = coefficients(panel).fitted(np.nan_to_num(params - fit.params))
-    return fit.own_fit + panel.within(change)
 
 
 def too_short(panel: Panel) -> int:
@@ -144,11 +166,15 @@ def variance_inflation(program: Program, seed: int) -> Array:
     return np.concatenate([factors(contrasts) for contrasts in batches])
 
 
-def _extrapolation(panel: Panel, halves: Array) -> Callable[[Array, Array, Array], Array]:
+def _extrapolation(panel: Panel, halves: Array) -> Extrapolation:
     """The corrected value as a function of b, b₁ and b₂, for halves with these masks."""
     weights = panel.weights * halves.any(axis=0)
     length = weights @ halves.mean(axis=0) / weights.sum()  # ½ at even T
-    return lambda b, b1, b2: b - ((b1 + b2) / 2 - b) * length / (1 - length)
+    return partial(_corrected, length=length)
+
+
+def _corrected(b: Array, b1: Array, b2: Array, length: float) -> Array:
+    return b - ((b1 + b2) / 2 - b) * length / (1 - length)
 
 
 def _halves(panel: Panel, seed: int) -> Array:

@@ -48,7 +48,9 @@ CHECK_LOSS_INFLATION = 1.5
 # One of its draws costs up to five of the fit's, or ten if it has many means.
 SHARE, SHARE_WITH_MANY_MEANS, MANY_MEANS = 1 / 4, 1 / 10, 10
 MOST_MEANS = 100  # for each block. Each is a dense column, even if its regressor is a rare dummy
-SINGLE_PRECISION = 1e-6  # to which a stored lag may have been rounded
+# A lag that the user has stored is recognised up to this length, from so many pairs of rows.
+LONGEST_LAG, LEAST_PAIRS, PAIRS_COMPARED = 4, 10, 200
+SINGLE_PRECISION = 1e-6  # to which it may have been rounded
 
 # The biases. Each completes the sentence "The likely cause is ...".
 PENALIZED_SLOPES = "the penalty on the slopes"
@@ -70,7 +72,7 @@ class Reference:
     def borrowing(self, uncertainty: Uncertainty, sample: Sample) -> Uncertainty:
         """Its uncertainty, from the asymptotic covariance of the user's fit."""
         covariance, method = uncertainty.covariance, self.method
-        if isinstance(method, Jackknife) and method.terms is not None:
+        if isinstance(method, Jackknife) and method.is_reference:
             factors = _inflation(method.inner, sample, method.seed)
             if isinstance(method.spec.loss, Check) and method.inner.solves_one_program:
                 factors = factors * CHECK_LOSS_INFLATION
@@ -311,27 +313,34 @@ def _has_individual_dummies(panel: Panel) -> bool:
 
 
 def has_lagged_outcome(sample: Sample) -> bool:
-    """Whether the formula lags the outcome, or a column holds each individual's previous y.
+    """Whether the formula lags the outcome, or a column is a monotone function of an earlier y.
 
-    If the periods have no known order, the previous row is that of the user's frame.
+    If the periods have no known order, an earlier row is an earlier one of the user's frame.
     """
     if sample.lagged_outcome:
         return True
     panel, source = sample.panel, sample.panel.source
     time = panel.period if source.chronological else source.positions[panel.rows]
     order = np.lexsort([time, panel.entity])
-    gaps = np.where(np.diff(panel.entity) == 0, np.diff(time[order]), np.inf)
-    adjacent = np.isfinite(gaps) & (gaps == gaps.min(initial=np.inf))  # no row between was dropped
-    previous, rows = panel.y[order[:-1][adjacent]], panel.rows[order[1:][adjacent]]
-    if len(np.unique(previous)) < 2:
-        return False
+    entity, time, y, rows = panel.entity[order], time[order], panel.y[order], panel.rows[order]
+    for lag in range(1, LONGEST_LAG + 1):
+        gaps = np.where(entity[lag:] == entity[:-lag], time[lag:] - time[:-lag], np.inf)
+        # The pairs that are this many periods apart, with no row dropped between them.
+        earlier = np.flatnonzero(np.isfinite(gaps) & (gaps == gaps.min(initial=np.inf)))
+        earlier = earlier[:: 1 + len(earlier) // PAIRS_COMPARED]
+        if _is_ranked_alike(y[earlier], dense(source.X[rows[earlier + lag]])).any():
+            return True
+    return False
 
-    def matches(X: Array, y: Array) -> Array:
-        return np.isclose(dense(X), y[:, None], rtol=SINGLE_PRECISION, atol=0)
 
-    largest = [np.abs(previous).argmax()]  # one row rules out most columns of a wide design
-    candidates = np.flatnonzero(matches(source.X[rows[largest]], previous[largest]))
-    return bool(matches(source.X[:, candidates][rows], previous).all(axis=0).any())
+def _is_ranked_alike(y: Array, X: Array) -> Array:
+    """By column: whether it strictly rises, or falls, wherever y rises."""
+    order = y.argsort()
+    dy, dX = np.diff(y[order]), np.diff(X[order], axis=0)
+    rises = dy > SINGLE_PRECISION * np.abs(y).max(initial=0)
+    is_monotone = (dX[rises] > 0).all(axis=0) | (dX[rises] < 0).all(axis=0)
+    ties_agree = (dX[dy == 0] == 0).all(axis=0)
+    return is_monotone & ties_agree & (rises.any() and len(y) >= LEAST_PAIRS)
 
 
 def terms_to_jackknife(method: Method, sample: Sample, seed: int) -> Array:

@@ -17,6 +17,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError, PqrWarning
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference.bootstrap import WithStatistic
+from pqr_cvx.inference.jackknife import Jackknife, Jackknifed
 from pqr_cvx.results import contrasts
 
 if TYPE_CHECKING:
@@ -47,7 +48,19 @@ class FitFunction:
         return cls(function, fit, list(_by_label(function, value, fit)), variable)
 
     def __call__(self, panel: Panel, estimate: Estimate) -> Array:
-        """The values under those labels, with NaN for any that is missing or not finite."""
+        """The values under those labels. Those of a reference fit are jackknifed if it is."""
+        values, method = self._values(panel, estimate), self.fit.method
+        if not (
+            isinstance(method, Jackknife)
+            and method.is_reference
+            and isinstance(estimate, Jackknifed)
+        ):
+            return values
+        corrected = method.of_statistic(self._values, estimate)
+        return np.where(np.isnan(corrected), values, corrected)  # a half lacks some periods
+
+    def _values(self, panel: Panel, estimate: Estimate) -> Array:
+        """With NaN for any value that is missing or not finite."""
         draw = _result_on(self.fit, panel, estimate)
         try:
             with np.errstate(all="ignore"):

@@ -359,3 +359,21 @@ def test_a_penalty_inside_an_estimator_gets_the_reference_of_that_penalty(effect
     built_in = pq.PanelQR("y ~ x", data, "id", "t", **stated).fit(pq.L2(1)).bootstrap(2)
     slopes = own.reference.params.loc["x"].tolist()
     assert slopes == pytest.approx(built_in.reference.params.loc["x"].tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize(("lag", "transform"), [(2, np.positive), (1, np.exp), (3, np.negative)])
+def test_a_longer_or_transformed_lag_that_the_user_made_is_jackknifed(lag, transform):
+    data = autoregression(20, 12)
+    data["before"] = transform(data.groupby("id").y.shift(lag)).astype("float32")
+    fit = pq.PanelLS("y ~ before", data, "id", "t").fit().asymptotic()
+    assert "with the jackknife" in notes(fit)
+
+
+def test_the_interval_for_the_effects_variance_allows_for_their_noise():
+    rng = np.random.default_rng(0)
+    effects, (x, u) = rng.normal(size=(600, 1)), rng.normal(size=(2, 600, 6))
+    fit = pq.PanelQR("y ~ x", frame(effects + x + 2 * u, x=x), "id", "t").fit()
+    fit = fit.bootstrap(20, statistic=lambda f: {"v": f.effects.var(), "b": f.params.iloc[1, 0]})
+    variance, slope = fit.statistics.itertuples()
+    assert variance.estimate - 3 * variance.std_error > effects.var() > variance.conf_low
+    assert slope.reference == pytest.approx(fit.reference.params.loc["x", 0.5])

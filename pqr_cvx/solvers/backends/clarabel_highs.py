@@ -135,7 +135,7 @@ def _highs_options(form: primal_dual.Form, attempt: int) -> dict[str, Any]:
         # On an ill-conditioned problem, each of its methods can cycle or stall without end.
         "ipm_iteration_limit": 300,
         "simplex_iteration_limit": 20 * sum(form.A.shape),
-        "qp_iteration_limit": 20 * sum(form.A.shape),
+        "qp_iteration_limit": 4 * sum(form.A.shape),
     }
     if form.P.nnz:
         options["qp_regularization_value"] = 1e-8 if attempt else 1e-7
