@@ -36,7 +36,7 @@ TRANSLATIONS = {
     "d": "diff(x)",
     "ln": "np.log(x)",
     "s": "bs(x, df=5) for a spline",
-    "ns": "bs(x, df=5) for a spline",
+    "ns": "cr(x, df=5) for a natural spline",
     "relevel": "C(x, Treatment('base'))",
     "ifelse": "np.where(condition, a, b)",
 }
@@ -186,8 +186,19 @@ def C(
     return Categories(without_unused(pd.Categorical(data)), contrasts, levels, spans_intercept)
 
 
+def _spanning_intercept(spline: Callable[..., Any]) -> Callable[..., Any]:
+    """A cubic regression spline whose basis sums to one, which formulaic does not declare."""
+
+    def basis(*args: Any, _state: dict[str, Any], **keywords: Any) -> Any:
+        columns = spline(*args, _state=_state, **keywords)
+        return formulaic.FactorValues(columns, spans_intercept=True, drop_field=1)
+
+    return basis
+
+
 # formulaic 1.2's own exp10 computes x**10.
 FUNCTIONS = TRANSFORMS | {"C": C, "exp10": lambda x: np.power(10.0, x)}
+FUNCTIONS |= {name: _spanning_intercept(TRANSFORMS[name]) for name in ("cr", "cs", "cc")}
 
 
 class Transform:

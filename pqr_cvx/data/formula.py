@@ -8,6 +8,7 @@ refused with the way to write it.
 """
 
 import ast
+import itertools
 import re
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ QUOTED = re.compile(r"`([^`]*)`|'[^']*'|\"[^\"]*\"")
 PYTHON = re.compile(r"(?<=\w)\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\}")  # a call's arguments, or {...}
 BRACKETED = re.compile(r"[(\[{][^()\[\]{}]*[)\]}]")
 CALENDAR_YEAR = re.compile(r"(?<![\d.])(1[5-9]|20)\d\d(?!\d)")
+LAG_RANGE = re.compile(r",\s*(?:k\s*=\s*)?(\d+)\s*:\s*(\d+)\s*\)")  # the end of lag(x, 1:4)
+MOST_LAGS = 1000  # in one range
 INSTRUMENTS = 'Instruments go in brackets, as in "y ~ x + [d ~ z] | firm".'
 
 # Patterns to refuse outside Python code, with their messages.
@@ -150,6 +153,8 @@ class Formula:
 def parse(formula: str) -> Formula:
     _check_text(formula)
     escaped = QUOTED.sub(lambda found: escape(found[1]) if found[1] else found[0], formula)
+    # As a string, a range of lags is valid Python.
+    escaped = LAG_RANGE.sub(r", '\1:\2')", escaped)
     try:
         return _formula(escaped)
     except (FormulaicError, SyntaxError) as error:
@@ -245,16 +250,30 @@ def _terms(summand: str) -> list[Term]:
         return [(_variable(summand),)]
     terms = []
     for term in formulaic.Formula(f"0 + {summand}"):  # type: ignore[attr-defined]
-        factors = []
+        factors = []  # each as a list, since a range of lags stands for several
         for factor in term.factors:
             if factor.eval_method.value == "lookup":
-                factors.append(_variable(factor.expr))
+                factors.append([_variable(factor.expr)])
             elif factor.eval_method.value == "python":
-                factors.append(_code(factor.expr))
+                factors.append([_code(code) for code in _each_lag(factor.expr)])
             elif factor.expr != "1":
                 raise SyntaxError(f"{factor.expr} is not a variable.")
-        terms.append(tuple(factors))
+        terms += [tuple(dict.fromkeys(chosen)) for chosen in itertools.product(*factors)]
     return terms
+
+
+def _each_lag(code: str) -> list[str]:
+    """``lag(x, 1)`` to ``lag(x, 4)`` for ``lag(x, '1:4')``. Any other code stands for itself."""
+    found = re.fullmatch(rf"((?:{'|'.join(SHIFTS)})\(.*), '(\d+):(\d+)'\)", code)
+    if not found:
+        return [code]
+    call, first, last = found[1], int(found[2]), int(found[3])
+    if not 0 <= last - first < MOST_LAGS:
+        raise DataError(
+            f"In {unescape(call)}, {first}:{last}), the range must run upwards, over at most "
+            f"{MOST_LAGS:,} periods."
+        )
+    return [f"{call}, {k})" for k in range(first, last + 1)]
 
 
 def _bracket(brackets: list[tuple[bool, str]]) -> tuple[Side, Side]:
@@ -380,7 +399,8 @@ def _shift(call: ast.Call) -> Shift:
     if not call.args or len(options) > 1 or misnamed or not re.fullmatch(r"\d{1,9}", k):
         raise DataError(
             f"Cannot read {text}. Write {kind}(x), or {kind}(x, k) with k a whole number of "
-            "periods such as 2. lag() looks back, and lead() ahead."
+            "periods such as 2. lag() looks back, and lead() ahead. A range, as in "
+            f"{kind}(x, 1:4), makes several terms, so it cannot stand inside a function."
         )
     first = call.args[0]
     inner = _variable(first.id) if isinstance(first, ast.Name) else _code(ast.unparse(first))

@@ -28,7 +28,7 @@ from pqr_cvx.inference.intervals import CoefficientTable, Uncertainty
 from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.inference.wald import TestResult, wald
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
-from pqr_cvx.results import restrictions
+from pqr_cvx.results import labels, restrictions
 from pqr_cvx.results.restrictions import Combination, Weights
 
 if TYPE_CHECKING:
@@ -192,10 +192,10 @@ def _named_values(function: Callable[[Any], Any], coefficients: Any) -> dict[str
     return values
 
 
-def warn_of_withheld(table: CoefficientTable, labels: Iterable[str]) -> None:
+def warn_of_withheld(table: CoefficientTable, terms: Iterable[str]) -> None:
     """Give the reason for each standard error that is NaN, as a tidy frame has no place for it."""
     for reason in filter(None, dict.fromkeys(table.reasons)):
-        rows = [label for label, own in zip(labels, table.reasons, strict=True) if own == reason]
+        rows = [label for label, own in zip(terms, table.reasons, strict=True) if own == reason]
         names = validation.listing(dict.fromkeys(rows))
         warnings.warn(f"No standard error for {names}, because {reason}.", PqrWarning, stacklevel=4)
 
@@ -241,6 +241,35 @@ def equal_slopes_test(fit: Result, terms: str | Sequence[str] | None) -> TestRes
     null = fit.loss.worded("Equal slopes across quantiles")
     priority = np.tile(1 / degrees**2, len(slopes))
     return _test_zero(null, fit, uncertainty_of(fit), rows, terms is None, priority)
+
+
+def leads_test(fit: Result, term: str, before: Any) -> TestResult:
+    """The test that an event study's coefficients before the event equal its base period's."""
+    study = labels.levels(fit, list(labels.select([term], [fit])))
+    if study is None or study.base is None:
+        raise DataError(
+            f"{term} is not a set of dummies with a base period, as C(rel, Treatment(-1)) is. "
+            'For leads of a variable, write fit.wald_test("lead(d, 1:3) = 0").'
+        )
+    if before is not None:
+        validation.choice("before", before, study.levels)
+    end = study.base if before is None else study.levels.index(before)
+    position, base = {name: j for j, name in enumerate(fit.panel.terms)}, study.names[study.base]
+    leads = [position[name] for name in study.names[:end] if name in position and name != base]
+    if not leads:
+        raise DataError(
+            f"No {study.variable} before {study.levels[end]!r} has a coefficient to test. Name the "
+            "first treated period with before=."
+        )
+    # The leads are differences from the base already if it has no coefficient, or a centred one.
+    subtract_base = base in position and position[base] not in fit.method.spec.centred
+    rows = [
+        {(j, k): 1.0} | ({(position[base], k): -1.0} if subtract_base else {})
+        for j in leads
+        for k in fit.tested_quantiles
+    ]
+    null = f"No effect before {study.variable} = {study.levels[end]}"
+    return _test_zero(null, fit, uncertainty_of(fit), rows, skip_untestable=False)
 
 
 def shrinkage_bias_test(fit: Result, terms: str | Sequence[str] | None, plan: Plan) -> TestResult:
@@ -309,8 +338,8 @@ def _hausman_test(
 
     index = [(panel.terms[j], fit.loss.labels[k]) for j, k in cells]
     both = [[estimate.reported[cell] for estimate in estimates] for cell in cells]
-    labels = pd.MultiIndex.from_tuples(index, names=["term", "quantile"])
-    return replace(test, estimates=pd.DataFrame(both, labels, list(methods)))
+    rows = pd.MultiIndex.from_tuples(index, names=["term", "quantile"])
+    return replace(test, estimates=pd.DataFrame(both, rows, list(methods)))
 
 
 def _difference(first: Method, second: Method, panel: Panel) -> Array:

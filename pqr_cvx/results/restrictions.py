@@ -16,6 +16,7 @@ from scipy import sparse
 
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array
+from pqr_cvx.data.formula import LAG_RANGE
 from pqr_cvx.errors import DataError
 
 PLACEHOLDER = re.compile(r"\b_(\d+)\b")  # _0, _1, ... for the names, in order of appearance
@@ -205,9 +206,23 @@ def _names_in(text: str, terms: Sequence[str]) -> dict[str, list[int]]:
     for j, term in enumerate(terms):
         positions.setdefault(validation.LEVEL.sub("", term), []).append(j)
     positions |= {term: [j] for j, term in enumerate(terms)}
+    positions |= _lag_ranges(text, positions)
     compact_text = _compact(text)
     present = [name for name in positions if _compact(name) in compact_text]
     return {name: positions[name] for name in sorted(present, key=len, reverse=True)}
+
+
+def _lag_ranges(text: str, positions: Mapping[str, list[int]]) -> dict[str, list[int]]:
+    """Names such as ``lead(d, 1:3)``, for each range in the text whose terms the model has."""
+    ranges = {}
+    for first, last in LAG_RANGE.findall(text):
+        lags = range(int(first), int(last) + 1)
+        for name in positions:
+            before, found, after = name.rpartition(f", {first})")
+            if found and lags and all(f"{before}, {k}){after}" in positions for k in lags):
+                members = [j for k in lags for j in positions[f"{before}, {k}){after}"]]
+                ranges[f"{before}, {first}:{last}){after}"] = members
+    return ranges
 
 
 def _compact(text: str) -> str:

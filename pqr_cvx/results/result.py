@@ -295,7 +295,8 @@ class Result:
         n_jobs : int, optional
             The number of workers, or -1 for every core.
         cluster : str or pair of str, optional
-            A column of other units to resample, or two columns for two-way errors.
+            A column of other units to resample, or two columns for two-way errors. "a:b" stands
+            for the cells of two columns.
         block : int, optional
             How many consecutive periods to keep together.
         scheme : {"auto", "pairs", "weights"}
@@ -349,7 +350,8 @@ class Result:
             default is "cluster" if individuals have several rows, and otherwise the first listed
             ("robust" for weighted least squares).
         cluster : str or pair of str, optional
-            One column of clusters, or two. The default is the individuals.
+            One column of clusters, or two. "a:b" stands for the cells of two columns. The default
+            is the individuals.
         independent : bool
             States that the errors are independent over time. Quantile regression with fixed effects
             needs this, and a single quantile. Otherwise it needs ``bootstrap``.
@@ -525,6 +527,24 @@ class Result:
         """Test that these slopes are the same at every quantile: by default, all testable ones."""
         return contrasts.equal_slopes_test(self, terms)
 
+    def test_leads(self, term: str, *, before: Any = None) -> TestResult:
+        """Test that an event study's leads are all zero, at every quantile: a test of pre-trends.
+
+        Parameters
+        ----------
+        term : str
+            The dummies' term. "year:treated" will do for ``C(year, Treatment(1983)):treated``.
+        before : optional
+            The first treated period. By default, the leads are the periods before the base.
+
+        Examples
+        --------
+        >>> model = pq.PanelLS("lwage ~ C(year, Treatment(1983))*black - black", wages, "nr")
+        >>> model.fit().asymptotic().test_leads("year:black").df[0]
+        3
+        """
+        return contrasts.leads_test(self, term, before)
+
     def test_shrinkage_bias(
         self,
         terms: str | Sequence[str] | None = None,
@@ -580,11 +600,12 @@ class Result:
         *,
         level: float = 0.95,
         method: str = "normal",
-        ax: "Axes | None" = None,
+        ax: Any = None,
     ) -> Any:
         """A coefficient against τ, with its band. ``pq.plot`` overlays fits.
 
-        Without a term, every coefficient is drawn against τ in a grid.
+        Without a term, every coefficient is drawn against τ in a grid, and the Figure is returned.
+        One coefficient's name returns its Axes. See ``pq.plot`` for the arguments.
         """
         return plot_data.quantile_process({self.method.spec.name: self}, term, level, method, ax)
 

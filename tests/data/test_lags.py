@@ -206,6 +206,9 @@ REFUSED = {
     "lag(x, -1)": "lead() ahead",
     "lag(x, 1.5)": "whole number",
     f"lag(x, {10**21})": "whole number",
+    "lag(x, 2:1)": "must run upwards",
+    "lag(x, 1:99999999)": "at most 1,000 periods",
+    "np.exp(lag(x, 1:2))": "cannot stand inside a function",
     "lag(x, n=2)": "lag(x, k)",
     "lag(x, 7)": "No row has all the periods that lag(x, 7) would need",
     "lag(kinds)": "Did you mean 'kind'?",
@@ -279,3 +282,10 @@ def test_a_resample_carries_its_lags(gappy):
         for term in ("lag(y)", "before")
     )
     assert_allclose(lagged.std_errors, plain.std_errors)
+
+
+def test_a_range_of_lags_stands_for_each_of_them(panel):
+    ranged = sample("y ~ lag(np.exp(x), 0:1) + lead(v, k=1:2):w", panel).panel
+    listed = "y ~ lag(np.exp(x), 0) + lag(np.exp(x), 1) + lead(v, 1):w + lead(v, 2):w"
+    assert ranged.terms == sample(listed, panel).panel.terms
+    assert_array_equal(ranged.X, sample(listed, panel).panel.X)

@@ -136,3 +136,14 @@ def test_an_unidentified_coefficient_predicts_nothing(panel):
 def test_a_pooled_fit_needs_no_ids(panel):
     result = pq.QuantReg("y ~ x", panel, "id").fit()
     assert_allclose(result.predict(pd.DataFrame({"x": [2]})), [[1, 2] @ result.params])
+
+
+def test_a_natural_spline_beside_an_intercept_is_the_same_curve_as_without_one(panel):
+    with_intercept, without = (
+        pq.PooledLS(f"y ~ {start} + cr(x, df=4)", panel).fit() for start in ("1", "0")
+    )
+    grid = pd.DataFrame({"x": [-9.0, -7.0, -5.0, 0.0]})
+    curve = with_intercept.predict(grid).to_numpy()
+    assert with_intercept.params.shape == without.params.shape == (4, 1)
+    assert_allclose(curve, without.predict(grid))
+    assert_allclose(curve[0] - curve[1], curve[1] - curve[2])  # it is linear beyond the data

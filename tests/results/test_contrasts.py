@@ -216,3 +216,25 @@ def test_slopes_that_a_constraint_makes_equal_are_one_restriction(panel):
     assert joint.df[0] == 1
     assert (joint.statistic, joint.pvalue) == pytest.approx((t**2, single.pvalue), rel=1e-4)
     assert fit.wald_test("x = 1, v = 0").df[0] == 4
+
+
+def test_a_range_of_leads_is_tested_as_its_members_are(wages):
+    fit = pq.PanelLS("lwage ~ union + lead(union, 1:2)", wages, "nr", "year").fit().asymptotic()
+    listed = fit.wald_test("lead(union, 1) = 0, lead(union, 2) = 0")
+    assert fit.wald_test("lead(union,1:2) = 0").pvalue == listed.pvalue
+    with pytest.raises(pq.DataError, match="no coefficient"):
+        fit.wald_test("lead(union, 1:3) = 0")
+
+
+def test_the_leads_test_does_not_depend_on_the_coding(wages):
+    def fit(terms):
+        model = pq.PanelLS(f"lwage ~ {terms} | year", wages, "nr", drop_absorbed=True)
+        return model.fit().asymptotic()
+
+    named = " + ".join(f"I(black * (year == {year}))" for year in range(1981, 1988))
+    expected = fit(named).wald_test(", ".join(named.split(" + ")[:3])).pvalue
+    based, plain = fit("C(year, Treatment(1983)):black"), fit("C(year):black")
+    assert based.test_leads("year:black").pvalue == pytest.approx(expected)
+    assert plain.test_leads("year:black", before=1984).pvalue == pytest.approx(expected)
+    with pytest.raises(pq.DataError, match="before="):
+        plain.test_leads("year:black")
