@@ -192,7 +192,7 @@ def _shrinkage_of(block: Block, program: Program) -> str:
     """The bias from a penalty on a block that has no means, such as id:t or id[x]."""
     bias = f"shrinkage of the {block.title} effects"
     as_matrix = any(part.matrix and program.block(part.on) is block for part in program.active)
-    return f"{bias}, which InteractiveQR corrects" if as_matrix else bias
+    return f"{bias}, which the interactive-effects estimator corrects" if as_matrix else bias
 
 
 class Mundlak(Method):
@@ -369,7 +369,9 @@ def _inflation(method: Method, sample: Sample, seed: int) -> Array:
 def _jackknifed(reference: Reference, sample: Sample, seed: int) -> Reference:
     if has_lagged_outcome(sample) and not sample.panel.source.chronological:
         # Random halves span as many periods as the whole, and so have the same bias.
-        return _keeping(reference, "the bias from a lagged outcome, as time= gives no order")
+        return _keeping(
+            reference, "the bias from a lagged outcome, as the periods have no known order"
+        )
     corrected = terms_to_jackknife(reference.method, sample, seed)
     if corrected.any():
         method = Jackknife(reference.method, seed, corrected)

@@ -210,7 +210,11 @@ def test_under_the_check_loss_it_about_doubles_it(T):
 @pytest.mark.parametrize(
     ("blocks", "penalty", "bias"),
     [
-        ("id:t", pq.Nuclear(3, on="id:t"), "id:t effects, which InteractiveQR corrects."),
+        (
+            "id:t",
+            pq.Nuclear(3, on="id:t"),
+            "id:t effects, which the interactive-effects estimator corrects.",
+        ),
         ("id + id[x]", pq.L1(1) + pq.L2(9, on="id[x]"), "id[x] effects."),
     ],
 )
