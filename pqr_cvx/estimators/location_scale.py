@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from operator import methodcaller
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -15,8 +16,13 @@ from pqr_cvx.estimators.base import SeparateQuantiles
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Method, Specification
 from pqr_cvx.fitting.within import Within
+from pqr_cvx.inference.bootstrap import Plan
 from pqr_cvx.inference.error_density import bandwidth
+from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.model.losses import Squared
+from pqr_cvx.report.tables import Table
+from pqr_cvx.results import compare
+from pqr_cvx.results.labels import Terms
 from pqr_cvx.results.result import Result
 
 
@@ -30,7 +36,6 @@ class Moments(NamedTuple):
     r: Array  # the residuals
     s: Array  # the fitted scales, exactly zero for a row that its effects fit alone
     within: Within
-    corrected: bool = False  # by the jackknife
 
     def combined(self) -> Estimate:
         """The quantiles' coefficients b + q g, and their effects a_i + q d_i."""
@@ -43,10 +48,55 @@ class Moments(NamedTuple):
 class LocationScaleResult(Result):
     """A ``Result`` whose coefficients are ``location + error_quantiles × scale``.
 
+    ``table`` shows the location, the scale and the quantiles side by side.
+
+    Examples
+    --------
     >>> fit = pq.LocationScale("lwage ~ union + exper", wages, "nr", quantiles=0.9).fit()
     >>> round(float(fit.location.params.loc["union", "mean"]), 4)
     0.0856
     """
+
+    # The call that added this fit's standard errors, which ``table`` repeats on its parts.
+    _inference: Callable[[Result], Result] | None = None
+
+    def resampled(self, method: Method, plan: Plan) -> Self:
+        """As for any ``Result``."""
+        repeat = methodcaller("bootstrap", **vars(replace(plan, statistic=None)))
+        return replace(super().resampled(method, plan), _inference=repeat)
+
+    def asymptotic(self, kind: str | None = None, **options: Any) -> Self:
+        """Add the errors of Rios-Avila et al. (2024). The arguments are as for any result."""
+        repeat = methodcaller("asymptotic", kind, **options)
+        return replace(super().asymptotic(kind, **options), _inference=repeat)
+
+    def table(self, terms: Terms = None, **options: Any) -> Table:
+        """The location b, the scale g and the quantiles' coefficients b + q g, side by side.
+
+        The location and scale get standard errors in the way that this fit did. After
+        ``bootstrap``, the same draws are therefore fitted again.
+
+        Parameters
+        ----------
+        terms : str, list or dict, optional
+            The rows, as in ``pq.table``.
+        **options
+            The other arguments of ``pq.table``, such as ``quantiles``, ``digits`` and ``notes``.
+
+        Examples
+        --------
+        >>> fit = pq.LocationScale("lwage ~ union", wages, "nr", quantiles=[0.25, 0.75]).fit()
+        >>> fit.asymptotic().table().header
+        [['', 'Location', 'Scale', 'τ = 0.25', 'τ = 0.75']]
+        """
+        if "panels" in options:
+            raise DataError("The location, scale and quantiles share one panel. Leave out panels=.")
+        parts = {"Location": self.location, "Scale": self.scale}
+        if self._inference:
+            parts = {name: self._inference(part) for name, part in parts.items()}
+        table = compare.table(parts | {"Quantiles": self}, terms, **options)
+        quantiles = table.header[-1][1 + len(parts) :]
+        return replace(table, header=[["", *parts, *quantiles]])
 
     @property
     def tested_quantiles(self) -> list[int]:
@@ -55,6 +105,9 @@ class LocationScaleResult(Result):
         return sorted({int(taus.argmin()), int(taus.argmax())})
 
     def _part(self, name: str) -> Result:
+        if isinstance(self.method, Jackknife):
+            part = _Part(self.method.inner, name)
+            return Result(Jackknife(part), self.sample, part.of(self.estimate))
         part = _Part(self.method, name)
         return Result(part, self.sample, part.of(self.estimate))
 
@@ -80,15 +133,38 @@ class LocationScaleResult(Result):
 
 
 class LocationScale(SeparateQuantiles):
-    """Quantiles of y = a_i + x'b + (d_i + x'g) e, from two regressions (Stata's ``xtqreg``)::
+    """Quantiles of a location-scale model, from two regressions (Stata's ``xtqreg``).
+
+    The model is y = a_i + x'b + (d_i + x'g) e, and the steps are::
 
         1.  least squares of y on x and the effects gives b, and residuals r
         2.  least squares of |r| on the same gives g, and fitted scales s
         3.  q is the τ-quantile of r / s, and the slopes are b + q g
 
-    Every block of effects enters both parts. With ``entity``, or a name after the bar, each
-    individual has an effect, unless ``effects="none"``. The other arguments are as in ``PanelQR``.
+    Parameters
+    ----------
+    formula : str
+        The outcome and the regressors. Every block of effects after a bar enters both parts.
+    data : DataFrame
+        One row for each individual and period.
+    entity, time : str, optional
+        The columns of individuals and of periods. With ``entity``, or a name after the bar, each
+        individual has an effect, unless ``effects="none"``.
+    quantiles : float or list of float
+        The quantiles τ. The other arguments are as in ``PanelQR``.
 
+    Notes
+    -----
+    Singletons have r / s = 0 / 0, and are left out of q. A panel in which no individual has over
+    two rows is refused. A row with a negative fitted scale has quantiles that cross.
+
+    References
+    ----------
+    Machado, J. A. F. and Santos Silva, J. M. C. (2019). Quantiles via moments. *Journal of
+    Econometrics* 213(1), 145-173.
+
+    Examples
+    --------
     >>> formula = "lwage ~ union + married + exper + expersq"
     >>> fit = pq.LocationScale(formula, wages, "nr", quantiles=[0.25, 0.75]).fit()
     >>> fit.params.loc["union"].round(4).tolist()
@@ -132,9 +208,7 @@ class LocationScale(SeparateQuantiles):
         b = whole.details.location.params
         if self.sample.lagged_outcome:
             b = extrapolate(*(fit.details.location.params for fit in fits))
-        moments = whole.details._replace(
-            location=Estimate(b), scale=Estimate(g), q=q, corrected=True
-        )
+        moments = whole.details._replace(location=Estimate(b), scale=Estimate(g), q=q)
         lost = np.isnan([fit.reported for fit in fits]).any(axis=(0, 2))
         return replace(moments.combined(), unidentified=lost)
 
@@ -185,10 +259,13 @@ class _Part(Method):
         part = getattr(whole.details, self.part)
         return replace(part, unidentified=whole.unidentified, details=whole.details)
 
-    def influence(self, panel: Panel, estimate: Estimate) -> Array | None:
+    def jackknifed(
+        self, whole: Estimate, halves: Sequence[Estimate], extrapolate: Callable[..., Array]
+    ) -> Estimate:
+        return self.of(self.whole.jackknifed(whole, halves, extrapolate))
+
+    def influence(self, panel: Panel, estimate: Estimate) -> Array:
         moments = estimate.details
-        if moments.corrected:
-            return None
         errors = moments.r[:, None] if self.part == "location" else _scale_errors(panel, moments)
         return moments.within.influence(errors, getattr(moments, self.part))
 

@@ -126,18 +126,30 @@ def _column_names(cluster: Cluster) -> list[str]:
     names: list[Any] = list(cluster) if isinstance(cluster, list | tuple) else [cluster]
     are_text = all(isinstance(name, str) for name in names)
     if not are_text or len(names) not in (1, 2) or len(set(names)) < len(names):
-        raise DataError('cluster= names one column, or two different ones: ["id", "year"].')
+        raise DataError(
+            'cluster= names one column, the cells of two as in "region:year", or two different '
+            'columns for two-way errors: ["id", "year"].'
+        )
     return names
 
 
 def _by_column(panel: Panel, name: str) -> Clusters:
-    """A column's values, numbered as they first appear among the individuals in canonical order."""
+    """A column's values, or the cells of several as in "region:year".
+
+    They are numbered as they first appear among the individuals in canonical order.
+    """
+    is_column = name in panel.source.frame.names
+    columns = [name] if is_column else [column.strip() for column in name.split(":")]
     rows = canonical_rows(panel)
-    codes = np.empty(len(rows), np.int64)
-    codes[rows] = pd.factorize(panel.column(name)[rows])[0]
-    if missing := int((codes < 0).sum()):
-        raise DataError(f"Clustering needs a label on every row, and {name} lacks {missing:,}.")
-    return Clusters(codes, name)
+    cells = np.zeros(len(rows), np.int64)
+    for column in columns:
+        codes, labels = pd.factorize(panel.column(column)[rows])
+        if missing := int((codes < 0).sum()):
+            raise DataError(
+                f"Clustering needs a label on every row, and {column} lacks {missing:,}."
+            )
+        cells[rows] = pd.factorize(cells[rows] * len(labels) + codes)[0]
+    return Clusters(cells, name)
 
 
 def _time_column(panel: Panel, names: list[str]) -> str:

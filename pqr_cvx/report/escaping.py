@@ -29,7 +29,8 @@ LATEX |= {chr(ord("₀") + k): f"$_{k}$" for k in range(10)}
 LATEX_ESCAPES = str.maketrans(LATEX)
 # A printed number, in groups: "(", the minus sign, the digits, the exponent, ")" and the stars.
 NUMBER = re.compile(r"(\(?)(-?)(\d+\.\d+|\d+)(?:e([-+]\d+))?(\)?)(\**)")
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
+# With the line separators, and the code points that XML or UTF-8 cannot hold.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 DASHES = re.compile("-(?=-)")
 MARKDOWN_ESCAPES = str.maketrans({sign: "\\" + sign for sign in "\\`*_[]|$~"})
 # Where a backslash must go at the start of a paragraph: after the 1 of "1.", or before "-" or "#".
@@ -53,6 +54,11 @@ def latex(cell: str) -> str:
         power = rf"$\times 10^{{{int(exponent)}}}$" if exponent else ""
         return before + minus + digits + power + after + stars
     return DASHES.sub("-{}", one_line(cell).translate(LATEX_ESCAPES))  # or -- would become a dash
+
+
+def html_text(cell: str) -> str:
+    """Text in which no character starts a tag or an entity."""
+    return html.escape(one_line(cell))
 
 
 def markdown(cell: str) -> str:

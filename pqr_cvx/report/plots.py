@@ -1,9 +1,10 @@
-"""Plots with matplotlib. Each draws on the axes given, or on new ones, and returns them."""
+"""Plots with matplotlib. Each draws on the axes given, or on new ones, and changes no style."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,10 +12,12 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx.arrays import Array
+from pqr_cvx.errors import DataError
 from pqr_cvx.tuning.select import Place
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's colour-blind-safe palette, with line styles that survive a grey print.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000", "#56B4E9")
@@ -35,6 +38,10 @@ MAX_TICKS = 12  # labels of numbers or dates along the x-axis
 MAX_ROWS = 60  # labels along the y-axis
 AXIS_CHARACTERS = 70  # of labels that fit along the x-axis
 LEGEND_CHARACTERS_PER_INCH = 15
+MAX_PANELS = 60  # in a grid of coefficients
+PANEL_INCHES = (2.6, 2.1)  # the width and height of each
+LINE_INCHES = 0.2  # the height of a line of text
+TITLE_CHARACTERS = 24  # in each line of a panel's title
 
 
 # Styles and axes
@@ -74,6 +81,12 @@ def _legend(ax: Axes, where: Any = "best") -> None:
     ax.legend(loc=where, edgecolor="none", framealpha=0.85)
 
 
+def _legend_columns(labels: Sequence[str], inches: float) -> int:
+    """How many of the longest label fit side by side."""
+    characters = LEGEND_CHARACTERS_PER_INCH * inches
+    return int(np.clip(characters // (max(map(len, labels)) + 4), 1, 5))
+
+
 def lambda_axis(ax: Axes, lams: Array) -> None:
     """Make the x-axis logarithmic if the grid of λ is geometric, or symlog if it includes 0."""
     positive = lams[lams > 0]
@@ -95,7 +108,7 @@ def mark(ax: Axes, chosen: float, where: str = "best") -> None:
     _legend(ax, where)
 
 
-# One coefficient against τ
+# Coefficients against τ
 
 
 class Process(NamedTuple):
@@ -106,28 +119,107 @@ class Process(NamedTuple):
     frame: pd.DataFrame  # estimate, conf_low and conf_high, which are NaN without a band
 
 
-def quantile_process(fits: Mapping[str, Process], term: str, ax: Axes | None) -> Axes:
+Processes = Mapping[str, Process]  # of one coefficient, by the fit's name
+
+
+def quantile_process(fits: Processes, term: str, ax: Axes | None) -> Axes:
     """Each fit's coefficient against τ, with its band. A mean is a horizontal line."""
-    estimands = dict.fromkeys(fit.estimand for fit in fits.values() if fit.taus is not None)
-    xlabel = " or ".join(estimands) or "quantile"
-    ax = _axes(ax, f"{xlabel[0].upper()}{xlabel[1:]} τ", f"Coefficient on {term}")
+    ax = _axes(ax, _tau_label(fits.values()), f"Coefficient on {term}")
+    _draw_processes(ax, fits, list(fits), most_ticks=9)
+    if len(fits) > 1:
+        _legend(ax)
+    return ax
+
+
+def require_grid_size(count: int) -> None:
+    """Refuse a grid whose panels could not be read."""
+    if count > MAX_PANELS:
+        raise DataError(
+            f"A grid holds up to {MAX_PANELS} coefficients, and there are {count:,}. List those "
+            "to draw, or use plot_coefficients."
+        )
+
+
+def process_grid(panels: Sequence[tuple[str, Processes]], names: list[str], axes: Any) -> Figure:
+    """A titled panel for each coefficient, and one legend of the fits' names."""
+    own_figure = axes is None
+    titles = [textwrap.fill(title, TITLE_CHARACTERS) for title, _ in panels]
+    axes = _grid_axes(titles) if own_figure else np.ravel(axes)
+    if len(axes) < len(panels):
+        raise DataError(f"ax needs {len(panels)} axes, one for each coefficient, not {len(axes)}.")
+    lines = {}
+    for ax, title, (_, fits) in zip(axes, titles, panels, strict=False):
+        _draw_processes(ax, fits, names, most_ticks=5)
+        ax.set_title(_escaped(title), fontsize="medium")
+        lines |= {line.get_label(): line for line in ax.lines}
+        if ax.get_ylim()[0] < 0 < ax.get_ylim()[1]:
+            ax.axhline(0, color="0.6", lw=0.8, zorder=0)
+
+    figure = axes[0].figure
+    xlabel = _tau_label(fit for _, fits in panels for fit in fits.values())
+    for ax in axes[-axes[0].get_gridspec().ncols :] if own_figure else axes[: len(panels)]:
+        ax.set_xlabel(xlabel)
+    if own_figure:
+        figure.supylabel("Coefficient", fontsize="medium")
+    if len(names) > 1:
+        handles = [lines[_escaped(name)] for name in names]
+        if own_figure:
+            _legend_below(figure, handles)
+        else:  # the rest of the figure is the user's
+            axes[0].legend(handles=handles, frameon=False, fontsize="small")
+    return figure
+
+
+def _grid_axes(titles: list[str]) -> list[Axes]:
+    """Axes for these titles, on a new figure: a row of up to three, or else about square."""
+    import matplotlib.pyplot as plt
+
+    count = len(titles)
+    columns = count if count <= 3 else min(math.ceil(math.sqrt(count)), 6)
+    rows, (width, height) = math.ceil(count / columns), PANEL_INCHES
+    height += LINE_INCHES * max(title.count("\n") for title in titles)
+    size = max(columns * width, 5), max(rows * height, 2.5) + LINE_INCHES
+    figure = plt.figure(figsize=size, layout="constrained")
+    grid = figure.add_gridspec(rows, columns)
+    axes = [figure.add_subplot(grid[k]) for k in range(count)]
+    for ax in axes:
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.tick_params(labelsize="small")
+        ax.ticklabel_format(axis="y", scilimits=(-4, 5), useMathText=True)
+    return axes
+
+
+def _legend_below(figure: Figure, lines: list[Any]) -> None:
+    """Add a strip to the foot of the figure, with the legend in it."""
+    columns = _legend_columns([line.get_label() for line in lines], 0.8 * figure.get_figwidth())
+    figure.set_figheight(figure.get_figheight() + LINE_INCHES * math.ceil(len(lines) / columns))
+    style: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1.2}
+    figure.legend(handles=lines, loc="outside lower center", ncols=columns, **style)
+
+
+def _tau_label(fits: Iterable[Process]) -> str:
+    estimands = dict.fromkeys(fit.estimand for fit in fits if fit.taus is not None)
+    label = " or ".join(estimands) or "quantile"
+    return f"{label[0].upper()}{label[1:]} τ"
+
+
+def _draw_processes(ax: Axes, fits: Processes, names: list[str], most_ticks: int) -> None:
+    """A fit's style follows its place among ``names``, so that it is the same in every panel."""
     ticks: set[float] = set()
-    for k, (name, (_, taus, frame)) in enumerate(fits.items()):
+    for name, (_, taus, frame) in fits.items():
+        k = names.index(name)
         if taus is None:
             _mean_line(ax, frame, name, k)
             continue
         ticks.update(taus)
         x = np.sort(taus)
         if len(x) == 1:  # side by side, or one fit's interval would hide another's
-            x += 0.015 * (k - (len(fits) - 1) / 2)
+            x += 0.015 * (k - (len(names) - 1) / 2)
         _banded_line(ax, x, frame.iloc[taus.argsort()], name, k)
-    if 0 < len(ticks) <= 9:
+    if 0 < len(ticks) <= most_ticks:
         ax.set_xticks(sorted(ticks), [f"{tau:g}" for tau in sorted(ticks)])
-    if len(ticks) == 1:
+    if len(ticks) <= 1:
         ax.set_xlim(0, 1)
-    if len(fits) > 1:
-        _legend(ax)
-    return ax
 
 
 def _mean_line(ax: Axes, frame: pd.DataFrame, name: str, k: int) -> None:
@@ -276,9 +368,7 @@ def _dodged(series: Sequence[Points]) -> Iterator[tuple[Points, float, dict[str,
 
 def _legend_in_top_strip(ax: Axes) -> None:
     """Extend the y-axis by a strip for the legend, where it hides no interval and no title."""
-    longest = max(map(len, ax.get_legend_handles_labels()[1]))
-    characters = LEGEND_CHARACTERS_PER_INCH * ax.bbox.width / ax.figure.dpi
-    columns = int(np.clip(characters // (longest + 4), 1, 5))
+    columns = _legend_columns(ax.get_legend_handles_labels()[1], ax.bbox.width / ax.figure.dpi)
     spacing: dict[str, Any] = {"columnspacing": 1.0, "handletextpad": 0.4, "handlelength": 1.2}
     box: dict[str, Any] = {"edgecolor": "none", "framealpha": 1, "borderaxespad": 0.2}
     legend = ax.legend(loc="upper center", ncols=columns, fontsize="small", **spacing, **box)
@@ -391,7 +481,8 @@ def criterion_by_candidate(
         return _heat_map(np.array([p.numbers for p in places]), values, chosen, label, ax)
     if distinct and dimensions <= {0, 1} and len(families) < len(places):
         return _lines_by_family(places, values, chosen, label, ax)
-    unnamed = curve.index.equals(pd.RangeIndex(len(curve)))  # the candidates came as a list
+    # Penalties that came as a list have no names of their own.
+    unnamed = "penalty" in curve and curve.index.equals(pd.RangeIndex(len(curve)))
     return _dots([*(curve.penalty if unnamed else curve.index)], values, chosen, label, ax)
 
 

@@ -1,6 +1,7 @@
 """``pq.table``, ``pq.plot`` and ``pq.plot_coefficients``: several fits side by side."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pandas as pd
@@ -52,9 +53,13 @@ def table(
     fits: Fits | Mapping[Any, Fits],
     terms: Terms = None,
     *,
+    quantiles: Any = None,
     digits: int = 4,
     stars: bool = True,
     panels: bool = False,
+    title: str = "",
+    notes: str | Sequence[str] = (),
+    replace_notes: bool = False,
 ) -> tables.Table:
     """A regression table with one column per fit and quantile.
 
@@ -64,12 +69,36 @@ def table(
         The fits, or frames such as ``fit.statistics``. A dict's keys are the names to show.
     terms : str, list or dict, optional
         The rows, in order. A dict relabels them. ``"C(year)"`` stands for all of its dummies.
+    quantiles : float or list of float, optional
+        Which of the fitted quantiles to show, in order. A least-squares fit keeps its column.
     digits : int
         The number of decimals.
     stars : bool
         Whether to mark p-values under 0.1, 0.05 and 0.01.
     panels : bool
         Whether to stack the fits under their names. Each may then be a dict of fits.
+    title : str
+        A line above the table.
+    notes : str or list of str
+        Your own notes. They go before those on the method.
+    replace_notes : bool
+        Whether ``notes`` are the only notes.
+
+    Returns
+    -------
+    Table
+        It prints, and ``save`` writes it to a file.
+
+    Notes
+    -----
+    Rows below the coefficients describe the fits, where any has them: the outcome if it differs,
+    the effects, instruments, weights, clusters, loss, penalty, constraints and jackknife, and the
+    sample's size and fit. Effects are "Yes", "No", "Shared" by the quantiles, "Penalized" or
+    "Grouped", and a set of dummies that ``terms`` leaves out is listed among them. With ``panels``,
+    a row that is the same in every panel stands once, at the foot.
+
+    The notes say how the standard errors were made, and why a term that is shown has none, is
+    missing, rests on the penalty, or is far from its reference fit.
 
     Examples
     --------
@@ -79,39 +108,69 @@ def table(
     '|  | FE, τ = 0.5 | Lasso, τ = 0.5 |'
     """
     validation.switch("stars", stars)
+    own_notes = list(notes) if isinstance(notes, list | tuple) else [notes]
+    if not all(isinstance(text, str) for text in (title, *own_notes)):
+        raise DataError("title is text, and notes is text or a list of texts.")
     titled = _by_name(fits) if validation.switch("panels", panels) else {}
     stacked = {
-        title: {"": panel} if isinstance(panel, Fit) else _results(panel)
-        for title, panel in titled.items()
+        name: {"": panel} if isinstance(panel, Fit) else _results(panel)
+        for name, panel in titled.items()
     } or {"": _results(fits)}
     if _are_frames(fit for panel in stacked.values() for fit in panel.values()):
-        return tidy_frames.table(stacked, terms, digits, stars)
-    return regression_table.build(stacked, terms, digits, stars)
+        built = tidy_frames.table(stacked, terms, quantiles, digits, stars)
+    else:
+        built = regression_table.build(stacked, terms, quantiles, digits, stars)
+    kept = [] if validation.switch("replace_notes", replace_notes) else built.notes
+    return replace(built, title=title, notes=[*own_notes, *kept])
 
 
 def plot(
     fits: Fits,
-    term: str | None = None,
+    term: Terms = None,
     *,
     level: float = 0.95,
     method: str = "normal",
-    ax: "Axes | None" = None,
-) -> "Axes":
-    """One coefficient across the quantiles, for several fits.
+    ax: Any = None,
+) -> Any:
+    """Coefficients against τ, with a line and a confidence band for each fit.
 
-    A fit that carries inference gets a band, and a least-squares fit is a horizontal line. Frames
-    such as ``fit.statistics`` need no ``term`` if their terms are numbers: they make curves.
+    Parameters
+    ----------
+    fits : Result, DataFrame, list or dict
+        The fits, or frames such as ``fit.statistics``. A dict's keys are the names in the legend.
+    term : str, list or dict, optional
+        One coefficient, or several for a grid, named as in ``table``. The default is all of them.
+    level : float
+        The coverage of the bands.
+    method : {"normal", "percentile", "uniform"}
+        The kind of band. "uniform" covers all the quantiles of one coefficient at once.
+    ax : Axes or array of Axes, optional
+        Where to draw, with one for each coefficient. The default is a new figure.
 
+    Returns
+    -------
+    Figure or Axes
+        The figure of a grid, or the axes if ``term`` is the name of one coefficient.
+
+    Notes
+    -----
+    A fit without standard errors has no band, and a least-squares fit is a horizontal line. A fit
+    is left out of the panel of a coefficient that it lacks. A grid holds up to 60 coefficients.
+
+    Frames bring their own intervals. If their terms are all numbers and none is named, they are
+    drawn on one axes, as a curve over those numbers for each quantile.
+
+    Examples
+    --------
     >>> process = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5, 0.75]).fit()
     >>> mean = pq.PooledLS("foodexp ~ income", engel).fit()
-    >>> pq.plot({"Quantiles": process.asymptotic(), "Least squares": mean}, "income").get_ylabel()
-    'Coefficient on income'
+    >>> figure = pq.plot({"Quantiles": process.asymptotic(), "Least squares": mean})
+    >>> [ax.get_title() for ax in figure.axes]
+    ['Intercept', 'income']
     """
     named = _results(fits)
     if _are_frames(named.values()):
         return tidy_frames.plot(named, term, (level, method), ax)
-    if term is None:
-        raise DataError('Name the coefficient, as in pq.plot(fits, "x").')
     return plot_data.quantile_process(named, term, level, method, ax)
 
 
@@ -126,12 +185,36 @@ def plot_coefficients(
 ) -> "Axes":
     """Many coefficients side by side with their intervals, for each fit and quantile.
 
-    ``terms`` is as in ``table``, and by default is every slope. The dummies of a single term are
-    drawn as an event study: along their levels, and measured from the base level, which is marked.
-    One coefficient of fits named by whole numbers, such as horizons, is drawn along those.
-    ``method="uniform"`` covers all the coefficients of one fit and quantile at once. Frames such as
-    ``fit.statistics`` may take the place of fits, and bring their own intervals.
+    Parameters
+    ----------
+    fits : Result, DataFrame, list or dict
+        The fits, or frames such as ``fit.statistics``, which bring their own intervals.
+    terms : str, list or dict, optional
+        The coefficients, named as in ``table``. The default is every slope.
+    quantiles : float or list of float, optional
+        Which of the fitted quantiles to draw. The default is all of them.
+    level : float
+        The coverage of the intervals.
+    method : {"normal", "percentile", "uniform"}
+        The kind of interval. "uniform" covers all the coefficients of one fit and quantile at once.
+    ax : Axes, optional
+        Where to draw. The default is a new figure.
 
+    Returns
+    -------
+    Axes
+
+    Notes
+    -----
+    The dummies of a single term are drawn as an event study: along their levels, and measured from
+    the base level, which is marked. ``"rel"`` will do for ``C(rel, Treatment(-1))``. Under shared
+    effects, a table also has a row for the base level, which says how the gap in that period
+    differs across quantiles. The other rows are changes from it, as in the plot.
+
+    One coefficient of fits that are named by whole numbers, such as horizons, is drawn along those.
+
+    Examples
+    --------
     >>> formula = "lwage ~ C(year, Treatment(1983)):black | year"
     >>> fit = pq.PanelQR(formula, wages, "nr", quantiles=[0.25, 0.75], drop_absorbed=True).fit()
     >>> pq.plot_coefficients(fit, "year:black").get_ylabel()

@@ -1,4 +1,4 @@
-"""Which coefficients a table or a plot shows, and what it calls them.
+"""Which coefficients and quantiles a table or a plot shows, and what it calls them.
 
 A formula's term, such as ``C(year):treated``, is a product of factors. If one of those is
 categorical, the term has several coefficients, such as ``C(year)[T.1981]:treated``.
@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pqr_cvx import validation
 from pqr_cvx.errors import DataError
+from pqr_cvx.model.losses import MEAN
 
 if TYPE_CHECKING:
     from pqr_cvx.data.design import Contrasts
@@ -25,24 +26,37 @@ Terms = str | Sequence[str] | Mapping[str, str] | None  # what a user gives as t
 def select(terms: Terms, fits: Sequence[Result]) -> dict[str, str]:
     """The label of each coefficient to show. The dummies of a relabelled term add their level."""
     known = list(dict.fromkeys(name for fit in fits for name in fit.panel.terms))
+    default = {name: name for name in known}
+    for fit in fits:
+        default |= _readable(fit)
     if terms is None:
-        return {name: name for name in known}
+        return default
     if not isinstance(terms, Iterable):
         raise DataError("terms names coefficients. Several fits go together, in a list or a dict.")
     labels = {}
     for term in [terms] if isinstance(terms, str) else terms:
         names = _coefficients_of(term, known, fits)
-        label = str(terms[term]) if isinstance(terms, Mapping) else term
         for name in names:
-            if len(names) == 1:
-                labels[name] = label
-            elif isinstance(terms, Mapping):
-                labels[name] = f"{label}: {', '.join(validation.LEVEL.findall(name))}"
+            if not isinstance(terms, Mapping):
+                labels[name] = default[name]
+            elif len(names) == 1:
+                labels[name] = str(terms[term])
             else:
-                labels[name] = name
+                labels[name] = f"{terms[term]}: {', '.join(validation.LEVEL.findall(name))}"
     if not labels:
         raise DataError("terms is empty. Name at least one, or leave it out to show them all.")
     return labels
+
+
+def quantiles(asked: Any, fitted: Iterable[Any]) -> list[Any]:
+    """The quantiles to show: those asked for, or else all that were fitted. A mean always is."""
+    known = list(dict.fromkeys(fitted))
+    if asked is None:
+        return known
+    wanted = validation.quantiles(asked).tolist()
+    for tau in wanted:
+        validation.choice("quantiles", tau, known)
+    return [*wanted, MEAN]
 
 
 def _coefficients_of(term: str, known: list[str], fits: Sequence[Result]) -> list[str]:
@@ -69,12 +83,12 @@ def _factors(fit: Result) -> dict[str, Term]:
     return {name: factors for name, factors in columns if name in kept}
 
 
-def readable(fit: Result, names: Collection[str]) -> dict[str, str]:
-    """Labels for the dummies among these coefficients: "year = 1981" for ``C(year)[T.1981]``."""
+def _readable(fit: Result) -> dict[str, str]:
+    """Labels for the dummies: "year = 1981" for ``C(year)[T.1981]``."""
     categorical, labels = fit.sample.regressors.levels, dict[str, str]()
     for name, factors in _factors(fit).items():
         for factor in factors:
-            if name in names and factor.text in categorical:
+            if factor.text in categorical:
                 dummy = rf"{re.escape(factor.text)}\[(?:T\.)?(.*?)\](?=:|$)"
                 variable = factor.subject.replace("\\", r"\\")  # re.sub would read an escape
                 labels[name] = re.sub(dummy, rf"{variable} = \g<1>", labels.get(name, name))

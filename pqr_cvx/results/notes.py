@@ -1,7 +1,8 @@
 """The notes on a fit, which both summaries and regression tables print.
 
 Each function returns the sentences that apply, and often none. ``shown`` maps the terms that are
-printed to their labels, so that no note mentions a term that the reader cannot see.
+printed to their labels, and ``columns`` has the positions of the printed quantiles, so that no
+note mentions what the reader cannot see.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from pqr_cvx.inference.intervals import UNIDENTIFIED, Uncertainty
 from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.report import tables
+from pqr_cvx.report.tables import Advice
 from pqr_cvx.validation import LEVEL, listing
 
 if TYPE_CHECKING:
@@ -34,7 +36,10 @@ SIZE = 0.05  # of the test at which both are also shown, if only the reference p
 COMMON_SHARE = 0.1  # of a regressor's variance, from which shocks to periods spoil its error
 MOST_LISTED = 50  # terms that a note on identification names, before it counts the rest
 
+CONVENTIONAL = "Intervals and stars are conventional: they allow for no bias."
+
 Labels = Mapping[str, str]
+Columns = list[int]
 
 
 # On the estimates
@@ -104,44 +109,60 @@ def _typical_length(fit: Result) -> int:
 # On the bias
 
 
-def bias(fit: Result, shown: Labels, digits: int) -> list[str]:
-    """What the intervals allow for, where that matters most, and the terms that it leaves out."""
-    if fit.uncertainty is None:
-        return []
-    if fit.uncertainty.is_conventional:
-        return ["Intervals and stars are conventional: they allow for no bias."]
+def reference_changes(fit: Result) -> str:
+    """How the reference fit differs from this one, or nothing if there is none."""
+    has_reference = fit.uncertainty and fit.uncertainty.reference
+    return listing(fit.allowance.changes) if fit.allowance and has_reference else ""
+
+
+def allowance(fit: Result) -> list[str]:
+    """Whether the intervals and stars allow for bias, and how."""
+    if fit.uncertainty and fit.uncertainty.is_conventional:
+        return [CONVENTIONAL]
     if fit.allowance is None:
         return ["This is a reference fit. Its intervals and stars allow for no further bias."]
-    if not fit.allowance.changes and not fit.allowance.remaining:
-        return ["There is no reference fit: intervals and stars allow for no bias."]
+    if changes := reference_changes(fit):
+        return [f"Intervals and stars also allow for a reference fit, with {changes}."]
+    if fit.allowance.remaining:  # ``bias`` says why
+        return []
+    return ["There is no reference fit: intervals and stars allow for no bias."]
+
+
+def bias(fit: Result, shown: Labels, columns: Columns, digits: int) -> list[str]:
+    """The terms for which the reference fit matters most, and those that it leaves out."""
+    if fit.uncertainty is None or fit.allowance is None:
+        return []
     terms, table, notes = np.array(fit.panel.terms), fit.uncertainty.coefficients, []
-    remaining, given = dict(fit.allowance.remaining), table.reasons == ""
+    remaining = dict(fit.allowance.remaining)
+    given = _by_term(fit, table.reasons, columns) == ""
     if table.reference:
-        changes = listing(fit.allowance.changes)
-        notes.append(f"Intervals and stars also allow for a reference fit, with {changes}.")
-        notes += _both_estimates(fit, shown, digits)
-        lacking = (given & (table.reference.reasons != "")).reshape(len(terms), -1).any(axis=1)
+        notes += _both_estimates(fit, shown, columns, digits)
+        lacking = (given & (_by_term(fit, table.reference.reasons, columns) != "")).any(axis=1)
         remaining = {bias: where & ~lacking for bias, where in remaining.items()}
         remaining["any bias, as the reference fit gives no estimate or no error"] = lacking
-    has_interval = given.reshape(len(terms), -1).any(axis=1)
     for cause, where in remaining.items():
-        if names := [shown[term] for term in terms[where & has_interval] if term in shown]:
+        if names := [shown[term] for term in terms[where & given.any(axis=1)] if term in shown]:
             notes.append(f"For {listing(names)}, no reference allows for {cause}.")
     return notes
 
 
-def _both_estimates(fit: Result, shown: Labels, digits: int) -> list[str]:
+def _by_term(fit: Result, values: Array, columns: Columns) -> Array:
+    """A value for each coefficient, as terms by the quantiles that are shown."""
+    return values.reshape(fit.estimate.params.shape)[:, columns]
+
+
+def _both_estimates(fit: Result, shown: Labels, columns: Columns, digits: int) -> list[str]:
     """The slopes that are far from their reference, by likely cause, and others that lose stars."""
     assert fit.allowance and fit.uncertainty
     table, shifts = fit.uncertainty.coefficients, fit.allowance.shifts
     assert table.reference
-    own, other = fit.estimate.reported, fit.allowance.estimate.reported
-    gaps = np.nan_to_num(np.abs(own - other) / table.reference.std_errors.reshape(own.shape))
+    own, other = fit.estimate.reported[:, columns], fit.allowance.estimate.reported[:, columns]
+    gaps = np.nan_to_num(np.abs(own - other) / _by_term(fit, table.reference.std_errors, columns))
     alone = replace(table, reference=None).pvalues
-    overturned = ((alone < SIZE) & (table.pvalues >= SIZE)).reshape(own.shape)
+    overturned = _by_term(fit, (alone < SIZE) & (table.pvalues >= SIZE), columns)
 
     def both(j: int, k: np.intp) -> str:
-        where = f" at {fit.loss.headings[k]}" if own.shape[1] > 1 else ""
+        where = f" at {fit.loss.headings[columns[k]]}" if len(fit.loss.labels) > 1 else ""
         values = " against ".join(tables.number(b[j, k], digits) for b in (own, other))
         return f"{shown[fit.panel.terms[j]]}{where} ({values})"
 
@@ -152,7 +173,7 @@ def _both_estimates(fit: Result, shown: Labels, digits: int) -> list[str]:
             continue
         if gaps[j].max() > FAR_APART:
             k = gaps[j].argmax()
-            cause = max(shifts, key=lambda bias: abs(shifts[bias][j, k]))
+            cause = max(shifts, key=lambda bias: abs(shifts[bias][j, columns[k]]))
             far.setdefault(cause, []).append(both(j, k))
         elif overturned[j].any():
             unstarred.append(both(j, np.where(overturned[j], gaps[j], -1).argmax()))
@@ -168,28 +189,30 @@ def _both_estimates(fit: Result, shown: Labels, digits: int) -> list[str]:
 # On the standard errors
 
 
-def standard_errors(fit: Result, shown: Labels) -> list[str]:
+def standard_errors(fit: Result, shown: Labels, columns: Columns) -> list[str]:
     """Which standard errors are withheld or imprecise, and what the others leave out."""
     uncertainty = fit.uncertainty
     if uncertainty is None:
         return []
     labels = {j: shown[term] for j, term in enumerate(fit.panel.terms) if term in shown}
     return [
-        *_withheld(fit, uncertainty, labels),
-        *_imprecise(fit, uncertainty, labels),
+        *_withheld(fit, uncertainty, labels, columns),
+        *_imprecise(fit, uncertainty, labels, columns),
         *_common_shocks(fit, uncertainty, labels),
     ]
 
 
-def _withheld(fit: Result, uncertainty: Uncertainty, labels: Mapping[int, str]) -> list[str]:
+def _withheld(
+    fit: Result, uncertainty: Uncertainty, labels: Mapping[int, str], columns: Columns
+) -> list[str]:
     """One note for each reason. Terms that are not identified have a note already."""
-    reasons = uncertainty.coefficients.reasons.reshape(fit.estimate.params.shape)
+    reasons = _by_term(fit, uncertainty.coefficients.reasons, columns)
     concerned: dict[str, list[str]] = {}
     for j, label in labels.items():
         for reason in dict.fromkeys(reasons[j]):
             if reason and reason != UNIDENTIFIED:
                 where = reasons[j] == reason
-                taus = ", ".join(map(str, fit.loss.quantiles[where]))
+                taus = ", ".join(map(str, fit.loss.quantiles[columns][where]))
                 name = label if where.all() else f"{label} (τ = {taus})"
                 concerned.setdefault(reason, []).append(name)
     notes = []
@@ -199,21 +222,23 @@ def _withheld(fit: Result, uncertainty: Uncertainty, labels: Mapping[int, str]) 
     return notes
 
 
-def _imprecise(fit: Result, uncertainty: Uncertainty, labels: Mapping[int, str]) -> list[str]:
+def _imprecise(
+    fit: Result, uncertainty: Uncertainty, labels: Mapping[int, str], columns: Columns
+) -> list[str]:
     """The terms whose standard errors rest on fewer draws, or have few degrees of freedom."""
     table = uncertainty.coefficients
 
     def least_by_term(values: Array) -> Array:
         given = np.where(table.reasons == "", values, np.inf)
-        return given.reshape(fit.estimate.params.shape).min(axis=1)
+        return _by_term(fit, given, columns).min(axis=1)
 
     draws, df = least_by_term(table.covariance.counts), least_by_term(table.df)
     all_draws, reps, notes = table.covariance.counts.max(), uncertainty.reps, []
     if names := [f"{labels[j]} ({draws[j]:.0f} of {reps})" for j in labels if draws[j] < all_draws]:
         notes.append(
-            f"Resting on fewer draws, as the others could not identify them: {listing(names)}. "
-            'scheme="weights" loses none.'
+            f"Resting on fewer draws, as the others could not identify them: {listing(names)}."
         )
+        notes.append(Advice('The bootstrap with scheme="weights" loses none.'))
     if names := [f"{labels[j]} ({df[j]:.1f})" for j in labels if df[j] < FEW_DF]:
         notes.append(f"Few degrees of freedom, from few clusters or draws: {listing(names)}.")
     return notes
@@ -233,16 +258,16 @@ def _common_shocks(fit: Result, uncertainty: Uncertainty, labels: Mapping[int, s
     nonzero = np.ravel((panel.source.X != 0).sum(axis=0))
     widespread = nonzero >= COMMON_SHARE * np.bincount(period).max()  # rare dummies cannot be
     common = [
-        panel.terms[j]
+        LEVEL.sub("", panel.terms[j]) if LEVEL.search(panel.terms[j]) else labels[j]
         for j in labels
         if widespread[j] and not dummies[j]
         if clusters.share_common_to_periods(panel, j, within) >= COMMON_SHARE
     ]
     if not common:
         return []
-    names = listing(dict.fromkeys(LEVEL.sub("", term) for term in common))
+    names = listing(dict.fromkeys(common))
     return [
         f"Much of the variation in {names} is common to a period. These errors leave out shocks to "
-        "a period, and so may be far too small. Add period effects, or add "
-        f'"{panel.source.period_labels.name}" to cluster=.'
+        "a period, and so may be far too small.",
+        Advice(f'Add period effects, or add "{panel.source.period_labels.name}" to cluster=.'),
     ]

@@ -64,8 +64,21 @@ class _Fits:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Path(_Fits):
-    """Fits along ``lams``. ``path[k]`` is the ``Result`` at ``path.lams[k]``.
+    """Fits along a grid of λ, from ``model.path``. ``path[k]`` is the fit at ``path.lams[k]``.
 
+    Attributes
+    ----------
+    fits : tuple of Result
+        The fits, in the order of ``lams``.
+    lams : ndarray
+        The multiples of the penalty.
+
+    Notes
+    -----
+    ``plot_effects`` thins more than 1,000 paths to evenly spaced ranks.
+
+    Examples
+    --------
     >>> path = pq.PanelQR("lwage ~ union", wages, entity="nr").path(pq.L1(), lams=[0, 5])
     >>> path[1].zero_effects, path.coef("union").shape
     (545, (2, 1))
@@ -78,15 +91,29 @@ class Path(_Fits):
         return pd.Index(self.lams, name="lam")
 
     def plot(self, term: str, ax: "Axes | None" = None) -> "Axes":
-        """One coefficient against λ, with a line for each quantile."""
+        """One coefficient against λ, with a line for each quantile.
+
+        Parameters
+        ----------
+        term : str
+            The coefficient.
+        ax : Axes, optional
+            Where to draw. The default is a new figure.
+        """
         ax = plots.lines_by_quantile(self._lines(term), self.lams, "λ", term, ax)
         plots.lambda_axis(ax, self.lams)
         return ax
 
     def plot_effects(self, ax: "Axes | None" = None, *, on: Any = None) -> "Axes":
-        """Each value that ``on`` names against λ: by default, those of the penalty's first term.
+        """The effects or slopes against λ, with a line for each.
 
-        As in a penalty, ``on`` is a block, a term, "slopes", or a list of them.
+        Parameters
+        ----------
+        ax : Axes, optional
+            Where to draw. The default is a new figure.
+        on : str or list of str, optional
+            As in a penalty: a block, a term or "slopes". The default is what the penalty's first
+            term is on.
         """
         first = self[0]
         if on is None:
@@ -115,8 +142,15 @@ def _values(fit: Result, name: str) -> Array:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sweep(_Fits):
-    """Fits under different quantile weights. ``sweep[k]`` used row k of ``sweep.weights``.
+    """Fits under different quantile weights, from ``model.sweep_weights``.
 
+    Attributes
+    ----------
+    fits : tuple of Result
+        The fits. ``sweep[k]`` used row k of ``sweep.weights``.
+
+    Examples
+    --------
     >>> model = pq.PanelQR("lwage ~ union", wages, entity="nr", quantiles=[0.25, 0.75])
     >>> model.sweep_weights(pq.L1(0.5), [[1, 1], [1, 3]]).weights.iloc[1].tolist()
     [0.25, 0.75]
@@ -129,7 +163,17 @@ class Sweep(_Fits):
         return pd.DataFrame(weights, self._index, self[0].params.columns)
 
     def plot(self, term: str, against: Any = "own", ax: "Axes | None" = None) -> "Axes":
-        """Each quantile's coefficient against its own weight, or against one quantile's."""
+        """One coefficient against the quantile weights, with a line for each quantile.
+
+        Parameters
+        ----------
+        term : str
+            The coefficient.
+        against : "own" or float
+            Whether each line runs along its own quantile's weight, or along this quantile's.
+        ax : Axes, optional
+            Where to draw. The default is a new figure.
+        """
         weights = self.weights
         validation.choice("against", against, ["own", *weights.columns.tolist()])
         x = weights.to_numpy() if against == "own" else weights[against].to_numpy()
@@ -139,8 +183,19 @@ class Sweep(_Fits):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Choice:
-    """The ``best`` candidate's key, its ``fit``, and the criterion's ``curve`` over the candidates.
+    """The best of several penalties or models, from ``model.select`` or ``pq.select``.
 
+    Attributes
+    ----------
+    by : str
+        The name of the criterion.
+    fit : Result
+        The fit of the ``best`` candidate, on the whole sample.
+    curve : DataFrame
+        A row for each candidate, with its ``criterion``. The least is the best.
+
+    Examples
+    --------
     >>> choice = pq.PanelQR("lwage ~ union", wages, entity="nr").select(pq.L1(), by="lamarche")
     >>> choice.lam == choice.curve.criterion.idxmin()
     np.True_
@@ -171,8 +226,14 @@ class Choice:
     def bootstrap(self, reps: int = Plan.reps, **options: Any) -> Result:
         """``fit``, with standard errors from draws that each repeat the choice.
 
-        It takes the arguments of ``Result.bootstrap``. The candidates stay as they are, and the
-        reference fit keeps the chosen penalty.
+        The candidates stay as they are, and the reference fit keeps the chosen penalty.
+
+        Parameters
+        ----------
+        reps : int
+            The number of draws.
+        **options
+            The other arguments of ``Result.bootstrap``.
         """
         rule = self.selection.rule
         if not rule.repeatable:
@@ -193,4 +254,5 @@ class Choice:
         candidates = self.selection.candidates
         best = f"λ = {self.lam:.4g}" if candidates.multiples else repr(self.best)
         edge = ", at the edge of the grid" if self.at_edge else ""
-        return f"<Choice by {self.selection.rule}: {best}{edge}, giving {self.fit.penalty!r}>"
+        penalty = "" if self.fit.penalty is None else f", giving {self.fit.penalty!r}"
+        return f"<Choice by {self.selection.rule}: {best}{edge}{penalty}>"

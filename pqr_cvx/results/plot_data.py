@@ -42,17 +42,27 @@ def effects(fit: Result, on: str, bins: Any, ax: Axes | None) -> Axes:
 
 
 def quantile_process(
-    fits: Mapping[str, Result], term: str, level: float, method: str, ax: Axes | None
-) -> Axes:
-    """One coefficient against τ, for each fit."""
-    intervals, processes = _intervals(fits, level, method), {}
-    for name, fit in fits.items():
-        loss, j = fit.loss, validation.position(term, fit.panel.terms)
-        rows = [{(j, k): 1.0} for k in range(len(loss.labels))]
-        frame = contrasts.band(fit, rows, *intervals[name])
-        taus = None if loss.estimand == MEAN else loss.quantiles
-        processes[name] = plots.Process(loss.estimand, taus, frame)
-    return plots.quantile_process(processes, term, ax)
+    fits: Mapping[str, Result], terms: labels.Terms, level: float, method: str, ax: Any
+) -> Any:
+    """Coefficients against τ, for each fit: one on its axes, or several in a grid."""
+    shown = labels.select(terms, list(fits.values()))
+    plots.require_grid_size(len(shown))
+    drawn, intervals = _drawn(fits, shown), _intervals(fits, level, method)
+
+    def processes(term: str) -> plots.Processes:
+        having = (name for name in fits if term in drawn[name])
+        return {name: _process(fits[name], term, intervals[name]) for name in having}
+
+    panels = [(label, processes(term)) for term, label in shown.items()]
+    if isinstance(terms, str) and len(panels) == 1:
+        return plots.quantile_process(panels[0][1], panels[0][0], ax)
+    return plots.process_grid(panels, list(fits), ax)
+
+
+def _process(fit: Result, term: str, interval: Interval) -> plots.Process:
+    loss, j = fit.loss, fit.panel.terms.index(term)
+    frame = contrasts.band(fit, [{(j, k): 1.0} for k in range(len(loss.labels))], *interval)
+    return plots.Process(loss.estimand, None if loss.estimand == MEAN else loss.quantiles, frame)
 
 
 def coefficients(
@@ -67,28 +77,33 @@ def coefficients(
     shown = labels.select(terms, list(fits.values()))
     if terms is None and len(shown) > 1:
         shown.pop(INTERCEPT, None)
-    drawn = {
-        name: [term for term in fit.panel.terms if term in shown] for name, fit in fits.items()
-    }
-    if empty := [name for name in fits if not drawn[name]]:
-        raise DataError(f"{validation.listing(empty)} has none of these coefficients.")
+    drawn = _drawn(fits, shown)
     # Coefficients that the user has labelled one by one are not drawn as an event study.
     levels = {} if isinstance(terms, Mapping) and len(terms) > 1 else _levels(fits, drawn)
 
-    intervals, positions = _intervals(fits, level, method), _quantile_positions(fits, quantiles)
+    intervals = _intervals(fits, level, method)
+    wanted = labels.quantiles(quantiles, (tau for fit in fits.values() for tau in fit.loss.labels))
     series = [
         _points(name, fit, k, drawn[name], levels.get(name), intervals[name])
         for name, fit in fits.items()
-        for k in positions[name]
+        for k in fit.loss.quantiles.argsort()
+        if fit.loss.labels[k] in wanted
     ]
     if len(shown) == 1 < len(fits) and all(name.removeprefix("-").isdecimal() for name in fits):
         return _by_horizon(series, next(iter(shown.values())), ax)
     if levels:
         return _event_study(series, list(levels.values()), terms, ax)
-    if not isinstance(terms, Mapping):
-        for fit in fits.values():
-            shown |= labels.readable(fit, shown)
     return plots.intervals_by_term(series, shown, ax)
+
+
+def _drawn(fits: Mapping[str, Result], shown: Mapping[str, str]) -> dict[str, list[str]]:
+    """Those of the shown coefficients that each fit has. It must have at least one."""
+    drawn = {
+        name: [term for term in fit.panel.terms if term in shown] for name, fit in fits.items()
+    }
+    if empty := [name for name in fits if not drawn[name]]:
+        raise DataError(f"{validation.listing(empty)} has none of these coefficients.")
+    return drawn
 
 
 def _intervals(fits: Mapping[str, Result], level: float, method: str) -> dict[str, Interval]:
@@ -99,18 +114,6 @@ def _intervals(fits: Mapping[str, Result], level: float, method: str) -> dict[st
     any_errors = any(fit.uncertainty for fit in fits.values())
     return {
         name: contrasts.DEFAULT_INTERVAL if any_errors and not fit.uncertainty else (level, method)
-        for name, fit in fits.items()
-    }
-
-
-def _quantile_positions(fits: Mapping[str, Result], asked: Any) -> dict[str, list[int]]:
-    """The quantiles to draw for each fit, in increasing order. A mean is always drawn."""
-    known = list(dict.fromkeys(tau for fit in fits.values() for tau in fit.loss.labels))
-    wanted = known if asked is None else validation.quantiles(asked).tolist()
-    for tau in wanted:
-        validation.choice("quantiles", tau, known)
-    return {
-        name: [k for k in fit.loss.quantiles.argsort() if fit.loss.labels[k] in (*wanted, MEAN)]
         for name, fit in fits.items()
     }
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pqr_cvx import validation
+from pqr_cvx.errors import DataError
 from pqr_cvx.inference.jackknife import Jackknife, too_short
 from pqr_cvx.report import tables
-from pqr_cvx.report.tables import Row
+from pqr_cvx.report.cells import Row
 from pqr_cvx.results import labels, notes
 
 if TYPE_CHECKING:
@@ -28,7 +29,11 @@ LAST_ROWS = (
 
 
 def build(
-    panels: Mapping[str, Mapping[str, Result]], terms: labels.Terms, digits: int, stars: bool
+    panels: Mapping[str, Mapping[str, Result]],
+    terms: labels.Terms,
+    quantiles: Any,
+    digits: int,
+    stars: bool,
 ) -> tables.Table:
     """Panels of named fits, one above another. An ordinary table is one panel without a title."""
     fits = {
@@ -36,7 +41,11 @@ def build(
         for title, panel in panels.items()
         for name, fit in panel.items()
     }
-    shown, columns = labels.select(terms, list(fits.values())), _columns(panels)
+    shown = labels.select(terms, list(fits.values()))
+    wanted = labels.quantiles(quantiles, (tau for fit in fits.values() for tau in fit.loss.labels))
+    if empty := [name for name, fit in fits.items() if set(fit.loss.labels).isdisjoint(wanted)]:
+        raise DataError(f"{validation.listing(empty)} has none of these quantiles.")
+    columns = _columns(panels, None if quantiles is None else wanted)
     row_labels = _descriptive_labels(list(fits.values()), shown)
     descriptions = [_descriptive_rows(p, row_labels, columns, shown) for p in panels.values()]
     # A descriptive row that is the same in every panel is printed once, at the foot.
@@ -58,12 +67,18 @@ def build(
         headings.update(zip(fit.loss.labels, fit.loss.headings, strict=True))
     header = [["", *(name for name, _ in columns)], ["", *(headings[tau] for _, tau in columns)]]
     return tables.Table(
-        [row for row in header if any(row)], body, footer, _notes(fits, shown, digits, stars)
+        [row for row in header if any(row)],
+        body,
+        footer,
+        _notes(fits, shown, wanted, digits, stars),
     )
 
 
-def _columns(panels: Mapping[str, Mapping[str, Result]]) -> list[Column]:
-    """Each name's quantiles. If they differ between panels, their union, with the mean last."""
+def _columns(panels: Mapping[str, Mapping[str, Result]], wanted: list[Any] | None) -> list[Column]:
+    """Each name's quantiles, or those wanted of them, in the order in which they were given.
+
+    If they differ between panels, a name has their union, in order and with the mean last.
+    """
     quantiles: dict[str, list[Any]] = {}
     for panel in panels.values():
         for name, fit in panel.items():
@@ -71,7 +86,9 @@ def _columns(panels: Mapping[str, Mapping[str, Result]]) -> list[Column]:
             if quantiles.setdefault(name, own) != own:
                 union = {*quantiles[name], *own}
                 quantiles[name] = sorted(union, key=lambda tau: (isinstance(tau, str), tau))
-    return [(name, tau) for name, taus in quantiles.items() for tau in taus]
+    return [
+        (name, tau) for name, taus in quantiles.items() for tau in wanted or taus if tau in taus
+    ]
 
 
 # The coefficients
@@ -195,39 +212,77 @@ def _effects(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
 
 
 def _notes(
-    fits: Mapping[str, Result], shown: Mapping[str, str], digits: int, stars: bool
+    fits: Mapping[str, Result],
+    shown: Mapping[str, str],
+    wanted: list[Any],
+    digits: int,
+    stars: bool,
 ) -> list[str]:
-    """Each note once, after the names of the fits that it concerns unless it concerns them all."""
-    any_errors = any(fit.uncertainty for fit in fits.values())
-    concerned: dict[str, list[str]] = {}
-    if any_errors:
-        for name, fit in fits.items():
-            concerned.setdefault(_how_errors_were_made(fit), []).append(name)
-    for name, fit in fits.items():
-        for note in _notes_on(fit, shown, digits):
-            concerned.setdefault(note, []).append(name)
-
-    lines = ["Standard errors in parentheses."] if any_errors else []
-    for note, names in concerned.items():
-        if len(names) == len(fits):
-            lines.append(note[0].upper() + note[1:])
-        else:
-            lines.append(f"{validation.listing(names)}: {note[0].lower()}{note[1:]}")
+    """The method, then what qualifies the estimates, then the key to the stars."""
+    lines = _method(fits, stars)
+    for note, names in _grouped(fits, lambda fit: _notes_on(fit, shown, wanted, digits)).items():
+        applies_to_all = len(names) == len(fits) or isinstance(note, tables.Advice)
+        lines.append(note if applies_to_all else _attributed(note, names))
     for fit in fits.values():
         if any(kind.startswith("Shared") for kind in _effects(fit, shown).values()):
             lines.append(fit.loss.worded("Shared effects are the same at every quantile."))
             break
-    return [*lines, tables.STAR_NOTE] if stars and any_errors else lines
+    if stars and any(fit.uncertainty for fit in fits.values()):
+        lines.append(tables.STAR_NOTE)
+    return lines
 
 
-def _how_errors_were_made(fit: Result) -> str:
-    if fit.uncertainty is None:
-        return "No standard errors were computed, so no stars."
-    return f"{fit.uncertainty.description}."
+def _method(fits: Mapping[str, Result], stars: bool) -> list[str]:
+    """How the standard errors and the stars were made, stated once for all the fits."""
+    if not any(fit.uncertainty for fit in fits.values()):
+        return []
+
+    def by_fit(describe: Callable[[Result], str]) -> str:
+        """Such as "for A and B, this; for C, that", or "this" if it holds for every fit."""
+        groups = _grouped(fits, lambda fit: [describe(fit)])
+        if len(groups) == 1:
+            return next(iter(groups))
+        return "; ".join(
+            f"for {validation.listing(names)}, {text}" for text, names in groups.items() if text
+        )
+
+    errors = by_fit(lambda fit: fit.uncertainty.description if fit.uncertainty else "")
+    lines = [f"Standard errors in parentheses: {errors}."]
+    if bare := [name for name, fit in fits.items() if fit.uncertainty is None]:
+        lines.append(_attributed("No standard errors were computed, so no stars.", bare))
+    if changes := by_fit(_reference):
+        lines.append(f"Estimates are checked against a bias-corrected reference fit: {changes}.")
+        if stars:
+            lines.append("Stars require significance in both fits, with the same sign.")
+    return lines
 
 
-def _notes_on(fit: Result, shown: Mapping[str, str], digits: int) -> list[str]:
+def _reference(fit: Result) -> str:
+    changes = notes.reference_changes(fit)
+    return f"with {changes}" if changes else ""
+
+
+def _notes_on(fit: Result, shown: Mapping[str, str], wanted: list[Any], digits: int) -> list[str]:
+    columns = [k for k, tau in enumerate(fit.loss.labels) if tau in wanted]
     lines = notes.identification(fit, shown)
     if isinstance(fit.method, Jackknife) and (short := too_short(fit.panel)):
         lines.append(f"The slopes leave out {short:,} of the individuals, too short to split.")
-    return lines + notes.bias(fit, shown, digits) + notes.standard_errors(fit, shown)
+    if fit.uncertainty and fit.uncertainty.is_conventional:
+        lines.append(notes.CONVENTIONAL)
+    lines += notes.bias(fit, shown, columns, digits)
+    return lines + notes.standard_errors(fit, shown, columns)
+
+
+def _grouped(
+    fits: Mapping[str, Result], texts: Callable[[Result], list[str]]
+) -> dict[str, list[str]]:
+    """Each distinct text, and the names of the fits that have it."""
+    groups: dict[str, list[str]] = {}
+    for name, fit in fits.items():
+        for text in texts(fit):
+            groups.setdefault(text, []).append(name)
+    return groups
+
+
+def _attributed(note: str, names: list[str]) -> str:
+    return f"{validation.listing(names)}: {note[0].lower()}{note[1:]}"

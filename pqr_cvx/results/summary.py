@@ -9,6 +9,7 @@ import numpy as np
 
 from pqr_cvx.model.blocks import EFFECTS, PARAMS
 from pqr_cvx.report import tables
+from pqr_cvx.report.tables import Advice
 from pqr_cvx.results import notes, prediction, regression_table
 
 if TYPE_CHECKING:
@@ -51,12 +52,17 @@ def _notes(fit: Result, shown: dict[str, str], digits: int) -> list[str]:
         *fit.method.notes(fit.panel, fit.estimate),
     ]
     if fit.uncertainty is None:
-        return [*on_estimates, "For standard errors, call .bootstrap() on this result."]
+        return [*on_estimates, Advice("For standard errors, call .bootstrap() on this result.")]
+    description, columns = fit.uncertainty.description, list(range(len(fit.loss.labels)))
+    on_draws = [f"Standard errors in parentheses: {description}."]
+    if fit.method.spec.selection_note and description.endswith(fit.method.spec.draws_note):
+        on_draws.append(Advice("choice.bootstrap() repeats the choice of λ."))
     return [
         *on_estimates,
-        f"Standard errors in parentheses: {fit.uncertainty.description}.",
-        *notes.bias(fit, shown, digits),
-        *notes.standard_errors(fit, shown),
+        *on_draws,
+        *notes.allowance(fit),
+        *notes.bias(fit, shown, columns, digits),
+        *notes.standard_errors(fit, shown, columns),
         tables.STAR_NOTE,
     ]
 

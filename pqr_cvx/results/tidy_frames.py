@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,8 @@ import pandas as pd
 from pqr_cvx import validation
 from pqr_cvx.errors import DataError
 from pqr_cvx.report import plots, tables
-from pqr_cvx.results import contrasts, regression_table
+from pqr_cvx.report.cells import Row
+from pqr_cvx.results import contrasts, labels, regression_table
 from pqr_cvx.results.labels import Terms
 from pqr_cvx.results.plot_data import Interval
 
@@ -23,48 +25,56 @@ BAND = ["estimate", "conf_low", "conf_high"]
 COLUMNS = ["term", "quantile", *BAND, "std_error", "p_value"]
 
 
-def table(panels: Mapping[str, Frames], terms: Terms, digits: int, stars: bool) -> tables.Table:
+def table(
+    panels: Mapping[str, Frames], terms: Terms, quantiles: Any, digits: int, stars: bool
+) -> tables.Table:
     """A row for each term, and a column for each frame and quantile."""
     validation.count("digits", digits, 0)
     stacked = {title: _stacked(frames) for title, frames in panels.items()}
-    everything = pd.concat(stacked.values())
+    everything = _at_quantiles(pd.concat(stacked.values()), quantiles)
     shown = _shown(everything, terms)
     pairs = everything[["name", "heading"]].drop_duplicates()
     columns = [(name, h) for name, own in pairs.groupby("name", sort=False) for h in own.heading]
 
-    body: list[tables.Row] = []
+    body: list[Row] = []
     for title, rows in stacked.items():
         if title:
             body.append([title, *[None] * len(columns)])
-        cells: dict[Any, regression_table.Cells] = {column: {} for column in columns}
+        cells: dict[Any, regression_table.Cells] = defaultdict(dict)
         for row in rows.to_dict("records"):
             numbers = row["estimate"], row["std_error"], row["p_value"]
             cell = regression_table.printed(*numbers, digits, stars)
             cells[row["name"], row["heading"]][row["term"]] = cell
-        body += regression_table.coefficient_rows(list(cells.values()), shown)
+        body += regression_table.coefficient_rows([cells[c] for c in columns], shown)
 
     header = [["", *line] for line in zip(*columns, strict=True) if any(line)] or [["", "Estimate"]]
     notes = ["Standard errors in parentheses.", *[tables.STAR_NOTE] * stars]
     return tables.Table(header, body, notes=notes if everything.std_error.notna().any() else [])
 
 
-def plot(frames: Frames, term: str | None, interval: Interval, ax: Axes | None) -> Axes:
-    """One term against τ or, if none is named, curves over the terms, which must be numbers."""
+def plot(frames: Frames, terms: Terms, interval: Interval, ax: Any) -> Any:
+    """Terms against τ or, if none is named and they are all numbers, curves over them."""
     _refuse_other(interval)
     rows = _stacked(frames)
-    if term is None:
-        rows["position"] = pd.to_numeric(rows.term, errors="coerce")
-        if rows.position.isna().any():
-            raise DataError(
-                "These terms are not all numbers, so they make no curve. Name one to draw against "
-                "τ, or use pq.plot_coefficients."
-            )
-        return plots.curves(_series(rows), _variable(frames), ax)
-    rows, processes = rows[rows.term.isin(_shown(rows, term))], {}
+    numbers = pd.to_numeric(rows.term, errors="coerce")
+    if terms is None and numbers.notna().all():
+        return plots.curves(_series(rows.assign(position=numbers)), _variable(frames), ax)
+    shown = _shown(rows, terms)
+    plots.require_grid_size(len(shown))
+    rows = rows[rows.term.isin(shown)]
+    panels = [(label, _processes(rows[rows.term == term])) for term, label in shown.items()]
+    if isinstance(terms, str | Real) and len(panels) == 1:
+        return plots.quantile_process(panels[0][1], panels[0][0], ax)
+    return plots.process_grid(panels, rows["name"].unique().tolist(), ax)
+
+
+def _processes(rows: pd.DataFrame) -> plots.Processes:
+    """One term's rows, by frame. A row with no quantile is drawn as a mean is."""
+    processes = {}
     for name, own in rows.groupby("name", sort=False):
         taus = pd.to_numeric(own["quantile"], errors="coerce").dropna().to_numpy()
         processes[str(name)] = plots.Process("quantile", taus if len(taus) else None, own[BAND])
-    return plots.quantile_process(processes, str(term), ax)
+    return processes
 
 
 def coefficients(
@@ -72,12 +82,7 @@ def coefficients(
 ) -> Axes:
     """Points with their intervals: along the terms if those are numbers, or else one to a row."""
     _refuse_other(interval)
-    rows = _stacked(frames)
-    if quantiles is not None:
-        wanted = validation.quantiles(quantiles).tolist()
-        for tau in wanted:
-            validation.choice("quantiles", tau, rows["quantile"].dropna().unique().tolist())
-        rows = rows[rows["quantile"].isin(wanted)]
+    rows = _at_quantiles(_stacked(frames), quantiles)
     shown = _shown(rows, terms)
     rows = rows[rows.term.isin(shown)]
     numbers = pd.to_numeric(rows.term, errors="coerce")
@@ -98,6 +103,16 @@ def _stacked(frames: Frames) -> pd.DataFrame:
             raise DataError("A frame needs one row for each term and quantile.")
         parts.append(part.assign(name=name, heading=[_heading(tau) for tau in part["quantile"]]))
     return pd.concat(parts, ignore_index=True)
+
+
+def _at_quantiles(rows: pd.DataFrame, quantiles: Any) -> pd.DataFrame:
+    """The rows at these quantiles, in their order, then those that belong to no one quantile."""
+    if quantiles is None:
+        return rows
+    taus = rows["quantile"]
+    wanted = labels.quantiles(quantiles, taus.dropna().tolist())
+    parts = pd.concat([*(rows[taus == tau] for tau in wanted), rows[taus.isna()]])
+    return pd.concat(parts[parts["name"] == name] for name in rows["name"].unique())
 
 
 def _heading(tau: Any) -> str:

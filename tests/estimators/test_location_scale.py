@@ -135,3 +135,27 @@ def test_equal_slopes_is_a_test_of_the_scale(wages):
     scale = fit.scale.asymptotic().wald_test("married = 0")
     assert across.df[0] == 1
     assert across.statistic == pytest.approx(scale.statistic, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "with_errors",
+    [
+        lambda fit: fit,
+        lambda fit: fit.asymptotic(cluster="region"),
+        lambda fit: fit.asymptotic().bootstrap(5, seed=3, conventional=True),
+    ],
+)
+def test_one_call_tables_the_parts_with_the_fits_own_kind_of_errors(panel, with_errors):
+    fit = pq.LocationScale("y ~ x + v", panel, "id", quantiles=[0.25, 0.5, 0.75]).fit()
+    table = with_errors(fit).table("x", quantiles=[0.25, 0.75])
+    parts = [with_errors(part) for part in (fit.location, fit.scale, fit)]
+    assert table.header == [["", "Location", "Scale", "τ = 0.25", "τ = 0.75"]]
+    assert table.body == pq.table(parts, "x", quantiles=[0.25, 0.75]).body
+
+
+def test_the_scale_of_a_jackknifed_fit_is_corrected_once_in_every_draw(wages):
+    model = pq.LocationScale("lwage ~ union", wages, "nr", "year", quantiles=[0.25, 0.75])
+    corrected, by_itself = model.fit().jackknife().scale, model.fit().scale.jackknife()
+    assert_allclose(corrected.params, by_itself.params)
+    assert_allclose(corrected.bootstrap(3).draws, by_itself.bootstrap(3).draws)
+    assert corrected.bootstrap(3).reference is None

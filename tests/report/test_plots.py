@@ -51,6 +51,42 @@ def test_an_overlay_draws_estimates_in_order_of_tau_with_their_band(panel):
     assert_allclose(band, np.sort(fit.conf_int(0.8).loc["x"], axis=None))
 
 
+def test_a_grid_has_every_coefficient_and_one_legend(panel):
+    wide = pq.QuantReg("y ~ v + x + kind", panel, quantiles=[0.6, 0.3]).fit().asymptotic()
+    figure = pq.plot({"Narrow": model(panel).fit(), "Wide": wide})
+    axes = {ax.get_title(): ax for ax in figure.axes}
+    assert list(axes) == ["Intercept", "x", "v", "kind = b", "kind = c"]
+    assert_allclose(axes["v"].lines[0].get_ydata(), wide.params.loc["v"].sort_index())
+    band = np.unique(axes["v"].collections[0].get_paths()[0].vertices[:, 1])
+    assert_allclose(band, np.sort(wide.conf_int().loc["v"], axis=None))
+
+    (legend,) = figure.legends
+    assert [text.get_text() for text in legend.get_texts()] == ["Narrow", "Wide"]
+    assert not any(ax.get_legend() for ax in figure.axes)
+    colours = {legend.get_lines()[1].get_color(), axes["x"].lines[1].get_color()}
+    assert colours == {axes["v"].lines[0].get_color()}  # though Narrow is missing from v's panel
+
+
+def test_a_grid_takes_labels_frames_and_the_users_axes(panel):
+    fit = model(panel).fit()
+    figure, axes = plt.subplots(1, 2)
+    assert pq.plot(fit.tidy(), {"x": "Cost $^$", "Intercept": "Level"}, ax=axes) is figure
+    assert [ax.get_title() for ax in axes] == [r"Cost \$^\$", "Level"]
+    assert_allclose(axes[0].lines[0].get_ydata(), fit.params.loc["x"].sort_index())
+    with pytest.raises(pq.DataError, match="needs 2 axes"):
+        pq.plot(fit, ax=axes[0])
+
+
+def test_a_grid_too_large_to_read_is_refused(wages):
+    with pytest.raises(pq.DataError, match="up to 60 coefficients, and there are 70"):
+        pq.plot(pq.PooledLS("lwage ~ C(nr)", wages[: 70 * 8]).fit())
+
+
+def test_a_choice_among_models_without_penalties_speaks_of_none(panel):
+    choice = pq.select({k: pq.QuantReg(f"y ~ {x}", panel) for k, x in enumerate("xv")})
+    assert "None" not in repr(choice)
+
+
 def test_a_level_with_no_band_to_draw_is_refused(panel):
     with pytest.raises(pq.InferenceError, match="no standard errors"):
         pq.plot([model(panel).fit()], "x", level=0.8)

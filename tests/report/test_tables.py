@@ -68,6 +68,7 @@ def test_terms_pick_order_and_relabel_rows(panel):
 def test_a_tiny_coefficient_is_not_shown_as_zero(engel):
     fit = pq.QuantReg("foodexp ~ income", engel.assign(income=engel.income * 1e7)).fit()
     assert pq.table(fit).body[1] == ["income", "5.60e-08"]
+    assert pq.Table.from_frame(pd.DataFrame({"a": [-0.0007]}), 3).body == [["-0.00070"]]
 
 
 def test_a_frame_becomes_a_table():
@@ -187,6 +188,36 @@ def test_panels_line_up_their_quantiles_and_share_what_is_common(panel):
     assert "| **B** |" in table.to_markdown()
     nested = pq.table({"One": fits, "Two": {"B": fits["B"]}}, "x", panels=True)
     assert [row for row in nested.body if row[0] == "x"] == [["x", *a, *b], ["x", "", "", *b]]
+
+
+def test_quantiles_pick_the_columns_of_fits_and_of_frames(panel):
+    fit = pq.QuantReg("y ~ x", panel, "id", quantiles=[0.1, 0.3, 0.7]).fit().asymptotic()
+    fewer = pq.QuantReg("y ~ x", panel, "id", quantiles=[0.7, 0.3]).fit().asymptotic()
+    mean = pq.PooledLS("y ~ x", panel, "id").fit().asymptotic()
+    assert pq.table([fit, mean], quantiles=[0.7, 0.1 + 0.2]) == pq.table([fewer, mean])
+    frames = pq.table([fit.tidy(), mean.tidy()], quantiles=[0.7, 0.3])
+    assert frames == pq.table([fewer.tidy(), mean.tidy()])
+    with pytest.raises(pq.DataError, match=r"one of 0\.1, 0\.3, 0\.7, not 0\.5"):
+        pq.table(fit, quantiles=0.5)
+    with pytest.raises(pq.DataError, match="B has none of these quantiles"):
+        pq.table({"A": fit, "B": fewer}, quantiles=0.1)
+
+
+def test_notes_state_the_method_once_and_speak_only_of_what_is_shown(wages):
+    model = pq.LocationScale("lwage ~ union + married + exper", wages, "nr", quantiles=[0.1, 0.9])
+    fit = model.fit().asymptotic()
+    notes = " ".join(pq.table([fit, fit, fit.scale.asymptotic()]).notes)
+    assert notes.count("545 clusters") == notes.count("with the jackknife") == 1
+    assert "τ = 0.1" in notes
+    assert "τ = 0.1" not in str(pq.table(fit, quantiles=0.9))
+
+
+def test_own_notes_are_added_or_replace_the_rest(engel):
+    fit = pq.QuantReg("foodexp ~ income", engel).fit().asymptotic()
+    assert pq.table(fit, notes="Mine.").notes == ["Mine.", *pq.table(fit).notes]
+    assert pq.table(fit, notes=["A.", "B."], replace_notes=True).notes == ["A.", "B."]
+    with pytest.raises(pq.DataError, match="list of texts"):
+        pq.table(fit, notes=False)
 
 
 def test_a_fit_without_an_r2_leaves_it_blank(panel):
