@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import methodcaller
 from typing import Any, NamedTuple, Self
 
@@ -19,6 +20,7 @@ from pqr_cvx.fitting.within import Within
 from pqr_cvx.inference.bootstrap import Plan
 from pqr_cvx.inference.error_density import bandwidth
 from pqr_cvx.inference.jackknife import Jackknife
+from pqr_cvx.inference.reference import has_lagged_outcome
 from pqr_cvx.model.losses import Squared
 from pqr_cvx.report.tables import Table
 from pqr_cvx.results import compare
@@ -206,11 +208,15 @@ class LocationScale(SeparateQuantiles):
         g = extrapolate(*(fit.details.scale.params for fit in fits))
         q = extrapolate(*(fit.details.q for fit in fits))
         b = whole.details.location.params
-        if self.sample.lagged_outcome:
+        if self._has_lagged_outcome:
             b = extrapolate(*(fit.details.location.params for fit in fits))
         moments = whole.details._replace(location=Estimate(b), scale=Estimate(g), q=q)
         lost = np.isnan([fit.reported for fit in fits]).any(axis=(0, 2))
         return replace(moments.combined(), unidentified=lost)
+
+    @cached_property
+    def _has_lagged_outcome(self) -> bool:
+        return has_lagged_outcome(self.sample)
 
     def influence(self, panel: Panel, estimate: Estimate) -> Array:
         """That of b + q g, as in Rios-Avila, Siles and Canavire-Bacarreza (2024)."""

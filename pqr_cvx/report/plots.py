@@ -122,9 +122,9 @@ class Process(NamedTuple):
 Processes = Mapping[str, Process]  # of one coefficient, by the fit's name
 
 
-def quantile_process(fits: Processes, term: str, ax: Axes | None) -> Axes:
+def quantile_process(fits: Processes, ylabel: str, ax: Axes | None) -> Axes:
     """Each fit's coefficient against τ, with its band. A mean is a horizontal line."""
-    ax = _axes(ax, _tau_label(fits.values()), f"Coefficient on {term}")
+    ax = _axes(ax, _tau_label(fits.values()), ylabel)
     _draw_processes(ax, fits, list(fits), most_ticks=9)
     if len(fits) > 1:
         _legend(ax)
@@ -140,7 +140,9 @@ def require_grid_size(count: int) -> None:
         )
 
 
-def process_grid(panels: Sequence[tuple[str, Processes]], names: list[str], axes: Any) -> Figure:
+def process_grid(
+    panels: Sequence[tuple[str, Processes]], names: list[str], ylabel: str, axes: Any
+) -> Figure:
     """A titled panel for each coefficient, and one legend of the fits' names."""
     own_figure = axes is None
     titles = [textwrap.fill(title, TITLE_CHARACTERS) for title, _ in panels]
@@ -160,7 +162,7 @@ def process_grid(panels: Sequence[tuple[str, Processes]], names: list[str], axes
     for ax in axes[-axes[0].get_gridspec().ncols :] if own_figure else axes[: len(panels)]:
         ax.set_xlabel(xlabel)
     if own_figure:
-        figure.supylabel("Coefficient", fontsize="medium")
+        figure.supylabel(_escaped(ylabel), fontsize="medium")
     if len(names) > 1:
         handles = [lines[_escaped(name)] for name in names]
         if own_figure:
@@ -272,9 +274,9 @@ def intervals_by_term(series: Sequence[Points], labels: Mapping[str, str], ax: A
     return ax
 
 
-def curves(series: Sequence[Points], xlabel: str, ax: Axes | None) -> Axes:
+def curves(series: Sequence[Points], xlabel: str, ylabel: str, ax: Axes | None) -> Axes:
     """Estimates at numeric positions, as a line with its band for each series."""
-    ax = _axes(ax, xlabel, "Estimate")
+    ax = _axes(ax, xlabel, ylabel)
     for k, ((_, _, frame, _), _, options) in enumerate(_dodged(series)):
         frame, colour = frame.sort_values("position"), options["color"]
         style = _style(k) | {"color": colour, "label": options["label"]}

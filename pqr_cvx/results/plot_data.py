@@ -55,8 +55,9 @@ def quantile_process(
 
     panels = [(label, processes(term)) for term, label in shown.items()]
     if isinstance(terms, str) and len(panels) == 1:
-        return plots.quantile_process(panels[0][1], panels[0][0], ax)
-    return plots.process_grid(panels, list(fits), ax)
+        ((label, by_fit),) = panels
+        return plots.quantile_process(by_fit, f"Coefficient on {label}", ax)
+    return plots.process_grid(panels, list(fits), "Coefficient", ax)
 
 
 def _process(fit: Result, term: str, interval: Interval) -> plots.Process:

@@ -32,7 +32,6 @@ def table(
     validation.count("digits", digits, 0)
     stacked = {title: _stacked(frames) for title, frames in panels.items()}
     everything = _at_quantiles(pd.concat(stacked.values()), quantiles)
-    shown = _shown(everything, terms)
     pairs = everything[["name", "heading"]].drop_duplicates()
     columns = [(name, h) for name, own in pairs.groupby("name", sort=False) for h in own.heading]
 
@@ -45,6 +44,7 @@ def table(
             numbers = row["estimate"], row["std_error"], row["p_value"]
             cell = regression_table.printed(*numbers, digits, stars)
             cells[row["name"], row["heading"]][row["term"]] = cell
+        shown = _shown(everything, terms, _axis_labels(panels[title])[0])
         body += regression_table.coefficient_rows([cells[c] for c in columns], shown)
 
     header = [["", *line] for line in zip(*columns, strict=True) if any(line)] or [["", "Estimate"]]
@@ -56,16 +56,18 @@ def plot(frames: Frames, terms: Terms, interval: Interval, ax: Any) -> Any:
     """Terms against τ or, if none is named and they are all numbers, curves over them."""
     _refuse_other(interval)
     rows = _stacked(frames)
+    variable, estimand = _axis_labels(frames)
     numbers = pd.to_numeric(rows.term, errors="coerce")
     if terms is None and numbers.notna().all():
-        return plots.curves(_series(rows.assign(position=numbers)), _variable(frames), ax)
-    shown = _shown(rows, terms)
+        return plots.curves(_series(rows.assign(position=numbers)), variable, estimand, ax)
+    shown = _shown(rows, terms, variable)
     plots.require_grid_size(len(shown))
     rows = rows[rows.term.isin(shown)]
     panels = [(label, _processes(rows[rows.term == term])) for term, label in shown.items()]
     if isinstance(terms, str | Real) and len(panels) == 1:
-        return plots.quantile_process(panels[0][1], panels[0][0], ax)
-    return plots.process_grid(panels, rows["name"].unique().tolist(), ax)
+        ((label, by_frame),) = panels
+        return plots.quantile_process(by_frame, f"{estimand}: {label}", ax)
+    return plots.process_grid(panels, rows["name"].unique().tolist(), estimand, ax)
 
 
 def _processes(rows: pd.DataFrame) -> plots.Processes:
@@ -89,7 +91,7 @@ def coefficients(
     if isinstance(terms, Mapping) or numbers.isna().any():
         return plots.intervals_by_term(_series(rows.assign(position=rows.term)), shown, ax)
     series, levels = _series(rows.assign(position=numbers)), sorted(set(numbers))
-    return plots.intervals_by_level(series, levels, _variable(frames), "Estimate", ax)
+    return plots.intervals_by_level(series, levels, *_axis_labels(frames), ax)
 
 
 def _stacked(frames: Frames) -> pd.DataFrame:
@@ -121,14 +123,15 @@ def _heading(tau: Any) -> str:
     return f"τ = {tau:g}" if isinstance(tau, Real) else str(tau)
 
 
-def _shown(rows: pd.DataFrame, terms: Any) -> dict[str, str]:
-    """The label of each term to show, in order."""
+def _shown(rows: pd.DataFrame, terms: Any, variable: str = "") -> dict[str, str]:
+    """The label of each term to show, in order. The terms may be values of a variable."""
     known = rows.term.unique().tolist()
+    default = [f"{variable} = {term}" if variable else term for term in known]
     if terms is None:
-        return {term: term for term in known}
+        return dict(zip(known, default, strict=True))
     asked = [terms] if isinstance(terms, str) or not isinstance(terms, Iterable) else terms
     return {
-        known[j]: str(terms[term]) if isinstance(terms, Mapping) else known[j]
+        known[j]: str(terms[term]) if isinstance(terms, Mapping) else default[j]
         for term in asked
         for j in validation.positions(str(term), known)
     }
@@ -139,8 +142,14 @@ def _series(rows: pd.DataFrame) -> list[plots.Points]:
     return [plots.Points(str(name), str(heading), own, []) for (name, heading), own in groups]
 
 
-def _variable(frames: Frames) -> str:
-    return str(next(iter(frames.values())).attrs.get("variable", ""))
+def _axis_labels(frames: Frames) -> tuple[str, str]:
+    """What the terms are values of, and what is estimated, where the frames all say the same."""
+
+    def common(key: str) -> str:
+        values = {str(frame.attrs.get(key, "")) for frame in frames.values()}
+        return values.pop() if len(values) == 1 else ""
+
+    return common("variable"), common("estimand") or "Estimate"
 
 
 def _refuse_other(interval: Interval) -> None:

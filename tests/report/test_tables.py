@@ -204,12 +204,22 @@ def test_quantiles_pick_the_columns_of_fits_and_of_frames(panel):
 
 
 def test_notes_state_the_method_once_and_speak_only_of_what_is_shown(wages):
-    model = pq.LocationScale("lwage ~ union + married + exper", wages, "nr", quantiles=[0.1, 0.9])
+    formula = "lwage ~ union + married + exper + expersq"
+    model = pq.LocationScale(formula, wages, "nr", "year", quantiles=[0.25, 0.9])
     fit = model.fit().asymptotic()
     notes = " ".join(pq.table([fit, fit, fit.scale.asymptotic()]).notes)
     assert notes.count("545 clusters") == notes.count("with the jackknife") == 1
-    assert "τ = 0.1" in notes
-    assert "τ = 0.1" not in str(pq.table(fit, quantiles=0.9))
+    assert "τ = 0.25" in notes
+    assert "τ = 0.25" not in str(pq.table(fit, quantiles=0.9))
+
+
+def test_a_frames_rows_are_named_as_values_of_its_variable():
+    frames = {name: pd.DataFrame({"term": [2], "estimate": [1.0]}) for name in ("age", "size")}
+    for name, frame in frames.items():
+        frame.attrs = {"variable": name, "estimand": "Slope"}
+    assert [row[0] for row in pq.table(frames, panels=True).body[1::2]] == ["age = 2", "size = 2"]
+    assert pq.table(frames).body[0][0] == "2"
+    assert pq.plot(frames["age"]).get_ylabel() == "Slope"
 
 
 def test_own_notes_are_added_or_replace_the_rest(engel):

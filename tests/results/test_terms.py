@@ -53,9 +53,10 @@ def test_a_table_shows_and_relabels_every_dummy(fit):
     assert pq.table(fit, {"kind": "Kind"}).to_text() == spelt.to_text()
 
 
-def test_a_plot_asks_which_dummy(fit):
+def test_a_plot_draws_each_dummy_and_a_path_asks_which(fit):
+    assert [ax.get_title() for ax in fit.plot("kind").axes] == ["kind = b", "kind = c"]
     with pytest.raises(pq.DataError, match=r"Name one of 'kind\[T.b\]' and 'kind\[T.c\]'"):
-        fit.plot("kind")
+        pq.Sweep((fit,)).coef("kind")
 
 
 def test_correlated_effects_average_the_dummies_that_vary(panel):
