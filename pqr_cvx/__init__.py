@@ -21,8 +21,9 @@ from pqr_cvx.estimators.interactive import InteractiveQR
 from pqr_cvx.estimators.koenker import PanelQR
 from pqr_cvx.estimators.least_squares import PanelLS, PooledLS
 from pqr_cvx.estimators.location_scale import LocationScale, LocationScaleResult
-from pqr_cvx.estimators.model_selection import select
+from pqr_cvx.estimators.model_selection import ForecastChoice, select
 from pqr_cvx.estimators.pooled import QuantReg
+from pqr_cvx.estimators.powell import Powell
 from pqr_cvx.estimators.unconditional import UnconditionalQR
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.inference.wald import TestResult
@@ -64,6 +65,7 @@ __all__ = [
     "Estimate",
     "Estimator",
     "Expectile",
+    "ForecastChoice",
     "Fused",
     "GroupLasso",
     "GroupedQR",
@@ -83,6 +85,7 @@ __all__ = [
     "Penalty",
     "PenaltyError",
     "PooledLS",
+    "Powell",
     "PqrError",
     "PqrWarning",
     "QuantReg",

@@ -23,7 +23,6 @@ from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.results.result import Result
 from pqr_cvx.validation import listing
 
-WEAK = 10  # the first-stage F below which instruments are called weak (Staiger and Stock 1997)
 SEARCH_RADIUS = 300  # the farthest that the search moves d'a, in typical errors
 
 
@@ -153,22 +152,12 @@ class InstrumentalQR(SeparateQuantiles):
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         """The instruments, and their strength."""
-        strength = FirstStage(panel, self.has_effects).strength()
-        each = [f"{F:,.1f} for {term}" for term, F in strength.F.items()]
-        return {
-            "Instruments": listing(self.sample.instrument_terms),
-            "First-stage F": listing(each),
-        }
+        return FirstStage(panel, self.has_effects).facts(self.sample.instrument_terms)
 
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
         """Weak instruments, and what free effects do to a dynamic model."""
-        strength, lines = FirstStage(panel, self.has_effects).strength(), []
-        if not (strength.F >= WEAK).all():
-            remedy = " Use .robust_set()." if len(strength) == 1 else ""
-            lines.append(
-                f"The instruments are weak (F under {WEAK}), so the estimates and their standard "
-                f"errors may mislead.{remedy}"
-            )
+        remedy = " Use .robust_set()." if len(panel.source.endogenous) == 1 else ""
+        lines = [note + remedy for note in FirstStage(panel, self.has_effects).notes()]
         if self.has_effects and (lags := self.sample.lagged_instruments):
             lines.append(
                 f"With free effects, a lagged outcome ({listing(lags)}) is a valid instrument only "

@@ -4,7 +4,7 @@ The robust confidence set inverts a test, as in Anderson and Rubin (1949) and, f
 Chernozhukov and Hansen (2008).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,7 @@ from pqr_cvx.validation import listing
 # the ends more digits.
 GRID_POINTS, BISECTIONS = 41, 12
 DENSITY_FLOOR = 0.01  # of the largest kernel weight, so that every individual keeps some weight
+WEAK = 10  # the first-stage F below which instruments are called weak (Staiger and Stock 1997)
 
 
 class NoInstrumentError(DataError, SolverError):
@@ -50,7 +51,7 @@ class FirstStage:
 
         within = Within(self.exogenous, effects)
         self.partialled = within.residuals(self.d)
-        self.instruments = self._orthonormal(within.residuals(_standardised_instruments(panel)))
+        self.instruments = self._orthonormal(within.residuals(standardised_instruments(panel)))
         self._slopes = (self.instruments.T * self._weights) @ self.partialled
         self.fitted = self.instruments @ self._slopes
         self._require_rank_condition()
@@ -85,6 +86,20 @@ class FirstStage:
             rows.append([wald / (L - m + 1), slopes @ slopes / self.rms(d) ** 2])
         return pd.DataFrame(rows, pd.Index(self.names, name="term"), ["F", "partial_r2"])
 
+    def facts(self, instruments: Sequence[str]) -> dict[str, str]:
+        """The instruments and their strength, for the head of a summary."""
+        each = [f"{F:,.1f} for {term}" for term, F in self.strength().F.items()]
+        return {"Instruments": listing(instruments), "First-stage F": listing(each)}
+
+    def notes(self) -> list[str]:
+        """A sentence for the foot of a summary, if the instruments are weak."""
+        if (self.strength().F >= WEAK).all():
+            return []
+        return [
+            f"The instruments are weak (F under {WEAK}), so the estimates and their standard "
+            "errors may mislead."
+        ]
+
     def pvalue(self, purged: Panel, fit: Estimate, clusters: Clusters) -> float:
         """The rank-score test that z adds nothing to ``fit``, of y - d a on x at one quantile.
 
@@ -117,7 +132,8 @@ class FirstStage:
             )
 
 
-def _standardised_instruments(panel: Panel) -> Array:
+def standardised_instruments(panel: Panel) -> Array:
+    """The excluded instruments by row, each of unit size."""
     z = np.asarray(panel.source.instruments)[panel.rows]
     with_constant = np.column_stack([np.ones(len(z)), z])
     return scaling.standardise(with_constant, panel.source.intercept)[0][:, 1:]

@@ -77,7 +77,7 @@ class CrossValidation(Rule):
 
     @classmethod
     def of(cls, panel: Panel, folds: int, split: str, seed: int) -> "CrossValidation":
-        validation.choice("split", split, ["random", "time"])
+        validation.choice("split", split, ["random", "time", "forward"])
         validation.count("folds", folds, 2)
         by_row = _time_folds(panel, folds) if split == "time" else _random_folds(panel, folds, seed)
         fold = np.full(panel.source.positions.max() + 1, -1)

@@ -19,6 +19,7 @@ from pqr_cvx.model.penalties.base import equal_up_to_lam, with_lam
 from pqr_cvx.tolerances import TIE
 from pqr_cvx.tuning import lamarche
 from pqr_cvx.tuning.criteria import BIC, Competitor, CrossValidation, Curves, Rule
+from pqr_cvx.tuning.forward import RollingOrigin
 from pqr_cvx.tuning.grid import POINTS, default_grid
 
 
@@ -135,11 +136,15 @@ class Selection(Method):
         note = "with the choice of λ repeated in each"
         self.spec = replace(inner.spec, penalty=candidates.whole, draws_note=note)
 
+    @property
+    def methods(self) -> list[Method]:
+        """The method under each candidate penalty."""
+        return [self.inner.replace(penalty=penalty) for penalty in self.candidates.penalties]
+
     def scores(self, panel: Panel, n_jobs: int | None = 1, progress: bool = False) -> Curves:
         """The rule's curves, in the order of the candidates' keys."""
-        order, penalties = self.candidates.order, self.candidates.penalties
-        methods = [self.inner.replace(penalty=penalties[k]) for k in order]
-        curves = self.rule(methods, panel, n_jobs, progress)
+        order, methods = self.candidates.order, self.methods
+        curves = self.rule([methods[k] for k in order], panel, n_jobs, progress)
         return {name: values[order.argsort()] for name, values in curves.items()}
 
     def estimate(self, panel: Panel) -> Estimate:
@@ -197,6 +202,8 @@ def rule_for(
     if reps is not None and by != "lamarche":
         raise DataError('reps= belongs to by="lamarche".')
     program, seed = method.program(panel), validation.count("seed", seed, 0)
+    if split == "forward":
+        return RollingOrigin.of([method], folds)
     if by == "cv":
         return CrossValidation.of(panel, 5 if folds is None else folds, split or "random", seed)
     if by == "bic":
@@ -208,6 +215,8 @@ def rule_for(
 
 def grid_for(rule: Rule, method: Method, panel: Panel) -> Array:
     """The default multiples of the penalty. For Lamarche's formula they surround its optimum."""
+    if isinstance(rule, RollingOrigin):
+        return rule.grid(method)
     if not isinstance(rule, lamarche.FormulaVariance):
         return default_grid(method, panel)
     program = method.program(panel)
