@@ -84,6 +84,7 @@ class Model(Method):
             dataclass(cls, eq=False, repr=False, kw_only=True)  # type: ignore[call-overload]
 
     def __post_init__(self, data: Any) -> None:
+        self._arguments = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
         self.drop_absorbed = validation.switch("drop_absorbed", self.drop_absorbed)
         sample = build(
             self.formula,
@@ -152,6 +153,13 @@ class Model(Method):
         other.loss = other.spec.loss
         return other
 
+    def with_data(self, data: Any) -> Self:
+        """The same model of another frame. All that the data decide is decided again."""
+        other = copy.copy(self)
+        vars(other).update(self._arguments)
+        other.__post_init__(data)
+        return other
+
     @property
     def panel(self) -> Panel:
         """The cleaned data, as ``estimate`` and penalties see them."""
@@ -165,7 +173,7 @@ class Model(Method):
                 "and so does self.solve inside an estimator of your own."
             )
         if solver != "auto" and not self.takes_solver:
-            raise DataError(f"{type(self).__name__} has a closed form, so it takes no solver.")
+            raise DataError(f"{type(self).__name__} solves no convex program, so takes no solver.")
         model = self.replace(solver=solver_name(solver))
         return self.result_type(model, self.sample, model(self.panel))
 

@@ -10,7 +10,6 @@ learns can come from a later period: not a lead, an individual's mean, or the kn
 In both cases the forecast takes the row's own regressors as given.
 """
 
-import dataclasses
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -34,7 +33,7 @@ from pqr_cvx.tuning.criteria import Curves, Rule
 from pqr_cvx.tuning.grid import default_grid
 
 # A model, with the penalty to fit it under. Its class lies in a later layer, and only its public
-# ``on`` and ``fit`` are called here.
+# ``with_data`` and ``fit`` are called here.
 Forecaster = Any
 
 
@@ -163,7 +162,7 @@ class RollingOrigin(Rule):
         periods = factorize(source.frame.column(model.sample.time), ordered=True)
         last = periods.labels.get_indexer([target])[0] - (0 if self.horizon else 1)
         known = np.flatnonzero((periods.codes >= 0) & (periods.codes <= last))
-        restated = dataclasses.replace(model, data=_rows_of(source.frame, known))
+        restated = model.with_data(_rows_of(source.frame, known))
 
         then = restated.sample.panel
         now = pd.Series(model.sample.panel.y, source.positions)[known[then.source.positions]]

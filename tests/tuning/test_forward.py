@@ -51,6 +51,9 @@ CHOICES = {
     "transforms": lambda d: forward(
         {"a": pq.QuantReg("lead(y, 2) ~ I(center(x) ** 2) + lag(scale(y))", d, "id", "t")}
     ),
+    "bandwidth": lambda d: forward(
+        {"a": pq.QuantReg("lead(y, 2) ~ x", d, "id", "t", loss=pq.Smoothed())}
+    ),
     "grid": lambda d: pq.QuantReg("lead(y, 2) ~ x + y", d, "id", "t").select(
         pq.L1(on="slopes"), split="forward", folds=2
     ),
