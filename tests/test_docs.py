@@ -1,8 +1,14 @@
-"""The README and the manual run as written, do what they claim, and link to what exists."""
+"""The README and the manual run as written, do what they claim, and link to what exists.
+
+``python tests/test_docs.py docs/PAGE.md`` rewrites the output and the figures that a page shows.
+"""
 
 import contextlib
+import io
 import re
 import runpy
+import sys
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,33 +22,71 @@ import pytest
 import pqr_cvx as pq
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
-FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PAGES = [
+    "README.md",
+    "CONTRIBUTING.md",
+    *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md")),
+]
+FENCE = re.compile(r"^```(\S*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# A Python block, and any output and figure that stand directly under it.
+EXAMPLE = re.compile(
+    r"^```python\n(?P<code>.*?)^```\n"
+    r"(\n```text\n(?P<output>.*?)^```\n)?"
+    r"(\n!\[[^]]*\]\((?P<figure>[^)]+)\))?",
+    re.MULTILINE | re.DOTALL,
+)
+DECIMAL = re.compile(r"-?\d+\.\d+(?:e[-+]\d+)?")
 
 
 def read(page):
     return (ROOT / page).read_text(encoding="utf-8")
 
 
+def examples(page):
+    return list(EXAMPLE.finditer(read(page)))
+
+
 def script(page):
     """A page's Python blocks, each on its own line numbers so that a traceback finds it."""
     text, code = read(page), ""
-    for block in FENCE.finditer(text):
-        if block[1] == "python":
-            code += "\n" * (text.count("\n", 0, block.start(2)) - code.count("\n")) + block[2]
+    for block in examples(page):
+        code += "\n" * (text.count("\n", 0, block.start("code")) - code.count("\n"))
+        code += block["code"] + "end_of_block()\n"
     return code
 
 
 @cache
 def run(page):
-    """The names that a page's examples leave behind."""
+    """The names that a page's examples leave behind, and each one's ``printed`` and ``drawn``."""
+    printed, drawn, stdout = [], [], io.StringIO()
+
+    def end_of_block():
+        printed.append(stdout.getvalue()[sum(map(len, printed)) :])
+        drawn.append(plt.gcf() if plt.get_fignums() else None)
+        plt.close("all")
+
     with TemporaryDirectory() as folder, contextlib.chdir(folder):
         path = Path(Path(page).name)
         path.write_text(script(page), encoding="utf-8")
-        try:
-            return runpy.run_path(str(path), run_name="__main__")
-        finally:
-            plt.close("all")
+        with contextlib.redirect_stdout(stdout):
+            names = runpy.run_path(str(path), {"end_of_block": end_of_block}, "__main__")
+    return names | {"printed": printed, "drawn": drawn}
+
+
+def results(page):
+    """Each example, with what it printed and the figure that it drew."""
+    return zip(examples(page), run(page)["printed"], run(page)["drawn"], strict=True)
+
+
+def rewrite(page):
+    text = read(page)
+    for block, printed, figure in reversed(list(results(page))):
+        if block["output"] is not None:
+            lines = "".join(f"{line.rstrip()}\n" for line in printed.splitlines())
+            text = text[: block.start("output")] + lines + text[block.end("output") :]
+        if block["figure"]:
+            figure.savefig((ROOT / page).with_name(block["figure"]), dpi=100, bbox_inches="tight")
+    (ROOT / page).write_text(text, encoding="utf-8")
 
 
 def anchors(page):
@@ -51,13 +95,21 @@ def anchors(page):
 
 
 @pytest.mark.filterwarnings("error:The choice is at the edge")
-@pytest.mark.parametrize("page", [page for page in PAGES if script(page)])
-def test_examples_run_with_their_own_imports(page):
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+def test_examples_give_the_output_that_they_show(page):
     assert run(page)["pq"] is pq
+    for block, printed, figure in results(page):
+        assert figure or not block["figure"]
+        if (shown := block["output"]) is None:
+            continue
+        assert DECIMAL.sub("#", printed).split() == DECIMAL.sub("#", shown).split()
+        for actual, stated in zip(DECIMAL.findall(printed), DECIMAL.findall(shown), strict=True):
+            last_digit = 10.0 ** Decimal(stated).as_tuple().exponent
+            assert float(actual) == pytest.approx(float(stated), 1e-3, 2.5 * last_digit), printed
 
 
 def test_quantiles_cross_without_the_constraint_and_not_with_it():
-    names = run("docs/estimators.md")
+    names = run("docs/model.md")
     assert np.diff(names["crossing"].fitted_values).min() < -1
     assert np.diff(names["ordered"].fitted_values).min() > -1e-4
     assert names["ordered"].crossing_share == 0 < names["crossing"].crossing_share
@@ -83,9 +135,9 @@ def test_individual_means_remove_the_shrinkage_bias():
 
 
 def test_the_constraint_gives_one_premium():
-    names = run("docs/estimators.md")
+    names = run("docs/model.md")
     assert np.ptp(names["common"].params.loc["union"]) < 1e-6
-    assert np.ptp(names["fixed"].params.loc["union"]) > 1e-3
+    assert np.ptp(names["free"].fit().params.loc["union"]) > 1e-3
 
 
 def test_columns_are_dropped_from_the_right():
@@ -95,7 +147,7 @@ def test_columns_are_dropped_from_the_right():
 
 def test_a_longer_run_extends_its_checkpoint():
     names = run("docs/simulation.md")
-    start = names["longer"].draws.query("rep < 40").reset_index(drop=True)
+    start = names["longer"].draws.query("rep < 20").reset_index(drop=True)
     pd.testing.assert_frame_equal(start, names["study"].draws)
 
 
@@ -105,9 +157,16 @@ def test_half_of_quantregs_lambda_gives_its_lasso(engel):
     assert fit.params[0.25].tolist() == pytest.approx([176.3325294, 0.3648972], rel=1e-6)
 
 
-def test_every_public_name_is_in_the_api_page():
-    listed = set(re.findall(r"`(\w+)[`(]", read("docs/api.md")))
-    assert {*pq.__all__, *pq.simulate.__all__, *pq.datasets.__all__} - listed == set()
+def test_every_public_name_is_in_the_reference():
+    listed = set(re.findall(r"^   ([\w.]+)$", read("docs/api.rst"), re.MULTILINE))
+    names = set(pq.__all__) - {"simulate", "datasets"}
+    names |= {f"simulate.{name}" for name in pq.simulate.__all__}
+    names |= {f"datasets.{name}" for name in pq.datasets.__all__}
+    assert listed == names
+
+
+def test_the_citation_is_of_this_version():
+    assert f"\nversion: {pq.__version__}\n" in read("CITATION.cff")
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -217,3 +276,8 @@ def test_the_gallerys_statistics_are_scored_in_a_simulation():
     ideas = {name: level(names[name]) for name in ("p_spline", "superquantile")}
     bias = pq.simulate.run(Flat(n=30), ideas, reps=3).summary().set_index("estimator").bias
     assert abs(bias["p_spline"]) < 0.5 < bias["superquantile"]
+
+
+if __name__ == "__main__":
+    for page in sys.argv[1:]:
+        rewrite(page)

@@ -1,6 +1,6 @@
 """A study on disk, as JSON: ``settings.json``, and one file for each finished batch.
 
-docs/simulation.md describes the formats. All three are read, and format 3 is written.
+docs/checkpoints.md describes the formats. All three are read, and format 3 is written.
 """
 
 import hashlib

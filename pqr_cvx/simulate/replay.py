@@ -103,7 +103,7 @@ class Replay:
         return None
 
     def _tasks(self, batches: list[Batch]) -> Iterator[Task]:
-        """The cells to replay, by the table in docs/simulation.md. Failures are left out."""
+        """The cells to replay, by the table in docs/checkpoints.md. Failures are left out."""
         upgraded, visited = self._upgraded, set()
         for batch in batches:
             spot_checks, rest = [], []
