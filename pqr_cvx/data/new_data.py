@@ -1,6 +1,6 @@
 """Rows to predict, coded as the sample was."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from pqr_cvx.data.lags import Lags
 from pqr_cvx.data.panel import Source
 from pqr_cvx.errors import DataError
 
+AVERAGED_OVER = ("zero", "population")  # the choices of unseen= that need no level
+
 
 class NewRows(NamedTuple):
     """The design and the levels of rows to predict."""
@@ -27,6 +29,11 @@ class NewRows(NamedTuple):
     usable: Array  # by row: whether it is complete, and can be coded
     entity: Array  # each row's individual, or -1
     factors: dict[str, tuple[Array, Array | None]]  # each row's level or -1, and its x in g[x]
+
+    @property
+    def levels(self) -> dict[str, tuple[Array, Array | None]]:
+        """``factors``, with the individuals under the name of their block."""
+        return {"effects": (self.entity, None)} | self.factors
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,25 +51,51 @@ class Coding:
     slopes: dict[Bar, Encoder | None]  # for every term after the bar
     recombinations: tuple[Any, ...] = ()  # matrices that then dropped or combined its columns
 
-    def new_rows(self, source: Source, data: Any, unseen: str, effects: bool) -> NewRows:
-        """``effects`` says that the prediction needs each row's individual."""
-        validation.choice("unseen", unseen, ["raise", "zero", "nan"])
+    @property
+    def columns(self) -> list[Hashable]:
+        """The names that a prediction may read from new rows."""
+        encoders = [e for e in (self.regressors, self.endogenous, *self.slopes.values()) if e]
+        variables = [name for e in encoders for factor in e.side.factors for name in factor.names]
+        groups = [name for bar in self.slopes for name in bar.groups]
+        time = [self.lags.timeline.time.labels.name] if self.lags else []
+        return list(dict.fromkeys([self.entity, *time, *groups, *variables]))
+
+    def new_rows(
+        self,
+        source: Source,
+        data: Any,
+        unseen: str,
+        effects: bool,
+        grid: bool = False,
+        completed: Collection[str] = (),
+    ) -> NewRows:
+        """``effects`` says that the prediction needs each row's individual.
+
+        A ``grid`` may lack the columns of individuals and levels, which then count as unseen.
+        The ``completed`` blocks have a value in every cell, numbered as in ``all_cells``.
+        """
+        validation.choice("unseen", unseen, ["raise", *AVERAGED_OVER, "nan"])
         frame = Frame(data)
         size, variables = len(frame), self._variables(frame)
         usable = complete((v for each in variables.values() for v in each.columns.values()), size)
 
         entity = [self.entity] if effects or self.averaged else []
         names = dict.fromkeys([*entity, *(name for bar in self.slopes for name in bar.groups)])
-        keys = {name: factorize(frame.column(name)) for name in names}
+        optional = grid or unseen in AVERAGED_OVER
+        keys = {n: factorize(frame.column(n)) for n in names if n in frame.names or not optional}
         for key in keys.values():
             usable &= key.codes >= 0
 
         def locate(groups: Sequence[Hashable], known: pd.Index) -> Array:
+            if not keys.keys() >= set(groups):
+                return np.full(size, -1)
             return _locate([keys[name] for name in groups], usable, known, unseen)
 
         individuals = locate(entity, source.entity_labels)
-        pairs = zip(self.slopes, source.factors, strict=True)
-        levels = {bar: locate(bar.groups, factor.labels) for bar, factor in pairs}
+        levels = {
+            bar: locate(bar.groups, all_cells(f.labels) if f.name in completed else f.labels)
+            for bar, f in zip(self.slopes, source.factors, strict=True)
+        }
         if unseen == "nan":
             for codes in [*levels.values(), *([individuals] if entity else [])]:
                 usable &= codes >= 0
@@ -75,7 +108,7 @@ class Coding:
 
         blocks = [X[self.regressors]]
         if self.averaged:
-            blocks.append(self._means(blocks[0], usable, individuals, keys[self.entity]))
+            blocks.append(self._means(blocks[0], usable, individuals, keys.get(self.entity)))
         if self.endogenous:
             blocks.append(X[self.endogenous])
         design = hstack(blocks)
@@ -90,10 +123,15 @@ class Coding:
         return NewRows(frame.index, design, usable, individuals, factors)
 
     def _variables(self, frame: Frame) -> dict[Encoder, Variables]:
-        """The variables of each side that a prediction uses."""
+        """The variables of each side that a prediction uses.
+
+        A grid has no history, so it may give the lags as columns, under names such as "lag(x)".
+        """
         encoders = [e for e in (self.regressors, self.endogenous, *self.slopes.values()) if e]
+        outermost = {s.text for e in encoders for factor in e.side.factors for s in factor.shifts}
         lags = {}
-        if self.lags and (shifts := [shift for e in encoders for shift in e.side.shifts]):
+        if self.lags and not outermost <= frame.names.keys():
+            shifts = [shift for e in encoders for shift in e.side.shifts]
             for name in (name for e in encoders for name in e.side.differenced):
                 if name in self.lags.frame.names:
                     frame.column(name)  # diff(x) needs x in the new rows themselves
@@ -102,9 +140,14 @@ class Coding:
             e: read_variables(e.side.factors, frame, self.context, lags, e.dtypes) for e in encoders
         }
 
-    def _means(self, X: Any, usable: Array, individuals: Array, ids: Coded) -> Any:
-        """The sample's means for a known individual, and for a new one those of its new rows."""
+    def _means(self, X: Any, usable: Array, individuals: Array, ids: Coded | None) -> Any:
+        """The sample's means for a known individual, and for a new one those of its new rows.
+
+        Rows with no ids get the average individual's.
+        """
         size = len(individuals)
+        if ids is None:
+            return np.tile(self.means.mean(axis=0), (size, 1))
         known, new = np.flatnonzero(individuals >= 0), np.flatnonzero(usable & (individuals < 0))
         means = _scatter(self.means[individuals[known]], known, size)
         if not len(new):
@@ -112,6 +155,12 @@ class Coding:
         groups = ids.at(new).codes
         new_means = group_means(X[new][:, self.averaged], groups, np.ones(len(new)))
         return means + _scatter(new_means[groups], new, size)
+
+
+def all_cells(labels: Any) -> pd.Index:
+    """The levels of a block a:b, followed by its missing cells."""
+    every = pd.MultiIndex.from_product(labels.levels, names=labels.names)
+    return labels.append(every[~every.isin(labels)])
 
 
 def _locate(columns: list[Coded], usable: Array, known: pd.Index, unseen: str) -> Array:
@@ -130,7 +179,8 @@ def _locate(columns: list[Coded], usable: Array, known: pd.Index, unseen: str) -
             name = ":".join(str(column.labels.name) for column in columns)
             raise DataError(
                 f"{name} = {labels[found < 0].tolist()[0]!r} was not in the fitted sample, so its "
-                'effect is unknown. Pass unseen="zero" to use an effect of zero, or "nan".'
+                'effect is unknown. Pass unseen="zero" to use an effect of zero, "population" to '
+                'mix over the effects, or "nan".'
             )
     positions[rows] = found[codes]
     return positions
@@ -139,10 +189,10 @@ def _locate(columns: list[Coded], usable: Array, known: pd.Index, unseen: str) -
 def _refuse_respelt(labels: pd.Index, known: pd.Index) -> None:
     """Refuse a label that is new only in its type or spacing, as "100" is beside 100."""
     new = labels[known.get_indexer(labels) < 0]
-    respelt = new[new.map(str).str.strip().isin(known.map(str).str.strip())]
-    if len(respelt):
+    spellings = {str(label).strip() for label in known}
+    if respelt := [label for label in new.tolist() if str(label).strip() in spellings]:
         raise DataError(
-            f"{labels.name} = {respelt.tolist()[0]!r} is in the fitted sample with another type or "
+            f"{labels.name} = {respelt[0]!r} is in the fitted sample with another type or "
             "spacing. Hold the ids as they were held there."
         )
 

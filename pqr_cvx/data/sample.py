@@ -57,9 +57,9 @@ class Sample:
         full[source.positions] = values
         return pd.DataFrame(full, source.frame.index, labels, copy=False)
 
-    def new_rows(self, data: Any, unseen: str, effects: bool) -> NewRows:
-        """New rows, coded as the sample was. ``effects`` says that their individuals matter."""
-        return self.coding.new_rows(self.panel.source, data, unseen, effects)
+    def new_rows(self, data: Any, unseen: str, effects: bool, **options: Any) -> NewRows:
+        """New rows, coded as the sample was. See ``Coding.new_rows``."""
+        return self.coding.new_rows(self.panel.source, data, unseen, effects, **options)
 
     def without(self, columns: Iterable[int]) -> "Sample":
         """The sample without the terms at these positions."""

@@ -33,7 +33,17 @@ from pqr_cvx.model.penalties import Penalty, Sum
 from pqr_cvx.model.penalty_targets import missing_cells
 from pqr_cvx.model.program import Program
 from pqr_cvx.report.tables import Table
-from pqr_cvx.results import contrasts, maketables, plot_data, prediction, statistic, summary
+from pqr_cvx.results import (
+    conformal,
+    contrasts,
+    maketables,
+    margins,
+    plot_data,
+    population,
+    prediction,
+    statistic,
+    summary,
+)
 from pqr_cvx.results.labels import Terms
 from pqr_cvx.solvers import SolverStats
 
@@ -192,22 +202,165 @@ class Result:
         prediction.require_effects(self)
         return self._by_row(self.estimate.residuals(self.panel))
 
-    def predict(self, data: Any, unseen: str = "raise") -> pd.DataFrame:
-        """The fitted quantiles for new rows.
-
-        A row gets NaN if it has a missing value, or if the sample does not identify its fit.
+    def predict(self, data: Any, unseen: str = "raise", *, monotone: bool = False) -> pd.DataFrame:
+        """The fitted quantiles for new rows, as rows by quantiles.
 
         Parameters
         ----------
         data : DataFrame
             The new rows.
-        unseen : {"raise", "zero", "nan"}
-            What to do with an individual, level or category that is not in the sample. "zero" gives
-            a new individual or level an effect of zero, and "nan" leaves the row unpredicted.
+        unseen : {"raise", "population", "zero", "nan"}
+            What to do with an individual, level or category that is not in the sample. "population"
+            gives the quantiles of a mixture over the sample's effects, and "zero" those at an
+            effect of zero. Under either, the rows need no ids. "nan" leaves the row unpredicted.
+        monotone : bool
+            Whether to sort each row's quantiles, so that they do not cross.
+
+        Notes
+        -----
+        A row gets NaN if it has a missing value, or if the sample does not identify its fit.
+
+        References
+        ----------
+        Chernozhukov, Fernández-Val and Galichon (2010), "Quantile and probability curves without
+        crossing", Econometrica 78.
+
+        Examples
+        --------
+        >>> fit = pq.PanelQR("lwage ~ exper", wages, "nr", quantiles=[0.1, 0.9]).fit()
+        >>> fit.predict(wages[["exper"]].head(3), unseen="population").shape
+        (3, 2)
         """
-        rows = self.sample.new_rows(data, unseen, EFFECTS in self.estimate.blocks)
-        predicted = prediction.predict(self, rows)
+        rows = prediction.new_rows(self, data, unseen)
+        predict = population.predict if unseen == "population" else prediction.predict
+        predicted = predict(self, rows)
+        if validation.switch("monotone", monotone):
+            predicted = prediction.rearranged(self, predicted)
         return pd.DataFrame(predicted, rows.index, self._quantile_index(), copy=False)
+
+    def predictions(
+        self, data: Any, level: float = 0.95, method: str = "normal", *, unseen: str = "raise"
+    ) -> pd.DataFrame:
+        """The fitted quantiles for new rows with their confidence intervals, like ``tidy()``.
+
+        Parameters
+        ----------
+        data : DataFrame
+            A grid of the regressors. Effects whose column it lacks are held at zero, their centre.
+        level : float
+            The intervals' coverage.
+        method : {"normal", "percentile", "uniform"}
+            "uniform" gives a band that covers every row and quantile at once.
+        unseen : {"raise", "zero", "nan"}
+            As in ``predict``.
+
+        Notes
+        -----
+        The frame also has the model's variables, and each row's label in ``row``. If only one
+        variable varies, ``term`` is its value, and ``pq.plot`` draws the curves. A row that names
+        a known individual or level includes its effect, and has no standard error.
+
+        Examples
+        --------
+        >>> fit = pq.QuantReg("foodexp ~ income", engel).fit().asymptotic()
+        >>> fit.predictions(engel.head(2)).estimate.round(1).tolist()
+        [316.8, 384.8]
+        """
+        return margins.predictions(self, data, unseen, level, method)
+
+    def prediction_interval(self, data: Any, level: float = 0.9) -> pd.DataFrame:
+        """``lower`` and ``upper`` limits for the outcomes of new rows, by conformal prediction.
+
+        The fitted quantiles nearest to (1 ± level) / 2 are widened until they cover this share of
+        held-out rows. That takes two more fits for known individuals, and five for new ones.
+
+        Parameters
+        ----------
+        data : DataFrame
+            Rows of known individuals in their next period, or of new ones, who need no id.
+        level : float
+            The share of outcomes to cover, on average over individuals and rows.
+
+        References
+        ----------
+        Romano, Patterson and Candès (2019), "Conformalized quantile regression", NeurIPS 32.
+
+        Examples
+        --------
+        >>> past, future = wages[wages.year < 1987], wages[wages.year == 1987]
+        >>> fit = pq.PanelQR("lwage ~ exper", past, "nr", "year", quantiles=[0.05, 0.95]).fit()
+        >>> fit.prediction_interval(future).columns.tolist()
+        ['lower', 'upper']
+        """
+        rows = prediction.new_rows(self, data, "population")
+        return pd.DataFrame(conformal.interval(self, rows, level), rows.index, ["lower", "upper"])
+
+    def marginal_effects(
+        self,
+        variables: str | Sequence[str] | None = None,
+        at: margins.At = None,
+        *,
+        change: tuple[Any, Any] | None = None,
+        level: float = 0.95,
+        method: str = "normal",
+    ) -> pd.DataFrame:
+        r"""The derivative of each quantile in a variable, averaged over the rows, like ``tidy()``.
+
+        .. math:: \frac{1}{N} \sum_{it} \frac{\partial Q_\tau(y \mid x_{it})}{\partial x}
+
+        It runs through every term that uses the variable. A binary or categorical variable has
+        the discrete change from its reference level to each other level.
+
+        Parameters
+        ----------
+        variables : str or list of str, optional
+            Columns of the data, or lags such as "lag(x)". The default is all that the terms use.
+        at : dict, optional
+            Values to give variables in every row, such as ``{"exper": [2, 10]}``. There is a result
+            for each combination, and the other variables keep their values.
+        change : pair, optional
+            Gives the discrete change from the first value to the second.
+        level, method
+            As in ``predictions``.
+
+        Notes
+        -----
+        The effects are held at zero, so under slopes such as ``id[x]`` the result is a typical
+        individual's. The means that ``correlated=`` adds, and the variable's lags, are held fixed.
+        A derivative leaves out jumps, such as that of ``I(x > 5)``, and ``change`` includes them.
+        The standard errors take the regressors' values as given.
+
+        Examples
+        --------
+        >>> fit = pq.QuantReg("foodexp ~ income + I(income**2)", engel).fit()
+        >>> fit.marginal_effects("income", at={"income": [500, 2000]}).estimate.round(2).tolist()
+        [0.65, 0.41]
+        """
+        return margins.marginal_effects(self, variables, at, change, level, method)
+
+    def fitted_curve(
+        self, variable: str, at: margins.At = None, *, level: float = 0.95, method: str = "normal"
+    ) -> pd.DataFrame:
+        """The fitted quantiles along one variable, with their band, as a frame for ``pq.plot``.
+
+        The fit is averaged over the sample's values of the other variables, at effects of zero.
+
+        Parameters
+        ----------
+        variable : str
+            As in ``marginal_effects``.
+        at : dict, optional
+            Values of other variables, or of this one. By default it runs across its range.
+        level, method
+            As in ``predictions``.
+
+        Examples
+        --------
+        >>> fit = pq.QuantReg("foodexp ~ cr(income, df=4)", engel).fit().asymptotic()
+        >>> pq.plot(fit.fitted_curve("income")).get_xlabel()
+        'income'
+        """
+        return margins.fitted_curve(self, variable, at, level, method)
 
     # Diagnostics
 
