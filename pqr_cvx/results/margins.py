@@ -66,7 +66,8 @@ def predictions(fit: Result, data: Any, unseen: str, level: float, method: str) 
     terms, variable = _labels("", varying)
     result = _tidy(fit, rows.X, terms, level, method, given=~withheld)
     result["estimate"] = predicted.ravel()
-    result = _described(result, shown.assign(row=rows.index.to_flat_index()))
+    result["row"] = rows.index.to_flat_index().repeat(predicted.shape[1])
+    result = _described(result, shown)
     result.attrs = {"variable": variable, "estimand": f"Fitted {fit.sample.outcome}"}
     return result
 
@@ -88,7 +89,12 @@ def fitted_curve(fit: Result, variable: str, at: At, level: float, method: str) 
 
 
 def marginal_effects(
-    fit: Result, variables: str | Sequence[str] | None, at: At, change: Any, level: float, method: str
+    fit: Result,
+    variables: str | Sequence[str] | None,
+    at: At,
+    change: Any,
+    level: float,
+    method: str,
 ) -> pd.DataFrame:
     """A row for each variable's derivative or discrete change, each setting and each quantile."""
     scenarios = Scenarios(fit.sample)
@@ -127,7 +133,9 @@ def _effects(
             raise DataError(f"The fit is a step function of {name}. Pass change=(start, end).")
         return {name: R}
     if name in settings[0]:
-        raise DataError(f"The effect of {name} is a change between two values, so at= cannot fix it.")
+        raise DataError(
+            f"The effect of {name} is a change between two values, so at= cannot fix it."
+        )
     if change is None:
         start, *ends = scenarios.levels(name)
     elif np.shape(change) == (2,):
@@ -157,7 +165,9 @@ def _variable(fit: Result, scenarios: Scenarios, variable: str) -> str:
 
 def _values(scenarios: Scenarios, at: At) -> dict[str, list[Any]]:
     if not isinstance(at, Mapping | None):
-        raise DataError(f'at is a dict of values by variable, such as {{"x": [2, 10]}}, not {at!r}.')
+        raise DataError(
+            f'at is a dict of values by variable, such as {{"x": [2, 10]}}, not {at!r}.'
+        )
     return {
         scenarios.name(name): list(values) if pd.api.types.is_list_like(values) else [values]
         for name, values in (at or {}).items()
@@ -193,7 +203,9 @@ def _tidy(
     K = len(fit.loss.labels)
     R = sparse.csr_array(sparse.kron(sparse.csr_array(X), sparse.eye_array(K)))
     R.eliminate_zeros()  # since zero times an unidentified coefficient would be NaN
-    frame = pd.DataFrame({"term": np.repeat(terms, K), "quantile": list(fit.loss.labels) * len(terms)})
+    frame = pd.DataFrame(
+        {"term": np.repeat(terms, K), "quantile": list(fit.loss.labels) * len(terms)}
+    )
     frame["estimate"] = R @ fit.estimate.reported.ravel()
     if not contrasts.wants_inference(fit, level, method):
         return frame
@@ -235,6 +247,7 @@ def _text(value: Any) -> str:
 
 
 def _described(frame: pd.DataFrame, settings: pd.DataFrame) -> pd.DataFrame:
-    """The frame with the settings' columns, repeated over the quantiles. Its own names prevail."""
+    """The frame with the settings' columns, repeated over the quantiles. A clash gains a "_"."""
     repeated = settings.iloc[np.arange(len(settings)).repeat(len(frame) // max(len(settings), 1))]
-    return frame.join(repeated.reset_index(drop=True), rsuffix="_")
+    renamed = repeated.rename(columns={name: f"{name}_" for name in frame.columns})
+    return frame.join(renamed.reset_index(drop=True))

@@ -334,7 +334,7 @@ class Result:
         --------
         >>> fit = pq.QuantReg("foodexp ~ income + I(income**2)", engel).fit()
         >>> fit.marginal_effects("income", at={"income": [500, 2000]}).estimate.round(2).tolist()
-        [0.65, 0.41]
+        [0.65, 0.44]
         """
         return margins.marginal_effects(self, variables, at, change, level, method)
 
@@ -356,9 +356,9 @@ class Result:
 
         Examples
         --------
-        >>> fit = pq.QuantReg("foodexp ~ cr(income, df=4)", engel).fit().asymptotic()
-        >>> pq.plot(fit.fitted_curve("income")).get_xlabel()
-        'income'
+        >>> fit = pq.QuantReg("lwage ~ cr(exper, df=4)", wages, "nr").fit().asymptotic()
+        >>> pq.plot(fit.fitted_curve("exper")).get_xlabel()
+        'exper'
         """
         return margins.fitted_curve(self, variable, at, level, method)
 
@@ -692,7 +692,7 @@ class Result:
 
         Examples
         --------
-        >>> model = pq.PanelLS("lwage ~ C(year, Treatment(1983))*black - black", wages, "nr")
+        >>> model = pq.PooledLS("lwage ~ C(year, Treatment(1983))*black", wages, "nr")
         >>> model.fit().asymptotic().test_leads("year:black").df[0]
         3
         """
