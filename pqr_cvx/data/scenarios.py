@@ -33,9 +33,10 @@ class Scenarios:
         self.panel, source = sample.panel, sample.panel.source
         self.encoders = [encoder for encoder in (coding.regressors, coding.endogenous) if encoder]
         lags = coding.lags.columns if coding.lags else {}
+        positions = source.positions[self.panel.rows]
         self.read = [
             read_variables(e.side.factors, source.frame, coding.context, lags, e.dtypes).at(
-                source.positions[self.panel.rows]
+                positions
             )
             for e in self.encoders
         ]
@@ -123,13 +124,10 @@ class Scenarios:
         # A B-spline or a logarithm may be undefined beyond the sample's range.
         x = np.where((low <= x) & (x <= high), x.clip(low + 2 * step, high - 2 * step), x)
 
-        points = x - step, x, x + step
-        below, middle, above = (self.design(setting | {name: point}) for point in points)
+        below, middle, above = (self.design(setting | {name: x + h}) for h in (-step, 0, step))
         moved = np.flatnonzero(np.ravel((above != below).sum(axis=0)))
-        left, right = (
-            dense(rise[:, moved]) / run[:, None]
-            for rise, run in zip((middle - below, above - middle), np.diff(points, axis=0), strict=True)
-        )
+        left = dense((middle - below)[:, moved]) / (x - (x - step))[:, None]  # the step as rounded
+        right = dense((above - middle)[:, moved]) / ((x + step) - x)[:, None]
         slopes = np.select(
             [np.abs(right) > JUMP * np.abs(left), np.abs(left) > JUMP * np.abs(right)],
             [left, right],

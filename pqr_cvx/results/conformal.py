@@ -106,7 +106,8 @@ def _scores(fit: Result, training: Array, held: Array, level: float) -> Array:
         },
     )
     lower, upper = _limits(_refit(fit, training), rows, level).T
-    return np.column_stack([np.maximum(lower - panel.y[at], panel.y[at] - upper), panel.weights[at]])
+    y = panel.y[at]
+    return np.column_stack([np.maximum(lower - y, y - upper), panel.weights[at]])
 
 
 def _widened(limits: Array, scored: Array, level: float) -> Array:
@@ -121,8 +122,8 @@ def _widened(limits: Array, scored: Array, level: float) -> Array:
     rank = np.ceil(round((m + 1) * level, 9))
     if rank > m:
         raise InferenceError(
-            f"Only {m} rows can be held out, which is too few for a level of {level:g}. The highest "
-            f"that they support is {m / (m + 1):.3f}."
+            f"Only {m} rows can be held out, which is too few for a level of {level:g}. "
+            f"The highest that they support is {m / (m + 1):.3f}."
         )
     margin = arrays.quantiles(scores, weights, np.array((rank - 0.5) / m))
     half_width = np.maximum(np.diff(limits, axis=1) / 2 + margin, 0)

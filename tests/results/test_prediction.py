@@ -37,3 +37,26 @@ def test_a_worker_at_a_firm_of_another_connected_set_has_no_prediction(panel):
     fit = pq.PanelQR("y ~ x | id + firm", data).fit()
     moves = pd.DataFrame({"id": 100, "x": 0.0, "firm": [0, 1, 2, 3]})
     assert np.isnan(fit.predict(moves)[0.5]).tolist() == [False, False, True, True]
+
+
+def test_rearranged_quantiles_rise_with_tau_in_any_order_of_columns(engel):
+    fit = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.5, 0.9, 0.1]).fit()
+    rows = pd.DataFrame({"income": [-1000.0, 1000.0]})
+    crossing, monotone = fit.predict(rows), fit.predict(rows, monotone=True)
+    assert crossing.loc[0, 0.1] > crossing.loc[0, 0.9]
+    assert_allclose(monotone[[0.1, 0.5, 0.9]], np.sort(crossing, axis=1))
+
+
+def test_a_missing_cell_is_unseen_unless_a_matrix_penalty_completes_it(panel):
+    model = pq.PanelQR("y ~ x | id:t", panel, "id", "t", quantiles=[0.3, 0.6])
+    cell = pd.DataFrame({"id": [100], "t": [5], "x": [0.0]})
+    shrunken = model.fit(pq.L2(1, on="id:t"))
+    with pytest.raises(pq.DataError, match=r"id:t = \(100, 5\) was not in the fitted sample"):
+        shrunken.predict(cell)
+    assert shrunken.predict(cell, unseen="nan").isna().all(axis=None)
+
+    fit = model.fit(pq.Nuclear(0.3, on="id:t"))
+    completed = [fit.matrix("id:t", tau).loc[100, 5] for tau in (0.3, 0.6)]
+    assert np.abs(completed).max() > 0.01
+    assert_allclose(fit.predict(cell).loc[0], fit.params.iloc[0] + fit.effects[100] + completed)
+    assert_allclose(fit.predict(panel), fit.fitted_values)
