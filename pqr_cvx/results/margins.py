@@ -153,12 +153,12 @@ def _effects(
 
 
 def _variable(fit: Result, scenarios: Scenarios, variable: str) -> str:
-    """The variable's name. Slopes by level can be held at zero only beside a common slope."""
+    """The variable's name. Free slopes by level have no centre unless there is a common slope."""
     name = scenarios.name(variable)
-    blocks = {block.name: block for block in fit.program.effect_blocks}
+    uncentred = [block.name for block in fit.program.free if block.alias is None]
     for bar in fit.sample.coding.slopes:
         reads_it = bar.slope and any(name in factor.names for factor in bar.slope.factors)
-        if reads_it and blocks[bar.name].alias is None:
+        if reads_it and bar.name in uncentred:
             raise DataError(f"Put the common slope of {bar.name} among the regressors too.")
     return name
 

@@ -109,13 +109,23 @@ def test_a_lag_is_a_variable_of_its_own(panel):
     assert_allclose(fit.predictions(grid).estimate, fit.params.sum())
 
 
-def test_a_wide_sparse_design_with_means_gives_the_same_effect(wages):
-    model = pq.PooledLS("lwage ~ np.log(hours) + C(nr)", wages)
-    within = pq.PanelLS("lwage ~ np.log(hours)", wages, "nr")
-    mundlak = pq.PanelLS("lwage ~ np.log(hours)", wages, "nr", correlated=True)
-    fits = model.fit(), within.fit(), mundlak.fit(pq.L2(1))
-    effects = [fit.marginal_effects("hours").estimate.item() for fit in fits]
-    assert effects == pytest.approx([effects[0]] * 3)
+def test_a_wide_sparse_design_gives_the_within_effect(wages):
+    dummies = pq.PooledLS("lwage ~ np.log(hours) + C(nr)", wages).fit()
+    within = pq.PanelLS("lwage ~ np.log(hours)", wages, "nr").fit()
+    assert_allclose(*(fit.marginal_effects("hours").estimate for fit in (dummies, within)))
+
+
+def test_individuals_means_are_held_fixed(panel):
+    fit = pq.PanelQR("y ~ x", panel, "id", correlated=True).fit(pq.L2(1))
+    assert_allclose(fit.marginal_effects("x").estimate, fit.params.loc["x"])
+    at_average = fit.params.T @ [1, 0, panel.groupby("id").x.mean().mean()]
+    assert_allclose(fit.predictions(pd.DataFrame({"x": [0]})).estimate, at_average)
+
+
+def test_free_slopes_by_individual_need_a_common_slope(panel):
+    fit = pq.PanelLS("y ~ I(x**2) | id + id[x]", panel).fit()
+    with pytest.raises(pq.DataError, match="common slope"):
+        fit.marginal_effects("x")
 
 
 def test_an_absorbed_variable_has_no_marginal_effect(panel):
