@@ -149,11 +149,11 @@ def process_grid(
     axes = _grid_axes(titles) if own_figure else np.ravel(axes)
     if len(axes) < len(panels):
         raise DataError(f"ax needs {len(panels)} axes, one for each coefficient, not {len(axes)}.")
-    lines = {}
+    lines: dict[str, Any] = {}  # one of each fit's, for the legend
     for ax, title, (_, fits) in zip(axes, titles, panels, strict=False):
         _draw_processes(ax, fits, names, most_ticks=5)
         ax.set_title(_escaped(title), fontsize="medium")
-        lines |= {line.get_label(): line for line in ax.lines}
+        lines |= dict(zip(fits, ax.lines[-len(fits) :], strict=True))
         if ax.get_ylim()[0] < 0 < ax.get_ylim()[1]:
             ax.axhline(0, color="0.6", lw=0.8, zorder=0)
 
@@ -164,11 +164,11 @@ def process_grid(
     if own_figure:
         figure.supylabel(_escaped(ylabel), fontsize="medium")
     if len(names) > 1:
-        handles = [lines[_escaped(name)] for name in names]
+        handles, labels = [lines[name] for name in names], [*map(_escaped, names)]
         if own_figure:
-            _legend_below(figure, handles)
+            _legend_below(figure, handles, labels)
         else:  # the rest of the figure is the user's
-            axes[0].legend(handles=handles, frameon=False, fontsize="small")
+            axes[0].legend(handles, labels, frameon=False, fontsize="small")
     return figure
 
 
@@ -191,12 +191,12 @@ def _grid_axes(titles: list[str]) -> list[Axes]:
     return axes
 
 
-def _legend_below(figure: Figure, lines: list[Any]) -> None:
+def _legend_below(figure: Figure, lines: list[Any], labels: list[str]) -> None:
     """Add a strip to the foot of the figure, with the legend in it."""
-    columns = _legend_columns([line.get_label() for line in lines], 0.8 * figure.get_figwidth())
+    columns = _legend_columns(labels, 0.8 * figure.get_figwidth())
     figure.set_figheight(figure.get_figheight() + LINE_INCHES * math.ceil(len(lines) / columns))
     style: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1.2}
-    figure.legend(handles=lines, loc="outside lower center", ncols=columns, **style)
+    figure.legend(lines, labels, loc="outside lower center", ncols=columns, **style)
 
 
 def _tau_label(fits: Iterable[Process]) -> str:
@@ -477,14 +477,15 @@ def criterion_by_candidate(
 ) -> Axes:
     """A heat map if the candidates have two λs, lines if they have one, or else a dot plot."""
     values = curve.criterion.replace(np.inf, np.nan).to_numpy()
+    if "penalty" not in curve:  # models, whose keys are no λs even if they are numbers
+        return _dots([*curve.index], values, chosen, label, ax)
     families, dimensions = {p.family for p in places}, {len(p.numbers) for p in places}
     distinct = len(set(places)) == len(places)
     if distinct and dimensions == {2} and len(families) == 1:
         return _heat_map(np.array([p.numbers for p in places]), values, chosen, label, ax)
     if distinct and dimensions <= {0, 1} and len(families) < len(places):
         return _lines_by_family(places, values, chosen, label, ax)
-    # Penalties that came as a list have no names of their own.
-    unnamed = "penalty" in curve and curve.index.equals(pd.RangeIndex(len(curve)))
+    unnamed = curve.index.equals(pd.RangeIndex(len(curve)))  # the candidates came as a list
     return _dots([*(curve.penalty if unnamed else curve.index)], values, chosen, label, ax)
 
 

@@ -108,7 +108,7 @@ def table(
     '|  | FE, τ = 0.5 | Lasso, τ = 0.5 |'
     """
     validation.switch("stars", stars)
-    own_notes = list(notes) if isinstance(notes, list | tuple) else [notes]
+    own_notes: list[Any] = list(notes) if isinstance(notes, list | tuple) else [notes]
     if not all(isinstance(text, str) for text in (title, *own_notes)):
         raise DataError("title is text, and notes is text or a list of texts.")
     titled = _by_name(fits) if validation.switch("panels", panels) else {}

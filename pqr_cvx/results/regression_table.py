@@ -238,21 +238,25 @@ def _method(fits: Mapping[str, Result], stars: bool) -> list[str]:
         return []
 
     def by_fit(describe: Callable[[Result], str]) -> str:
-        """Such as "this (A and B); that (C)", or "this" if it holds for every fit."""
+        """Such as "this, for A and B; that, for C", or "this" if it holds for every fit."""
         groups = _grouped(fits, lambda fit: [describe(fit)])
         if len(groups) == 1:
             return next(iter(groups))
         groups.pop("", None)
-        return "; ".join(f"{text} ({validation.listing(names)})" for text, names in groups.items())
+        return "; ".join(
+            f"{text}, for {validation.listing(names)}" for text, names in groups.items()
+        )
 
     errors = by_fit(lambda fit: fit.uncertainty.description if fit.uncertainty else "")
     lines = [f"Standard errors in parentheses: {errors}."]
     if bare := [name for name, fit in fits.items() if fit.uncertainty is None]:
         lines.append(_attributed("No standard errors were computed, so no stars.", bare))
     if changes := by_fit(notes.reference_changes):
-        lines.append(f"A reference fit corrects for bias with {changes}.")
+        lines.append(
+            f"Estimates are compared with a reference fit that corrects for bias with {changes}."
+        )
         if stars:
-            lines.append("Stars require significance in that fit too, with the same sign.")
+            lines.append("Stars require significance in both fits, with the same sign.")
     return lines
 
 

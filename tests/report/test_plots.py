@@ -84,7 +84,8 @@ def test_a_grid_too_large_to_read_is_refused(wages):
 
 def test_a_choice_among_models_without_penalties_speaks_of_none(panel):
     choice = pq.select({k: pq.QuantReg(f"y ~ {x}", panel) for k, x in enumerate("xv")})
-    assert "None" not in repr(choice)
+    assert "None" not in repr(choice) and "penalty" not in choice.curve
+    assert "λ" not in choice.plot().get_xlabel()
 
 
 def test_a_level_with_no_band_to_draw_is_refused(panel):
