@@ -36,8 +36,10 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, PenaltyError
 from pqr_cvx.estimators.base import Effects, Model
 from pqr_cvx.estimators.model_selection import choose_penalty
+from pqr_cvx.fitting.batch import Batch
 from pqr_cvx.fitting.convex import normalised
 from pqr_cvx.fitting.estimate import Estimate
+from pqr_cvx.fitting.method import Refitter
 from pqr_cvx.fitting.reweighted import Steps, minimise_in_steps
 from pqr_cvx.identification.normalise import with_restrictions
 from pqr_cvx.model.losses import Loss
@@ -110,6 +112,16 @@ class PenalizedModel(Model):
         """They are, unless a step relates levels to each other, as a graph of neighbours does."""
         parts = self.spec.penalty.parts if self.spec.penalty else ()
         return all(p.is_elementwise for p in parts if isinstance(p, Adaptive) and p.is_adaptive)
+
+    @property
+    def can_batch(self) -> bool:
+        """It can, unless the penalty has steps or a subclass has added any."""
+        return self.solves_one_program and type(self).estimate is PenalizedModel.estimate
+
+    def refitter(self, panel: Panel) -> Refitter | None:
+        """The draws of a small model are fitted as a batch."""
+        batch = Batch.of(self, panel)
+        return batch.draws if batch else None
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         """How many steps the penalty took, if it has any."""

@@ -5,7 +5,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -47,6 +47,16 @@ class Specification:
     draws_note: str = ""  # what the bootstrap's draws repeat or hold fixed
 
 
+class Refits(NamedTuple):
+    """The reported coefficients, by term, quantile and draw. Only those ``done`` may be used."""
+
+    params: Array
+    done: Array
+
+
+Refitter = Callable[[Array], Refits]  # from the multipliers of a panel's weights, by row and draw
+
+
 class Method(ABC):
     """All the steps from a panel to an estimate, so that a resample can repeat each of them.
 
@@ -76,6 +86,15 @@ class Method(ABC):
     def weights_are_copies(self) -> bool:
         """Whether its steps treat a weight of 2 on an individual as they would two copies."""
         return False
+
+    @property
+    def can_batch(self) -> bool:
+        """Whether ``estimate`` is ``convex.minimise`` and nothing more: see ``fitting.batch``."""
+        return False
+
+    def refitter(self, panel: Panel) -> Refitter | None:
+        """A quick way to the coefficients on many reweightings of this panel, if there is one."""
+        return None
 
     def replace(self, **changes: Any) -> Self:
         """A copy with these fields of the specification changed."""

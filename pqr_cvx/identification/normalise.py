@@ -90,7 +90,7 @@ def minimum_norm(
     """Values with the same fit that follow rules 1 and 2. Constraints suspend both rules."""
     values = dict(values)
     if not program.constraints:
-        _zero_dependent_terms(null_space or NullSpace(program), values)
+        zero_dependent_terms(null_space or NullSpace(program), values)
         _redistribute_among_blocks(program, values)
     return values
 
@@ -113,12 +113,12 @@ def centre(program: Program, block: Block, values: Array) -> Array:
     return _mean(block, values)
 
 
-def exact_zeros(panel: Panel, params: Array, tolerance: float) -> Array:
+def exact_zeros(panel: Panel, params: Array, tolerance: float | Array) -> Array:
     """The coefficients, with zero for each that moves no fitted value beyond the tolerance."""
     source = panel.source
     if "largest" not in source.cache:
-        source.cache["largest"] = largest_by_column(source.X)[:, None]
-    return np.where(np.abs(params) * source.cache["largest"] <= tolerance, 0.0, params)
+        source.cache["largest"] = largest_by_column(source.X)
+    return np.where(tolerance >= (np.abs(params).T * source.cache["largest"]).T, 0.0, params)
 
 
 def _with_zeros(solution: Solution, values: BlockValues) -> Array:
@@ -154,21 +154,22 @@ class _Centring:
         return [*stated, v.params[list(self.terms)] @ v.program.loss.weights == 0]
 
 
-def _zero_dependent_terms(null_space: NullSpace, values: BlockValues) -> None:
+def zero_dependent_terms(null_space: NullSpace, values: BlockValues) -> None:
+    """Apply rule 1 in place, to one fit or to a batch."""
     if not null_space.rank:
         return
     program, each, common = null_space.program, null_space.each, null_space.common
 
-    def move_to_blocks(coefficients: Array, blocks: Sequence[Block]) -> None:
-        _add(values, {PARAMS: -coefficients})
-        _add(values, Absorber(blocks).fit(program.blocks[0].fitted(coefficients)))
+    def move_to_blocks(vectors: Array, amounts: Array, blocks: Sequence[Block]) -> None:
+        columns = vectors @ amounts.reshape(len(amounts), -1)
+        moves = {PARAMS: -columns} | Absorber(blocks).fit(program.blocks[0].fitted(columns))
+        _add(values, {name: move.reshape(-1, *amounts.shape[1:]) for name, move in moves.items()})
 
     if each.rank:
-        varying = free_by_quantile(program)
-        move_to_blocks(each.vectors @ values[PARAMS][each.dependent], varying)
+        move_to_blocks(each.vectors, values[PARAMS][each.dependent], free_by_quantile(program))
     if common.rank:
-        means = values[PARAMS][common.dependent] @ program.loss.weights[:, None]
-        move_to_blocks(common.vectors @ means, program.free)
+        means = np.average(values[PARAMS][common.dependent], 1, program.loss.weights, keepdims=True)
+        move_to_blocks(common.vectors, means, program.free)
 
 
 # Rule 2
@@ -225,7 +226,7 @@ def _means_to_aliases(panel: Panel, absorber: Absorber, values: BlockValues) -> 
 def _add(values: BlockValues, changes: Mapping[str, Array]) -> None:
     """Add changes that have a column for each quantile, or one column for them all."""
     for name, change in changes.items():
-        values[name] = values[name] + (change[:, 0] if values[name].ndim == 1 else change)
+        values[name] = values[name] + (change[:, 0] if values[name].ndim < change.ndim else change)
 
 
 # Rule 3
@@ -253,11 +254,15 @@ def _mean(block: Block, values: Array) -> Array:
     weights = block.sums_of_squares
     if has_slopes(block):
         weights = block.totals(block.panel.weights) * (block.sums_of_squares > 0)
-    return weights @ values / weights.sum() if weights.any() else np.zeros(values.shape[1:])
+    weights = weights if weights.ndim == values.ndim else weights[:, None]
+    return (weights * values).sum(axis=0) / np.maximum(weights.sum(axis=0), TINY)
 
 
 def _median(block: Block, values: Array) -> Array:
     """The median over the individuals, each counted as often as a resample holds it."""
     counts = (block.sums_of_squares > 0) * (1.0 if block.multipliers is None else block.multipliers)
-    medians = [weighted_median(column, counts) for column in values.reshape(block.size, -1).T]
-    return np.array(medians).reshape(values.shape[1:])
+    counts = np.broadcast_to(
+        counts if counts.ndim == values.ndim else counts[:, None], values.shape
+    )
+    columns = (array.reshape(block.size, -1).T for array in (values, counts))
+    return np.array(list(map(weighted_median, *columns))).reshape(values.shape[1:])

@@ -5,9 +5,10 @@ how many workers share them.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,17 +19,21 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError, PqrWarning, SolverError
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.fitting.method import Method
+from pqr_cvx.fitting.method import Method, Refitter
 from pqr_cvx.inference.clusters import Cluster, clusterings
 from pqr_cvx.inference.covariance import Covariance, Draws, TwoWay
 from pqr_cvx.inference.effective_clusters import EffectiveClusters
 from pqr_cvx.inference.intervals import CoefficientTable, Uncertainty, rounding_error
 from pqr_cvx.inference.reference import share_of_draws
-from pqr_cvx.inference.resampling import Scheme, Weights, scheme_for
+from pqr_cvx.inference.resampling import Reweighting, Scheme, Weights, scheme_for
 from pqr_cvx.tolerances import SINGULAR
 
-# A worker takes draws in batches. Large ones spread the cost of dispatch, and small ones the load.
-BATCH_ROWS, BATCH_DRAWS, LEAST_BATCHES = 20_000, 50, 8
+# By draw's number: its value, or the message of its failure, since a worker's warnings are lost.
+Outcomes = dict[int, Array | str]
+
+# A worker's task has several draws. Large ones spread the cost of dispatch, and small ones the load.
+TASK_ROWS, TASK_DRAWS, LEAST_TASKS = 20_000, 50, 8
+REFITTED_ROWS = 60_000  # in a task whose draws are fitted together
 LEAST_REFERENCE_DRAWS = 20  # with fewer, its t critical value would lengthen the intervals
 # Our rule: the draws that give a value are a selected sample once more than this share give none.
 # Any one individual is missing from 37% of the draws.
@@ -157,10 +162,14 @@ class Bootstrap:
             method.replace(start=estimate),
             replace(self.plan, reps=reps or self.plan.reps),
         )
+        refitter = None
         if statistic is None:
             statistic = Statistic(partial(_coefficients, method), estimate.reported)
+            if any(isinstance(scheme, Reweighting) for scheme in self.schemes):
+                refitter = method.refitter(self.panel)
+        function, prefer = statistic.function, method.spec.prefer
         draws = [
-            resample(statistic.function, scheme, plan, method.spec.prefer, k * self.plan.reps)
+            resample(function, scheme, plan, prefer, k * self.plan.reps, refitter)
             for k, scheme in enumerate(self.schemes)
         ]
 
@@ -189,14 +198,23 @@ def resample(
     plan: Plan,
     prefer: str = "threads",
     first: int = 0,
+    refitter: Refitter | None = None,
 ) -> Draws:
-    """The function's flattened value on the draws numbered from ``first``, less those that fail."""
-    size = min(BATCH_ROWS // len(scheme.panel.y), BATCH_DRAWS, plan.reps // LEAST_BATCHES) or 1
-    numbers = range(first, first + plan.reps)
-    batches = [numbers[start : start + size] for start in range(0, plan.reps, size)]
-    task = partial(_run_batch, function, scheme, plan.seed)
-    done = parallel.run(task, batches, plan.n_jobs, "bootstrap" if plan.progress else None, prefer)
-    outcomes = [outcome for batch in done for outcome in batch]
+    """The function's flattened value on the draws numbered from ``first``, less those that fail.
+
+    A ``refitter`` gives the same values, many at a time. The function takes the draws it leaves.
+    """
+    numbers, rows = range(first, first + plan.reps), len(scheme.panel.y)
+    found: Outcomes = {}
+    if refitter and isinstance(scheme, Reweighting):
+        task = partial(_together, refitter, scheme, plan.seed)
+        found |= _in_tasks(task, numbers, max(REFITTED_ROWS // rows, 1), plan, "threads")
+    if left := [number for number in numbers if number not in found]:
+        size = min(TASK_ROWS // rows, TASK_DRAWS, len(left) // LEAST_TASKS) or 1
+        found |= _in_tasks(
+            partial(_one_by_one, function, scheme, plan.seed), left, size, plan, prefer
+        )
+    outcomes = [found[number] for number in numbers]
 
     values = [outcome for outcome in outcomes if not isinstance(outcome, str)]
     errors = [outcome for outcome in outcomes if isinstance(outcome, str)]
@@ -226,17 +244,38 @@ def _perturbed(estimate: Estimate) -> Estimate:
     return replace(estimate, blocks=blocks)
 
 
-def _run_batch(
-    function: Callable[[Panel], Array], scheme: Scheme, seed: int, numbers: range
-) -> list[Array | str]:
-    """Each draw's value, or the message of its failure, since a worker's warnings would be lost."""
-    outcomes: list[Array | str] = []
+def _in_tasks(
+    task: Callable[[Sequence[int]], Outcomes],
+    numbers: Sequence[int],
+    size: int,
+    plan: Plan,
+    prefer: str,
+) -> Outcomes:
+    """The outcomes of these draws, which the workers take ``size`` at a time."""
+    items = [numbers[start : start + size] for start in range(0, len(numbers), size)]
+    done = parallel.run(task, items, plan.n_jobs, "bootstrap" if plan.progress else None, prefer)
+    return {number: outcome for outcomes in done for number, outcome in outcomes.items()}
+
+
+def _together(
+    refitter: Refitter, scheme: Reweighting, seed: int, numbers: Sequence[int]
+) -> Outcomes:
+    by_cluster = np.array([scheme.multipliers(parallel.generator(seed, k)) for k in numbers], float)
+    params, done = refitter(by_cluster.take(scheme.clusters.codes, axis=1).T)
+    by_draw = params.reshape(-1, len(numbers)).T
+    return dict(compress(zip(numbers, by_draw, strict=True), done))
+
+
+def _one_by_one(
+    function: Callable[[Panel], Array], scheme: Scheme, seed: int, numbers: Sequence[int]
+) -> Outcomes:
+    outcomes: Outcomes = {}
     for number in numbers:
         try:
             with parallel.interruptible():
-                outcomes.append(np.ravel(function(scheme.draw(parallel.generator(seed, number)))))
+                outcomes[number] = np.ravel(function(scheme.draw(parallel.generator(seed, number))))
         except SolverError as error:
-            outcomes.append(str(error))
+            outcomes[number] = str(error)
     return outcomes
 
 

@@ -84,30 +84,39 @@ class Pairs(Scheme):
         return self.panel.with_factors(tuple(factors))
 
 
-class Counts(Scheme):
+class Reweighting(Scheme):
+    """A scheme that keeps the rows, and multiplies the weights of each cluster's."""
+
+    @abstractmethod
+    def multipliers(self, rng: np.random.Generator) -> Array:
+        """One draw's multipliers, by cluster."""
+
+    def draw(self, rng: np.random.Generator) -> Panel:
+        return self.panel.reweighted(self.multipliers(rng).astype(float)[self.clusters.codes])
+
+
+class Counts(Reweighting):
     """The draws of ``Pairs``, with each cluster weighted by the number of times that it is drawn.
 
     The compiled problem then serves every draw, and a third of the rows drop out of it.
     """
 
-    def draw(self, rng: np.random.Generator) -> Panel:
+    def multipliers(self, rng: np.random.Generator) -> Array:
         G = self.clusters.count
-        counts = np.bincount(rng.integers(G, size=G), minlength=G)
-        return self.panel.reweighted(counts[self.clusters.codes].astype(float))
+        return np.bincount(rng.integers(G, size=G), minlength=G)
 
 
-class Weights(Scheme):
+class Weights(Reweighting):
     """Give each cluster an Exp(1) weight, so that no individual, category or link is lost.
 
     For blocks of b periods, a period's weight is the sum of b consecutive Gamma(1 / b) draws. It
     is still Exp(1), and two periods h apart have weights with a correlation of 1 - h / b.
     """
 
-    def draw(self, rng: np.random.Generator) -> Panel:
+    def multipliers(self, rng: np.random.Generator) -> Array:
         count, block = self.clusters.count, self.clusters.block
         parts = rng.gamma(1 / block, size=count + block - 1)
-        weights = np.convolve(parts, np.ones(block), mode="valid")
-        return self.panel.reweighted(weights[self.clusters.codes])
+        return np.convolve(parts, np.ones(block), mode="valid")
 
 
 def scheme_for(

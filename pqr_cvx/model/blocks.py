@@ -98,7 +98,7 @@ class Block:
         multipliers = self.panel.multipliers
         if multipliers is None or self.name == PARAMS:
             return None
-        by_level = np.ones(self.size)
+        by_level = np.ones((self.size, *multipliers.shape[1:]))
         by_level[self.design.codes] = multipliers
         return by_level if (by_level[self.design.codes] == multipliers).all() else None
 
@@ -164,6 +164,8 @@ class Layout:
             self.size += length
 
     def unpack(self, z: Array) -> dict[str, Array]:
+        """Each block's values, as views of z. Any further axis of z comes last."""
         return {
-            name: z[at].reshape(self.shapes[name], order="F") for name, at in self.slices.items()
+            name: z[at].reshape(self.shapes[name] + z.shape[1:], order="F")
+            for name, at in self.slices.items()
         }

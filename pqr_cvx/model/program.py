@@ -100,6 +100,33 @@ class Program:
             residuals -= block.fitted(values[block.name])
         return residuals
 
+    # The same for a batch of fits, whose arrays have a further last axis
+
+    def losses_at(self, values: Mapping[str, Array], weights: Array) -> Array:
+        """Each fit's loss, which must be elementwise, under its own row weights."""
+        (N, count), K = weights.shape, len(self.loss.weights)
+        residuals = np.empty((K, count, N))
+        residuals[:] = self.panel.y
+        for block in self.blocks:
+            fitted = block.fitted(values[block.name].reshape(block.size, -1))
+            residuals -= fitted.T.reshape(-1, count, N)
+        costs = self.loss.pointwise(residuals.reshape(K, -1).T) @ self.loss.weights
+        return np.vecdot(costs.reshape(count, N), weights.T)
+
+    def penalties_at(
+        self, declaration: "Declaration", values: Weights, multipliers: Weights, multiples: Array
+    ) -> Array:
+        """Each fit's penalty, with each term's λ and its levels' weights multiplied by these."""
+        totals = np.zeros(multiples.shape[1])
+        terms = zip(self._weighted_terms(declaration), self._active_targets, multiples, strict=True)
+        for (lam, term, own), targets, multiple in terms:
+            drawn = [block.name for block, _ in targets if block.name in multipliers]
+            for k in range(len(totals)):
+                point = declaration.point({name: x[..., k] for name, x in values.items()}, ())
+                weights = {b: (np.transpose(own.get(b, 1)) * multipliers[b][:, k]).T for b in drawn}
+                totals[k] += lam * multiple[k] * term.value_at(point, own | weights)
+        return totals
+
     # Its parts, as cvxpy expressions
 
     def variables(self) -> "Variables":
@@ -390,7 +417,7 @@ class Declaration:
 
         To be free of units, each is relative to how much that constraint changes in a typical move.
         """
-        violations = ((c, expressions.violation(c, point)) for c in self._conditions)
+        violations = ((c, expressions.violation(c, point)) for c in self.conditions)
         violated = [(constraint, amount) for constraint, amount in violations if amount != 0]
         if not violated:
             return 0.0
@@ -399,7 +426,7 @@ class Declaration:
         return float(np.max(relative))
 
     @cached_property
-    def _conditions(self) -> list[cp.Constraint]:
+    def conditions(self) -> list[cp.Constraint]:
         """The constraints, and those that define the penalties' domains."""
         domains = [constraint for term in self.penalties for constraint in term.expression.domain]
         return self.constraints + [constraint for constraint in domains if constraint.variables()]

@@ -12,11 +12,11 @@ excess over the optimum. It is only nearly zero, so this is a scaled test of opt
 proven bound. The scales are our own. They keep outliers and large multipliers from hiding an error.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pqr_cvx.arrays import Array
+from pqr_cvx.arrays import Array, Indicators
 from pqr_cvx.solvers import cones, fenchel_young
 from pqr_cvx.solvers.fenchel_young import LARGE, TINY, Sums
 from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms
@@ -28,20 +28,23 @@ SOME_ROWS = 5000  # enough for a lower bound on the size of a long sum's terms
 EXACT_FIT = 1e-5  # the least size of the objective, per row, where a typical residual is one
 
 
+Numbers = Any  # a float, or an array with one for each problem of a batch
+
+
 class Certificate(NamedTuple):
-    objective: float
-    loss: float  # the part of the objective that comes from the loss's pieces
-    size: float  # the objective with its outliers winsorised
-    gap: float  # relative to that size
+    objective: Numbers
+    loss: Numbers  # the part of the objective that comes from the loss's pieces
+    size: Numbers  # the objective with its outliers winsorised
+    gap: Numbers  # relative to that size
     tolerance: float  # at which the answer passed
 
 
 class _Part(NamedTuple):
     """What one part of the problem adds to the objective and to the KKT residuals."""
 
-    value: float
-    size: float  # the value with its outliers winsorised, which is the scale of the gap
-    gap: float
+    value: Numbers
+    size: Numbers  # the value with its outliers winsorised, which is the scale of the gap
+    gap: Numbers
     gradient: Array | float  # by unknown: its terms in g
     magnitude: Array | float  # by unknown: the sum of those terms' absolute values
 
@@ -53,46 +56,58 @@ def certify(
 
     ``sums`` may be the compiled form of its default.
     """
-    if not np.isfinite(np.concatenate([answer.z, answer.row_dual, answer.cone_dual])).all():
+    if not _is_finite(answer):
         return None
-    # Allowing for rounding error takes further passes over the design. Most answers need none.
-    strict = _test(problem, answer, tolerance, None, sums)
-    return strict or _test(problem, answer, tolerance, _plausible_size(problem, answer.z), sums)
+    certificate, passes = _test(problem, answer, tolerance, None, sums)
+    if not passes:  # allowing for rounding error takes further passes over the design
+        z_size = _plausible_size(problem, answer.z)
+        certificate, passes = _test(problem, answer, tolerance, z_size, sums)
+    return Certificate(*map(float, certificate)) if passes else None
+
+
+def certify_each(problems: Problem, answers: Answer, sums: Sums) -> tuple[Certificate, Array]:
+    """The same for a batch, with no allowance for rounding error, and which answers pass."""
+    certificates, passes = _test(problems, answers, TOLERANCE, None, sums)
+    return certificates, passes & _is_finite(answers)
+
+
+def _is_finite(answer: Answer) -> Any:
+    numbers = np.concatenate([answer.z, answer.row_dual, answer.cone_dual], axis=-1)
+    return np.isfinite(numbers).all(axis=-1)
 
 
 def _test(
     problem: Problem, answer: Answer, tolerance: float, z_size: Array | None, sums: Sums
-) -> Certificate | None:
+) -> tuple[Certificate, Any]:
     """``z_size``, if it is given, sets the rounding error that is allowed in products with z."""
     z, terms = answer.z, problem.terms
     loss, loss_dual = _loss(problem, answer, z_size, sums)
     rows = _rows(terms, answer, tolerance, z_size, sums)
     rest = _costs_and_cones(problem, answer, tolerance)
-    size = max(loss.size + rows.size + rest.size, EXACT_FIT * len(problem.y))
+    size = np.maximum(loss.size + rows.size + rest.size, EXACT_FIT * len(problem.y))
     gradient = np.asarray(loss.gradient + rows.gradient + rest.gradient)
 
     # Multipliers that cancel can be of any size, so they count only as far as the data need them:
     # up to the size of the whole objective, plus the gradients that they have to offset.
-    multipliers = rows.magnitude + rest.magnitude
-    needed = len(problem.y) + size + np.abs(loss.gradient) + np.abs(terms.q)
+    multipliers, least_scale = rows.magnitude + rest.magnitude, np.minimum(size, 1.0)[..., None]
+    needed = len(problem.y) + size[..., None] + np.abs(loss.gradient) + np.abs(terms.q)
     if z_size is None:
-        scale, rounding = min(size, 1.0) + np.minimum(multipliers, needed), 0.0
+        scale, rounding = least_scale + np.minimum(multipliers, needed), 0.0
         if len(problem.y) > 10 * SOME_ROWS:  # a long sum has a larger error
             scale += _loss_magnitude(problem, loss_dual, slice(SOME_ROWS))
     else:
-        scale = min(size, 1.0) + np.minimum(multipliers, needed * _column_sizes(terms))
+        scale = least_scale + np.minimum(multipliers, needed * _column_sizes(terms))
         scale += _loss_magnitude(problem, loss_dual, slice(None))
         scale += _penalty_rounding(terms, z) / tolerance
         rounding = LARGE * ROUNDING * float(scale @ z_size)
 
     # If z is huge, a better point may be as far away, and a smaller gradient would lead there.
-    distance = min(max(np.abs(z).max() / LARGE, 1.0), 1e4)
+    distance = np.minimum(np.abs(z).max(axis=-1, keepdims=True, initial=LARGE) / LARGE, 1e4)
     error = np.abs(gradient) * distance + EPSILON * multipliers
-    gap = loss.gap + rows.gap + rest.gap + max(abs(float(gradient @ z)) - rounding, 0.0)
-    if gap <= tolerance * size and (error <= tolerance * scale).all():
-        objective = float(loss.value + rows.value + rest.value)
-        return Certificate(objective, loss.value, size, float(max(gap, 0.0) / size), tolerance)
-    return None
+    gap = loss.gap + rows.gap + rest.gap + np.maximum(abs(np.vecdot(gradient, z)) - rounding, 0.0)
+    passes = (gap <= tolerance * size) & (error <= tolerance * scale).all(axis=-1)
+    objective = loss.value + rows.value + rest.value
+    return Certificate(objective, loss.value, size, np.maximum(gap, 0.0) / size, tolerance), passes
 
 
 def _loss(
@@ -100,17 +115,15 @@ def _loss(
 ) -> tuple[_Part, Array]:
     """The loss's part without its magnitude, and its multipliers by quantile and row."""
     c, (knot, lo, hi, kappa, constant) = problem.weights, problem.pieces
-    r = problem.residuals(answer.z)[:, None] - knot[..., None]  # by quantile, piece and row
+    r = problem.residuals(answer.z)[..., None, :] - knot[..., None]  # by quantile, piece and row
     if z_size is not None:
         r[np.abs(r) <= ROUNDING * problem.absolute().fitted(z_size)[:, None]] = 0
 
-    d = np.empty((knot.size, len(c)))
-    dual = np.ascontiguousarray(answer.loss_dual).reshape(d.shape)
-    f = lo.ravel(), hi.ravel(), kappa.ravel()
-    value, size, gap = sums(r.reshape(d.shape), dual, *f, c, True, d)
+    f = np.array([lo, hi, kappa]).reshape(3, 1, knot.size).repeat(c.size // c.shape[-1], axis=1)
+    value, size, gap, d = _fenchel_young(sums, r, answer.loss_dual, f, c, is_loss=True)
     if np.count_nonzero(constant):
-        value += constant.sum() * c.sum()
-    loss_dual = d if knot.shape[1] == 1 else d.reshape(r.shape).sum(axis=1)
+        value += constant.sum() * c.sum(axis=-1)
+    loss_dual = d[..., 0, :] if knot.shape[1] == 1 else d.sum(axis=-2)
     return _Part(value, size, gap, -problem.column_sums(loss_dual), 0.0), loss_dual
 
 
@@ -118,23 +131,33 @@ def _rows(
     terms: Terms, answer: Answer, tolerance: float, z_size: Array | None, sums: Sums
 ) -> _Part:
     """The part of the penalty's and the constraints' rows. A violation makes the gap huge."""
-    A, (b, lo, hi, kappa), n = terms.A, terms.rows, len(answer.z)
+    A, (b, lo, hi, kappa), dual = terms.A, terms.rows, answer.row_dual
     if not len(b):
         return _Part(0.0, 0.0, 0.0, 0.0, 0.0)
-    r, violation_cost = b - A @ answer.z, 0.0
+    r, violation_cost = b - (A @ answer.z.T).T, 0.0
     if (hi - lo).max() > LARGE:  # a constraint or a steep slope magnifies the least error in r
         row_size = 1 + np.abs(b) + (0 if z_size is None else abs(A) @ z_size)
         r -= r.clip(-ROUNDING * row_size, ROUNDING * row_size)
-        violation = _tolerated_violation(terms.rows, r, answer.row_dual, tolerance / 10 * row_size)
-        r, violation_cost = r - violation, float(np.abs(answer.row_dual) @ np.abs(violation))
-    d = np.empty(len(b))
-    value, size, gap = sums(
-        r[:, None], answer.row_dual[:, None], lo, hi, kappa, np.ones(1), False, d[:, None]
-    )
-    products = A.data * d.repeat(A.indptr[1:] - A.indptr[:-1])
-    gradient = -np.bincount(A.indices, products, n)
-    magnitude = np.bincount(A.indices, np.abs(products), n)
+        violation = _tolerated_violation(terms.rows, r, dual, tolerance / 10 * row_size)
+        r, violation_cost = r - violation, np.vecdot(np.abs(dual), np.abs(violation))
+    f, ones = np.array([lo, hi, kappa]).reshape(3, -1, len(b)), np.ones((*r.shape[:-1], 1))
+    value, size, gap, d = _fenchel_young(sums, r, dual, f, ones, is_loss=False)
+    products = (A.data * d.repeat(A.indptr[1:] - A.indptr[:-1], axis=-1)).T.copy()  # by entry of A
+    by_unknown = Indicators(A.indices, A.shape[1])
+    gradient, magnitude = -by_unknown.sums(products).T, by_unknown.sums(np.abs(products)).T
     return _Part(value, size, gap + violation_cost, gradient, magnitude)
+
+
+def _fenchel_young(
+    sums: Sums, r: Array, dual: Array, f: Array, weights: Array, is_loss: bool
+) -> tuple[Numbers, Numbers, Numbers, Array]:
+    """The totals of f(r), its size and the gap, and then d. One problem goes as a batch of one."""
+    shape = *f.shape[1:], weights.shape[-1]
+    d, totals = np.empty(shape), np.empty((3, shape[0]))
+    residuals, dual = (np.ascontiguousarray(array).reshape(shape) for array in (r, dual))
+    sums(residuals, dual, f, weights.reshape(shape[0], -1), is_loss, d, totals)
+    value, size, gap = totals.reshape(3, *weights.shape[:-1])
+    return value, size, gap, d.reshape(r.shape)
 
 
 def _tolerated_violation(rows: Rows, r: Array, d: Array, slack: Array) -> Array:
@@ -151,7 +174,7 @@ def _tolerated_violation(rows: Rows, r: Array, d: Array, slack: Array) -> Array:
 def _costs_and_cones(problem: Problem, answer: Answer, tolerance: float) -> _Part:
     """The part of z'Pz / 2 + q'z and of the cones. A point outside them makes the gap infinite."""
     terms, z, y = problem.terms, answer.z, answer.cone_dual
-    value, gap, gradient, magnitude = float(terms.q @ z), 0.0, terms.q, np.abs(terms.q)
+    value, gap, gradient, magnitude = z @ terms.q, 0.0, terms.q, np.abs(terms.q)
     if len(terms.P.data):
         Pz = terms.P @ z
         value, gradient = value + float(z @ Pz) / 2, gradient + Pz
@@ -164,7 +187,8 @@ def _costs_and_cones(problem: Problem, answer: Answer, tolerance: float) -> _Par
         else:
             gap = np.inf
         gradient, magnitude = gradient + y @ terms.G, magnitude + np.abs(y) @ abs(terms.G)
-    return _Part(value + terms.offset, min(abs(value), len(problem.y)), gap, gradient, magnitude)
+    size = np.minimum(abs(value), len(problem.y))
+    return _Part(value + terms.offset, size, gap, gradient, magnitude)
 
 
 def _loss_magnitude(problem: Problem, loss_dual: Array, rows: slice) -> Array | float:

@@ -14,10 +14,11 @@ from pqr_cvx.solvers.certificate import TOLERANCE, Certificate, certify
 from pqr_cvx.solvers.prepare import prepare
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 from pqr_cvx.solvers.scaling import Scaled
-from pqr_cvx.solvers.solution import Solution, SolverStats
+from pqr_cvx.solvers.solution import Solution, SolverStats, zero_tolerance
 from pqr_cvx.solvers.verification import first_verified
 
 SOLVERS = ("auto", "structured", "clarabel", "highs")  # those that are not called through cvxpy
+INTERIOR = ("sweeping", "structured", "clarabel")  # those that end inside the set of optima
 # A solver that is called through cvxpy may be a first-order method, which seldom reaches the
 # certificate's tolerance. Its answer takes the same test at each of these in turn.
 CVXPY_TOLERANCES = (TOLERANCE, 1e-6, 1e-5, 1e-4)
@@ -52,7 +53,11 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
         except SolverError as failure:
             failures.append(failure)
     else:
-        raise failures[-1]
+        if len(failures) == 1:
+            raise failures[0]
+        *earlier, last = route
+        tried = f"{', '.join(map(repr, earlier))} and {last!r}"
+        raise SolverError(f"No solver found an optimum: we tried {tried}. {failures[-1]}")
 
     stats = SolverStats(
         solver=name,
@@ -69,11 +74,11 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
         variables=prepared.declaration.by_name(own),
         objective=certificate.objective * objective_unit,
         stats=stats,
-        tolerance=_zero_tolerance(scaled, certificate),
+        tolerance=float(zero_tolerance(scaled, certificate)),
         prepared=prepared,
         problem=problem,
         answer=answer,
-        interior_answer=partial(_interior_answer, program, problem, scaled, name, answer),
+        interior_answer=None if name in INTERIOR else partial(_interior, program, problem, scaled),
     )
 
 
@@ -160,25 +165,8 @@ def _answers(
         yield from refinement.answers(problem, backend, solver.upper())
 
 
-def _interior_answer(
-    program: Program, problem: Problem, scaled: Scaled, solver: str, answer: Answer
-) -> Answer | None:
-    """An answer from inside the set of optima, or None if Clarabel would be too slow to find it.
-
-    A simplex or a first-order method can end on the boundary of that set, so we solve again.
-    """
-    if solver in ("sweeping", "structured", "clarabel"):
-        return answer
+def _interior(program: Program, problem: Problem, scaled: Scaled) -> Answer | None:
+    """An answer from inside the set of optima, or None if Clarabel would be too slow to find it."""
     if cones.largest_semidefinite(problem.terms.cones) > LARGEST_FOR_CLARABEL:
         return None
     return next(_certified("clarabel", program, problem, scaled, None))[0]
-
-
-def _zero_tolerance(scaled: Scaled, certificate: Certificate) -> float:
-    """The size below which an effect or a residual counts as zero, in the units of y.
-
-    It is 1e-6 of the scale of y, less if the fit is nearly exact, and more if the solve is rough.
-    """
-    typical_residual = (abs(certificate.objective) / len(scaled.y)) ** (1 / scaled.degree)
-    relative = min(max(1e-4 * typical_residual, 1e-10), 1e-6)
-    return scaled.scale * relative * (certificate.tolerance / TOLERANCE)

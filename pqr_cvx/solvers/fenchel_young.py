@@ -18,7 +18,7 @@ BATCH = 16_000  # residuals that are handled at once, few enough to stay in the 
 TYPICAL = 5.0  # the most that one residual counts for in the size of the objective
 LARGE = 1e3  # a residual, row, unknown or slope beyond this is treated as an outlier
 
-Sums = Callable[[Array, Array, Array, Array, Array, Array, bool, Array], tuple[float, float, float]]
+Sums = Callable[[Array, Array, Array, Array, bool, Array, Array], None]
 
 
 def of_row(
@@ -48,24 +48,16 @@ def of_row(
 
 
 def sums(
-    r: Array,
-    dual: Array,
-    lo: Array,
-    hi: Array,
-    kappa: Array,
-    weights: Array,
-    is_loss: bool,
-    d: Array,
-) -> tuple[float, float, float]:
-    """The sums of f(r), its size and the gap, over a matrix of residuals. It also fills in d.
+    r: Array, dual: Array, f: Array, weights: Array, is_loss: bool, d: Array, totals: Array
+) -> None:
+    """Fill in d, and each problem's ``totals`` of f(r), its size and the gap.
 
-    Each row of that matrix has its own f, and each column has its own weight.
+    r has a matrix for each problem. Each of its rows has its own lo, hi and κ, in ``f``, and each
+    column has its own weight.
     """
-    f = lo[:, None], hi[:, None], kappa[:, None]
-    value = size = gap = 0.0
-    step = BATCH // (len(r) or 1) + 1
-    for first in range(0, len(weights), step):
-        at = slice(first, first + step)
-        values, sizes, gaps, d[:, at] = of_row(r[:, at], dual[:, at], *f, weights[at], is_loss)
-        value, size, gap = value + values.sum(), size + sizes.sum(), gap + gaps.sum()
-    return float(value), float(size), float(gap)
+    lo, hi, kappa = f[..., None]
+    totals[:], step = 0.0, BATCH // (r.shape[1] or 1) + 1
+    for first in range(0, r.shape[2], step):
+        at = np.s_[..., first : first + step]
+        *parts, d[at] = of_row(r[at], dual[at], lo, hi, kappa, weights[:, None][at], is_loss)
+        totals += [part.sum(axis=(1, 2)) for part in parts]

@@ -24,7 +24,7 @@ class Prepared(NamedTuple):
 
     def problem(self, program: Program) -> tuple[Problem, float]:
         """The canonical form at this program's λs and weights, and the unit of its objective."""
-        scaled, weight = self.scaled, typical_weight(program.panel.weights)
+        scaled, weight = self.scaled, float(typical_weight(program.panel.weights))
         unit = scaled.loss_unit * weight
         lams = [part.lam / unit for part in program.active]
         if program.loss.pieces is None:  # such a loss is compiled as one more term

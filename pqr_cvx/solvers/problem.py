@@ -20,6 +20,8 @@ which is a scalar piecewise linear-quadratic function (Rockafellar and Wets 1998
     r = 0             -∞       ∞       0
 
 The d that attains the maximum is the row's multiplier.
+
+In a *batch* of problems, c and the rows' lo, hi and κ have a further first axis, as answers do.
 """
 
 from collections.abc import Callable
@@ -103,12 +105,13 @@ class Problem:
 
     def fitted(self, z: Array) -> Array:
         """The fit, by quantile and row."""
-        K = len(self.pieces.constant)
+        K, batch = len(self.pieces.constant), z.shape[:-1]
         (design, _, start), *others = self.columns
-        fit = z[start : start + K * design.shape[1]].reshape(K, -1) @ design.T
+        coefficients = z[..., start : start + K * design.shape[1]].reshape(-1, design.shape[1])
+        fit = (coefficients @ design.T).reshape(*batch, K, -1)
         for matrix, shared, start in others:
-            values = z[start : start + matrix.size * (1 if shared else K)].reshape(-1, matrix.size)
-            picked = values.take(matrix.codes, axis=1)
+            values = z[..., start : start + matrix.size * (1 if shared else K)]
+            picked = values.reshape(*batch, -1, matrix.size).take(matrix.codes, axis=-1)
             fit += picked if matrix.values is None else picked * matrix.values
         return fit
 
@@ -119,17 +122,18 @@ class Problem:
 
     def column_sums(self, d: Array) -> Array:
         """The design's transpose times d, which is by quantile and row."""
-        sums = np.zeros(len(self.terms.q))
+        batch, N = d.shape[:-2], len(self.y)
+        sums = np.zeros((*batch, len(self.terms.q)))
         for matrix, shared, start in self.columns:
-            if isinstance(matrix, np.ndarray):  # one vector at a time, so that BLAS makes no copy
-                found = (d[:, None] @ matrix).ravel()
-            elif not isinstance(matrix, Indicators):
-                found = (d @ matrix).ravel()
-            elif shared:
-                found = matrix.sums(d.sum(axis=0))
+            rows = (d.sum(axis=-2) if shared else d).reshape(-1, N)
+            if isinstance(matrix, Indicators):
+                found = matrix.sums(rows.T).T
+            elif isinstance(matrix, np.ndarray):  # one vector at a time, so that BLAS makes no copy
+                found = rows[:, None] @ matrix
             else:
-                found = np.concatenate([matrix.sums(row) for row in d])
-            sums[start : start + len(found)] = found
+                found = rows @ matrix
+            found = found.reshape(*batch, -1)
+            sums[..., start : start + found.shape[-1]] = found
         return sums
 
     def absolute(self, rows: slice = slice(None)) -> "Problem":
@@ -163,7 +167,7 @@ class Answer(NamedTuple):
     loss_dual: Array  # d by quantile, piece and row, between c lo and c hi
     row_dual: Array  # d by row of A
     cone_dual: Array  # by row of G, in the dual cones
-    iterations: int = 0  # interior-point steps and simplex pivots, over every subproblem
+    iterations: Any = 0  # interior-point steps and simplex pivots, over every subproblem
 
 
 class WarmStart(NamedTuple):

@@ -52,9 +52,10 @@ class Scaled:
     cache: dict[Any, Any] = field(default_factory=dict)  # what solvers work out from the columns
 
     def values(self, program: Program, z: Array) -> dict[str, Array]:
-        """Each block in the user's units."""
+        """Each block in the user's units. A batch lies along a last axis."""
         values = program.layout.unpack(z[: program.layout.size] * self.scale)
-        values[PARAMS] = self.basis @ values[PARAMS]
+        params = values[PARAMS]
+        values[PARAMS] = (self.basis @ params.reshape(len(params), -1)).reshape(params.shape)
         values[PARAMS][:1] += self.centre
         for name, size in self.slope_sizes.items():
             values[name] = values[name] / size
@@ -118,11 +119,13 @@ def _scale(program: Program) -> Scaled:
     )
 
 
-def typical_weight(weights: Array) -> float:
-    """The mean row weight, winsorised at the 90th percentile if a few rows would dominate it."""
-    if np.count_nonzero(weights < weights.max() / SKEWED) > len(weights) / 2:
-        weights = np.minimum(weights, np.quantile(weights[weights > 0], 0.9, method="lower"))
-    return float(weights.sum()) / len(weights)
+def typical_weight(weights: Array) -> Any:
+    """Each column's mean, winsorised at the 90th percentile if a few rows would dominate it."""
+    is_skewed = (weights < weights.max(axis=0) / SKEWED).sum(axis=0) > len(weights) / 2
+    if is_skewed.any():
+        cap = np.nanquantile(np.where(weights > 0, weights, np.nan), 0.9, axis=0, method="lower")
+        weights = np.minimum(weights, np.where(is_skewed, cap, np.inf))
+    return weights.sum(axis=0) / len(weights)
 
 
 def _scaled_loss(loss: Loss, y_scale: float) -> tuple[float, int, Pieces]:

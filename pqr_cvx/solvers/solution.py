@@ -9,6 +9,7 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import uniqueness
+from pqr_cvx.solvers.certificate import TOLERANCE, Certificate, Numbers
 from pqr_cvx.solvers.prepare import Prepared
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 from pqr_cvx.solvers.scaling import Scaled
@@ -64,7 +65,8 @@ class Solution:
     prepared: Prepared = field(repr=False)
     problem: Problem = field(repr=False)
     answer: Answer = field(repr=False)
-    interior_answer: Callable[[], Answer | None] = field(repr=False)  # inside the set of optima
+    # A simplex or a first-order method can end on the boundary of the set of optima.
+    interior_answer: Callable[[], Answer | None] | None = field(default=None, repr=False)
 
     @property
     def solver(self) -> str:
@@ -78,7 +80,7 @@ class Solution:
         """
         candidates = np.ones(len(self.program.panel.terms), bool)
         candidates[0] = not self.program.effect_blocks
-        answer = self.interior_answer()
+        answer = self.interior_answer() if self.interior_answer else self.answer
         if answer is None:
             return np.zeros_like(candidates)
         return uniqueness.not_unique(self.problem, answer, self.prepared.scaled, candidates)
@@ -115,3 +117,13 @@ class Solution:
         residuals = np.zeros((len(self._residuals), len(panel.source.positions)))
         residuals[:, panel.rows] = self._residuals
         return residuals
+
+
+def zero_tolerance(scaled: Scaled, certificate: Certificate) -> Numbers:
+    """The size below which an effect or a residual counts as zero, in the units of y.
+
+    It is 1e-6 of the scale of y, less if the fit is nearly exact, and more if the solve is rough.
+    """
+    typical_residual = (abs(certificate.objective) / len(scaled.y)) ** (1 / scaled.degree)
+    relative = np.minimum(np.maximum(1e-4 * typical_residual, 1e-10), 1e-6)
+    return scaled.scale * relative * (certificate.tolerance / TOLERANCE)

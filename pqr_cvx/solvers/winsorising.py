@@ -27,7 +27,7 @@ def answers(
     """
     limit = LIMIT
     while True:
-        clipped = _winsorised(problem, scaled, limit)
+        clipped = winsorised(problem, scaled, limit)
         try:
             for answer in solver(clipped):
                 yield answer
@@ -40,7 +40,7 @@ def answers(
         limit *= LIMIT
 
 
-def _winsorised(problem: Problem, scaled: Scaled, limit: float) -> Problem:
+def winsorised(problem: Problem, scaled: Scaled, limit: float = LIMIT) -> Problem:
     """The problem with nothing beyond the limit. What needs no clipping stays the same object."""
     if scaled.degree == 1 and scaled.largest > limit:
         largest = limit + _start_of_tails(problem)

@@ -23,7 +23,7 @@ from pqr_cvx.model.program import Declaration, Program
 from pqr_cvx.solvers import cones
 from pqr_cvx.solvers.canonicalize import affine, algebra, cache, conic, units
 from pqr_cvx.solvers.canonicalize.affine import AffineMap
-from pqr_cvx.solvers.canonicalize.separability import Summands, TermWeights
+from pqr_cvx.solvers.canonicalize.separability import Summands, TermWeights, draw_weights
 from pqr_cvx.solvers.problem import Rows, Terms
 from pqr_cvx.solvers.scaling import Scaled
 
@@ -83,8 +83,17 @@ class Compiled:
             cost, by_row = linear.rows.lo * by_row[linear.mask], by_row[~linear.mask]
             q -= linear.A_transposed @ cost * ratio
             offset += cost @ linear.rows.b
-        rows = _weighted_rows(terms.rows, by_row, ratio)
+        rows = weighted_rows(terms.rows, by_row, ratio)
         return Terms(terms.A, rows, P, q, offset, G, h, terms.cones, terms.cache)
+
+    def row_factors(self, program: Program, lams: Array, multipliers: dict[str, Array]) -> Array:
+        """The weights of ``weighted``'s rows in a batch, from its λs and its blocks' multipliers."""
+        by_row = np.vstack([lams, np.ones(lams.shape[1])])[self._part_of_row]
+        if multipliers:
+            by_row *= self.summands.weights(draw_weights(program, multipliers))[
+                self.summands.of_row
+            ]
+        return by_row
 
     @cached_property
     def _part_of_row(self) -> Array:
@@ -269,11 +278,11 @@ def _change_of_basis(program: Program, scaled: Scaled, width: int) -> AffineMap:
     return AffineMap(M, shift)
 
 
-def _weighted_rows(rows: Rows, weights: Array, ratio: float) -> Rows:
+def weighted_rows(rows: Rows, weights: Array, ratio: float) -> Rows:
     """weight × f(ratio × r), as a row in r. A row of weight zero has lo = hi = κ = 0."""
     b, lo, hi, kappa = rows
     slope = weights * ratio
-    has_weight, weighted = slope > 0, np.zeros((3, len(b)))
+    has_weight, weighted = slope > 0, np.zeros((3, *weights.shape))
     np.multiply(lo, slope, out=weighted[0], where=has_weight)
     np.multiply(hi, slope, out=weighted[1], where=has_weight)
     np.divide(kappa, slope * ratio, out=weighted[2], where=has_weight)

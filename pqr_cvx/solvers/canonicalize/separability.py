@@ -28,7 +28,8 @@ class TermWeights(NamedTuple):
     """The weights that one term of a penalty puts on the entries of its block."""
 
     at: slice  # where the block lies in z
-    values: Array  # shaped like the block: the user's weights times the bootstrap's
+    levels: int
+    values: Array  # by entry: the user's weights times the bootstrap's
     bootstrap: Array | None  # the bootstrap's alone, by level
 
 
@@ -47,12 +48,25 @@ def penalty_weights(program: Program) -> list[list[TermWeights]]:
                     f"{part!r} needs a finite weight, zero or more, for each of the {shape[0]} "
                     "levels that it is on."
                 )
-            if values.shape != shape:
-                values = np.broadcast_to(values[:, None], shape)
-            found[-1].append(
-                TermWeights(program.layout.slices[block.name], values, block.multipliers)
-            )
+            at = program.layout.slices[block.name]
+            by_entry = _repeated(values.ravel("F"), at)
+            found[-1].append(TermWeights(at, block.size, by_entry, block.multipliers))
     return found
+
+
+def draw_weights(program: Program, multipliers: dict[str, Array]) -> list[list[TermWeights]]:
+    """The same for a batch of draws, whose blocks have these multipliers by level and draw."""
+    by_block = {}
+    for name, by_level in multipliers.items():
+        at = program.layout.slices[name]
+        by_block[name] = TermWeights(at, len(by_level), _repeated(by_level, at), by_level)
+    names = ([block.name for block, _ in program.targets(part.on)] for part in program.active)
+    return [[by_block[name] for name in by_block if name in own] for own in names]
+
+
+def _repeated(values: Array, at: slice) -> Array:
+    """Values by level, repeated for each quantile until they fill a block."""
+    return np.concatenate([values] * ((at.stop - at.start) // len(values)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,16 +118,17 @@ class Summands:
 
     def weights(self, by_term: Sequence[Sequence[TermWeights]]) -> Array:
         """Each summand's weight: the mean weight of the entries that it involves."""
-        weights = np.ones(len(self.part))
+        batch = max((term.values.shape[1:] for terms in by_term for term in terms), default=())
+        weights = np.ones((len(self.part), *batch))
         for part, by_block in enumerate(by_term):
             for term in by_block:
                 if (key := (part, term.at.start)) not in self.cache:
-                    involved = self.involved(term.at, len(term.values))
+                    involved = self.involved(term.at, term.levels)
                     counts = np.diff(involved.indptr)
                     summands = np.flatnonzero((self.part == part) & (counts > 0))
                     self.cache[key] = summands, involved[summands], counts[summands]
                 summands, involved, counts = self.cache[key]
-                weights[summands] = _total_weights(involved, term) / counts
+                weights[summands] = (_total_weights(involved, term).T / counts).T
         return weights
 
 
@@ -123,11 +138,11 @@ def _total_weights(involved: sparse.csr_array, term: TermWeights) -> Array:
     In a bootstrap draw a link, which is a summand in two levels such as |α_i - α_j|, takes the
     product of their two weights, as in Owen's (2007) pigeonhole bootstrap.
     """
-    values, starts = term.values.ravel("F"), involved.indptr[:-1]
-    totals = np.add.reduceat(values.take(involved.indices), starts)
+    values, starts = term.values, involved.indptr[:-1]
+    totals = np.add.reduceat(values.take(involved.indices, axis=0), starts)
     if term.bootstrap is None or len(involved.indices) == len(starts):
         return totals
-    w = np.resize(term.bootstrap, len(values))
+    w = _repeated(term.bootstrap, term.at)
     ends = w[involved.indices]
     low, high = np.minimum.reduceat(ends, starts), np.maximum.reduceat(ends, starts)
     unweighted = involved @ (values / np.where(w > 0, w, 1))

@@ -7,7 +7,7 @@
 Rows of the loss and of the penalty are *box rows*, since their dual d lies in the box [lo, hi].
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Pattern(NamedTuple):
 class Optimum(NamedTuple):
     z: Array
     d: Array  # by row of the stack
-    iterations: int
+    iterations: Any  # a number, or one for each problem of a batch
 
 
 class Stack(NamedTuple):
@@ -159,19 +159,22 @@ def build(problem: Problem, observations: Array | None, augmented: Array) -> Sta
 
 
 def answer(problem: Problem, stack: Stack, optimum: Optimum) -> Answer:
-    """The inverse of ``build``: a stack's optimum, with a dual for every row of the problem."""
-    rows, shape, d = problem.terms.rows, problem.pieces.lo.shape, optimum.d
-    loss_dual = d[: stack.loss_rows].reshape(len(stack.A.spans), -1)  # by group and observation
+    """The inverse of ``build``: a stack's optimum, with a dual for every row of the problem.
+
+    A batch of optima lies along a first axis.
+    """
+    rows, d, batch = problem.terms.rows, optimum.d, optimum.z.shape[:-1]
+    loss_dual = d[..., : stack.loss_rows].reshape(*batch, *problem.pieces.lo.shape, -1)
     if stack.observations is not None:
-        stacked, loss_dual = loss_dual, np.zeros((len(loss_dual), len(problem.y)))
-        for group in range(len(stacked)):
+        stacked, loss_dual = loss_dual, np.zeros((*loss_dual.shape[:-1], len(problem.y)))
+        for group in np.ndindex(stacked.shape[:-1]):
             loss_dual[group][stack.observations] = stacked[group]
-    row_dual = _linear_duals(rows)
-    row_dual[stack.penalty_rows] = d[stack.loss_rows : stack.box_rows]
+    row_dual = _linear_duals(rows) + np.zeros((*batch, 1))
+    row_dual[..., stack.penalty_rows] = d[..., stack.loss_rows : stack.box_rows]
     if stack.penalty_scales is not None:
         row_dual *= stack.penalty_scales
-    cone_dual = -d[stack.box_rows : stack.box_rows + len(stack.h)]
-    return Answer(optimum.z, loss_dual.reshape(*shape, -1), row_dual, cone_dual, optimum.iterations)
+    cone_dual = -d[..., stack.box_rows : stack.box_rows + len(stack.h)]
+    return Answer(optimum.z, loss_dual, row_dual, cone_dual, optimum.iterations)
 
 
 def pattern(terms: Terms) -> Pattern:

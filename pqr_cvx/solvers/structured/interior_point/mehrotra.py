@@ -6,7 +6,7 @@ Each iteration factorises the normal equations once, and solves them twice:
 
 ``boxes`` and ``cones`` supply each row's W and g. ``iterate`` is the method, and ``CentralPath``
 starts and stops it. On a small problem Python's calls cost about as much as the arithmetic, so
-repeated small fits run the same ``iterate`` compiled.
+small fits run the same ``iterate`` compiled.
 """
 
 from contextlib import suppress
@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pqr_cvx import parallel
 from pqr_cvx.arrays import Array
 from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers.structured import matrix
@@ -115,6 +114,53 @@ def fit_least_squares(system: System, state: State) -> None:
 
 
 compiled_iterate, compiled_fit_least_squares = kernel(iterate), kernel(fit_least_squares)
+
+
+@helper
+def solve_from_cold(system: EnvelopeSystem, state: State, weight: float) -> int:
+    """``CentralPath``'s start and finish, for compiled code and box rows alone. Returns the steps.
+
+    ``weight`` is the observations' total. The dual residual is left to the certificate.
+    """
+    compiled_fit_least_squares(system, state)
+    _add_multiple(state.z, 1.0, state.dz)
+    gap, steps = _enter(state, None, False, 0.0), 0
+    while steps < MAX_ITERATIONS and MIN_GAP < gap < MAX_GAP:
+        if gap < GAP * weight and _duality_gap_test(system, state, None, weight, 0.0)[0]:
+            break
+        gap, more = compiled_iterate(system, state, None, gap, GAP * weight, MAX_ITERATIONS - steps)
+        steps += more
+    return steps
+
+
+@helper
+def _enter(state: State, cones: ConeRows | None, is_warm: bool, mu: float) -> float:
+    """Put every row near the central path, given e = A z. Returns the complementarity gap."""
+    max_dual = boxes.maximum(1.0, _largest(state.q))
+    mu = boxes.start(state.x, state.boxes, max_dual, is_warm, mu)
+    if cones is not None:
+        cones.start(mu, max_dual)
+    return _set_predictor(state, cones, 1.0)
+
+
+@helper
+def _duality_gap_test(
+    system: System, state: State, cones: ConeRows | None, weight: float, rest: float
+) -> tuple[bool, float, float]:
+    """Whether z and d by themselves have a small duality gap, the gap's scale, and Σ |d|.
+
+    ``rest`` is the part of the objective that is in no row.
+    """
+    # The allowance for rounding grows with z, but only while z is of the data's size.
+    plausible = boxes.maximum(1.0, 100 * _largest(state.boxes[B]))
+    rounding = ROUNDING * boxes.minimum(_largest(state.z), plausible)
+    matrix.multiply(system.A, state.z, state.x[E])
+    objective, gap, dual_norm = boxes.objective_and_gap(state.x, state.boxes, GAP + rounding)
+    if cones is not None:
+        gap += cones.gap(GAP + rounding)
+    # Outliers inflate the objective, and an exact fit leaves none, so its scale is clipped.
+    scale = boxes.clip(abs(objective + rest), 1e-5 * weight, weight)
+    return gap <= GAP * scale + rounding * (weight + dual_norm), scale, dual_norm
 
 
 @helper
@@ -276,11 +322,8 @@ class CentralPath:
 
     @property
     def is_compiled(self) -> bool:
-        """Whether to run ``compiled_iterate``, which Ctrl-C cannot interrupt.
-
-        It takes seconds to compile and saves under a millisecond, so it is for repeated fits only.
-        """
-        if not parallel.is_repeating() or self.cones or self.state.correctors:
+        """Whether to run ``compiled_iterate``, which Ctrl-C cannot interrupt."""
+        if self.cones or self.state.correctors:
             return False
         system = self.system
         if system.size > len(self.z) or self.stack.height > MAX_COMPILED_ROWS:
@@ -299,11 +342,7 @@ class CentralPath:
         else:
             self.z[:] = z
             matrix.multiply(self.stack.A, self.z, self.x[E])
-        max_dual = max(1.0, _largest(self.stack.q))
-        mu = boxes.start(self.x, self.stack.boxes, max_dual, z is not None, mu)
-        if self.cones:
-            self.cones.start(mu, max_dual)
-        self.gap = _set_predictor(self.state, self.cones, 1.0)
+        self.gap = _enter(self.state, self.cones, z is not None, mu)
         return self
 
     def resume(self, earlier: "CentralPath", sources: Array) -> "CentralPath":
@@ -361,20 +400,13 @@ class CentralPath:
         if not self.gap < self.final_gap:
             return False
         stack, z, weight = self.stack, self.z, self.stack.total_weight
-        # The allowance for rounding grows with z, but only while z is of the data's size.
-        plausible = max(1.0, 100 * _largest(stack.boxes[B]))
-        rounding = ROUNDING * min(_largest(z), plausible)
         residual = np.empty(len(z))
         _negative_gradient(stack.P, stack.q, z, residual)
-
-        matrix.multiply(stack.A, z, self.x[E])
-        objective, gap, dual_norm = boxes.objective_and_gap(self.x, stack.boxes, GAP + rounding)
-        objective += stack.offset + (stack.q - residual) @ z / 2
-        if self.cones:
-            gap += self.cones.gap(GAP + rounding)
-        # Outliers inflate the objective, and an exact fit leaves none, so its scale is clipped.
-        scale = min(weight, max(abs(objective), 1e-5 * weight))
-        if not gap <= GAP * scale + rounding * (weight + dual_norm):
+        rest = stack.offset + (stack.q - residual) @ z / 2
+        is_small, scale, dual_norm = _duality_gap_test(
+            self.system, self.state, self.cones, weight, rest
+        )
+        if not is_small:
             return False
 
         matrix.add_transposed(stack.A, self.d, residual)

@@ -1,0 +1,68 @@
+"""Solving and certifying many programs that differ only in their weights and λs, as arrays.
+
+In the user's units such a *batch* lies along a last axis, and in the solvers' along a first.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pqr_cvx.arrays import Array
+from pqr_cvx.model.program import Program
+from pqr_cvx.solvers import structured, winsorising
+from pqr_cvx.solvers.backends import closed_form
+from pqr_cvx.solvers.canonicalize.compiler import weighted_rows
+from pqr_cvx.solvers.certificate import Certificate, certify_each
+from pqr_cvx.solvers.prepare import Prepared
+from pqr_cvx.solvers.problem import Answer, Problem
+from pqr_cvx.solvers.scaling import typical_weight
+
+
+class Solutions(NamedTuple):
+    """A batch's canonical forms, and their answers. Only the certified ones may be used."""
+
+    problems: Problem
+    answers: Answer
+    certificates: Certificate
+    is_certified: Array
+    units: Array  # of the objectives
+
+
+class BatchSolver:
+    """One program's canonical form, at weights of one, from which a batch's are derived."""
+
+    def __init__(self, program: Program, prepared: Prepared) -> None:
+        self.program, self.prepared = program, prepared
+        problem, self.unit = prepared.problem(program)
+        self.problem = replace(problem, weights=np.ones(len(problem.y)))
+
+    @property
+    def suits(self) -> bool:
+        """Whether ``solve`` can take this program, and would otherwise be the quickest solver."""
+        from pqr_cvx.solvers.structured import batch  # numba loads on the first solve
+
+        program, scaled = self.program, self.prepared.scaled
+        if program.loss.pieces is None or scaled.weak_directions or scaled.slope_sizes:
+            return False
+        return not closed_form.suits(program, scaled) and batch.suits(self.problem)
+
+    def solve(self, weights: Array, multipliers: dict[str, Array], multiples: Array) -> Solutions:
+        """The optima under other row ``weights``, with the penalty's terms reweighted too.
+
+        Each term is multiplied by its ``multiples``, and each level's part of it by that block's
+        ``multipliers``, as in a bootstrap draw.
+        """
+        from pqr_cvx.solvers.structured import batch
+
+        problem, scaled, typical = self.problem, self.prepared.scaled, typical_weight(weights)
+        weights, units = np.ascontiguousarray((weights / typical).T), scaled.loss_unit * typical
+        lams = multiples * self.unit / units
+        factors = self.prepared.compiled.row_factors(self.program, lams, multipliers).T
+        terms = replace(problem.terms, rows=weighted_rows(problem.terms.rows, factors, 1.0))
+        problems = replace(problem, weights=weights, terms=terms)
+
+        # The solver may see outliers winsorised. The certificate sees the data as they are.
+        answers = batch.solve(winsorising.winsorised(problem, scaled), weights, factors)
+        certificates, is_certified = certify_each(problems, answers, structured.compiled_sums())
+        return Solutions(problems, answers, certificates, is_certified, units)
