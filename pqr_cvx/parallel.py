@@ -51,11 +51,6 @@ _current_job: ContextVar[_Job | None] = ContextVar("job", default=None)
 _interrupts: ContextVar[list[int] | None] = ContextVar("interrupts", default=None)
 
 
-def is_repeating() -> bool:
-    """Whether the caller is within a task of ``run``, and so is one of many similar fits."""
-    return _current_job.get() is not None
-
-
 def run(
     task: Callable[[Any], T],
     items: Sequence[Any],

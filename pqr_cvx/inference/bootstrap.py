@@ -31,7 +31,7 @@ from pqr_cvx.tolerances import SINGULAR
 # By draw's number: its value, or the message of its failure, since a worker's warnings are lost.
 Outcomes = dict[int, Array | str]
 
-# A worker's task has several draws. Large ones spread the cost of dispatch, and small ones the load.
+# A worker's task has several draws. More spread the cost of dispatch, and fewer the load.
 TASK_ROWS, TASK_DRAWS, LEAST_TASKS = 20_000, 50, 8
 REFITTED_ROWS = 60_000  # in a task whose draws are fitted together
 LEAST_REFERENCE_DRAWS = 20  # with fewer, its t critical value would lengthen the intervals

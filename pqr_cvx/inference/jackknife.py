@@ -14,7 +14,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.fitting.method import Method
+from pqr_cvx.fitting.method import Method, Refits, Refitter
 from pqr_cvx.inference.clusters import canonical_rows
 from pqr_cvx.least_squares.within import WithinRegression
 from pqr_cvx.model.blocks import EFFECTS, coefficients
@@ -82,7 +82,7 @@ class Jackknife(Method):
         masks = _halves(panel, self.seed)
         halves = [_part(panel, masks[k], ("half", k, self.seed)) for k in (0, 1)]
         fits = [uncorrected if long.all() else warm(whole), *map(self.inner, halves)]
-        extrapolate = _extrapolation(panel, masks)
+        extrapolate = _extrapolation(panel.weights, masks)
         corrected = self.inner.jackknifed(fits[0], fits[1:], extrapolate)
         lost = corrected.unreported  # the terms that a half does not identify
         wanted = np.ones_like(lost) if self.terms is None else self.terms
@@ -107,6 +107,37 @@ class Jackknife(Method):
         return estimate.extrapolate(
             *(function(part, replace(fit, unidentified=estimate.unreported)) for part, fit in fits)
         )
+
+    def refitter(self, panel: Panel) -> Refitter | None:
+        """The coefficients of ``estimate`` from the inner method's refitters, if it has them."""
+        halves = _halves(panel, self.seed)
+        long, keys = halves.any(axis=0), ["long", ("half", 0, self.seed), ("half", 1, self.seed)]
+        of_all = self.inner.replace(start=self.spec.start).refitter(panel)
+        if of_all is None:
+            return None
+        parts = zip([long, *halves], keys, strict=True)
+        of_long, *of_halves = (
+            of_all if mask.all() else self.inner.refitter(_part(panel, mask, key))
+            for mask, key in parts
+        )
+        if not (of_long and of_halves[0] and of_halves[1]):
+            return None
+
+        def refit(multipliers: Array) -> Refits:
+            uncorrected = of_all(multipliers)
+            whole = uncorrected if long.all() else of_long(multipliers[long])
+            fits = [
+                whole,
+                *(of(multipliers[mask]) for of, mask in zip(of_halves, halves, strict=True)),
+            ]
+            with np.errstate(invalid="ignore"):  # a draw may have no individual that can be split
+                extrapolate = _extrapolation(panel.weights * multipliers.T, halves)
+            params = extrapolate(*(fit.params for fit in fits))
+            if self.terms is not None:
+                params[~self.terms] = uncorrected.params[~self.terms]
+            return Refits(params, np.all([fit.done for fit in (uncorrected, *fits)], axis=0))
+
+        return refit
 
     def __call__(self, panel: Panel) -> Estimate:
         """``estimate``, whose fits the inner method has already checked."""
@@ -153,7 +184,7 @@ def variance_inflation(program: Program, seed: int) -> Array:
     halves = _halves(panel, seed)
     masks = np.array([np.ones(len(panel.y), bool), halves.any(axis=0), *halves])
     regressions = [WithinRegression(free.on(panel.keep(mask))) for mask in masks]
-    extrapolate, p = _extrapolation(panel, halves), len(panel.terms)
+    extrapolate, p = _extrapolation(panel.weights, halves), len(panel.terms)
 
     def factors(contrasts: Array) -> Array:
         a = np.zeros((len(masks), len(panel.y), contrasts.shape[1]))
@@ -166,10 +197,10 @@ def variance_inflation(program: Program, seed: int) -> Array:
     return np.concatenate([factors(contrasts) for contrasts in batches])
 
 
-def _extrapolation(panel: Panel, halves: Array) -> Extrapolation:
-    """The corrected value as a function of b, b₁ and b₂, for halves with these masks."""
-    weights = panel.weights * halves.any(axis=0)
-    length = weights @ halves.mean(axis=0) / weights.sum()  # ½ at even T
+def _extrapolation(weights: Array, halves: Array) -> Extrapolation:
+    """The corrected value as a function of b, b₁ and b₂, for these row weights and halves."""
+    weights = weights * halves.any(axis=0)
+    length = weights @ halves.mean(axis=0) / weights.sum(axis=-1)  # ½ at even T
     return partial(_corrected, length=length)
 
 

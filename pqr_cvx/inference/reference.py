@@ -14,6 +14,7 @@ the reference in intervals and tests: see ``intervals.CoefficientTable``.
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import cvxpy as cp
 import numpy as np
@@ -24,7 +25,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import PqrWarning
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.fitting.method import Method
+from pqr_cvx.fitting.method import Method, Refits, Refitter
 from pqr_cvx.fitting.reweighted import ROWS_PER_SLOPE
 from pqr_cvx.inference import jackknife
 from pqr_cvx.inference.clusters import dummies_of, period_dummies
@@ -222,14 +223,24 @@ class Mundlak(Method):
         constraints = inner.spec.constraints and _OnFirstTerms(inner.spec.constraints, p)
         self.inner = inner.replace(constraints=constraints, centred=(*inner.spec.centred, *centred))
 
-    def estimate(self, panel: Panel) -> Estimate:
-        original, start, p = panel.original, self.spec.start, len(panel.terms)
+    def _widen(self, panel: Panel) -> tuple[Method, Panel]:
+        """The inner method with its warm start, and the panel with the means as regressors."""
+        original, start = panel.original, self.spec.start
         if self.names not in original.cache:  # so that weighted draws share one compiled problem
             original.cache[self.names] = _widened(original, self.names, self.columns)
         wide = original.cache[self.names]
         if panel.multipliers is not None:
             wide = wide.reweighted(panel.multipliers)
-        fit = self.inner.replace(start=start.details if start else None)(wide)
+        return self.inner.replace(start=start.details if start else None), wide
+
+    def refitter(self, panel: Panel) -> Refitter | None:
+        inner, wide = self._widen(panel)
+        refitter = inner.refitter(wide)
+        return refitter and partial(_first_terms, refitter, len(panel.terms))
+
+    def estimate(self, panel: Panel) -> Estimate:
+        inner, wide = self._widen(panel)
+        fit, p = inner(wide), len(panel.terms)
 
         blocks = dict(fit.blocks)
         for block, values in fit.laid_out(wide)[1:]:
@@ -254,6 +265,11 @@ class Mundlak(Method):
     def __call__(self, panel: Panel) -> Estimate:
         """``estimate``, which the inner method has already checked."""
         return self.estimate(panel)
+
+
+def _first_terms(refitter: Refitter, p: int, multipliers: Array) -> Refits:
+    params, done = refitter(multipliers)
+    return Refits(params[:p], done)
 
 
 @dataclass(frozen=True)

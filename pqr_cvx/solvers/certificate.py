@@ -178,7 +178,7 @@ def _costs_and_cones(problem: Problem, answer: Answer, tolerance: float) -> _Par
     if len(terms.P.data):
         Pz = terms.P @ z
         value, gradient = value + float(z @ Pz) / 2, gradient + Pz
-    if len(y):
+    if len(terms.h):
         s = terms.h - terms.G @ z
         mapped = cones.from_dual(terms.cones) @ y if terms.cones.other else y
         if all(cones.contain(terms.cones, point, tolerance) for point in (s, mapped)):

@@ -154,8 +154,9 @@ def test_the_compiled_row_loop_agrees_with_numpy_on_every_kind_of_row(is_loss):
     weights = rng.exponential(size=40) * (rng.random(40) > 0.2)
     dual = rng.normal(size=r.shape) * weights
     for kind in kinds:
-        f, d = np.array(kind, float)[:, None], np.empty((2, *r.shape))
-        expected = fenchel_young.sums(r, dual, *f, weights, is_loss, d[0])
-        found = structured.compiled_sums()(r, dual, *f, weights, is_loss, d[1])
-        assert found == pytest.approx(expected, rel=1e-12)
+        f, d = np.array(kind, float)[:, None, None], np.empty((2, 1, *r.shape))
+        totals = np.empty((2, 3, 1))
+        for k, sums in enumerate([fenchel_young.sums, structured.compiled_sums()]):
+            sums(r[None], dual[None], f, weights[None], is_loss, d[k], totals[k])
+        assert totals[1] == pytest.approx(totals[0], rel=1e-12)
         np.testing.assert_allclose(d[1], d[0], rtol=1e-14)

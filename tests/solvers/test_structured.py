@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from pqr_cvx import parallel
 from pqr_cvx.errors import DataError, SolverError
 from pqr_cvx.solvers import structured
 from pqr_cvx.solvers.structured import decomposition
@@ -58,10 +57,10 @@ def test_a_zero_pivot_in_a_later_sparse_factor_is_an_error():
 def test_the_iteration_is_the_same_compiled_and_in_python(penalty, paths, monkeypatch):
     problem = random_problem(1, p=3, loss="check", penalty=penalty)
     expected = objective(problem)
-    assert not paths[0].is_compiled
-    monkeypatch.setattr(parallel, "is_repeating", lambda: True)
+    assert paths[0].is_compiled
+    monkeypatch.setattr(type(paths[0]), "is_compiled", False)
     assert objective(problem) == pytest.approx(expected, rel=1e-10)
-    assert paths[1].is_compiled and paths[1].iterations == paths[0].iterations
+    assert paths[1].iterations == paths[0].iterations
 
 
 def test_a_quadratic_problem_takes_no_steps_beyond_its_start(paths):

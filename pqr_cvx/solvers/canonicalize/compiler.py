@@ -87,7 +87,7 @@ class Compiled:
         return Terms(terms.A, rows, P, q, offset, G, h, terms.cones, terms.cache)
 
     def row_factors(self, program: Program, lams: Array, multipliers: dict[str, Array]) -> Array:
-        """The weights of ``weighted``'s rows in a batch, from its λs and its blocks' multipliers."""
+        """By row and problem of a batch: the product of its λ and its levels' multipliers."""
         by_row = np.vstack([lams, np.ones(lams.shape[1])])[self._part_of_row]
         if multipliers:
             by_row *= self.summands.weights(draw_weights(program, multipliers))[
