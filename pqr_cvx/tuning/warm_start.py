@@ -25,7 +25,7 @@ def fit_path(
 ) -> list[Estimate]:
     """``warm_started``, in parallel segments. Each one's first fit starts from the last one's."""
     known = along_path(methods, panel)
-    count = max(known.count(None) // SEGMENT, 1)
+    count = max(len(methods) // SEGMENT, 1)
     bounds = [k * len(methods) // count for k in range(count + 1)]
     firsts = bounds[:-1]
     first_fits = _completed([methods[k] for k in firsts], panel, [known[k] for k in firsts])
