@@ -55,7 +55,9 @@ class SubsampleRank:
 
     @cached_property
     def _basis(self) -> Array:
-        columns = np.hstack([dense(self.design), *(b.design.tocsr().toarray() for b in self.others)])
+        columns = np.hstack(
+            [dense(self.design), *(b.design.tocsr().toarray() for b in self.others)]
+        )
         within = Absorber(self.partialled).residuals(columns) * self.used[:, None]
         U, sizes, _ = np.linalg.svd(within, full_matrices=False)
         return U[:, sizes > SINGULAR * np.sqrt(len(U))]
