@@ -101,6 +101,17 @@ class Panel:
     here follows each individual through resampling: ``n_entities``, ``entities``, ``sizes``,
     ``per_entity(...)``, and the rows ``y``, ``X``, ``weights``, ``entity`` and ``period``.
 
+    Attributes
+    ----------
+    y : array
+        The outcome, by row.
+    weights : array
+        Each row's weight, which includes any from a bootstrap draw.
+    sizes : array
+        The number of rows of each individual.
+
+    Examples
+    --------
     >>> panel = pq.PanelQR("lwage ~ union", wages, entity="nr").panel
     >>> panel.n_entities, panel.per_entity("educ")[:3].tolist()
     (545, [14, 13, 12])
@@ -204,7 +215,13 @@ class Panel:
         return self.source.column(name)[self.rows]
 
     def per_entity(self, values: Hashable | pd.Series | Mapping[Any, Any]) -> Array:
-        """One value per individual, from a column's name, or a Series or dict keyed by entity."""
+        """One value per individual, in this panel's order.
+
+        Parameters
+        ----------
+        values : str, Series or dict
+            A column that is constant within individuals, or values keyed by the entity labels.
+        """
         if isinstance(values, pd.Series | Mapping):
             series = pd.Series(values)
             if not series.index.is_unique:
@@ -257,7 +274,15 @@ class Panel:
         return other
 
     def with_design(self, X: Array, terms: Sequence[str]) -> "Panel":
-        """The same panel with other regressors. Name a first column of ones "Intercept"."""
+        """The same panel with other regressors.
+
+        Parameters
+        ----------
+        X : array
+            Rows by terms, in this panel's row order.
+        terms : list of str
+            The columns' names. Name a first column of ones "Intercept".
+        """
         if X.shape != (len(self.y), len(terms)):
             raise DataError(f"X must have {len(self.y):,} rows, and a column for each term.")
         intercept = terms[0] == INTERCEPT
@@ -279,9 +304,17 @@ class Panel:
     ) -> "Panel":
         """The same panel with one more block of effects, as if it were a term after the bar.
 
-        ``levels`` holds each row's label, or is a tuple of such arrays, as for ``a:b``. With a
-        ``slope`` by row, the block is like ``g[x]``, except that no coefficient is its mean.
+        Parameters
+        ----------
+        name : str
+            What ``on=`` and ``blocks`` call it.
+        levels : array or tuple of arrays
+            Each row's label. A tuple gives the cells of its arrays, as ``a:b`` does.
+        slope : array, optional
+            A value by row. The block is then like ``g[x]``, except that no coefficient is its mean.
 
+        Examples
+        --------
         >>> panel = pq.PanelQR("lwage ~ union", wages, "nr", "year").panel
         >>> trends = panel.with_block("trend", panel.entity, slope=panel.period)
         >>> trends.by(trends.factors[-1])
@@ -338,7 +371,12 @@ class Panel:
     def take(self, individuals: Array, units: Array | None = None) -> "Panel":
         """The panel of these individuals, in this order. A repeat is a new individual.
 
-        ``units`` numbers the drawn cluster that brought each one, if clusters were drawn.
+        Parameters
+        ----------
+        individuals : array of int
+            Positions, from 0 to ``n_entities - 1``.
+        units : array of int, optional
+            The drawn cluster that brought each one, if clusters were drawn.
         """
         sizes = self.sizes[individuals]
         rows = ranges(self.starts[individuals], sizes)

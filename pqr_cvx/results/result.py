@@ -55,6 +55,8 @@ if TYPE_CHECKING:
 class Result:
     """A fitted model. It is frozen: ``bootstrap`` and ``asymptotic`` return new results.
 
+    Examples
+    --------
     >>> fit = pq.PanelQR("lwage ~ union + exper", wages, entity="nr").fit(pq.L1(0.5))
     >>> fit.params.shape, fit.nobs
     ((3, 1), 4360)
@@ -142,8 +144,17 @@ class Result:
         return [labelled for labelled in values if labelled is not None]
 
     def matrix(self, name: str, quantile: float | None = None) -> pd.DataFrame:
-        """A block such as ``id:t``, as individuals by periods. Name the quantile if it has several.
+        """A block such as ``id:t``, as individuals by periods.
 
+        Parameters
+        ----------
+        name : str
+            The block, as written after the formula's bar.
+        quantile : float, optional
+            Which one to show, if the block varies between quantiles.
+
+        Notes
+        -----
         A missing cell has the value that a penalty with ``matrix=True`` gave it, or else NaN.
         """
         block, labels = self.block(name)[0], list(self.loss.labels)
@@ -183,6 +194,8 @@ class Result:
 
         For an estimator with several steps, they describe the last solve.
 
+        Examples
+        --------
         >>> pq.QuantReg("foodexp ~ income", engel).fit().solver_stats.route
         ('structured',)
         """
@@ -539,6 +552,8 @@ class Result:
         It is None before ``bootstrap`` or ``asymptotic``, under ``conventional=True``, and for a
         fit that has none of those biases, such as a pooled one.
 
+        Examples
+        --------
         >>> fit = pq.PanelQR("lwage ~ union", wages, "nr", "year").fit(pq.L1(1)).bootstrap(20)
         >>> fit.reference.params.shape
         (2, 1)
@@ -591,14 +606,25 @@ class Result:
     def conf_int(self, level: float = 0.95, method: str = "normal") -> pd.DataFrame:
         """``lower`` and ``upper`` limits by term and quantile.
 
-        ``method`` is "normal", "percentile", or "uniform" for a band that covers all of a term's
-        quantiles at once.
+        Parameters
+        ----------
+        level : float
+            The coverage.
+        method : {"normal", "percentile", "uniform"}
+            "percentile" takes the quantiles of the bootstrap's draws, and "uniform" gives a band
+            that covers all of a term's quantiles at once.
         """
         lower, upper = self._coefficients.interval(level, method, band=len(self.loss.labels))
         return pd.DataFrame({"lower": lower, "upper": upper}, self._long_index())
 
     def tidy(self, level: float = 0.95, method: str = "normal") -> pd.DataFrame:
-        """One row per term and quantile, with its inference if the result carries any."""
+        """One row per term and quantile, with its inference if the result carries any.
+
+        Parameters
+        ----------
+        level, method
+            As in ``conf_int``.
+        """
         terms, quantiles = self.panel.terms, self.loss.labels
         columns = {
             "term": np.repeat(terms, len(quantiles)),
@@ -613,6 +639,8 @@ class Result:
     def statistics(self) -> pd.DataFrame:
         """The values of ``bootstrap``'s ``statistic``, as a frame like ``tidy()``'s.
 
+        Examples
+        --------
         >>> fit = pq.PanelQR("lwage ~ union", wages, "nr").fit(pq.L2(1))
         >>> spread = fit.bootstrap(20, statistic=lambda fit: {"sd": fit.effects.std()})
         >>> spread.statistics.term.tolist()
@@ -631,9 +659,21 @@ class Result:
     ) -> pd.DataFrame:
         """Linear combinations of the coefficients, as a frame like ``tidy()``'s.
 
-        Names are as in ``wald_test``: ``x`` gives a row for each quantile, and ``x[0.25]`` picks
-        one. A list gives several combinations, and a dict names them.
+        Parameters
+        ----------
+        expressions : str, list or dict
+            Names are as in ``wald_test``: ``x`` gives a row for each quantile, and ``x[0.25]``
+            picks one. A list gives several combinations, and a dict names them.
+        level, method
+            As in ``conf_int``.
 
+        Notes
+        -----
+        ``quantile`` is NaN in a row that spans several. The degrees of freedom, and any reason to
+        withhold the standard error, are those of each combination as a whole.
+
+        Examples
+        --------
         >>> fit = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5]).fit().asymptotic()
         >>> fit.lincom("Intercept + 1000*income").estimate.round(1).tolist()
         [569.6, 641.7]
@@ -650,10 +690,26 @@ class Result:
     ) -> pd.DataFrame:
         """A smooth function of the coefficients, as a frame like ``tidy()``'s.
 
-        The function receives each quantile's coefficients as a Series or, ``across_quantiles``,
-        all of ``params`` at once. It returns a number, or a dict of them. Standard errors come from
-        applying it to every bootstrap draw or, after ``asymptotic``, from the delta method.
+        Standard errors come from applying it to every bootstrap draw or, after ``asymptotic``, from
+        the delta method.
 
+        Parameters
+        ----------
+        function : function
+            From one quantile's coefficients, as a Series, to a number or a dict of them.
+        level, method
+            As in ``conf_int``.
+        across_quantiles : bool
+            Passes the function all of ``params`` at once.
+
+        Notes
+        -----
+        A dict's values are matched by name, and a name that a quantile lacks is NaN there. A
+        warning says if some draws give no value. A ratio whose denominator may be near zero has
+        heavy tails, so prefer ``method="percentile"`` for it.
+
+        Examples
+        --------
         >>> fit = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5]).fit().asymptotic()
         >>> fit.nlcom(lambda b: b["Intercept"] / b["income"]).estimate.round(1).tolist()
         [201.4, 145.5]
@@ -671,13 +727,23 @@ class Result:
     def wald_test(self, hypothesis: str) -> TestResult:
         """Test linear equations in the coefficients, separated by commas.
 
-        ``"union = 0"`` is tested at all quantiles jointly, and ``"union[0.25] = union[0.75]"``
-        names them. ``"C(year) = 0"`` is tested for all of that term's dummies jointly.
+        Parameters
+        ----------
+        hypothesis : str
+            ``"union = 0"`` is tested at all quantiles jointly, and ``"union[0.25] = union[0.75]"``
+            names them. ``"C(year) = 0"`` is tested for all of that term's dummies jointly, and
+            ``"lead(union, 1:3) = 0"`` for all the leads in that range.
         """
         return contrasts.wald_test(self, hypothesis)
 
     def test_equal_slopes(self, terms: str | Sequence[str] | None = None) -> TestResult:
-        """Test that these slopes are the same at every quantile: by default, all testable ones."""
+        """Test that slopes are the same at every quantile (Koenker and Bassett 1982).
+
+        Parameters
+        ----------
+        terms : str or list of str, optional
+            The default is every slope that can be tested.
+        """
         return contrasts.equal_slopes_test(self, terms)
 
     def test_leads(self, term: str, *, before: Any = None) -> TestResult:
@@ -710,9 +776,15 @@ class Result:
     ) -> TestResult:
         """A Hausman test that shrinking the effects leaves the slopes where fixed effects put them.
 
-        A small p-value says that the effects correlate with x. By default it takes every slope that
-        fixed effects identify. Both fits are repeated on the same bootstrap draws, and both leave
-        out any penalty on the slopes.
+        A small p-value says that the effects correlate with x. Both fits are repeated on the same
+        bootstrap draws, and both leave out any penalty on the slopes.
+
+        Parameters
+        ----------
+        terms : str or list of str, optional
+            The default is every slope that fixed effects identify.
+        reps, seed, n_jobs, cluster, progress
+            As in ``bootstrap``.
         """
         plan = Plan(reps, seed, n_jobs, cluster=cluster, progress=progress)
         return contrasts.shrinkage_bias_test(self, terms, plan)
@@ -731,6 +803,13 @@ class Result:
 
         A small p-value says that individuals' spreads follow their means of the regressors. The
         fits with and without those means are repeated on the same bootstrap draws.
+
+        Parameters
+        ----------
+        terms : str or list of str, optional
+            The default is every slope that fixed effects identify.
+        reps, seed, n_jobs, cluster, progress
+            As in ``bootstrap``.
         """
         plan = Plan(reps, seed, n_jobs, cluster=cluster, progress=progress)
         return contrasts.shared_effects_test(self, terms, plan)
@@ -779,12 +858,25 @@ class Result:
     ) -> "Axes":
         """A histogram of the individual effects, or of the block named by ``on``.
 
-        Without ``bins``, period effects and any block with few levels are drawn level by level.
+        Parameters
+        ----------
+        bins : int or sequence, optional
+            Without it, period effects and any block with few levels are drawn level by level.
+        ax : Axes, optional
+            Where to draw.
+        on : str
+            The block, as a penalty's ``on=`` names it.
         """
         return plot_data.effects(self, on, bins, ax)
 
     def to_list(self) -> list[maketables.Column]:
-        """One object per quantile, each of which ``maketables.ETable`` accepts."""
+        """One object per quantile, each of which ``maketables.ETable`` accepts.
+
+        Notes
+        -----
+        Its ``coef_fmt`` may use b, se, t, p, ci95l, ci95u, ci90l and ci90u. A result that is passed
+        whole has its quantiles stacked in one column.
+        """
         return [maketables.Column(self, k) for k in range(len(self.loss.labels))]
 
     @property

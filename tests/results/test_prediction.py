@@ -60,3 +60,18 @@ def test_a_missing_cell_is_unseen_unless_a_matrix_penalty_completes_it(panel):
     assert np.abs(completed).max() > 0.01
     assert_allclose(fit.predict(cell).loc[0], fit.params.iloc[0] + fit.effects[100] + completed)
     assert_allclose(fit.predict(panel), fit.fitted_values)
+
+
+def test_the_counterfactual_distribution_of_engels_data(engel):
+    def quantile_effects(fit):
+        actual = engel.loc[fit.resids.index]
+        moved = actual.assign(income=0.75 * actual.income + 0.25 * engel.income.mean())
+        after, before = (fit.predict(rows).stack() for rows in (moved, actual))
+        return after.quantile(taus) - before.quantile(taus)
+
+    taus = [0.1, 0.3, 0.5, 0.7, 0.9]
+    fit = pq.QuantReg("foodexp ~ income", engel, quantiles=(np.arange(100) + 0.5) / 100).fit()
+    effects = fit.bootstrap(30, statistic=quantile_effects).statistics
+    # The same recipe with R's rq, and the errors in the vignette of R's Counterfactual.
+    assert_allclose(effects.estimate, [55.88, 39.69, 17.20, -5.44, -77.75], atol=0.01)
+    assert_allclose(effects.std_error, [5.25, 4.79, 3.93, 5.31, 14.4], rtol=0.3)
