@@ -1,7 +1,6 @@
 """The sample's design under scenarios, in which some variables are set to other values."""
 
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -89,7 +88,7 @@ class Scenarios:
             validation.choice(name, value, like.categories.tolist())
             return like.from_codes(np.full(size, like.categories.get_loc(value)), dtype=like.dtype)
         number = as_variable(pd.Series([value], name=name))[0]  # a date becomes days since 1970
-        if not isinstance(number, Real) or not np.isfinite(number):
+        if not isinstance(number, float) or not np.isfinite(number):
             raise DataError(f"{name} holds numbers, so it cannot be set to {value!r}.")
         return np.full(size, number)
 
