@@ -20,6 +20,7 @@ from pqr_cvx.inference import error_density, first_stage
 from pqr_cvx.inference.clusters import Clusters, clusterings
 from pqr_cvx.inference.first_stage import FirstStage
 from pqr_cvx.inference.jackknife import Jackknife
+from pqr_cvx.report.tables import Advice
 from pqr_cvx.results.result import Result
 from pqr_cvx.validation import listing
 
@@ -28,8 +29,10 @@ SEARCH_RADIUS = 300  # the farthest that the search moves d'a, in typical errors
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InstrumentalResult(Result):
-    """A ``Result`` with a first stage.
+    """A ``Result`` with a first stage, and a confidence set that holds with weak instruments.
 
+    Examples
+    --------
     >>> formula = "lwage ~ exper + [union ~ lag(union)]"
     >>> fit = pq.InstrumentalQR(formula, wages, "nr", "year", effects="none").fit()
     >>> fit.first_stage.columns.tolist()
@@ -57,9 +60,27 @@ class InstrumentalQR(SeparateQuantiles):
         γ(a), β(a) = argmin  Σ_it ρ_τ( y_it - d_it'a - P_it'γ - x_it'β - α_i )
         the estimate is the a at which γ(a) = 0, with its β(a)
 
-    Each quantile is fitted by itself. With ``entity``, or a name after the bar, each individual has
-    an effect, unless ``effects="none"``. The other arguments are as in ``PanelQR``.
+    Parameters
+    ----------
+    formula : str
+        Such as ``"y ~ x + [d ~ z]"``, with any further blocks of effects after the bar.
+    data, entity, time, weights, drop_absorbed, context
+        As in ``PanelQR``.
+    quantiles : float or sequence of float
+        Each is fitted by itself.
+    effects : {"by_quantile", "none"}, optional
+        With ``entity``, or a name after the bar, each individual has an effect by default.
 
+    References
+    ----------
+    Chernozhukov, V. and Hansen, C. (2006). Instrumental quantile regression inference for
+    structural and treatment effect models. *Journal of Econometrics* 132.
+
+    Galvao, A. F. (2011). Quantile regression for dynamic panel data with fixed effects. *Journal of
+    Econometrics* 164.
+
+    Examples
+    --------
     >>> formula = "lwage ~ exper + [union ~ lag(union)]"
     >>> fit = pq.InstrumentalQR(formula, wages, "nr", "year", effects="none").fit()
     >>> bool(fit.first_stage.loc["union", "F"] > 100)
@@ -132,9 +153,21 @@ class InstrumentalQR(SeparateQuantiles):
     def robust_set(self, level: float = 0.95, *, cluster: str | None = None) -> pd.DataFrame:
         """A confidence set for one endogenous coefficient that holds with weak instruments.
 
-        It has each a at which a rank-score test finds no effect of z on y - d a, clustered by
-        individual or by ``cluster``. A row is an interval: a quantile may have several, an end
-        may be infinite, and an empty set has NaN. It needs no fit, and so no solution.
+        It has each a at which a rank-score test finds no effect of z on y - d a. It needs no fit,
+        and so no solution.
+
+        Parameters
+        ----------
+        level : float
+            The confidence level.
+        cluster : str, optional
+            A column of clusters. The default is the individuals.
+
+        Returns
+        -------
+        DataFrame
+            The ``lower`` and ``upper`` end of each interval. A quantile may have several, an end
+            may be infinite, and an empty set has NaN.
         """
         panel, size = self.panel, 1 - validation.level(level)
         if len(panel.source.endogenous) > 1:
@@ -156,8 +189,9 @@ class InstrumentalQR(SeparateQuantiles):
 
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
         """Weak instruments, and what free effects do to a dynamic model."""
-        remedy = " Use .robust_set()." if len(panel.source.endogenous) == 1 else ""
-        lines = [note + remedy for note in FirstStage(panel, self.has_effects).notes()]
+        lines = FirstStage(panel, self.has_effects).notes()
+        if lines and len(panel.source.endogenous) == 1:
+            lines.append(Advice("For a confidence set that holds even so, use .robust_set()."))
         if self.has_effects and (lags := self.sample.lagged_instruments):
             lines.append(
                 f"With free effects, a lagged outcome ({listing(lags)}) is a valid instrument only "

@@ -204,9 +204,9 @@ class _Moments:
             b = root.b + (root.b - previous.b) / 2
             gamma = root.gamma + (root.gamma - previous.gamma) / 2
             guess = _Point(b, gamma, root.h / 2)
-        # The path can turn back once few residuals are left within the kernel. By then h should be
-        # below the order of the sampling error, σ / √N, and the smoothing bias is of order h².
-        if path and path[-1].h <= typical_size(self._residuals(path[-1])) / np.sqrt(len(self.y)):
+        # The path can turn back once few residuals are left within the kernel. Smoothing has a
+        # bias of order h², so that h ≤ σ / ∛N keeps it below the order of the sampling error.
+        if path and path[-1].h <= typical_size(self._residuals(path[-1])) / np.cbrt(len(self.y)):
             return path[-1]
         raise SolverError(
             f"At τ = {tau:g}, no solution of Powell's moment conditions was found. The regressors, "
