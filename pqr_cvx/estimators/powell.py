@@ -6,33 +6,38 @@ With instruments z, which are x unless others are named, the estimate of β(τ) 
     Σ_it (z_it - z̄_i) 1{y_it ≤ γ_t + x_it'b} = 0
     Σ_i  ( 1{y_it ≤ γ_t + x_it'b} - τ ) = 0        in each period t
 
-These are step functions. As in Kaplan and Sun (2017), we smooth the indicator over a bandwidth h
-and solve by Newton's method. We then halve h again and again, and follow the root towards h = 0.
-The logistic kernel and the rule for stopping are ours.
+These are step functions. As in Kaplan and Sun (2017), we smooth the indicator over a bandwidth h.
+The roots then form a path in h, which we follow from a large h towards zero by predictor-corrector
+continuation (Allgower and Georg 1990). Unlike Newton's method at a fixed h, it can pass the folds
+that regressors with little variation within individuals put in that path. The logistic kernel, the
+rule for stopping and ``two_way`` are ours.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from scipy.special import expit, logit
 
-from pqr_cvx import tolerances
+from pqr_cvx import tolerances, validation
 from pqr_cvx.arrays import Array, Indicators, dense, median, triangular_factor, typical_size
-from pqr_cvx.data.formula import parse
+from pqr_cvx.data.formula import INTERCEPT, parse
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.errors import DataError, SolverError
+from pqr_cvx.errors import DataError, InferenceError, SolverError
 from pqr_cvx.estimators.base import Model
 from pqr_cvx.fitting.estimate import Estimate
 from pqr_cvx.fitting.method import Specification
+from pqr_cvx.fitting.within import Within
 from pqr_cvx.inference import error_density, sandwich
 from pqr_cvx.inference.first_stage import FirstStage, standardised_instruments
 
-HALVINGS = 30  # of h, which then is about 1e-9 of the outcome's spread
-NEWTON_STEPS = 20  # at one h. A root that takes more is given up
-STEP_LENGTHS = 0.5 ** np.arange(10)  # for the backtracking line search
-DENSITY_FLOOR = 1e-10  # keeps the Jacobian regular where no residual lies within the kernel
+FIRST_BANDWIDTH, LAST_BANDWIDTH = 30, 1e-9  # in units of the outcome's typical deviation
+MOST_STEPS = 400  # along the path of roots, with those that are rejected
+LONGEST_STEP = 8  # it divides h by at most 9. A longer one is more apt to jump to another path
+LEAST_COSINE = 0.8  # between successive tangents. A sharper turn is taken in shorter steps
+NEWTON_STEPS = 8  # for a return to the path
 
 
 class Powell(Model):
@@ -56,15 +61,22 @@ class Powell(Model):
         The column of periods, each of which has an intercept. Without it there is one intercept.
     quantiles : float or sequence of float
         Each is fitted by itself.
+    two_way : bool
+        Take the residuals of z on both the individuals' and the periods' dummies, in place of
+        z_it - z̄_i. In a balanced panel that changes nothing. In an unbalanced one it removes the
+        bias that arises when the mix of individuals changes over time.
     weights, drop_absorbed, context
         As in ``PanelQR``.
 
     Notes
     -----
     No individual effect is estimated, so there is no incidental-parameter bias, even at T = 2. The
-    instruments must be strictly exogenous, which a lagged outcome is not. Surplus instruments are
-    combined as in two-stage least squares. ``fit.extras["bandwidth"]`` has the last h at which the
-    equations were solved, by quantile. Unless that is negligible, the fit raises ``SolverError``.
+    reference fit behind intervals and tests is ``two_way`` if the panel is unbalanced. It is
+    jackknifed if a regressor is the outcome's lag, which is not strictly exogenous.
+
+    Surplus instruments are combined as in two-stage least squares. ``fit.extras["bandwidth"]`` has
+    the last h at which the equations were solved, by quantile. That is at most σ / √N, for N rows
+    with a typical residual of σ. If no such root is found, the fit raises ``SolverError``.
 
     References
     ----------
@@ -86,8 +98,10 @@ class Powell(Model):
     takes_solver = False
 
     quantiles: Any = 0.5
+    two_way: bool = False
 
     def __post_init__(self, data: Any) -> None:
+        self.two_way = validation.switch("two_way", self.two_way)
         if isinstance(self.time, str) and isinstance(self.formula, str):
             bars = parse(self.formula).bars
             if not any(self.time in bar.groups for bar in bars):
@@ -104,7 +118,7 @@ class Powell(Model):
 
     def estimate(self, panel: Panel) -> Estimate:
         """The root of the moment conditions, at each quantile."""
-        moments = _Moments(panel)
+        moments = _Moments(panel, self.two_way)
         b, gamma, h = zip(*map(moments.solve, self.loss.quantiles), strict=True)
         slopes = moments.basis @ np.transpose(b)
         fitted = moments.X @ np.transpose(b) + moments.periods @ np.transpose(gamma)
@@ -125,11 +139,13 @@ class Powell(Model):
         """J⁻¹ z̊ (τ - 1{u < 0}) for each row, where z̊ is z less its density-weighted period mean."""
         periods = dict.fromkeys((factor.name for factor in panel.factors), False)
         sandwich._require_density(self.replace(sharing=periods).program(panel), estimate)
-        moments, by_quantile = _Moments(panel), []
+        moments, by_quantile = _Moments(panel, self.two_way), []
         for tau, u in zip(self.loss.quantiles, estimate.residuals(panel).T, strict=True):
             kernel = error_density.epanechnikov(u, moments.w, estimate.tolerance)
             Z = moments.less_period_means(moments.Z, moments.w * kernel)
             J = (Z.T * moments.w * kernel) @ moments.X
+            if np.linalg.matrix_rank(J, tolerances.SINGULAR * kernel.sum()) < len(J):
+                raise InferenceError(f"Too few rows lie near τ = {tau:g}. Use fit.bootstrap().")
             below = (1 - np.sign(u) * (np.abs(u) > estimate.tolerance)) / 2
             scores = Z * (moments.w * (tau - below))[:, None]
             by_quantile.append(scores @ (moments.basis @ np.linalg.inv(J)).T)
@@ -139,9 +155,10 @@ class Powell(Model):
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         """Any instruments, and their strength."""
-        if not panel.source.endogenous:
-            return {}
-        return FirstStage(panel, effects=True).facts(self.sample.instrument_terms)
+        facts = {"Demeaning": "by individual and period"} if self.two_way else {}
+        if panel.source.endogenous:
+            facts |= FirstStage(panel, effects=True).facts(self.sample.instrument_terms)
+        return facts
 
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
         """Weak instruments."""
@@ -155,11 +172,17 @@ class _Point(NamedTuple):
     gamma: Array
     h: float
 
+    def moved(self, step: Array) -> "_Point":
+        """A step (e, δ, g) adds e v + x'δ + g_t to each row's index v = (γ_t + x'b - y) / h."""
+        e, delta, g = np.split(step, [1, 1 + len(self.b)])
+        h = self.h / (1 + e[0])
+        return _Point(self.b + h * delta, self.gamma + h * g, h)
+
 
 class _Moments:
-    """Powell's moment conditions on a panel, in coordinates that make Z'WZ = Z'WX = N I."""
+    """Powell's moment conditions on a panel, with orthonormal regressors X and instruments Z."""
 
-    def __init__(self, panel: Panel) -> None:
+    def __init__(self, panel: Panel, two_way: bool) -> None:
         self.y, self.w = panel.y, panel.weights / panel.weights.mean()
         self.periods = Indicators(np.zeros(len(self.y), int), 1)
         for factor in panel.factors:
@@ -170,6 +193,8 @@ class _Moments:
         if endogenous := list(panel.source.endogenous):
             FirstStage(panel, effects=True)  # refuses instruments that the effects absorb
             Z = np.column_stack([np.delete(X, endogenous, axis=1), standardised_instruments(panel)])
+        if two_way:
+            Z = Within(panel.with_design(np.ones((len(Z), 1)), [INTERCEPT])).residuals(Z)
         # The periods' own conditions allow their means to be taken out of x and z.
         X, Z = (self.less_period_means(each, self.w) for each in (X, panel.within(Z)))
 
@@ -177,7 +202,9 @@ class _Moments:
         Z = Z @ _whitening(Z, self.w)
         projected = Z @ ((Z.T * self.w) @ X / len(self.y))
         rotation = _whitening(projected, self.w)
-        self.X, self.Z = X @ rotation, projected @ rotation
+        self.Z = np.asfortranarray(projected @ rotation)
+        rotation = rotation @ _whitening(X @ rotation, self.w)
+        self.X = np.asfortranarray(X @ rotation)
         self.basis = panel.source.basis @ rotation  # from b to the user's coefficients
 
     def period_means(self, columns: Array, weights: Array) -> Array:
@@ -188,68 +215,93 @@ class _Moments:
         return columns - self.periods @ self.period_means(columns, weights)
 
     def solve(self, tau: float) -> _Point:
-        """The root at the least h to which it can be followed, starting from b = 0."""
-        quantiles = pd.Series(self.y).groupby(self.periods.codes).quantile(tau)
-        gamma = quantiles.reindex(range(self.periods.size), fill_value=0).to_numpy()
-        guess = _Point(
-            np.zeros(self.X.shape[1]), gamma, typical_size(self.y - self.periods @ gamma)
-        )
-        path: list[_Point] = []
-        while root := self._newton(guess, tau):
-            previous = path[-1] if path else root
-            path.append(root)
-            if len(path) == HALVINGS:
+        """The root at an h that is negligible."""
+        scale = typical_size(self.y - median(self.y))
+        best = None
+        for root in self._path(tau, FIRST_BANDWIDTH * scale):
+            if root.h <= LAST_BANDWIDTH * scale:
                 return root
-            # Near h = 0 the root is linear in h, so it will move half as far as it last did.
-            b = root.b + (root.b - previous.b) / 2
-            gamma = root.gamma + (root.gamma - previous.gamma) / 2
-            guess = _Point(b, gamma, root.h / 2)
-        # The path can turn back once few residuals are left within the kernel. Smoothing has a
-        # bias of order h², so that h ≤ σ / ∛N keeps it below the order of the sampling error.
-        if path and path[-1].h <= typical_size(self._residuals(path[-1])) / np.cbrt(len(self.y)):
-            return path[-1]
-        raise SolverError(
-            f"At τ = {tau:g}, no solution of Powell's moment conditions was found. The regressors, "
-            "or their instruments, vary too little within individuals near that quantile."
+            if best and root.h > best.h:  # the path turns back, as it may do again and again
+                break
+            # σ / √N is the order of the sampling error, and the bias of smoothing is of order h².
+            sigma = min(scale, root.h * typical_size(self._index(root)))
+            if best or root.h <= sigma / np.sqrt(len(self.y)):
+                best = root
+        if best is None:
+            raise SolverError(
+                f"At τ = {tau:g}, no solution of Powell's moment conditions was found. The "
+                "regressors, or their instruments, may vary too little within individuals. If the "
+                "panel is unbalanced, two_way=True often has a solution."
+            )
+        return best
+
+    def _path(self, tau: float, h: float) -> Iterator[_Point]:
+        """Roots along the path from a large h, where the equations are linear and have only one."""
+        p, T = self.X.shape[1], self.periods.size
+        root = self._newton(
+            _Point(np.zeros(p), np.full(T, median(self.y) + h * logit(tau)), h), tau
         )
+        if root is None:
+            return
+        tangent, length = self._tangent(root, np.r_[1, np.zeros(p + T)]), 1.0
+        for _ in range(MOST_STEPS):
+            trial = self._newton(root.moved(length * tangent), tau)
+            turned = self._tangent(trial, tangent) if trial else -tangent
+            if trial and turned[: 1 + p] @ tangent[: 1 + p] >= LEAST_COSINE:
+                root, tangent, length = trial, turned, min(2 * length, LONGEST_STEP)
+                yield root
+            else:
+                length /= 3
+            if root.h > 10 * h or length < tolerances.SOLVER:  # it has turned back, or is lost
+                return
 
     def _newton(self, point: _Point, tau: float) -> _Point | None:
-        """The root at this point's h, by Newton's method with backtracking, or None."""
-        below, violation = self._evaluate(point, tau)
+        """A root near this point, by Newton's method, or None if that does not converge."""
+        previous = np.inf
         for _ in range(NEWTON_STEPS):
+            index = self._index(point)
+            scores = self.w * (tau - expit(index))
+            of_slopes = np.sum((self.Z.T @ scores) ** 2) / len(self.y)
+            of_periods = np.sum(self.periods.sums(scores) ** 2 / self.sizes)
+            violation = np.sqrt(of_slopes + of_periods)  # each moment is over √(its rows)
+            if not (point.h > 0 and violation < previous):
+                return None
             if violation <= tolerances.SOLVER:
                 return point
-            scores = self.w * (tau - below)
-            kernel = self.w * (below * (1 - below) + DENSITY_FLOOR) / point.h
-            # The Newton system, with γ partialled out under the kernel's weights.
-            means = self.period_means(self.X, kernel)
-            Z = self.less_period_means(self.Z, kernel)
-            b_step = np.linalg.lstsq((Z.T * kernel) @ self.X, Z.T @ scores)[0]
-            density = self.periods.sums(kernel) + tolerances.TINY
-            gamma_step = self.periods.sums(scores) / density - means @ b_step
-
-            for length in STEP_LENGTHS:
-                trial = _Point(
-                    point.b + length * b_step, point.gamma + length * gamma_step, point.h
-                )
-                below, trial_violation = self._evaluate(trial, tau)
-                if trial_violation < violation:
-                    break
-            else:
-                return None
-            point, violation = trial, trial_violation
+            point, previous = (
+                point.moved(self._least_step(index, self._kernel(index), scores)),
+                violation,
+            )
         return None
 
-    def _residuals(self, point: _Point) -> Array:
-        return self.y - self.periods @ point.gamma - self.X @ point.b
+    def _tangent(self, root: _Point, previous: Array) -> Array:
+        """The previous direction, projected on those that keep the moments at zero."""
+        index, p = self._index(root), len(root.b)
+        kernel = self._kernel(index)
+        change = (
+            previous[0] * index + self.X @ previous[1 : 1 + p] + self.periods @ previous[1 + p :]
+        )
+        tangent = previous - self._least_step(index, kernel, kernel * change)
+        return tangent / np.linalg.norm(tangent[: 1 + p])
 
-    def _evaluate(self, point: _Point, tau: float) -> tuple[Array, float]:
-        """Each row's smoothed indicator, and the norm of the moments, each over √(its rows)."""
-        below = expit(-self._residuals(point) / point.h)
-        scores = self.w * (tau - below)
-        of_slopes = np.sum((self.Z.T @ scores) ** 2) / len(self.y)
-        of_periods = np.sum(self.periods.sums(scores) ** 2 / self.sizes)
-        return below, float(np.sqrt(of_slopes + of_periods))
+    def _least_step(self, index: Array, kernel: Array, scores: Array) -> Array:
+        """The shortest step that offsets these scores' moments, to first order."""
+        regressors = np.column_stack([index, self.X])
+        density = self.periods.sums(kernel) + tolerances.SINGULAR
+        # The periods' intercepts are partialled out, under the kernel's weights.
+        means = self.periods.sums(regressors * kernel[:, None]) / density[:, None]
+        shifts = self.periods.sums(scores) / density
+        jacobian = (self.Z.T * kernel) @ (regressors - self.periods @ means)
+        moments = self.Z.T @ (scores - kernel * (self.periods @ shifts))
+        step = np.linalg.lstsq(jacobian, moments, tolerances.SINGULAR)[0]
+        return np.r_[step, shifts - means @ step]
+
+    def _index(self, point: _Point) -> Array:
+        return (self.periods @ point.gamma + self.X @ point.b - self.y) / point.h
+
+    def _kernel(self, index: Array) -> Array:
+        below = expit(index)
+        return self.w * below * (1 - below)
 
 
 def _whitening(columns: Array, weights: Array) -> Array:

@@ -151,8 +151,8 @@ class RollingOrigin(Rule):
                 forecasts.append(fit.predict(rows, unseen="nan").to_numpy())
         except DataError as error:
             raise DataError(
-                f"{self.targets.name} = {target}, one of the folds={len(self.targets)} last periods, "
-                f"cannot be forecast from the rows known by then. {error}"
+                f"{self.targets.name} = {target}, one of the last folds={len(self.targets)} "
+                f"periods, cannot be forecast from the rows known by then. {error}"
             ) from None
         return np.array(forecasts)
 

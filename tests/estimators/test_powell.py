@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import lsq_linear
+from scipy.special import expit
 
 import pqr_cvx as pq
 
@@ -97,6 +98,18 @@ def test_tied_outcomes_give_the_exact_root_and_no_formula(panel):
     assert fit.params.loc["x", 0.5] == pytest.approx(1)
     with pytest.raises(pq.InferenceError, match="no density"):
         fit.asymptotic()
+
+
+def test_a_root_is_found_where_regressors_vary_little_within_individuals():
+    for seed in range(8):
+        rng, data = np.random.default_rng(seed), nonadditive(40, 9)
+        names = [f"x{j}" for j in range(5)]
+        data[names] = 4 * rng.normal(size=(40, 5))[data.id] + rng.normal(size=(360, 5))
+        data["y"] = 3 * rng.normal(size=40)[data.id] + rng.normal(size=360)
+        fit = pq.Powell("y ~ " + " + ".join(names), data, "id", "t", quantiles=0.2).fit()
+        z, smoothed = within(data, names), expit(-fit.resids[0.2] / fit.extras["bandwidth"][0.2])
+        assert_allclose(z.T @ smoothed, 0, atol=1e-3)
+        assert fit.extras["bandwidth"][0.2] < data.y.std() / np.sqrt(360)
 
 
 def test_moment_conditions_without_a_root_are_an_error():

@@ -115,7 +115,7 @@ def test_one_series_is_forecast_over_its_later_half(data):
         ("y ~ x + C(t)", 2, "effect or dummy of a period"),
         ("y ~ lead(x)", 2, "lead as a regressor"),
         ("scale(y) ~ x", 2, "changes as later rows are added"),
-        ("y ~ I(t > 9)", 2, "t = 10, one of the folds=2 last periods, cannot be forecast"),
+        ("y ~ I(t > 9)", 2, "t = 10, one of the last folds=2 periods, cannot be forecast"),
         ("lead(y, 4) ~ x", 5, "at most 4"),
         ("lead(y, 6) ~ x", None, "No period has an earlier outcome"),
     ],
