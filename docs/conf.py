@@ -4,6 +4,7 @@ The sources start at the root so that one relative link works in the repository 
 """
 
 import re
+from pathlib import Path
 
 from docutils import nodes
 from sphinx.addnodes import pending_xref
@@ -25,18 +26,30 @@ extensions = [
 root_doc = "docs/index"
 include_patterns = ["docs/**", "notebooks/*.ipynb", "CHANGELOG.md", "CONTRIBUTING.md"]
 exclude_patterns = [".*", "build", "docs/_templates", "**/.ipynb_checkpoints"]
-templates_path = ["_templates"]
+templates_path = [str(Path(__file__).with_name("_templates"))]
 
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 nb_execution_mode = "off"
 
+smartquotes = False  # an option such as "auto" must keep its straight quotes
 autodoc_typehints = "none"
-viewcode_follow_imported_members = True
+napoleon_use_param = False
 toc_object_entries_show_parents = "hide"
-python_maximum_signature_line_length = 100
-# The reference leaves out the members that only the library's own layers call.
+autosummary_filename_map = {"pqr_cvx.table": "pqr_cvx.table-function"}  # Table differs only in case
+# The reference leaves out the constructors and members that only the library's own layers call.
 autosummary_context = {
+    "internal_constructors": (
+        "Choice",
+        "Panel",
+        "Path",
+        "Result",
+        "Simulation",
+        "Stats",
+        "Sweep",
+        "Table",
+        "Variables",
+    ),
     "only_members": {
         "Penalty": "expression, bound",
         "Loss": "expression, estimand",
@@ -47,7 +60,7 @@ autosummary_context = {
     },
     "internal_members": "allowance, block, estimate, facts, has_effects, influence, jackknifed, "
     "matrices, notes, on, program, replace, resampled, result_type, solve, solves_one_program, "
-    "tested_quantiles, uncertainty, weights_are_copies, zero_levels",
+    "tested_quantiles, uncertainty, weights_are_copies, with_data, zero_levels",
 }
 
 html_theme = "pydata_sphinx_theme"

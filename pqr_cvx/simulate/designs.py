@@ -60,8 +60,8 @@ class Design:
 
     .. math::
 
-        \text{location: } y_{it} &= α_i + β x_{it} + u_{it}, & x_{it} &= ρ α_i + g_i + v_{it} \\
-        \text{scale: } y_{it} &= α_i + β x_{it} + (1 + γ x_{it}) u_{it}, & x_{it} &\sim χ^2_3
+        \text{location: } & y = α_i + β x + u, \quad x = ρ α_i + g_i + v \\
+        \text{scale: } & y = α_i + β x + (1 + γ x) u, \quad x \sim χ^2_3
 
     Parameters
     ----------
