@@ -11,6 +11,8 @@ from sphinx.addnodes import pending_xref
 
 import pqr_cvx as pq
 
+HERE = Path(__file__).parent
+
 project = "pqr_cvx"
 copyright = "2027, the pqr_cvx developers"
 release = pq.__version__
@@ -26,7 +28,7 @@ extensions = [
 root_doc = "docs/index"
 include_patterns = ["docs/**", "notebooks/*.ipynb", "CHANGELOG.md", "CONTRIBUTING.md"]
 exclude_patterns = [".*", "build", "docs/_templates", "**/.ipynb_checkpoints"]
-templates_path = [str(Path(__file__).with_name("_templates"))]
+templates_path = [str(HERE / "_templates")]
 
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
@@ -66,6 +68,7 @@ autosummary_context = {
 html_theme = "pydata_sphinx_theme"
 html_title = f"pqr_cvx {release}"
 html_copy_source = False
+html_search_scorer = str(HERE / "search.js")
 html_static_path = ["_static"]
 html_css_files = ["site.css"]
 html_theme_options = {"header_links_before_dropdown": 6, "navbar_align": "left"}
