@@ -261,6 +261,7 @@ def test_the_gallerys_superquantile_is_the_mean_of_the_upper_half():
     assert fit.params.loc["Intercept"].mean() == pytest.approx(upper_mean, abs=0.06)
 
 
+@pytest.mark.filterwarnings("ignore:The choice is at the edge")  # a flat curve wants the largest λ
 def test_the_gallerys_statistics_are_scored_in_a_simulation():
     names = run("docs/gallery.md")
 
