@@ -135,13 +135,13 @@ class LocationScaleResult(Result):
 
 
 class LocationScale(SeparateQuantiles):
-    """Quantiles of a location-scale model, from two regressions (Stata's ``xtqreg``).
+    r"""Quantiles of a location-scale model, from two regressions (Stata's ``xtqreg``).
 
-    The model is y = a_i + x'b + (d_i + x'g) e, and the steps are::
+    .. math:: y_{it} = a_i + x_{it}'b + (d_i + x_{it}'g) \, e_{it}
 
-        1.  least squares of y on x and the effects gives b, and residuals r
-        2.  least squares of |r| on the same gives g, and fitted scales s
-        3.  q is the τ-quantile of r / s, and the slopes are b + q g
+    1. Least squares of y on x and the effects gives b, and residuals r.
+    2. Least squares of ``|r|`` on the same gives g, and fitted scales s.
+    3. q is the τ-quantile of r / s. The slopes are b + q g, and the effects a_i + q d_i.
 
     Parameters
     ----------

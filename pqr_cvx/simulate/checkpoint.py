@@ -43,6 +43,8 @@ _installed_version = cache(version)  # version() reads from disk at every call
 def versions() -> dict[str, str]:
     """The versions of Python and of the packages that a study's numbers depend on.
 
+    Examples
+    --------
     >>> "cvxpy" in pq.simulate.versions()
     True
     """
@@ -84,6 +86,8 @@ def load(folder: str | os.PathLike[str]) -> Simulation:
     It computes nothing and changes nothing. An unfinished study comes back as far as it got, with
     a warning.
 
+    Examples
+    --------
     >>> from tempfile import TemporaryDirectory
     >>> with TemporaryDirectory() as folder:
     ...     study = pq.simulate.run(pq.simulate.Design(), {"L2": pq.L2()}, 2, checkpoint=folder)
