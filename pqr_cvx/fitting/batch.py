@@ -43,9 +43,9 @@ from pqr_cvx.solvers.problem import Answer, Rows
 from pqr_cvx.solvers.solution import Solution, SolverStats, zero_tolerance
 from pqr_cvx.solvers.verification import MARGIN
 
-# Residuals in one call. More spread its fixed cost, and fewer stay in the processor's cache and let
-# Ctrl-C through sooner.
-RESIDUALS = 60_000
+# Rows and fits in one call. More spread its fixed cost. Fewer stay in the processor's cache, and
+# let Ctrl-C through sooner.
+MOST_ROWS, MOST_FITS = 100_000, 250
 FEWEST_ON_PATH = 3  # fewer fits would not repay that cost
 
 
@@ -69,7 +69,7 @@ class Batch:
         self.rank = SubsampleRank(self.program, solver.prepared.scaled.columns[0].matrix)
         aliased = [block for block in self.program.effect_blocks if block.alias is not None]
         self.shifts = {block.name: structure.level_shifts(block).basis for block in aliased}
-        self.size = RESIDUALS // (len(self.program.panel.y) * len(self.program.loss.weights))
+        self.size = min(MOST_ROWS // solver.problem.height, MOST_FITS)
 
     @classmethod
     def of(cls, method: Method, panel: Panel) -> "Batch | None":

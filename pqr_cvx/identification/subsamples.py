@@ -50,7 +50,7 @@ class SubsampleRank:
         rows = (kept & self.used[:, None]).astype(float)
         for block in self.others:
             passes &= (block.sums(rows) != 1).all(axis=0)
-        grams = np.einsum("ja,jb,jk->kab", Q, Q, rows, optimize=True)
+        grams = (Q.T * rows.T[:, None]) @ Q
         return passes & (np.linalg.eigvalsh(grams) > LEAST_SHARE).all(axis=1)
 
     @cached_property
@@ -60,4 +60,4 @@ class SubsampleRank:
         )
         within = Absorber(self.partialled).residuals(columns) * self.used[:, None]
         U, sizes, _ = np.linalg.svd(within, full_matrices=False)
-        return U[:, sizes > SINGULAR * np.sqrt(len(U))]
+        return np.asfortranarray(U[:, sizes > SINGULAR * np.sqrt(len(U))])

@@ -19,7 +19,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import InferenceError, PqrWarning, SolverError
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.fitting.method import Method, Refitter
+from pqr_cvx.fitting.method import Method, Refits, Refitter
 from pqr_cvx.inference.clusters import Cluster, clusterings
 from pqr_cvx.inference.covariance import Covariance, Draws, TwoWay
 from pqr_cvx.inference.effective_clusters import EffectiveClusters
@@ -70,6 +70,7 @@ class Statistic(NamedTuple):
     function: Callable[[Panel], Array]
     value: Array
     by_term: bool = True  # whether it has a row for each term, in that term's units
+    refitter: Refitter | None = None  # the same function, on many reweightings at once
 
 
 class Derived(Protocol):
@@ -154,6 +155,17 @@ class Bootstrap:
             value_rounding=np.nan_to_num(abs(derived(self.panel, _perturbed(estimate)) - values)),
         )
 
+    def of_difference(self, methods: Sequence[Method], fits: Sequence[Estimate]) -> Uncertainty:
+        """The uncertainty of one method's coefficients less another's, whose clusters count."""
+        first, second = (m.replace(start=fit) for m, fit in zip(methods, fits, strict=True))
+        one, other = self._refitter(first), self._refitter(second)
+        statistic = Statistic(
+            partial(_difference, first, second),
+            fits[0].reported - fits[1].reported,
+            refitter=partial(_refitted_difference, one, other) if one and other else None,
+        )
+        return self.of(second, fits[1], statistic)
+
     def of(
         self, method: Method, estimate: Estimate, statistic: Statistic | None = None, reps: int = 0
     ) -> Uncertainty:
@@ -162,12 +174,10 @@ class Bootstrap:
             method.replace(start=estimate),
             replace(self.plan, reps=reps or self.plan.reps),
         )
-        refitter = None
         if statistic is None:
-            statistic = Statistic(partial(_coefficients, method), estimate.reported)
-            if any(isinstance(scheme, Reweighting) for scheme in self.schemes):
-                refitter = method.refitter(self.panel)
-        function, prefer = statistic.function, method.spec.prefer
+            function = partial(_coefficients, method)
+            statistic = Statistic(function, estimate.reported, refitter=self._refitter(method))
+        function, refitter, prefer = statistic.function, statistic.refitter, method.spec.prefer
         draws = [
             resample(function, scheme, plan, prefer, k * self.plan.reps, refitter)
             for k, scheme in enumerate(self.schemes)
@@ -190,6 +200,10 @@ class Bootstrap:
             failed=failed,
             by_term=statistic.by_term,
         )
+
+    def _refitter(self, method: Method) -> Refitter | None:
+        reweights = any(isinstance(scheme, Reweighting) for scheme in self.schemes)
+        return method.refitter(self.panel) if reweights else None
 
 
 def resample(
@@ -230,6 +244,15 @@ def resample(
 
 def _coefficients(method: Method, panel: Panel) -> Array:
     return method(panel).reported
+
+
+def _difference(first: Method, second: Method, panel: Panel) -> Array:
+    return first(panel).reported - second(panel).reported
+
+
+def _refitted_difference(first: Refitter, second: Refitter, multipliers: Array) -> Refits:
+    one, other = first(multipliers), second(multipliers)
+    return Refits(one.params - other.params, one.done & other.done)
 
 
 def _with_derived(method: Method, derived: Derived, panel: Panel) -> Array:

@@ -107,6 +107,11 @@ def _find(panel: Panel, blocks: Sequence[Block], terms: Sequence[int]) -> Depend
     if isinstance(panel.design, np.ndarray):
         # The scaled design may mix its columns, so it cannot speak for a subset of the terms.
         full_rank = len(terms) == p and _has_large_eigenvalues(panel, blocks, columns)
+        if not full_rank and len(terms) == p and panel.multipliers is not None and blocks:
+            # A draw has the sample's dependencies, and usually no others.
+            known = dependencies(panel.original, [replace(b, panel=panel.original) for b in blocks])
+            if _eigenvalues_clear(panel, blocks, columns) == len(columns) - known.rank:
+                return known
         search = _by_gram_schmidt
     else:
         full_rank = len(columns) > MANY_DUMMIES and _recovers_coefficients(panel, blocks, columns)
@@ -134,11 +139,7 @@ def _has_large_eigenvalues(panel: Panel, blocks: Sequence[Block], columns: list[
     """Whether the least eigenvalue of X̃'WX̃ is well clear of the data's rounding error."""
     if not 0 < len(columns) <= len(panel.y):
         return False
-    source, least = panel.source, ILL_CONDITIONED
-    if source.rounding_error is not None:
-        variances = source.rounding_error**2 @ source.basis**2
-        least = max(least, ROUNDING_MARGIN**2 * variances[columns].sum())
-    least *= panel.weights.sum()
+    least = _least_eigenvalue(panel, columns)
 
     def passes(gram: Array) -> bool:
         if len(columns) < len(gram):
@@ -151,6 +152,20 @@ def _has_large_eigenvalues(panel: Panel, blocks: Sequence[Block], columns: list[
     X, w = panel.design, panel.weights
     stride = len(w) // (ROWS_PER_COLUMN * len(columns)) or 1
     return any(passes((X[::s].T * w[::s]) @ X[::s]) for s in dict.fromkeys([stride, 1]))
+
+
+def _eigenvalues_clear(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> int:
+    """How many of those eigenvalues are well clear of it: a lower bound on the rank."""
+    gram = PartialledDesign(panel, blocks).gram[np.ix_(columns, columns)]
+    return int(np.count_nonzero(np.linalg.eigvalsh(gram) > _least_eigenvalue(panel, columns)))
+
+
+def _least_eigenvalue(panel: Panel, columns: list[int]) -> float:
+    source, least = panel.source, ILL_CONDITIONED
+    if source.rounding_error is not None:
+        variances = source.rounding_error**2 @ source.basis**2
+        least = max(least, ROUNDING_MARGIN**2 * variances[columns].sum())
+    return float(least * panel.weights.sum())
 
 
 def _recovers_coefficients(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:

@@ -179,6 +179,13 @@ class Loss(ABC):
             costs = self._declared_costs(residuals)
         return float(row_weights @ costs @ self.weights)
 
+    def values(self, residuals: Array, row_weights: Array) -> Array:
+        """``value`` for each fit of a batch, which lies along a further first axis."""
+        if not self._built_in:
+            return np.array(list(map(self.value, residuals, row_weights)))
+        costs = self.pointwise(residuals.reshape(-1, len(self.weights))) @ self.weights
+        return np.vecdot(costs.reshape(row_weights.shape), row_weights)
+
     def pointwise(self, residuals: Array) -> Array:
         """The loss of each residual, by row and quantile, for any number of rows."""
         if not self._built_in and self._sized is None:

@@ -103,15 +103,14 @@ class Program:
     # The same for a batch of fits, whose arrays have a further last axis
 
     def losses_at(self, values: Mapping[str, Array], weights: Array) -> Array:
-        """Each fit's loss, which must be elementwise, under its own row weights."""
+        """Each fit's loss, under its own row weights."""
         (N, count), K = weights.shape, len(self.loss.weights)
         residuals = np.empty((K, count, N))
         residuals[:] = self.panel.y
         for block in self.blocks:
             fitted = block.fitted(values[block.name].reshape(block.size, -1))
             residuals -= fitted.T.reshape(-1, count, N)
-        costs = self.loss.pointwise(residuals.reshape(K, -1).T) @ self.loss.weights
-        return np.vecdot(costs.reshape(count, N), weights.T)
+        return self.loss.values(residuals.transpose(1, 2, 0), weights.T)
 
     def penalties_at(
         self, declaration: "Declaration", values: Weights, multipliers: Weights, multiples: Array

@@ -10,7 +10,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError, PqrWarning
 from pqr_cvx.fitting.method import Method
 from pqr_cvx.inference import reference
-from pqr_cvx.inference.bootstrap import Bootstrap, Plan, Statistic
+from pqr_cvx.inference.bootstrap import Bootstrap, Plan
 from pqr_cvx.inference.intervals import CoefficientTable, Uncertainty
 from pqr_cvx.inference.jackknife import Jackknife
 from pqr_cvx.inference.wald import TestResult, wald
@@ -327,12 +326,9 @@ def _hausman_test(
         names = validation.listing(panel.terms[j] for j in absorbed)
         raise InferenceError(f"Fixed effects absorb {names}, so they give no benchmark.")
 
-    refit_both = partial(
-        _difference, first.replace(start=estimates[0]), second.replace(start=estimates[1])
-    )
     # The second method uses only variation within individuals, so its effective clusters count.
     draws = Bootstrap(first.inner if isinstance(first, Jackknife) else first, panel, plan)
-    uncertainty = draws.of(second, estimates[1], Statistic(refit_both, difference))
+    uncertainty = draws.of_difference([first, second], estimates)
     cells = [(j, k) for j in slopes if j not in absorbed for k in fit.tested_quantiles]
     test = _test_zero(null, fit, uncertainty, [{cell: 1.0} for cell in cells], terms is None)
 
@@ -340,10 +336,6 @@ def _hausman_test(
     both = [[estimate.reported[cell] for estimate in estimates] for cell in cells]
     rows = pd.MultiIndex.from_tuples(index, names=["term", "quantile"])
     return replace(test, estimates=pd.DataFrame(both, rows, list(methods)))
-
-
-def _difference(first: Method, second: Method, panel: Panel) -> Array:
-    return first(panel).reported - second(panel).reported
 
 
 def _slope_positions(panel: Panel, terms: str | Sequence[str] | None) -> list[int]:

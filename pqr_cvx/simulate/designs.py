@@ -1,6 +1,7 @@
 """Data-generating processes. A design has ``draw(seed)``, for a frame, and ``truth(quantile)``."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -50,8 +51,16 @@ def frame(y: Array, **columns: Any) -> pd.DataFrame:
     """
     n, T = y.shape
     arrays = {"id": np.arange(n)[:, None], "t": np.arange(T), "y": y, **columns}
-    flat = {name: np.full((n, T), values).ravel() for name, values in arrays.items()}
-    return pd.DataFrame(flat, copy=False)
+    flat = [np.full((n, T), values).ravel() for values in arrays.values()]
+    table = pd.DataFrame(dict(enumerate(flat)), copy=False)
+    table.columns = _column_index(*arrays).view()
+    return table
+
+
+@lru_cache
+def _column_index(*names: str) -> pd.Index:
+    """Building this takes as long as drawing a small sample does."""
+    return pd.Index(names)
 
 
 @dataclass(frozen=True)

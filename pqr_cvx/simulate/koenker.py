@@ -19,6 +19,8 @@ from pqr_cvx.results.result import Result
 from pqr_cvx.simulate.designs import DISTRIBUTIONS, Design
 from pqr_cvx.validation import LEVEL
 
+Models = dict[tuple[Callable[..., Any], str], Any]  # by constructor and formula
+
 
 def koenker_quartiles() -> dict[str, Any]:
     """The keywords that make ``PanelQR`` Koenker's PQR: the quartiles, weighted 1:2:1.
@@ -54,32 +56,40 @@ class Regression:
     penalty: Penalty | None = None
     names: tuple[str, ...] = ("x", "z")  # the runner replaces them with those in the truth
 
-    def __call__(self, data: pd.DataFrame) -> Result:
-        terms = [_formula_term(name, data) for name in self.names if _is_coefficient(name, data)]
+    def __call__(self, data: pd.DataFrame, built: Models | None = None) -> Result:
+        """The fit. Regressions on one sample can share the models that they have ``built``."""
+        columns, built = data.columns.tolist(), {} if built is None else built
+        terms = [
+            _formula_term(name, columns) for name in self.names if _is_coefficient(name, columns)
+        ]
         formula = f"y ~ {' + '.join(dict.fromkeys(terms))}"
         parts = self.penalty.parts if self.penalty else ()
         named = {name for part in parts for name in penalty_targets.names(part.on)}
         if blocks := named - {EFFECTS, SLOPES, "id", *self.names, *terms}:
             formula += f" | {' + '.join(sorted(blocks))}"
-        time = "t" if "t" in data.columns else None
-        return self.model(formula, data, "id", time).fit(self.penalty)
+        if (key := (self.model, formula)) not in built:
+            built[key] = self.model(formula, data, "id", "t" if "t" in columns else None)
+        return built[key].fit(self.penalty)
 
 
-def _is_coefficient(name: str, data: pd.DataFrame) -> bool:
+def _is_coefficient(name: str, columns: list[str]) -> bool:
     """Whether a name is a column or a formula's expression, and not a quantity such as "rank"."""
-    return name == INTERCEPT or name in data.columns or any(sign in name for sign in "(:[")
+    return name == INTERCEPT or name in columns or any(sign in name for sign in "(:[")
 
 
-def _formula_term(coefficient: str, data: pd.DataFrame) -> str:
+def _formula_term(coefficient: str, columns: list[str]) -> str:
     """The term of a formula that gives a coefficient: ``C(g)`` for ``C(g)[T.1]``."""
     if coefficient == INTERCEPT:
         return "1"
-    return f"`{coefficient}`" if coefficient in data.columns else LEVEL.sub("", coefficient)
+    return f"`{coefficient}`" if coefficient in columns else LEVEL.sub("", coefficient)
+
+
+_PQR = partial(PanelQR, **koenker_quartiles())
 
 
 def penalized(penalty: Penalty) -> Regression:
     """Koenker's PQR with this penalty."""
-    return Regression(partial(PanelQR, **koenker_quartiles()), penalty)
+    return Regression(_PQR, penalty)
 
 
 def koenker_estimators() -> dict[str, Callable[[pd.DataFrame], Result]]:

@@ -169,22 +169,26 @@ class Experiment:
         design, records = list(self.designs.values())[position], {}
         for rep in sorted({rep for rep, _ in cells}):
             data = self.draw(position, rep)
+            built: koenker.Models = {}
             for name, estimator in self.estimators.items():
                 if (rep, name) in cells:
-                    records[rep, name] = _attempt(estimator, data, design)
+                    records[rep, name] = _attempt(estimator, data, design, built)
         return records
 
 
-def _attempt(estimator: Function, data: pd.DataFrame, design: DataGenerator) -> Record:
+def _attempt(
+    estimator: Function, data: pd.DataFrame, design: DataGenerator, built: koenker.Models
+) -> Record:
     """One estimator on one sample. An exception is recorded as a failure, but Ctrl-C is not."""
     try:
         with parallel.interruptible(), warnings.catch_warnings():
             # The score "at_edge" counts these, in place of a warning for each replication.
             warnings.filterwarnings("ignore", "The choice is at the edge", PqrWarning)
             if isinstance(estimator, koenker.Regression):
-                estimator = replace(estimator, names=tuple(design.truth(0.5)))
-            # Each estimator gets a copy, so that none can change what the next one sees.
-            return score(estimator(copy.deepcopy(data)), design, list(data.columns))
+                returned = replace(estimator, names=tuple(design.truth(0.5)))(data, built)
+            else:  # it gets a copy, so that it cannot change what the next one sees
+                returned = estimator(copy.deepcopy(data))
+            return score(returned, design, list(data.columns))
     except Exception as error:
         return Record([], {}, f"{type(error).__name__}: {error}")
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx import validation
-from pqr_cvx.arrays import Array, distinct_ranks
+from pqr_cvx.arrays import Array, distinct_ranks, renumbered
 from pqr_cvx.errors import DataError
 from pqr_cvx.inference.bootstrap import WithStatistic
 from pqr_cvx.inference.intervals import CoefficientTable
@@ -172,10 +172,9 @@ def _block_scores(fit: Result, columns: list[str]) -> dict[str, float]:
             truth_by_row = fit.panel.column(f"effect{suffix}").astype(float)
         except ValueError:  # the estimator left that column out, or it holds no numbers
             continue
-        levels, first_row, level_of_row = np.unique(
-            block.design.codes, return_index=True, return_inverse=True
-        )
-        truth, estimates = truth_by_row[first_row], values.reshape(block.size, -1)[levels]
+        level_of_row, levels = renumbered(block.design.codes)
+        truth, estimates = np.empty(len(levels)), values.reshape(block.size, -1)[levels]
+        truth[level_of_row] = truth_by_row
         constant_within_levels = (truth[level_of_row] == truth_by_row).all()
         if constant_within_levels and np.isfinite(estimates).all():
             found = _effect_scores(truth, estimates, fit.estimate.tolerance)

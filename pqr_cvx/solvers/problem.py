@@ -101,6 +101,11 @@ class Problem:
     def is_quadratic(self) -> bool:
         return self.terms.is_quadratic or bool(self.pieces.kappa.any())
 
+    @property
+    def height(self) -> int:
+        """The number of rows, in the loss and in A."""
+        return self.pieces.lo.size * len(self.y) + len(self.terms.rows.b)
+
     # Products with the loss's design matrix, which is stored block by block and never formed
 
     def fitted(self, z: Array) -> Array:

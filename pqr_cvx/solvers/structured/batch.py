@@ -23,10 +23,9 @@ from pqr_cvx.solvers.structured.working_set import preprocessing
 def suits(problem: Problem) -> bool:
     """Whether the problem has box rows alone, and is too small for a working set to pay."""
     terms, regressors = problem.terms, problem.columns[0].matrix.shape[1]
-    rows = problem.pieces.lo.size * len(problem.y) + len(terms.rows.b)
     if jit.IS_DISABLED or terms.P.nnz or terms.q.any() or len(terms.h):
         return False
-    if rows >= preprocessing.MIN_ROWS or regressors >= simplex.MIN_COLUMNS:
+    if problem.height >= preprocessing.MIN_ROWS or regressors >= simplex.MIN_COLUMNS:
         return False
     return CentralPath(*stack_and_order(problem, None)).is_compiled
 
