@@ -61,9 +61,19 @@ class PenalizedModel(Model):
     absorbed_remedy = ", or shrink the effects with a penalty such as L1(0.5)"
 
     def fit(self, penalty: Penalty | None = None, *, solver: str = "auto") -> Result:
-        """Solve to a certified optimum. There is no penalty unless one is given.
+        """Solve to a certified optimum.
 
-        ``solver`` is "auto", "structured", or the name of any solver that cvxpy has installed.
+        Parameters
+        ----------
+        penalty : Penalty, optional
+            Such as ``L1(0.5)``, or a sum of penalties. By default there is none.
+        solver : str
+            "auto", "structured", or the name of any solver that cvxpy has installed.
+
+        Examples
+        --------
+        >>> pq.PanelQR("lwage ~ union", wages, "nr").fit(pq.L2(0.5)).solver_stats.certified
+        True
         """
         # 1. Identify: refuse the terms that the effects absorb, or drop them if asked to.
         model = self._identify(penalty, solver)
@@ -88,8 +98,22 @@ class PenalizedModel(Model):
         """The declared ``cvxpy.Problem``, in the user's units, to read, extend or solve by hand.
 
         Its ``var_dict`` holds "params", "effects" in the order of ``model.panel.entities``, and
-        each further block by its name. No one convex problem states a penalty with steps: those
-        are run, and the problem is the last one's, with its weights as constants.
+        each further block by its name.
+
+        Parameters
+        ----------
+        penalty : Penalty, optional
+            As in ``fit``.
+
+        Notes
+        -----
+        No one convex problem states a penalty with steps, such as SCAD. The steps are run, and the
+        problem is the last one's, with its weights as constants.
+
+        Examples
+        --------
+        >>> sorted(pq.PanelQR("lwage ~ union", wages, "nr").problem(pq.L1(0.5)).var_dict)
+        ['effects', 'params']
         """
         model = self._identify(penalty)
         program = model.program(model.sample.panel)
@@ -150,7 +174,24 @@ class PenalizedModel(Model):
     def path(
         self, penalty: Penalty, lams: Any = None, *, solver: str = "auto", n_jobs: int | None = None
     ) -> Path:
-        """Fit ``lam * penalty`` for each of ``lams``: by default 25, from 0 to the plateau."""
+        """Fit ``lam * penalty`` for each λ of a grid.
+
+        Parameters
+        ----------
+        penalty : Penalty
+            The penalty that each λ multiplies, such as ``L1()``.
+        lams : sequence of float, optional
+            By default 25 values, from 0 to the λ past which the fit stops changing.
+        solver : str
+            As in ``fit``.
+        n_jobs : int, optional
+            The number of workers, or -1 for every core. The fits do not depend on it.
+
+        Examples
+        --------
+        >>> len(pq.PanelQR("lwage ~ union", wages, "nr").path(pq.L1(), [0.1, 1, 10]))
+        3
+        """
         model = self._scalable(penalty, solver)
         lams = default_grid(model, model.sample.panel) if lams is None else checked_lams(lams)
         order = np.argsort(-lams, kind="stable")  # the simplest fit makes the best start
@@ -173,11 +214,40 @@ class PenalizedModel(Model):
     ) -> Choice:
         """Choose the multiple of a penalty, or choose among a dict or list of penalties.
 
-        "cv" aims at predicting an individual's other periods, in 5 ``folds`` that are drawn at
-        random or, with ``split="time"``, are runs of consecutive periods. "bic" aims at the few
-        effects that matter. "lamarche" aims at the least variance of the slopes: by formula for
-        plain ``L1``, and otherwise (or if ``reps`` is given) by 100 bootstrap draws. None of them
-        guards against bias: see ``Result.test_shrinkage_bias``.
+        Parameters
+        ----------
+        penalty : Penalty, or a dict or list of them
+            One penalty, which each λ multiplies, or the candidates as they are.
+        by : {"cv", "bic", "lamarche"}
+            "cv" aims at predicting an individual's other periods. "bic" aims at the few effects
+            that matter. "lamarche" aims at the least variance of the slopes.
+        lams : sequence of float, optional
+            The multiples of one penalty to try. By default, a grid is chosen.
+        folds : int, optional
+            The number of folds under "cv", by default 5.
+        split : {"random", "time", "forward"}, optional
+            Folds are drawn at random, or with "time" are runs of consecutive periods. "forward"
+            scores forecasts of the last ``folds`` periods (by default, the later half) from a
+            rolling origin, and returns a ``ForecastChoice``.
+        reps : int, optional
+            The number of bootstrap draws under "lamarche". By default plain ``L1`` uses a formula,
+            and any other penalty 100 draws.
+        seed : int
+            The seed of the folds, of the draws, or of the BIC's tie-breaking.
+        solver, n_jobs
+            As in ``path``.
+        progress : bool
+            Whether a long run shows a progress bar.
+
+        Notes
+        -----
+        None of the rules guards against bias: see ``Result.test_shrinkage_bias``.
+
+        Examples
+        --------
+        >>> model = pq.PanelQR("lwage ~ union", wages, "nr")
+        >>> model.select(pq.L1(), lams=[0, 0.5, 5]).lam
+        0.0
         """
         if isinstance(penalty, Penalty):
             listed, model = None, self._scalable(penalty, solver)
@@ -196,33 +266,46 @@ class PenalizedModel(Model):
 
 
 class PanelQR(PenalizedModel):
-    """Quantile regression with one effect per individual, shared by the quantiles::
+    r"""Quantile regression with one effect per individual, shared by the quantiles.
 
-        minimise over α, β    Σ_k w_k Σ_it ρ_τk( y_it - α_i - x_it'β_k )  +  λ P(α)
+    .. math:: \min_{α, β} \sum_k w_k \sum_{it} ρ_{τ_k}(y_{it} - α_i - x_{it}'β_k) + λ P(α)
 
-    formula
+    Parameters
+    ----------
+    formula : str
         A formulaic formula, such as ``"y ~ lag(x) + I(x**2) | firm + state:year + id[x]"``, with
         further blocks of effects after the bar. It runs as Python, so it must be trusted.
-        ``context`` supplies any functions or constants of your own.
-    data, entity, time
-        A pandas or polars frame, and the columns or index levels that identify its rows.
-    quantiles, quantile_weights
-        τ and w. The weights default to equal, and are rescaled to sum to one.
-    loss
+    data : DataFrame
+        A pandas or polars frame.
+    entity, time : str, optional
+        The columns or index levels that identify its rows.
+    quantiles : float or sequence of float
+        τ. The default is the median.
+    quantile_weights : sequence or dict, optional
+        w. The weights default to equal, and are rescaled to sum to one.
+    loss : Loss, optional
         Another loss in place of ρ, such as ``Expectile()`` or ``Smoothed()``.
-    weights
+    weights : str, optional
         A column that multiplies each row's loss, but not the penalty.
-    effects
+    effects : str or dict
         "shared", or "by_quantile" for an effect α_ik at each quantile. A dict, such as
         ``{"firm": "shared"}``, sets it by block. Blocks after the bar vary by quantile by default.
-    correlated
+    correlated : bool or list of str
         ``True``, or a list of terms, adds individual means as regressors named ``mean(x)``.
-    constraints
+    constraints : callable, optional
         A function from ``Variables`` to a list of cvxpy constraints.
-    drop_absorbed
+    drop_absorbed : bool
         Drop each column that the effects and the columns to its left explain. Where shared
         effects explain it, only its mean over the quantiles is dropped.
+    context : dict, optional
+        Any functions or constants of your own that the formula uses.
 
+    References
+    ----------
+    Koenker (2004), Quantile regression for longitudinal data, *J. Multivariate Analysis* 91.
+
+    Examples
+    --------
     >>> model = pq.PanelQR("lwage ~ union + educ", wages, entity="nr", quantiles=[0.25, 0.75])
     >>> model.fit(pq.L1(0.5)).rests_on_penalty
     ['educ']
@@ -250,10 +333,23 @@ class PanelQR(PenalizedModel):
         solver: str = "auto",
         n_jobs: int | None = None,
     ) -> Sweep:
-        """Refit under each row of quantile ``weights``, to see how much they matter.
+        """Refit under several sets of quantile weights, to see how much they matter.
 
-        By default the weight of the quantile nearest the median runs from 0.1 to 0.9, and the
-        others share the rest equally.
+        Parameters
+        ----------
+        penalty : Penalty, optional
+            As in ``fit``.
+        weights : array or DataFrame, optional
+            A row of quantile weights for each fit. By default the weight of the quantile nearest
+            the median runs from 0.1 to 0.9, and the others share the rest equally.
+        solver, n_jobs
+            As in ``path``.
+
+        Examples
+        --------
+        >>> model = pq.PanelQR("lwage ~ union", wages, "nr", quantiles=[0.25, 0.75])
+        >>> model.sweep_weights(pq.L1(0.5), [[1, 3], [3, 1]]).coef("union").shape
+        (2, 2)
         """
         model, taus = self._identify(penalty, solver), self.spec.loss.quantiles
         if len(taus) < 2:

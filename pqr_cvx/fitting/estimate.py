@@ -21,12 +21,20 @@ from pqr_cvx.solvers import Solution
 class Estimate:
     """Values by block, in the user's units: what ``Estimator.estimate`` returns.
 
-    ``params`` is terms by quantiles. ``blocks`` maps ``"effects"``, or a name after the formula's
-    bar, to a vector by level if the quantiles share it, and otherwise to levels by quantiles.
+    Parameters
+    ----------
+    params : array
+        The coefficients, terms by quantiles.
+    blocks : dict, optional
+        Maps ``"effects"``, or a name after the formula's bar, to a vector by level if the quantiles
+        share it, and otherwise to levels by quantiles.
+    fitted : array, optional
+        The fit by row and quantile, for an estimator whose fit is not x'β plus those blocks.
+    extras : dict, optional
+        Anything else by name, such as groups or a rank, for ``fit.extras``.
 
-    ``fitted`` is the fit by row and quantile, for an estimator whose fit is not x'β plus those
-    blocks. ``extras`` holds anything else by name, such as groups or a rank, for ``fit.extras``.
-
+    Examples
+    --------
     >>> panel = pq.QuantReg("foodexp ~ income", engel).panel
     >>> pq.Estimate([[80.0], [0.5]]).residuals(panel).shape
     (235, 1)

@@ -285,6 +285,8 @@ class Variables:
     ``effects`` has one entry (or row) per individual, ``params`` is terms by quantiles, ``slopes``
     is the same without the intercept, ``coef(term)`` is one row, and ``blocks[name]`` is any block.
 
+    Examples
+    --------
     >>> capped = lambda v: [v.coef("income") <= 0.5]
     >>> model = pq.QuantReg("foodexp ~ income", engel, constraints=capped)
     >>> round(float(model.fit().params.loc["income", 0.5]), 6)

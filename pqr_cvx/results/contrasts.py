@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 
 Expressions = str | Sequence[str] | Mapping[Any, str]
 DEFAULT_INTERVAL = (0.95, "normal")  # its level and method
+# The draws of each fit's Hausman contrasts, so that a test of other terms need not repeat them.
+_CONTRASTS: WeakKeyDictionary[Result, dict[tuple[str, str], Uncertainty]] = WeakKeyDictionary()
 
 
 def uncertainty_of(fit: Result) -> Uncertainty:
@@ -326,9 +329,12 @@ def _hausman_test(
         names = validation.listing(panel.terms[j] for j in absorbed)
         raise InferenceError(f"Fixed effects absorb {names}, so they give no benchmark.")
 
-    # The second method uses only variation within individuals, so its effective clusters count.
-    draws = Bootstrap(first.inner if isinstance(first, Jackknife) else first, panel, plan)
-    uncertainty = draws.of_difference([first, second], estimates)
+    drawn, key = _CONTRASTS.setdefault(fit, {}), (null, repr(plan))
+    if key not in drawn:
+        # The second method uses only variation within individuals, so its effective clusters count.
+        draws = Bootstrap(first.inner if isinstance(first, Jackknife) else first, panel, plan)
+        drawn[key] = draws.of_difference([first, second], estimates)
+    uncertainty = drawn[key]
     cells = [(j, k) for j in slopes if j not in absorbed for k in fit.tested_quantiles]
     test = _test_zero(null, fit, uncertainty, [{cell: 1.0} for cell in cells], terms is None)
 

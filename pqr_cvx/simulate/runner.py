@@ -44,14 +44,33 @@ def run(
 ) -> Simulation:
     """Apply every estimator to the same ``reps`` samples of every design.
 
-    An estimator is a function from a frame to a ``Result``, a ``Choice``, a dict of numbers such as
-    whether a test rejected, or a pair ``(fit, dict)``. A bare penalty stands for Koenker's PQR of y
-    on every term in the design's ``truth``. Least squares is scored on the median's slope, as in
-    his tables. A failure is counted, never redrawn.
+    Parameters
+    ----------
+    designs : Design, or a dict of them by name
+        Any object with ``draw(seed)`` and ``truth(quantile)`` is a design.
+    estimators : dict
+        By name, a function from a frame to a ``Result``, a ``Choice``, a dict of numbers such as
+        whether a test rejected, or a pair ``(fit, dict)``. A bare penalty stands for Koenker's PQR
+        of y on every term in the design's ``truth``.
+    reps : int
+        The number of replications of each design.
+    seed : int
+        With a replication's number, it sets that replication's random numbers.
+    n_jobs : int, optional
+        The number of workers, or -1 for every core.
+    checkpoint : path, optional
+        A folder in which finished batches are saved. A killed run resumes from it, and failures
+        are run again.
+    progress : bool
+        Whether a long run shows a progress bar.
 
-    With a ``checkpoint`` folder, finished batches are saved, a killed run resumes, and failures are
-    run again. The numbers do not depend on ``n_jobs``, on the joblib backend, or on resuming.
+    Notes
+    -----
+    Least squares is scored on the median's slope, as in Koenker's tables. A failure is counted,
+    never redrawn. The numbers do not depend on ``n_jobs``, on the joblib backend, or on resuming.
 
+    Examples
+    --------
     >>> mine = {"Huber": pq.Custom(lambda a: cp.sum(cp.huber(a, 1.0)), lam=0.4)}
     >>> pq.simulate.run(pq.simulate.koenker_designs(), mine, reps=2).table("rmse").shape
     (6, 1)

@@ -222,17 +222,30 @@ def _adjusted_rand_index(one: Array, other: Array) -> float:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Simulation:
-    """A finished study: its tidy ``draws``, its ``failures``, and its ``settings``.
+    """A finished Monte Carlo study.
 
+    Attributes
+    ----------
+    draws : DataFrame
+        One row for each design, replication, estimator, term and quantile.
+    failures : DataFrame
+        One row for each fit that raised an error, with its message.
+    settings : dict
+        The seed, the designs and the package versions.
+    scores : DataFrame
+        One row for each fit that has a chosen λ, or effects whose truth is known.
+
+    Examples
+    --------
     >>> study = pq.simulate.run(pq.simulate.Design(), {"Ridge": pq.L2(0.5)}, reps=5)
     >>> study.table("rmse").shape, len(study.failures)
     ((1, 1), 0)
     """
 
-    draws: pd.DataFrame  # one row per design, replication, estimator, term and quantile
-    failures: pd.DataFrame  # one row per estimator that raised, with its message
-    settings: dict[str, Any]  # the seed, the designs and the package versions
-    scores: pd.DataFrame  # one row per fit that has a chosen λ, or effects whose truth is known
+    draws: pd.DataFrame
+    failures: pd.DataFrame
+    settings: dict[str, Any]
+    scores: pd.DataFrame
 
     def summary(self) -> pd.DataFrame:
         """Mean, bias, RMSE and 95% coverage, each with its Monte Carlo standard error ``_se``.
@@ -306,6 +319,17 @@ class Simulation:
     ) -> pd.DataFrame:
         """One column of the summary as designs by estimators, like Koenker's tables.
 
+        Parameters
+        ----------
+        statistic : str
+            A column of ``summary()``.
+        term : str
+            The coefficient or the measure.
+        quantile : float
+            Its quantile, if it has one.
+
+        Notes
+        -----
         ``failures`` and the scores belong to a whole fit, and so need no term or quantile.
         """
         rows = self.summary()

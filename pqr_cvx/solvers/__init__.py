@@ -8,6 +8,7 @@
     verify          verification, against the declared problem
 
 ``dispatch`` runs the stages. ``solution`` holds the result, and ``uniqueness`` examines it.
+``batch`` solves and certifies many small programs that differ only in their weights and λs.
 """
 
 from pqr_cvx.solvers.dispatch import solve, solver_name
