@@ -182,7 +182,7 @@ def _both_estimates(fit: Result, shown: Labels, columns: Columns, digits: int) -
         for cause, slopes in far.items()
     ]
     if unstarred:
-        notes.append(f"Significant at {SIZE:.0%} but for the reference fit: {listing(unstarred)}.")
+        notes.append(f"Not significant at {SIZE:.0%} in the reference fit: {listing(unstarred)}.")
     return notes
 
 

@@ -263,7 +263,7 @@ def test_a_star_that_only_the_reference_removes_is_explained(correlated):
     moved = correlated.assign(y=correlated.y - null * correlated.x)
     fit = pq.PanelQR("y ~ x", moved, "id", "t").fit(pq.L2(0.1)).bootstrap(20)
     own, other = (f.params.loc["x", 0.5] for f in (fit, fit.reference))
-    assert f"5% but for the reference fit: x ({own:.4f} against {other:.4f})" in notes(fit)
+    assert f"5% in the reference fit: x ({own:.4f} against {other:.4f})" in notes(fit)
 
 
 @pytest.mark.parametrize("method", ["normal", "percentile", "uniform"])
