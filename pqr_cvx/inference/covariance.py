@@ -93,6 +93,11 @@ class Inflated(Covariance):
         roots = np.sqrt(self.factors[positions])
         return self.base.submatrix(positions) * np.outer(roots, roots)
 
+    def linear(self, R: sparse.csr_array) -> "Inflated":
+        """A contrast takes its terms' largest factor, so that errors which cancel still do."""
+        factors = ((R != 0) @ sparse.diags_array(self.factors)).max(axis=1).toarray().ravel()
+        return Inflated(self.base.linear(R), factors)
+
 
 @dataclass(frozen=True, eq=False)
 class Factored(Covariance):

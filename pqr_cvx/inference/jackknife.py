@@ -41,6 +41,8 @@ class Jackknife(Method):
     At odd T the halves share the middle row, and the factors change to match their length.
     Individuals too short to split are left out of all three fits. Rows with no order in time are
     split at random, by ``seed``. If a mask of ``terms`` is given, the others stay uncorrected.
+    Corrections that would have cancelled then shift the whole fit. So we correct the mean of x'β,
+    which each half gives well, and let the intercept follow.
     """
 
     def __init__(self, inner: Method, seed: int = 0, terms: Array | None = None) -> None:
@@ -88,9 +90,13 @@ class Jackknife(Method):
         wanted = np.ones_like(lost) if self.terms is None else self.terms
         params = np.where((wanted & ~lost)[:, None], corrected.params, uncorrected.params)
         lost = np.where(wanted, lost, uncorrected.unreported)
+        parts = tuple(zip([whole, *halves], fits, strict=True))
+        if panel.source.intercept and not wanted.all():
+            levels = [_mean_fit(part, part.weights, fit.params) for part, fit in parts]
+            offset = _mean_fit(panel, panel.weights, uncorrected.params - params)
+            params[0] += np.nan_to_num(offset + extrapolate(*levels) - levels[0])
         matched = self._with_params(panel, uncorrected, params)
         corrected = replace(matched, details=corrected.details, unidentified=lost, objective=np.nan)
-        parts = tuple(zip([whole, *halves], fits, strict=True))
         return Jackknifed(**vars(corrected), parts=parts, extrapolate=extrapolate)
 
     def of_statistic(
@@ -135,7 +141,17 @@ class Jackknife(Method):
             params = extrapolate(*(fit.params for fit in fits))
             if self.terms is not None:
                 params[~self.terms] = uncorrected.params[~self.terms]
-            return Refits(params, np.all([fit.done for fit in (uncorrected, *fits)], axis=0))
+            done = np.all([fit.done for fit in (uncorrected, *fits)], axis=0)
+            if panel.source.intercept and self.terms is not None and not self.terms.all():
+                weights = panel.weights * multipliers.T
+                levels = [
+                    _mean_fit(panel, weights * mask, fit.params)
+                    for mask, fit in zip([long, *halves], fits, strict=True)
+                ]
+                offset = _mean_fit(panel, weights, uncorrected.params - params)
+                params[0] += offset + extrapolate(*levels) - levels[0]
+                done &= np.isfinite(params[0]).all(axis=0)
+            return Refits(params, done)
 
         return refit
 
@@ -161,6 +177,13 @@ class Jackknife(Method):
 
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
         return self.inner.notes(panel, estimate)
+
+
+def _mean_fit(panel: Panel, weights: Array, params: Array) -> Array:
+    """The mean of x'β by quantile. With weights by draw and row, it is by quantile and draw."""
+    with np.errstate(invalid="ignore"):  # a draw may give these rows no weight
+        means = (weights @ panel.source.X[panel.rows]).T / weights.sum(axis=-1)
+    return np.einsum("j...,jk...->k...", means, params)
 
 
 def too_short(panel: Panel) -> int:

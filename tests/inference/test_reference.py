@@ -381,3 +381,14 @@ def test_the_interval_for_the_effects_variance_allows_for_their_noise():
     variance, slope = fit.statistics.itertuples()
     assert variance.estimate - 3 * variance.std_error > effects.var() > variance.conf_low
     assert slope.reference == pytest.approx(fit.reference.params.loc["x", 0.5])
+
+
+def test_a_partly_jackknifed_reference_keeps_the_level_of_the_fit(wages):
+    """The origin of a regressor moves the intercept, and so must not move a fitted curve's band."""
+    formula, bands = "lwage ~ cr(exper, df=4) + x", []
+    for origin in (0, 7.6):
+        data = wages.assign(x=np.log(wages.hours) - origin)
+        fit = pq.LocationScale(formula, data, "nr", "year", quantiles=0.25).fit().asymptotic()
+        bands.append(fit.fitted_curve("exper", at={"exper": [2, 7]}))
+    np.testing.assert_allclose(bands[0].reference, bands[1].reference, atol=1e-6)
+    assert (bands[0].conf_high - bands[0].conf_low < 10 * bands[0].std_error).all()
