@@ -178,11 +178,20 @@ def _has_outliers(X: Any, intercept: bool) -> bool:
     if sparse.issparse(X):
         return bool((largest_by_column(X) > OUTLYING * _typical_entries(X)).any())
     sample = np.sort(X[:: len(X) // SAMPLE + 1], axis=0)
-    centre = sample[len(sample) // 2] if intercept else 0.0
+    centre = sample[len(sample) // 2] * _is_centred(sample) if intercept else 0.0
     largest = np.maximum(X.max(axis=0) - centre, centre - X.min(axis=0))
     deviations = np.abs(sample - centre)
     is_small = deviations * OUTLYING < largest
     return bool(((is_small & (deviations > 0)).sum(axis=0) > (~is_small).sum(axis=0)).any())
+
+
+def _is_centred(X: Array) -> Array:
+    """By column: whether its median is subtracted. That of one with many zeros is not.
+
+    A B-spline can be zero on half of the rows. Its median and its deviations from that are then
+    nearly zero, and its ordinary values would pass for outliers.
+    """
+    return (X == 0).sum(axis=0) <= len(X) / 4
 
 
 def _robust_design(X: Any, intercept: bool) -> tuple[Any, Any]:
@@ -192,7 +201,7 @@ def _robust_design(X: Any, intercept: bool) -> tuple[Any, Any]:
         return X @ T, T
     centre = np.zeros(X.shape[1])
     if intercept:
-        centre[1:] = [median(column) for column in X.T[1:]]
+        centre[1:] = [median(column) for column in X.T[1:]] * _is_centred(X)[1:]
     size = np.array([typical_size(column) for column in (X - centre).T])
     Z, T = (X - centre) / size, np.diag(1 / size)
     T[0] -= centre / size

@@ -114,3 +114,15 @@ def test_a_lighter_quantile_is_refused(data, weight):
     model = pq.PanelQR("y ~ x", data, "id", quantiles=[0.3, 0.8], quantile_weights=[1, weight])
     with pytest.raises(pq.DataError, match="within a factor of 10,000"):
         model.fit(pq.L1())
+
+
+@pytest.mark.parametrize("law", ["normal", "uniform", "lognormal"])
+def test_a_spline_that_is_zero_on_half_of_the_rows_has_no_outliers(law):
+    rng, spline = np.random.default_rng(0), "bs(x, df=10)"
+    x = getattr(rng, law)(size=151)
+    data = pd.DataFrame({"x": x, "y": np.sin(2 * x) + rng.normal(size=len(x))})
+    model = pq.QuantReg(f"y ~ {spline}", data)
+    roughness = pq.Custom(lambda b: cp.sum_squares(cp.diff(b, 2)), on=spline)
+    fit = model.fit(roughness)
+    assert fit.solver_stats.route == ("structured",)
+    assert fit.objective == pytest.approx(model.problem(roughness).solve("CLARABEL"), rel=1e-6)
