@@ -1,5 +1,7 @@
 """From a problem to an answer. Each stage makes the problem smaller if it can, and passes it on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from pqr_cvx.errors import SolverError
@@ -7,7 +9,7 @@ from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 from pqr_cvx.solvers.structured import decomposition, jit, simplex, stack
 from pqr_cvx.solvers.structured.interior_point.mehrotra import CentralPath
 from pqr_cvx.solvers.structured.linear_systems.ordering import stack_and_order
-from pqr_cvx.solvers.structured.working_set import generation, preprocessing
+from pqr_cvx.solvers.structured.working_set import batches, generation, preprocessing
 
 
 def solve(problem: Problem, warm_start: WarmStart | None) -> Answer:
@@ -15,7 +17,8 @@ def solve(problem: Problem, warm_start: WarmStart | None) -> Answer:
         raise SolverError('The structured solver needs NUMBA_DISABLE_JIT unset. Use "clarabel".')
     if problem.terms.cones.other:
         raise SolverError('The structured solver takes second-order cones only. Use "clarabel".')
-    return _by_quantile(problem, warm_start, _by_column_generation)
+    with _within_memory():
+        return batches.solve(problem, warm_start, _by_column_generation)
 
 
 def solve_on_all_rows(problem: Problem) -> Answer | None:
@@ -27,14 +30,14 @@ def solve_on_all_rows(problem: Problem) -> Answer | None:
         return None
     if generation.sparse_columns(problem) or generation.lazy_constraints(problem.terms):
         return None
-    return _by_quantile(problem, None, partial(_by_interior_point, preprocess=False))
+    with _within_memory():
+        return decomposition.solve(problem, None, partial(_by_interior_point, preprocess=False))
 
 
-def _by_quantile(
-    problem: Problem, warm_start: WarmStart | None, inner: decomposition.Solver
-) -> Answer:
+@contextmanager
+def _within_memory() -> Iterator[None]:
     try:
-        return decomposition.solve(problem, warm_start, inner)
+        yield
     except MemoryError:
         raise stack.too_large("more memory than this process may use") from None
 

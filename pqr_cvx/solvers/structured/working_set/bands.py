@@ -11,6 +11,7 @@ those standard errors. The allowance for a point on the central path is our own.
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.solvers.problem import Problem
@@ -24,10 +25,16 @@ MIN_WIDTH = 0.1
 # a fitted value by up to:
 SMOOTHING_NOISE = 12.0  # this many standard errors times √h, by chance
 SMOOTHING_BIAS = 1.8  # and this times h / √(τ (1 - τ)), all one way
+# Around a smoothed fit, the band is counted in bandwidths. A row with few columns costs little.
+NARROW = 50  # columns
+NARROW_BAND, WIDE_BAND = 1.3, 0.75
 
 EXACT_FIT = 1e-7  # a residual this small says nothing of the others' density
 MAX_WINDOW = 0.2  # the share of the residuals from which their density at zero is estimated
 BLOCK_OBSERVATIONS = 4096  # whose leverages are computed at once, while they are in cache
+SKETCH = (
+    48  # random directions that estimate a leverage's root to a tenth, if there are more columns
+)
 
 
 class Band(NamedTuple):
@@ -98,6 +105,17 @@ class BandRule:
         by_row.reshape(self.shape)[:] += bias[:, None]
         return Band(by_row, typical + float(bias.mean()))
 
+    def around_smoothed(self, h: Array) -> Band:
+        """The band around a fit to the loss smoothed over these bandwidths, by group.
+
+        Above the mean leverage it grows in proportion, since a coefficient that rests on few rows
+        moves by the gap between two of them, however small its standard error.
+        """
+        leverage = self._root_leverage() ** 2
+        typical = h * (NARROW_BAND if len(self.stack.A.X) <= NARROW else WIDE_BAND)
+        by_row = np.multiply.outer(typical, np.maximum(leverage / leverage.mean(), 1))
+        return Band(by_row.ravel(), float(typical.mean()))
+
     def mu_for_width(self, width: float) -> float:
         """About the μ at which that band has this width, with the bias a small part of it."""
         by_noise = (width / SMOOTHING_NOISE) ** 2
@@ -108,7 +126,7 @@ class BandRule:
         """By observation, in the whole design with even weights."""
         cache = self.problem.cache
         if "root leverage" not in cache:
-            cache["root leverage"] = np.sqrt(_leverage(matrix.loss_matrix(self.problem)))
+            cache["root leverage"] = np.sqrt(_leverage(matrix.loss_matrix(self.problem), cache))
         whole = cache["root leverage"]
         return whole if self.stack.observations is None else whole[self.stack.observations]
 
@@ -126,13 +144,28 @@ def _rough_quantile(sizes: Array, share: float, guess: float) -> float:
     return float(guess)
 
 
-def _leverage(A: matrix.Matrix) -> Array:
-    """By observation, roughly: x' inv(X'X) x, plus its leverage in each layer taken alone."""
+def gram_factor(X: Array, cache: dict) -> Array:
+    """The lower Cholesky factor of X X', for the design's dense columns or for all of them."""
+    p, N = X.shape
+    if ("gram factor", p) not in cache:
+        gram = np.zeros((p, p))
+        dense.gram(np.require(X, float, ["C", "W"]), np.array([[0, N, 0]]), np.ones(N), gram[None])
+        gram += np.diag(1e-9 * gram.diagonal() + 1e-6)  # a ridge, in case columns are collinear
+        cache["gram factor", p] = np.linalg.cholesky(gram)
+    return cache["gram factor", p]
+
+
+def _leverage(A: matrix.Matrix, cache: dict) -> Array:
+    """By observation, roughly: x' inv(X'X) x, plus its leverage in each layer taken alone.
+
+    Many columns are projected on a few random directions, as in Drineas et al. (2012).
+    """
     p, N = A.X.shape
-    gram = np.zeros((p, p))
-    dense.gram(A.X, np.array([[0, N, 0]]), np.ones(N), gram[None])
-    gram += np.diag(1e-9 * gram.diagonal() + 1e-6)  # a ridge, in case columns are collinear
-    whitening, leverage = np.linalg.inv(np.linalg.cholesky(gram)), np.empty(N)
+    directions = np.eye(p)
+    if p > SKETCH:
+        directions = np.random.default_rng(0).normal(size=(p, SKETCH)) / SKETCH**0.5
+    whitening = solve_triangular(gram_factor(A.X, cache).T, directions).T
+    leverage = np.empty(N)
     for first in range(0, N, BLOCK_OBSERVATIONS):
         block = slice(first, first + BLOCK_OBSERVATIONS)
         whitened = whitening @ A.X[:, block]

@@ -2,7 +2,8 @@
 
 Near the optimum, most residuals are so large that their signs are known. The method is:
 
-1. Find a *pilot* estimate: from a warm start, a subsample, or a few iterations on all the rows.
+1. Find a *pilot* estimate: from a warm start, a subsample, the smoothed loss (``smoothing``), or
+   a few iterations on all the rows.
 2. Put a band around its fit (``bands``), and glob the rows outside it (``globs``).
 3. Solve the reduced problem. Its optimum solves the whole if no globbed row has the wrong sign.
    If some have, repeat from step 2.
@@ -31,7 +32,8 @@ from pqr_cvx.solvers.structured.linear_systems.ordering import (
     stack_and_order,
 )
 from pqr_cvx.solvers.structured.stack import B, Optimum, Stack
-from pqr_cvx.solvers.structured.working_set.bands import MIN_WIDTH, Band, BandRule
+from pqr_cvx.solvers.structured.working_set import smoothing
+from pqr_cvx.solvers.structured.working_set.bands import MIN_WIDTH, NARROW, Band, BandRule
 from pqr_cvx.solvers.structured.working_set.globs import Globber, Globs
 
 # When preprocessing pays.
@@ -47,13 +49,15 @@ REWEIGHTED_WIDTH = 4.5  # around the optimum under other weights
 NEW_PENALTY_WIDTH = 1.5  # around the optimum under another penalty
 SUBSAMPLE_WIDTH, CLUSTER_SAMPLE_WIDTH = 4.0, 6.0  # in the subsample's own standard errors
 ROUGH_WIDTH = 2.0  # at which the iterations on all the rows stop
+SMOOTHED_WIDTH = 0.7  # roughly, around a fit to the smoothed loss
 MIN_REPAIR_WIDTH = 0.4  # around an optimum that has a few wrong signs
 
 # The pilot.
 MAX_SUBSAMPLE = 0.2  # the share of the observations beyond which a subsample saves too little
 MAX_SUBSAMPLE_BAND = 0.18  # and likewise the share of the rows within its band
+MAX_ROUGH_SHARE = 0.1  # of the rows within a pilot's band, beyond which smoothing is the quicker
 ROWS_PER_EFFECT = 25  # with fewer in the subsample, it draws whole individuals
-ROWS_PER_COLUMN = 10  # the fewest in a subsample, and in a stage that is worth reducing again
+ROWS_PER_COLUMN = 10  # the fewest in a subsample
 ROWS_PER_UNKNOWN = 500  # enough to recover z from residuals
 
 # The stages.
@@ -68,6 +72,7 @@ START_MU = 0.3  # a stage's first μ, over typical band × box width. Less is qu
 
 # Whether a further stage pays.
 CACHED_ROWS = 30_000  # beyond which an iteration waits for memory
+STAGE_ROWS_PER_COLUMN = 3  # the fewest in a stage that is worth reducing again
 ITERATIONS_LEFT = 7  # about how many a further stage makes cheaper
 
 
@@ -77,6 +82,7 @@ class Pilot(NamedTuple):
     unit_errors: Array | None = None  # as in ``BandRule``, if estimated on a subsample
     has_new_penalty: bool = False  # whether z is an optimum on the same rows and weights
     iterations: int = 0
+    bandwidths: Array | None = None  # by group, if z is a fit to the smoothed loss
 
 
 class Stage(NamedTuple):
@@ -93,18 +99,23 @@ def solve(
     problem: Problem, stack: Stack, ordering: Ordering, warm_start: WarmStart | None
 ) -> Optimum | None:
     """The optimum of the problem's stack, or None if preprocessing would not pay or fails."""
-    if stack.loss_rows < (MIN_ROWS if warm_start else MIN_COLD_ROWS):
+    is_smoothable = smoothing.suits(problem)
+    rows = stack.loss_rows * (max(len(stack.A.X) / NARROW, 1) ** 2 if is_smoothable else 1)
+    if rows < (MIN_ROWS if warm_start else MIN_COLD_ROWS):
         return None
     if not np.isfinite(problem.pieces.hi - problem.pieces.lo).all():  # the loss has no linear tail
         return None
     bands = BandRule(problem, stack)
-    if not _is_worth_preprocessing(stack, ordering, bands.share_within(ROUGH_WIDTH)):
+    expected_share = bands.share_within(SMOOTHED_WIDTH if is_smoothable else ROUGH_WIDTH)
+    if not _is_worth_preprocessing(stack, ordering, expected_share):
         return None
     preprocessor, pilot = Preprocessor(stack, ordering, bands), None
     try:
         # Coupled effects move together, by any distance. A cone cannot start near its boundary.
         if not preprocessor.globber.is_coupled and not len(stack.h):
             pilot = _warm_pilot(problem, warm_start) if warm_start else _subsample_pilot(problem)
+        if is_smoothable and (not pilot or bands.share_within(pilot.width) > MAX_ROUGH_SHARE):
+            pilot = _smoothed_pilot(problem) or pilot
         return preprocessor.solve(pilot)
     except SolverError:
         return None
@@ -201,7 +212,11 @@ class Preprocessor:
             bands.estimate_errors(fit)
         else:
             bands.unit_errors = pilot.unit_errors
-        band = bands.of_width(pilot.width)
+        band = (
+            bands.of_width(pilot.width)
+            if pilot.bandwidths is None
+            else bands.around_smoothed(pilot.bandwidths)
+        )
         stage = self._stage_at(pilot.z, fit, band)
         moves = stage.globs.least_moves
         if not pilot.has_new_penalty or not len(moves):
@@ -242,7 +257,10 @@ class Preprocessor:
 
     def _is_worth_another_stage(self, reduced: Stack, ordering: Ordering) -> bool:
         """Whether globbing again would cost less than it saves in this stack's iterations."""
-        if not ordering.envelope or reduced.loss_rows < ROWS_PER_COLUMN * reduced.A.dense.size:
+        if (
+            not ordering.envelope
+            or reduced.loss_rows < STAGE_ROWS_PER_COLUMN * reduced.A.dense.size
+        ):
             return False
         saved = (row_seconds(reduced) - 3 * CALL_SECONDS) * reduced.loss_rows / reduced.height
         if reduced.height > CACHED_ROWS:
@@ -295,6 +313,11 @@ def _with_residuals(problem: Problem, residuals: Array) -> Array:
     weights[: stack.loss_rows][wanted != 0] = 1.0
     targets[: stack.loss_rows] = stack.boxes[B, : stack.loss_rows] - wanted
     return CentralPath(stack._replace(q=0 * stack.q), ordering).least_squares(weights, targets)
+
+
+def _smoothed_pilot(problem: Problem) -> Pilot | None:
+    z, h, is_near = smoothing.minimise(problem)
+    return Pilot(z.ravel(), SMOOTHED_WIDTH, bandwidths=h) if is_near.all() else None
 
 
 def _subsample_pilot(problem: Problem) -> Pilot | None:
