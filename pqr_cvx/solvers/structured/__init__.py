@@ -2,7 +2,8 @@
 
 ``driver`` takes a problem through these stages, and skips any that would not save time:
 
-1. ``decomposition`` solves quantiles separately if nothing links them.
+1. ``decomposition`` solves quantiles separately if nothing links them, and
+   ``working_set/batches`` solves many narrow ones a batch at a time.
 2. ``working_set`` leaves out the columns, constraints and rows that seem not to matter, and checks
    afterwards that they did not. ``simplex`` reoptimises a wide problem from a nearby optimum.
 3. ``stack`` puts the remaining rows in one matrix, which ``matrix`` stores by its structure.

@@ -27,7 +27,7 @@ SMOOTHING_NOISE = 12.0  # this many standard errors times √h, by chance
 SMOOTHING_BIAS = 1.8  # and this times h / √(τ (1 - τ)), all one way
 # Around a smoothed fit, the band is counted in bandwidths. A row with few columns costs little.
 NARROW = 50  # columns
-NARROW_BAND, WIDE_BAND = 1.3, 0.75
+NARROW_BAND, WIDE_BAND = 1.3, 0.8
 
 EXACT_FIT = 1e-7  # a residual this small says nothing of the others' density
 MAX_WINDOW = 0.2  # the share of the residuals from which their density at zero is estimated

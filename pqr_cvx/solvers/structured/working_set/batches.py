@@ -2,7 +2,8 @@
 
 Around a smoothed fit, a narrow regression keeps so few rows that Python's calls would outweigh
 them. So the reduced problems of a batch of quantiles are solved as one. A quantile that is left
-with a wrong sign is then solved alone.
+with a wrong sign is then solved alone, starting from its neighbour as in Chernozhukov,
+Fernández-Val and Melly (2022).
 """
 
 from contextlib import suppress
@@ -40,9 +41,10 @@ def solve(problem: Problem, warm_start: WarmStart | None, inner: decomposition.S
             answer, is_solved[batch] = _reduced(_at(problem, batch), z[batch], fit.h[batch])
             z[batch], loss_dual[batch] = answer.z.reshape(-1, p), answer.loss_dual
             iterations += answer.iterations
-    for alone in np.flatnonzero(~is_solved)[:, None]:
-        answer = inner(_at(problem, alone), None)
-        z[alone], loss_dual[alone] = answer.z, answer.loss_dual
+    for k in np.flatnonzero(~is_solved).tolist():
+        neighbour = WarmStart(z[k - 1]) if k else None
+        answer = inner(_at(problem, np.array([k])), neighbour)
+        z[k], loss_dual[k] = answer.z, answer.loss_dual[0]
         iterations += answer.iterations
     return Answer(z.ravel(), loss_dual, np.zeros(0), np.zeros(0), iterations)
 
@@ -59,9 +61,8 @@ def _at(problem: Problem, quantiles: Array) -> Problem:
 
 def _reduced(problem: Problem, z: Array, h: Array) -> tuple[Answer, Array]:
     """The optimum with globs around a smoothed fit, and by quantile whether every sign is right."""
-    rows, ordering = stack_and_order(
-        problem, problem.weights.nonzero()[0] if not problem.weights.all() else None
-    )
+    observations = None if problem.weights.all() else problem.weights.nonzero()[0]
+    rows, ordering = stack_and_order(problem, observations)
     bands = BandRule(problem, rows)
     band, z = bands.around_smoothed(h), z.ravel()
     globs = Globber(rows, bands.box_width).glob(z, rows.times(z), band, move_effects=False)

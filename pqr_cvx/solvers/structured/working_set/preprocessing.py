@@ -49,7 +49,7 @@ REWEIGHTED_WIDTH = 4.5  # around the optimum under other weights
 NEW_PENALTY_WIDTH = 1.5  # around the optimum under another penalty
 SUBSAMPLE_WIDTH, CLUSTER_SAMPLE_WIDTH = 4.0, 6.0  # in the subsample's own standard errors
 ROUGH_WIDTH = 2.0  # at which the iterations on all the rows stop
-SMOOTHED_WIDTH = 0.7  # roughly, around a fit to the smoothed loss
+TYPICAL_SUBSAMPLE_WIDTH, SMOOTHED_WIDTH = 16.0, 0.7  # rough values, for choosing a pilot
 MIN_REPAIR_WIDTH = 0.4  # around an optimum that has a few wrong signs
 
 # The pilot.
@@ -99,8 +99,9 @@ def solve(
     problem: Problem, stack: Stack, ordering: Ordering, warm_start: WarmStart | None
 ) -> Optimum | None:
     """The optimum of the problem's stack, or None if preprocessing would not pay or fails."""
-    is_smoothable = smoothing.suits(problem)
-    rows = stack.loss_rows * (max(len(stack.A.X) / NARROW, 1) ** 2 if is_smoothable else 1)
+    is_smoothable, rows = smoothing.suits(problem), float(stack.loss_rows)
+    if is_smoothable and len(stack.A.X) > NARROW:  # a row's cost grows as its columns' square
+        rows *= (len(stack.A.X) / NARROW) ** 2
     if rows < (MIN_ROWS if warm_start else MIN_COLD_ROWS):
         return None
     if not np.isfinite(problem.pieces.hi - problem.pieces.lo).all():  # the loss has no linear tail
@@ -111,11 +112,12 @@ def solve(
         return None
     preprocessor, pilot = Preprocessor(stack, ordering, bands), None
     try:
+        rough_width = REWEIGHTED_WIDTH if warm_start else TYPICAL_SUBSAMPLE_WIDTH
+        if is_smoothable and bands.share_within(rough_width) > MAX_ROUGH_SHARE:
+            pilot = _smoothed_pilot(problem)
         # Coupled effects move together, by any distance. A cone cannot start near its boundary.
-        if not preprocessor.globber.is_coupled and not len(stack.h):
+        if not pilot and not preprocessor.globber.is_coupled and not len(stack.h):
             pilot = _warm_pilot(problem, warm_start) if warm_start else _subsample_pilot(problem)
-        if is_smoothable and (not pilot or bands.share_within(pilot.width) > MAX_ROUGH_SHARE):
-            pilot = _smoothed_pilot(problem) or pilot
         return preprocessor.solve(pilot)
     except SolverError:
         return None
@@ -212,11 +214,9 @@ class Preprocessor:
             bands.estimate_errors(fit)
         else:
             bands.unit_errors = pilot.unit_errors
-        band = (
-            bands.of_width(pilot.width)
-            if pilot.bandwidths is None
-            else bands.around_smoothed(pilot.bandwidths)
-        )
+        if pilot.bandwidths is not None:
+            return self._stage_at(pilot.z, fit, bands.around_smoothed(pilot.bandwidths))
+        band = bands.of_width(pilot.width)
         stage = self._stage_at(pilot.z, fit, band)
         moves = stage.globs.least_moves
         if not pilot.has_new_penalty or not len(moves):
@@ -257,10 +257,8 @@ class Preprocessor:
 
     def _is_worth_another_stage(self, reduced: Stack, ordering: Ordering) -> bool:
         """Whether globbing again would cost less than it saves in this stack's iterations."""
-        if (
-            not ordering.envelope
-            or reduced.loss_rows < STAGE_ROWS_PER_COLUMN * reduced.A.dense.size
-        ):
+        fewest = STAGE_ROWS_PER_COLUMN * reduced.A.dense.size
+        if not ordering.envelope or reduced.loss_rows < fewest:
             return False
         saved = (row_seconds(reduced) - 3 * CALL_SECONDS) * reduced.loss_rows / reduced.height
         if reduced.height > CACHED_ROWS:

@@ -40,12 +40,11 @@ class Smoothed(NamedTuple):
 
 def suits(problem: Problem) -> bool:
     """Whether each quantile is a long, mostly dense regression on one kink, with no other term."""
-    terms, (knot, lo, hi, kappa, _), X = problem.terms, problem.pieces, problem.columns[0].matrix
-    has_terms = len(terms.rows.b) or len(terms.h) or terms.P.nnz or terms.q.any()
-    if has_terms or len(problem.columns) > 1 or not isinstance(X, np.ndarray):
+    terms, pieces, X = problem.terms, problem.pieces, problem.columns[0].matrix
+    has_terms = len(terms.q) > len(pieces.lo) * X.shape[1] or len(terms.rows.b) or len(terms.h)
+    if has_terms or terms.P.nnz or terms.q.any() or not isinstance(X, np.ndarray):
         return False
-    is_kink = (knot == 0) & (kappa == 0) & (lo < 0) & (hi > 0) & np.isfinite(hi - lo)
-    if is_kink.shape[1] != 1 or not is_kink.all():
+    if not pieces.is_one_kink or pieces.knot.any():
         return False
     is_long = np.count_nonzero(problem.weights) >= MIN_ROWS_PER_COLUMN * X.shape[1]
     return bool(is_long) and 2 * len(matrix.loss_matrix(problem).X) > X.shape[1]
