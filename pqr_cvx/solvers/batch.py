@@ -11,7 +11,6 @@ import numpy as np
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.program import Program
 from pqr_cvx.solvers import structured, winsorising
-from pqr_cvx.solvers.backends import closed_form
 from pqr_cvx.solvers.canonicalize.compiler import weighted_rows
 from pqr_cvx.solvers.certificate import Certificate, certify_each
 from pqr_cvx.solvers.prepare import Prepared
@@ -39,13 +38,13 @@ class BatchSolver:
 
     @property
     def suits(self) -> bool:
-        """Whether ``solve`` can take this program, and would otherwise be the quickest solver."""
+        """Whether ``solve`` can take this program, and would save time."""
         from pqr_cvx.solvers.structured import batch  # numba loads on the first solve
 
         program, scaled = self.program, self.prepared.scaled
         if program.loss.pieces is None or scaled.weak_directions or scaled.slope_sizes:
             return False
-        return not closed_form.suits(program, scaled) and batch.suits(self.problem)
+        return batch.suits(self.problem)
 
     def solve(self, weights: Array, multipliers: dict[str, Array], multiples: Array) -> Solutions:
         """The optima under other row ``weights``, with the penalty's terms reweighted too.
