@@ -16,7 +16,7 @@ import numpy as np
 from pqr_cvx import validation
 from pqr_cvx.data.formula import parse
 from pqr_cvx.data.panel import Panel
-from pqr_cvx.data.sample import build
+from pqr_cvx.data.sample import Sample, build
 from pqr_cvx.errors import DataError, PenaltyError
 from pqr_cvx.fitting.estimate import Estimate, origins
 from pqr_cvx.fitting.method import Method, Specification
@@ -86,16 +86,19 @@ class Model(Method):
     def __post_init__(self, data: Any) -> None:
         self._arguments = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
         self.drop_absorbed = validation.switch("drop_absorbed", self.drop_absorbed)
-        sample = build(
-            self.formula,
-            data,
-            entity=self.entity,
-            time=self.time,
-            weights=self.weights,
-            context=self.context,
-            effects=self._individual_effects != "none",
-            correlated=self.correlated,
-        )
+        if isinstance(data, Sample):  # the Monte Carlo runner reads a frame once for all its models
+            sample = data
+        else:
+            sample = build(
+                self.formula,
+                data,
+                entity=self.entity,
+                time=self.time,
+                weights=self.weights,
+                context=self.context,
+                effects=self._individual_effects != "none",
+                correlated=self.correlated,
+            )
         if sample.panel.source.endogenous and not self.takes_instruments:
             raise DataError(f"{type(self).__name__} takes no instruments. Use InstrumentalQR.")
         self.sample = without_redundant_means(sample, self.drop_absorbed)

@@ -1,7 +1,7 @@
 """What an estimator returns."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,7 @@ class Estimate:
 
     # This is written out because ``fitted`` names both a keyword and a method.
     def __init__(self, params: Any, blocks: Any = None, *, fitted: Any = None, **more: Any) -> None:
-        if unknown := more.keys() - {known.name for known in fields(self)}:
+        if unknown := more.keys() - self.__dataclass_fields__.keys():
             raise TypeError(f"Estimate has no keyword {unknown.pop()!r}. Put it in extras=.")
         blocks = {} if blocks is None else blocks
         if not isinstance(blocks, Mapping):

@@ -58,7 +58,7 @@ class Pieces(NamedTuple):
         """The loss of residuals that are laid out by row and quantile."""
         total = self.constant
         for knot, lo, hi, kappa in self.each():
-            u = residuals - knot
+            u = np.subtract(residuals, knot, order="F")  # so that inner loops run over the rows
             if np.count_nonzero(kappa):
                 d = _slope(u, lo, hi, kappa)
                 u -= kappa / 2 * d

@@ -57,7 +57,7 @@ class Regression:
     names: tuple[str, ...] = ("x", "z")  # the runner replaces them with those in the truth
 
     def __call__(self, data: pd.DataFrame, built: Models | None = None) -> Result:
-        """The fit. Regressions on one sample can share the models that they have ``built``."""
+        """The fit. Regressions on one sample share the models and data that they have ``built``."""
         columns, built = data.columns.tolist(), {} if built is None else built
         terms = [
             _formula_term(name, columns) for name in self.names if _is_coefficient(name, columns)
@@ -68,7 +68,8 @@ class Regression:
         if blocks := named - {EFFECTS, SLOPES, "id", *self.names, *terms}:
             formula += f" | {' + '.join(sorted(blocks))}"
         if (key := (self.model, formula)) not in built:
-            built[key] = self.model(formula, data, "id", "t" if "t" in columns else None)
+            sample = next((m.sample for m in built.values() if m.formula == formula), data)
+            built[key] = self.model(formula, sample, "id", "t" if "t" in columns else None)
         return built[key].fit(self.penalty)
 
 

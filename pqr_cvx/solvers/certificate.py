@@ -76,6 +76,7 @@ def _is_finite(answer: Answer) -> Any:
     return np.isfinite(numbers).all(axis=-1)
 
 
+@np.errstate(over="ignore", invalid="ignore")  # a runaway answer overflows, and fails
 def _test(
     problem: Problem, answer: Answer, tolerance: float, z_size: Array | None, sums: Sums
 ) -> tuple[Certificate, Any]:

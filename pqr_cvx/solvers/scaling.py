@@ -122,7 +122,7 @@ def _scale(program: Program) -> Scaled:
 def typical_weight(weights: Array) -> Any:
     """Each column's mean, winsorised at the 90th percentile if a few rows would dominate it."""
     is_skewed = (weights < weights.max(axis=0) / SKEWED).sum(axis=0) > len(weights) / 2
-    if is_skewed.any():
+    if np.count_nonzero(is_skewed):
         cap = np.nanquantile(np.where(weights > 0, weights, np.nan), 0.9, axis=0, method="lower")
         weights = np.minimum(weights, np.where(is_skewed, cap, np.inf))
     return weights.sum(axis=0) / len(weights)

@@ -62,7 +62,15 @@ def test_draws_are_those_fitted_alone(panel, alone, formula, penalty, options, s
     assert_same(found, draws(apart, scheme=scheme))
 
 
-def test_a_link_takes_the_weights_of_both_its_ends(panel, alone):
+def test_least_squares_draws_are_those_of_the_closed_form(panel, alone):
+    fit = pq.PanelLS("y ~ x + v", panel, "id", weights="w").fit()
+    found = draws(fit)
+    assert len(alone) == 1
+    one_at_a_time = draws(fit, statistic=lambda fit: fit.params.sum())
+    np.testing.assert_allclose(found, one_at_a_time, rtol=1e-9)
+
+
+def test_a_link_takes_the_weights_of_both_its_ends(panel):
     ids = panel.id.unique()
     chain = pq.Fused(3, edges=list(pairwise(ids)))
     together, apart = (model.fit(chain) for model in both("y ~ x", panel))
