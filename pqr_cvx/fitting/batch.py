@@ -106,7 +106,7 @@ class Batch:
         return [name for name, basis in self.shifts.items() if basis.size]
 
     def draws(self, counts: Array) -> Refits:
-        """The coefficients on ``panel.reweighted`` by each column of ``counts``."""
+        """The coefficients when the sample's weights are multiplied by each column of counts."""
         params = np.full((*self.program.layout.shapes[PARAMS], counts.shape[1]), np.nan)
         done = np.zeros(counts.shape[1], bool)
         for chunk in parallel.batches(len(done), self.size):
@@ -135,14 +135,13 @@ class Batch:
         """Steps 2 to 4, with each row's weight and each term's λ multiplied by these."""
         program, panel, scaled = self.program, self.program.panel, self.solver.prepared.scaled
         factors = np.ones((len(panel.y), multiples.shape[1])) if counts is None else counts
-        weights = panel.weights[:, None] * factors
-        stacked = program.on(
-            replace(panel, weights=weights, multipliers=panel.counts[:, None] * factors)
-        )
-        penalized = (
-            [] if counts is None else [b for b in stacked.blocks if b.name in program.penalized]
-        )
-        multipliers = {b.name: b.multipliers for b in penalized if b.multipliers is not None}
+        weights, all_counts = panel.weights[:, None] * factors, panel.counts[:, None] * factors
+        stacked = program.on(replace(panel, weights=weights, multipliers=all_counts))
+        multipliers = {}  # of the penalty, by level and draw
+        for block in stacked.blocks:
+            is_drawn = counts is not None and block.name in program.penalized
+            if is_drawn and block.multipliers is not None:
+                multipliers[block.name] = block.multipliers
 
         with parallel.interruptible(), np.errstate(all="ignore"):  # a failed solve may overflow
             solutions = self.solver.solve(weights, multipliers, multiples)
@@ -182,16 +181,18 @@ class Batch:
         problems, answers, certificates, _, units = fits.solutions
         b, lo, hi, kappa = problems.terms.rows
         terms = replace(problems.terms, rows=Rows(b, lo[k], hi[k], kappa[k]))
-        answer = Answer(*(part[k] for part in answers[:-1]), int(answers.iterations[k]))
+        answer = Answer(*(part[k] for part in answers))
         values = {name: by_fit[..., k] for name, by_fit in fits.values.items()}
         gap, objective = float(certificates.gap[k]), float(certificates.objective[k] * units[k])
-        route = ("structured",)
+        stats = SolverStats(
+            "structured", ("structured",), int(answer.iterations), gap, seconds, True, TOLERANCE
+        )
         solution = Solution(
             program=program,
             values=dict(values),
             variables={},
             objective=objective,
-            stats=SolverStats(*route, route, answer.iterations, gap, seconds, True, TOLERANCE),
+            stats=stats,
             tolerance=float(fits.tolerances[k]),
             prepared=self.solver.prepared,
             problem=replace(problems, weights=problems.weights[k], terms=terms),
@@ -209,11 +210,11 @@ class Batch:
 
 def along_path(methods: Sequence[Method], panel: Panel) -> list[Estimate | None]:
     """The estimates of the methods that are the first but for their λs, and None for the rest."""
-    first, estimates = methods[0], [None] * len(methods)
+    first = methods[0]
     alike = [k for k, method in enumerate(methods) if _differs_in_lams_alone(method, first)]
     batch = Batch.of(first, panel) if len(alike) >= FEWEST_ON_PATH else None
     if batch is None or batch.program.panel is not panel:  # the latter has singletons to fit
-        return estimates
+        return [None] * len(methods)
     programs = [replace(batch.program, penalty=methods[k].spec.penalty) for k in alike]
     found = dict(zip(alike, batch.path(programs), strict=True))
     return [found.get(k) for k in range(len(methods))]

@@ -51,7 +51,7 @@ class SubsampleRank:
         for block in self.others:
             passes &= (block.sums(rows) != 1).all(axis=0)
         grams = (Q.T * rows.T[:, None]) @ Q
-        return passes & (np.linalg.eigvalsh(grams) > LEAST_SHARE).all(axis=1)
+        return np.asarray(passes & (np.linalg.eigvalsh(grams) > LEAST_SHARE).all(axis=1))
 
     @cached_property
     def _basis(self) -> Array:

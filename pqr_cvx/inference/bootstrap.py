@@ -175,8 +175,8 @@ class Bootstrap:
             replace(self.plan, reps=reps or self.plan.reps),
         )
         if statistic is None:
-            function = partial(_coefficients, method)
-            statistic = Statistic(function, estimate.reported, refitter=self._refitter(method))
+            refit = partial(_coefficients, method)
+            statistic = Statistic(refit, estimate.reported, refitter=self._refitter(method))
         function, refitter, prefer = statistic.function, statistic.refitter, method.spec.prefer
         draws = [
             resample(function, scheme, plan, prefer, k * self.plan.reps, refitter)

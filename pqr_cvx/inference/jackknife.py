@@ -116,44 +116,47 @@ class Jackknife(Method):
 
     def refitter(self, panel: Panel) -> Refitter | None:
         """The coefficients of ``estimate`` from the inner method's refitters, if it has them."""
-        halves = _halves(panel, self.seed)
-        long, keys = halves.any(axis=0), ["long", ("half", 0, self.seed), ("half", 1, self.seed)]
         of_all = self.inner.replace(start=self.spec.start).refitter(panel)
         if of_all is None:
             return None
-        parts = zip([long, *halves], keys, strict=True)
-        of_long, *of_halves = (
-            of_all if mask.all() else self.inner.refitter(_part(panel, mask, key))
-            for mask, key in parts
-        )
-        if not (of_long and of_halves[0] and of_halves[1]):
-            return None
+        first, second = _halves(panel, self.seed)
+        masks = {
+            "long": first | second,
+            ("half", 0, self.seed): first,
+            ("half", 1, self.seed): second,
+        }
+        parts = []
+        for key, mask in masks.items():
+            refitter = of_all if mask.all() else self.inner.refitter(_part(panel, mask, key))
+            if refitter is None:
+                return None
+            parts.append((mask, refitter))
+        return partial(self._refit, panel, of_all, parts)
 
-        def refit(multipliers: Array) -> Refits:
-            uncorrected = of_all(multipliers)
-            whole = uncorrected if long.all() else of_long(multipliers[long])
-            fits = [
-                whole,
-                *(of(multipliers[mask]) for of, mask in zip(of_halves, halves, strict=True)),
-            ]
-            with np.errstate(invalid="ignore"):  # a draw may have no individual that can be split
-                extrapolate = _extrapolation(panel.weights * multipliers.T, halves)
-            params = extrapolate(*(fit.params for fit in fits))
-            if self.terms is not None:
-                params[~self.terms] = uncorrected.params[~self.terms]
-            done = np.all([fit.done for fit in (uncorrected, *fits)], axis=0)
-            if panel.source.intercept and self.terms is not None and not self.terms.all():
-                weights = panel.weights * multipliers.T
-                levels = [
-                    _mean_fit(panel, weights * mask, fit.params)
-                    for mask, fit in zip([long, *halves], fits, strict=True)
-                ]
-                offset = _mean_fit(panel, weights, uncorrected.params - params)
-                params[0] += offset + extrapolate(*levels) - levels[0]
-                done &= np.isfinite(params[0]).all(axis=0)
-            return Refits(params, done)
-
-        return refit
+    def _refit(
+        self,
+        panel: Panel,
+        of_all: Refitter,
+        parts: list[tuple[Array, Refitter]],
+        multipliers: Array,
+    ) -> Refits:
+        """``parts`` are the individuals that can be split, and then the two halves."""
+        uncorrected, weights = of_all(multipliers), panel.weights * multipliers.T
+        masks = np.array([mask for mask, _ in parts])
+        fits = [uncorrected if of is of_all else of(multipliers[mask]) for mask, of in parts]
+        with np.errstate(invalid="ignore"):  # a draw may have no individual that can be split
+            extrapolate = _extrapolation(weights, masks[1:])
+        params = extrapolate(*(fit.params for fit in fits))
+        if self.terms is not None:
+            params[~self.terms] = uncorrected.params[~self.terms]
+        done = np.all([fit.done for fit in (uncorrected, *fits)], axis=0)
+        if panel.source.intercept and self.terms is not None and not self.terms.all():
+            pairs = zip(masks, fits, strict=True)
+            levels = [_mean_fit(panel, weights * mask, fit.params) for mask, fit in pairs]
+            offset = _mean_fit(panel, weights, uncorrected.params - params)
+            params[0] += offset + extrapolate(*levels) - levels[0]
+            done &= np.isfinite(params[0]).all(axis=0)
+        return Refits(params, done)
 
     def __call__(self, panel: Panel) -> Estimate:
         """``estimate``, whose fits the inner method has already checked."""

@@ -100,7 +100,7 @@ def test_data_held_by_position_is_refused(panel):
         (None, {"block": 2}, "block= counts periods"),
         (None, {"cluster": "region", "block": 2}, "must be the model's time="),
         (None, {"cluster": "t", "block": 4}, "at least two"),
-        (None, {"cluster": ["id", "t", "kind"]}, "one column, or two"),
+        (None, {"cluster": ["id", "t", "kind"]}, "names one column"),
     ],
 )
 def test_a_scheme_that_would_mislead_is_refused(panel, penalty, options, message):
