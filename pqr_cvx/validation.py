@@ -13,6 +13,7 @@ from pqr_cvx.arrays import Array
 from pqr_cvx.errors import DataError
 
 LEVEL = re.compile(r"\[(?:T\.)?(.*?)\](?=:|\)?$)")  # the category in a name such as kind[T.b]:x
+LAG_RANGE = re.compile(r",\s*(?:k\s*=\s*)?(\d+)\s*:\s*(\d+)\s*\)")  # the end of lag(x, 1:4)
 
 
 def numbers(name: str, values: Any) -> Array:
@@ -123,10 +124,12 @@ def nearest(name: object, known: Iterable[object]) -> str:
 def positions(term: str, terms: Sequence[str]) -> list[int]:
     """The position of a coefficient, or those of all the columns of a term such as ``C(year)``.
 
-    Spaces and backticks in a name are ignored.
+    A range such as ``lag(x, 1:4)`` names each of its lags. Spaces and backticks are ignored.
     """
     if term in terms:
         return [terms.index(term)]
+    if (span := LAG_RANGE.search(str(term))) and (lags := range(int(span[1]), int(span[2]) + 1)):
+        return [j for k in lags for j in positions(term.replace(span[0], f", {k})", 1), terms)]
     wanted, *bare = (name.replace(" ", "").replace("`", "") for name in (str(term), *terms))
     if wanted in bare:
         return [bare.index(wanted)]

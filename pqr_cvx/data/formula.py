@@ -20,6 +20,7 @@ import formulaic
 from formulaic.errors import FormulaicError
 
 from pqr_cvx.errors import DataError
+from pqr_cvx.validation import LAG_RANGE
 
 INTERCEPT = "Intercept"
 SHIFTS = ("lag", "lead", "diff")
@@ -30,7 +31,6 @@ QUOTED = re.compile(r"`([^`]*)`|'[^']*'|\"[^\"]*\"")
 PYTHON = re.compile(r"(?<=\w)\((?:[^()]|\([^()]*\))*\)|\{[^{}]*\}")  # a call's arguments, or {...}
 BRACKETED = re.compile(r"[(\[{][^()\[\]{}]*[)\]}]")
 CALENDAR_YEAR = re.compile(r"(?<![\d.])(1[5-9]|20)\d\d(?!\d)")
-LAG_RANGE = re.compile(r",\s*(?:k\s*=\s*)?(\d+)\s*:\s*(\d+)\s*\)")  # the end of lag(x, 1:4)
 MOST_LAGS = 1000  # in one range
 INSTRUMENTS = 'Instruments go in brackets, as in "y ~ x + [d ~ z] | firm".'
 
@@ -500,9 +500,9 @@ def check_roles(formula: Formula, columns: Collection[Hashable], effects: bool) 
     terms = formula.regressors.terms
     if not (terms or formula.endogenous) or (effects and () not in terms):
         raise DataError('Each quantile needs its own intercept: remove "0 +" or "- 1".')
-    outcome = formula.outcome.terms[-1]
-    if outcome in terms or any(bar.name == term_name(outcome) for bar in formula.bars):
-        name = term_name(outcome)
+    name = term_name(formula.outcome.terms[-1])
+    on_right = {*map(term_name, terms), *(bar.name for bar in formula.bars)}
+    if on_right & {name, f"lag({name}, 0)", f"lead({name}, 0)"}:  # as in lag(y, 0:2)
         raise DataError(f"{name} is the outcome. Remove it from the right of the formula.")
     if not formula.endogenous or not formula.instruments:
         return

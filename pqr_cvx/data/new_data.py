@@ -49,13 +49,25 @@ class Coding:
     endogenous: Encoder | None
     instruments: Encoder | None
     slopes: dict[Bar, Encoder | None]  # for every term after the bar
-    recombinations: tuple[Any, ...] = ()  # matrices that then dropped or combined its columns
+    terms: tuple[str, ...]  # the names of the design's columns
+    recombinations: tuple[Any, ...] = ()  # matrices that then dropped or combined those columns
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        """Those of the design."""
+        return [self.regressors, self.endogenous] if self.endogenous else [self.regressors]
+
+    @property
+    def predictors(self) -> list[Encoder]:
+        """Those of the design, and of the slopes after the bar."""
+        return [*self.encoders, *filter(None, self.slopes.values())]
 
     @property
     def columns(self) -> list[Hashable]:
         """The names that a prediction may read from new rows."""
-        encoders = [e for e in (self.regressors, self.endogenous, *self.slopes.values()) if e]
-        variables = [name for e in encoders for factor in e.side.factors for name in factor.names]
+        variables = [
+            name for e in self.predictors for factor in e.side.factors for name in factor.names
+        ]
         groups = [name for bar in self.slopes for name in bar.groups]
         time = [self.lags.timeline.time.labels.name] if self.lags else []
         return list(dict.fromkeys([self.entity, *time, *groups, *variables]))
@@ -106,11 +118,9 @@ class Coding:
             X[encoder] = _scatter(matrix, rows, size)
         usable = np.bincount(rows, minlength=size) > 0
 
-        blocks = [X[self.regressors]]
+        blocks = [X[encoder] for encoder in self.encoders]
         if self.averaged:
-            blocks.append(self._means(blocks[0], usable, individuals, keys.get(self.entity)))
-        if self.endogenous:
-            blocks.append(X[self.endogenous])
+            blocks.insert(1, self._means(blocks[0], usable, individuals, keys.get(self.entity)))
         design = hstack(blocks)
         if len(rows) < size:
             design = _scatter(design[rows], rows, size)
@@ -127,7 +137,7 @@ class Coding:
 
         A grid has no history, so it may give the lags as columns, under names such as "lag(x)".
         """
-        encoders = [e for e in (self.regressors, self.endogenous, *self.slopes.values()) if e]
+        encoders = self.predictors
         outermost = {s.text for e in encoders for factor in e.side.factors for s in factor.shifts}
         lags = {}
         if self.lags and not outermost <= frame.names.keys():

@@ -137,7 +137,7 @@ def build(
     y, outcome = _numeric_column(parsed.outcome, rows, "The outcome")
     panel, coding = _panel(y, parsed, rows, entity, time, correlated)
 
-    encoders = [encoder for encoder in (coding.regressors, coding.endogenous) if encoder]
+    encoders = coding.encoders
     instruments = [coding.instruments] if coding.instruments else []
     first_mean = len(coding.regressors.terms)
     return Sample(
@@ -385,6 +385,7 @@ def _panel(
         endogenous,
         instruments,
         slopes={bar: slope for bar, (_, slope) in bars.items()},
+        terms=terms,
     )
     return Panel.of(source, y, design, rows.weights), coding
 

@@ -13,11 +13,13 @@ from pqr_cvx.data.factors import Variables, read_variables
 from pqr_cvx.data.frame import as_variable
 from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError
+from pqr_cvx.tolerances import ROUNDING
 
 Setting = dict[str, Any]  # by variable: one value for all the rows, or an array by row
 
-STEP = 1e-5  # of a central difference, relative to a variable's spread or, if less, to its value
-JUMP = 100  # a difference this many times that on the other side has crossed a jump or a kink
+STEP = 1e-5  # of a finite difference, relative to a variable's spread or, if less, to its value
+JUMP = 100  # an outer difference this far from the other two has crossed a jump or a kink
+STEEPER = 1.1  # a slope that grows this much in the last steps of a variable's range is unbounded
 
 
 class Scenarios:
@@ -30,19 +32,15 @@ class Scenarios:
     def __init__(self, sample: Sample) -> None:
         self.coding = coding = sample.coding
         self.panel, source = sample.panel, sample.panel.source
-        self.encoders = [encoder for encoder in (coding.regressors, coding.endogenous) if encoder]
+        self.encoders, self.terms = coding.encoders, coding.terms
         lags = coding.lags.columns if coding.lags else {}
-        positions = source.positions[self.panel.rows]
-        self.read = [
-            read_variables(e.side.factors, source.frame, coding.context, lags, e.dtypes).at(
-                positions
+        self.read = []  # each encoder's variables
+        for encoder in self.encoders:
+            read = read_variables(
+                encoder.side.factors, source.frame, coding.context, lags, encoder.dtypes
             )
-            for e in self.encoders
-        ]
+            self.read.append(read.at(source.positions[self.panel.rows]))
         self.variables = {name: x for each in self.read for name, x in each.columns.items()}
-        exogenous, *endogenous = (encoder.terms for encoder in self.encoders)
-        means = tuple(f"mean({exogenous[j]})" for j in coding.averaged)
-        self.terms = sum(endogenous, start=exogenous + means)
 
     def name(self, variable: str) -> str:
         """A variable's name as the formula spells it."""
@@ -112,26 +110,35 @@ class Scenarios:
         return self.panel.weights @ self.design(setting) / self.panel.weights.sum()
 
     def derivative(self, name: str, setting: Setting) -> Array:
-        """The mean derivative of the design in a variable, by central differences.
+        """The design's mean derivative in a variable, by finite differences.
 
-        A row that lies at a jump or a kink gets the slope on its flatter side.
+        Our rule: a row's slope is the mean of those just left and just right of it. That leaves out
+        a jump at the row, and at a kink it is the same in every basis of the same functions.
         """
         observed = self.variables[name]
         x = self._column(name, setting.get(name, observed), observed)
         low, high, spread = observed.min(), observed.max(), observed.std()
         step = STEP * np.abs(x).clip(STEP * spread, spread)
         # A B-spline or a logarithm may be undefined beyond the sample's range.
-        x = np.where((low <= x) & (x <= high), x.clip(low + 2 * step, high - 2 * step), x)
+        centre = np.where((low <= x) & (x <= high), x.clip(low + 3 * step, high - 3 * step), x)
 
-        below, middle, above = (self.design(setting | {name: x + h}) for h in (-step, 0, step))
-        moved = np.flatnonzero(np.ravel((above != below).sum(axis=0)))
-        left = dense((middle - below)[:, moved]) / (x - (x - step))[:, None]  # the step as rounded
-        right = dense((above - middle)[:, moved]) / ((x + step) - x)[:, None]
-        slopes = np.select(
-            [np.abs(right) > JUMP * np.abs(left), np.abs(left) > JUMP * np.abs(right)],
-            [left, right],
-            (left + right) / 2,
-        )
+        points = np.array([centre + k * step for k in (-2, -1, 1, 2)])
+        designs = [self.design(setting | {name: point}) for point in points]
+        moved = np.flatnonzero(np.ravel((designs[0] != designs[-1]).sum(axis=0)))
+        values = np.array([dense(design[:, moved]) for design in designs])
+        left, middle, right = np.diff(values, axis=0) / np.diff(points, axis=0)[:, :, None]
+
+        rounding_error = ROUNDING * np.abs(values[0]) / step[:, None]
+        for at_end, outer, inner in ((x < centre, left, right), (x > centre, right, left)):
+            steeper = np.abs(outer[at_end]) - STEEPER * np.abs(inner[at_end])
+            if (unbounded := (steeper > rounding_error[at_end]).any(axis=0)).any():
+                raise DataError(
+                    f"{self.terms[moved[unbounded][0]]} is infinitely steep, or nearly so, at "
+                    f"{name} = {x[at_end][0]:g}. Pass change=(start, end), or other values in at=."
+                )
+
+        agreement = np.minimum(np.abs(left - middle), np.abs(right - middle))
+        slopes = np.where(np.abs(left - right) > JUMP * agreement, middle, (left + right) / 2)
         mean = np.zeros(len(self.terms))
         mean[moved] = np.average(slopes, axis=0, weights=self.panel.weights)
         return mean

@@ -209,6 +209,7 @@ REFUSED = {
     "lag(x, 2:1)": "must run upwards",
     "lag(x, 1:99999999)": "at most 1,000 periods",
     "np.exp(lag(x, 1:2))": "cannot stand inside a function",
+    "lag(y, 0:2)": "y is the outcome",
     "lag(x, n=2)": "lag(x, k)",
     "lag(x, 7)": "No row has all the periods that lag(x, 7) would need",
     "lag(kinds)": "Did you mean 'kind'?",
@@ -289,3 +290,9 @@ def test_a_range_of_lags_stands_for_each_of_them(panel):
     listed = "y ~ lag(np.exp(x), 0) + lag(np.exp(x), 1) + lead(v, 1):w + lead(v, 2):w"
     assert ranged.terms == sample(listed, panel).panel.terms
     assert_array_equal(ranged.X, sample(listed, panel).panel.X)
+
+
+def test_a_range_names_its_lags_in_a_penalty(panel):
+    model = pq.QuantReg("y ~ lag(x, 0:2)", panel, "id", "t", quantiles=0.5)
+    params = model.fit(pq.L1(1e3, on="lag(x, 1:2)")).params[0.5]
+    assert params.index[params == 0].tolist() == ["lag(x, 1)", "lag(x, 2)"]
