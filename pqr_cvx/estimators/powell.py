@@ -13,6 +13,7 @@ that regressors with little variation within individuals put in that path. The l
 rule for stopping and ``two_way`` are ours.
 """
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -28,10 +29,11 @@ from pqr_cvx.data.panel import Panel
 from pqr_cvx.errors import DataError, InferenceError, SolverError
 from pqr_cvx.estimators.base import Model
 from pqr_cvx.fitting.estimate import Estimate
-from pqr_cvx.fitting.method import Specification
+from pqr_cvx.fitting.method import Method, Specification
 from pqr_cvx.fitting.within import Within
 from pqr_cvx.inference import error_density, sandwich
 from pqr_cvx.inference.first_stage import FirstStage, standardised_instruments
+from pqr_cvx.inference.reference import HasOwnReference
 
 FIRST_BANDWIDTH, LAST_BANDWIDTH = 30, 1e-9  # in units of the outcome's typical deviation
 MOST_STEPS = 400  # along the path of roots, with those that are rejected
@@ -40,7 +42,7 @@ LEAST_COSINE = 0.8  # between successive tangents. A sharper turn is taken in sh
 NEWTON_STEPS = 8  # for a return to the path
 
 
-class Powell(Model):
+class Powell(Model, HasOwnReference):
     """Quantile regression with nonadditive fixed effects (Powell 2022; Stata's ``qregpd``).
 
     A coefficient is the effect on the τ-quantile of y given x in a period, as in a pooled fit, and
@@ -138,7 +140,7 @@ class Powell(Model):
     def influence(self, panel: Panel, estimate: Estimate) -> Array:
         """J⁻¹ z̊ (τ - 1{u < 0}) for each row, where z̊ is z less its density-weighted period mean."""
         periods = dict.fromkeys((factor.name for factor in panel.factors), False)
-        sandwich._require_density(self.replace(sharing=periods).program(panel), estimate)
+        sandwich.require_density(self.replace(sharing=periods).program(panel), estimate)
         moments, by_quantile = _Moments(panel, self.two_way), []
         for tau, u in zip(self.loss.quantiles, estimate.residuals(panel).T, strict=True):
             kernel = error_density.epanechnikov(u, moments.w, estimate.tolerance)
@@ -152,6 +154,14 @@ class Powell(Model):
         influence = np.stack(by_quantile, axis=2)
         influence[:, 0] = np.nan  # the intercept also has the error in γ
         return influence
+
+    def own_reference(self, panel: Panel) -> tuple[Method, str, str] | None:
+        """The ``two_way`` fit, if some individual lacks some period."""
+        if self.two_way or all(len(f.origin) == panel.sizes.min() for f in panel.factors):
+            return None
+        other = copy.copy(self)
+        other.two_way = True
+        return other, "two-way demeaning", "a mix of individuals that changes over time"
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
         """Any instruments, and their strength."""

@@ -12,6 +12,7 @@ the reference in intervals and tests: see ``intervals.CoefficientTable``.
 """
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -82,6 +83,14 @@ class Reference:
         return replace(uncertainty, estimate=self.estimate.reported, covariance=covariance)
 
 
+class HasOwnReference(ABC):
+    """A method that has a bias of its own kind, and knows the change that removes it."""
+
+    @abstractmethod
+    def own_reference(self, panel: Panel) -> tuple[Method, str, str] | None:
+        """The changed method, the change and the bias, or None if this panel has no such bias."""
+
+
 def share_of_draws(method: Method) -> float:
     """The share of a bootstrap's draws on which this reference method is refitted."""
     inner = method.inner if isinstance(method, Jackknife) else method
@@ -101,6 +110,7 @@ def reference_fit(method: Method, sample: Sample, estimate: Estimate, seed: int 
         return _without_reference(reference, "any bias, as the slopes are too many to leave free")
     try:
         reference = _with_means(_with_free_slopes(reference, panel), panel)
+        reference = _with_own_change(reference, panel)
         if isinstance(method, Jackknife) and not reference.changes:
             return reference
         if isinstance(method, Jackknife) or has_incidental_parameter_bias(method, sample):
@@ -133,6 +143,15 @@ def _changed(
         parts = [common, shift - common]
     shifts = reference.shifts | dict(zip(biases, parts, strict=True))
     return Reference(method, estimate, (*reference.changes, change), shifts, reference.remaining)
+
+
+def _with_own_change(reference: Reference, panel: Panel) -> Reference:
+    if isinstance(reference.method, HasOwnReference) and (
+        own := reference.method.own_reference(panel)
+    ):
+        method, change, bias = own
+        return _changed(reference, method, panel, change, bias)
+    return reference
 
 
 def _keeping(reference: Reference, bias: str, terms: Array | bool = True) -> Reference:

@@ -66,7 +66,7 @@ def asymptotic(
         raise _refusal("No formula covers effects that several quantiles share.")
     if not program.loss.estimates_quantiles:
         return _smooth_loss(program, estimate, request)
-    _require_density(program, estimate)
+    require_density(program, estimate)
     if program.has_free_effects:
         return _fixed_effects_quantile(program, estimate, request)
     return _pooled_quantiles(program, estimate, request)
@@ -200,7 +200,7 @@ def _fixed_effects_quantile(program: Program, estimate: Estimate, request: _Requ
     return replace(uncertainty, residual_df=None)  # the effective number of rows counts instead
 
 
-def _require_density(program: Program, estimate: Estimate) -> None:
+def require_density(program: Program, estimate: Estimate) -> None:
     """Refuse what the theory leaves out: blocks of small levels, and outcomes with many ties."""
     panel, taus, N = program.panel, program.loss.quantiles, len(program.panel.y)
     for block in program.free:

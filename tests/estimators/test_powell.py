@@ -120,7 +120,21 @@ def test_moment_conditions_without_a_root_are_an_error():
         pq.Powell("y ~ [d ~ z]", data, "id").fit()
 
 
-def test_only_a_lagged_outcome_calls_for_a_reference_fit():
+def test_intervals_allow_for_selective_attrition():
+    rng, (i, t) = np.random.default_rng(0), np.divmod(np.arange(6000), 6)
+    alpha = rng.normal(size=1000)[i]
+    x = alpha + t / 2 + rng.normal(size=6000)
+    data = pd.DataFrame({"id": i, "t": t, "x": x, "y": x + alpha + rng.normal(size=6000)})
+    fit = pq.Powell("y ~ x", data[(alpha > 0) | (t < 3)], "id", "t").fit().asymptotic()
+    assert fit.params.loc["x", 0.5] < 0.8
+    assert fit.reference.params.loc["x", 0.5] == pytest.approx(1, abs=0.06)
+    assert fit.conf_int().upper["x", 0.5] > 1
+
+    balanced = [pq.Powell("y ~ x", data, "id", "t", two_way=b).fit().params for b in (True, False)]
+    assert_allclose(*balanced, atol=1e-5)
+
+
+def test_a_balanced_panel_has_a_reference_fit_only_with_a_lagged_outcome():
     data = nonadditive(120, 8)
     assert pq.Powell("y ~ x", data, "id", "t").fit().asymptotic().reference is None
     assert pq.Powell("y ~ lag(y)", data, "id", "t").fit().asymptotic().reference is not None
