@@ -148,9 +148,13 @@ class Powell(Model, HasOwnReference):
             J = (Z.T * moments.w * kernel) @ moments.X
             if np.linalg.matrix_rank(J, tolerances.SINGULAR * kernel.sum()) < len(J):
                 raise InferenceError(f"Too few rows lie near τ = {tau:g}. Use fit.bootstrap().")
+            row_weights = (Z * moments.w[:, None]) @ (moments.basis @ np.linalg.inv(J)).T
+            # Our rule: a term's effective rows, by Kish's formula, must leave some beyond τ.
+            squares = (row_weights / (np.abs(row_weights).max(axis=0) + tolerances.TINY)) ** 2
+            rows = squares.sum(axis=0) ** 2 / ((squares**2).sum(axis=0) + tolerances.TINY)
+            row_weights[:, rows * min(tau, 1 - tau) < sandwich.ROWS_BEYOND] = np.nan
             below = (1 - np.sign(u) * (np.abs(u) > estimate.tolerance)) / 2
-            scores = Z * (moments.w * (tau - below))[:, None]
-            by_quantile.append(scores @ (moments.basis @ np.linalg.inv(J)).T)
+            by_quantile.append(row_weights * (tau - below)[:, None])
         influence = np.stack(by_quantile, axis=2)
         influence[:, 0] = np.nan  # the intercept also has the error in γ
         return influence
@@ -246,11 +250,10 @@ class _Moments:
         return best
 
     def _path(self, tau: float, h: float) -> Iterator[_Point]:
-        """Roots along the path from a large h, where the equations are linear and have only one."""
+        """Roots along the path from a large h, where the equations are about linear."""
         p, T = self.X.shape[1], self.periods.size
-        root = self._newton(
-            _Point(np.zeros(p), np.full(T, median(self.y) + h * logit(tau)), h), tau
-        )
+        gamma = np.full(T, median(self.y) + h * logit(tau))
+        root = self._newton(_Point(np.zeros(p), gamma, h), tau)
         if root is None:
             return
         tangent, length = self._tangent(root, np.r_[1, np.zeros(p + T)]), 1.0
@@ -278,19 +281,16 @@ class _Moments:
                 return None
             if violation <= tolerances.SOLVER:
                 return point
-            point, previous = (
-                point.moved(self._least_step(index, self._kernel(index), scores)),
-                violation,
-            )
+            step = self._least_step(index, self._kernel(index), scores)
+            point, previous = point.moved(step), violation
         return None
 
     def _tangent(self, root: _Point, previous: Array) -> Array:
         """The previous direction, projected on those that keep the moments at zero."""
         index, p = self._index(root), len(root.b)
         kernel = self._kernel(index)
-        change = (
-            previous[0] * index + self.X @ previous[1 : 1 + p] + self.periods @ previous[1 + p :]
-        )
+        e, delta, g = np.split(previous, [1, 1 + p])
+        change = e * index + self.X @ delta + self.periods @ g
         tangent = previous - self._least_step(index, kernel, kernel * change)
         return tangent / np.linalg.norm(tangent[: 1 + p])
 

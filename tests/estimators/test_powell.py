@@ -100,6 +100,12 @@ def test_tied_outcomes_give_the_exact_root_and_no_formula(panel):
         fit.asymptotic()
 
 
+def test_a_dummy_with_few_rows_beyond_the_quantile_has_no_formula():
+    data = nonadditive(120, 6).eval("treated = (id < 6) & (t > 2)")
+    fit = pq.Powell("y ~ x + treated", data, "id", "t", quantiles=[0.1, 0.5]).fit().asymptotic()
+    assert fit.withheld.drop("Intercept").index.tolist() == [("treated", 0.1)]
+
+
 def test_a_root_is_found_where_regressors_vary_little_within_individuals():
     for seed in range(8):
         rng, data = np.random.default_rng(seed), nonadditive(40, 9)
