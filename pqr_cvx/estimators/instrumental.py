@@ -54,11 +54,15 @@ class InstrumentalResult(Result):
 
 
 class InstrumentalQR(SeparateQuantiles):
-    """Quantile regression with one or two endogenous terms d, written ``"y ~ x + [d ~ z]"``::
+    r"""Quantile regression with one or two endogenous terms d, written ``"y ~ x + [d ~ z]"``.
 
-        P = the least-squares fit of d on z, x and the effects
-        γ(a), β(a) = argmin  Σ_it ρ_τ( y_it - d_it'a - P_it'γ - x_it'β - α_i )
-        the estimate is the a at which γ(a) = 0, with its β(a)
+    With P the least-squares fit of d on z, x and the effects,
+
+    .. math::
+
+        γ(a), β(a) = \arg\min \sum_{it} ρ_τ(y_{it} - d_{it}'a - P_{it}'γ - x_{it}'β - α_i)
+
+    The estimate is the a at which γ(a) = 0, with its β(a).
 
     Parameters
     ----------

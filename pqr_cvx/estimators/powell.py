@@ -43,12 +43,16 @@ NEWTON_STEPS = 8  # for a return to the path
 
 
 class Powell(Model, HasOwnReference):
-    """Quantile regression with nonadditive fixed effects (Powell 2022; Stata's ``qregpd``).
+    r"""Quantile regression with nonadditive fixed effects (Powell 2022; Stata's ``qregpd``).
 
     A coefficient is the effect on the τ-quantile of y given x in a period, as in a pooled fit, and
-    not given the individual's effect. Only variation within individuals identifies it::
+    not given the individual's effect. Only variation within individuals identifies it:
 
-        Σ_it (z_it - z̄_i) 1{y_it ≤ γ_t + x_it'b} = 0,    γ_t the τ-quantile of y - x'b in period t
+    .. math::
+
+        \sum_{it} (z_{it} - \bar z_i) \, 1\{y_{it} \le γ_t + x_{it}'b\} = 0
+
+    where :math:`γ_t` is the τ-quantile of y - x'b in period t, and z is x by default.
 
     Parameters
     ----------
