@@ -13,7 +13,7 @@ from pqr_cvx.experiments.coverage import targets
 from pqr_cvx.experiments.study import Study
 
 SECTIONS = ["biased", "untuned", "ordinary", "cost", "hypotheses", "spreads", "fragile", "schemes"]
-SECTIONS += ["models", "chosen", "formulas", "applied", "weak", "predictions", "rules"]
+SECTIONS += ["models", "chosen", "formulas", "applied", "weak", "powell", "predictions", "rules"]
 
 
 def run(study: Study) -> None:
