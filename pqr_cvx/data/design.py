@@ -10,6 +10,7 @@ import math
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
@@ -34,6 +35,7 @@ COPIES = 3  # of the design in a fit: in the user's units, scaled, and the solve
 
 # Factors to multiply, each with whether it has reduced rank, that is, omits its reference level.
 Product = dict[str, bool]
+Values = Mapping[str, Numbers | Categories]  # of each factor, on some rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,32 +46,9 @@ class Contrasts:
     table: sparse.csr_array  # levels by columns
     reference: int | None  # the reference level's column, if it has one
 
-
-@dataclass(frozen=True, eq=False)
-class Dummies:
-    """A categorical factor's columns, held implicitly: row i is row ``codes[i]`` of the table."""
-
-    names: list[str]
-    table: sparse.csr_array
-    codes: Array
-
     @cached_property
-    def by_level(self) -> Array:
+    def by_column(self) -> Array:
         return self.table.T.toarray()
-
-    @property
-    def nonzeros(self) -> float:
-        """How many entries of a row are nonzero, on average over the levels."""
-        return self.table.nnz / self.table.shape[0]
-
-    def column(self, j: int) -> Array:
-        return self.by_level[j].take(self.codes, mode="clip")  # skips the bounds check
-
-    def tocsr(self) -> sparse.csr_array:
-        return self.table[self.codes]
-
-
-Columns = Sequence[Numbers | Dummies]  # the factors of one product, on some rows
 
 
 class Encoder:
@@ -105,10 +84,9 @@ class Encoder:
                 self.levels[text] = _levels(text, value.values)
         self._choose_products(values, after)
         self._choose_contrasts(values)
-        columns = self._columns(values)
-        self.sparse = _is_sparse(columns, sample.size, [term for term, _ in self.products])
-        self._name_columns(columns)
-        return self._matrix(columns, sample.size)
+        self._choose_storage(values, sample.size)
+        self._name_columns(values)
+        return self._matrix(values, sample.size)
 
     def apply(self, new: Variables, rows: Array, strict: bool) -> tuple[Any, Array]:
         """The design on those of these complete rows whose levels are known, and those rows.
@@ -136,12 +114,10 @@ class Encoder:
             _levels(text, value.values)  # refuses undefined values
             categories.append(_recoded(subject, value.values, pd.CategoricalDtype(levels), strict))
             values[text] = Categories(categories[-1])
-        X, known = self._matrix(self._columns(values), len(rows)), complete(categories, len(rows))
+        X, known = self._matrix(values, len(rows)), complete(categories, len(rows))
         return (X, rows) if known.all() else (X[known], rows[known])
 
-    def _choose_products(
-        self, values: Mapping[str, Numbers | Categories], after: "Encoder | None"
-    ) -> None:
+    def _choose_products(self, values: Values, after: "Encoder | None") -> None:
         spanning = [text for text, value in values.items() if value.spans_intercept]
         self.spanning = frozenset(spanning).union(after.spanning if after else ())
         earlier = after.side.terms if after else ()
@@ -149,7 +125,7 @@ class Encoder:
         for term, products in zip(self.side.terms, by_term[len(earlier) :], strict=True):
             self.products += [(term, product) for product in products]
 
-    def _choose_contrasts(self, values: Mapping[str, Numbers | Categories]) -> None:
+    def _choose_contrasts(self, values: Values) -> None:
         needed = dict.fromkeys(item for _, product in self.products for item in product.items())
         for text, reduced in needed:
             if isinstance(value := values[text], Categories):
@@ -157,37 +133,89 @@ class Encoder:
                 if not self.contrasts[text, reduced].names:
                     self.constant.append(self.transforms[text].factor.subject)
 
-    def _columns(self, values: Mapping[str, Numbers | Categories]) -> list[Columns]:
-        """The factors of each product."""
+    def _names(self, values: Values, text: str, reduced: bool) -> list[str]:
+        """The names of one factor's columns. A basis of reduced rank omits its first."""
+        if isinstance(value := values[text], Categories):
+            return self.contrasts[text, reduced].names
+        return value.names[reduced:]
 
-        def coded(text: str, reduced: bool) -> Numbers | Dummies:
-            if isinstance(value := values[text], Categories):
-                contrasts = self.contrasts[text, reduced]
-                return Dummies(contrasts.names, contrasts.table, value.values.codes.astype(np.intp))
-            return Numbers(value.names[1:], value.columns[1:]) if reduced else value
+    def _choose_storage(self, values: Values, size: int) -> None:
+        """Choose a dense or a sparse matrix, and refuse a design that is too large for either."""
+        p, nonzeros = 0, 0.0  # in a row
+        dummies: Counter[Term] = Counter()
+        for term, product in self.products:
+            width = math.prod(len(self._names(values, *factor)) for factor in product.items())
+            tables = [self.contrasts[f].table for f in product.items() if f in self.contrasts]
+            p += width
+            if width:
+                nonzeros += width * math.prod(t.nnz / math.prod(t.shape) for t in tables)
+            if tables:
+                dummies[term] += width
+        if dummies.total() > MAX_DUMMIES:
+            term, count = dummies.most_common(1)[0]
+            raise DataError(
+                f"{term_name(term)} makes {count:,} columns, and a design may have "
+                f"{MAX_DUMMIES:,} dummies in all. Pass individuals as entity=, and put other "
+                'effects after a bar, as in "y ~ x | firm + state:year".'
+            )
+        is_large = p > DENSE_COLUMNS or size * p > DENSE_ENTRIES
+        self.sparse = is_large and nonzeros < SPARSE_SHARE * p
+        needed = COPIES * size * (12 * nonzeros if self.sparse else 8 * p)  # bytes
+        if needed > _memory():
+            raise DataError(
+                f"A design of {size:,} rows and {p:,} columns needs about {needed / 1e9:,.1f} GB "
+                f"to fit, and there are {_memory() / 1e9:,.1f}. Use fewer rows or columns, or put "
+                'effects after a bar, as in "y ~ x | firm".'
+            )
 
-        return [[coded(*item) for item in product.items()] for _, product in self.products]
-
-    def _name_columns(self, columns: list[Columns]) -> None:
-        full = [each for each in self.contrasts.values() if each.reference is not None]
-        references = {each.names[each.reference] for each in full}  # type: ignore[index]
+    def _name_columns(self, values: Values) -> None:
+        references = {
+            c.names[c.reference] for c in self.contrasts.values() if c.reference is not None
+        }
         names: list[str] = []
-        for (term, _), factors in zip(self.products, columns, strict=True):
-            for chosen in _combinations([factor.names for factor in factors]):
+        for term, product in self.products:
+            for chosen in _combinations([self._names(values, *f) for f in product.items()]):
                 if not references.isdisjoint(chosen):
                     self.reference_columns.append(len(names))
                 names.append(":".join(chosen) or INTERCEPT)
                 self.origins.append(term)
         self.terms = tuple(names)
 
-    def _matrix(self, columns: list[Columns], size: int) -> Any:
+    def _matrix(self, values: Values, size: int) -> Any:
+        """The design on the rows that gave these values."""
         with np.errstate(all="ignore"):
-            X: Any = _sparse_matrix(columns, size) if self.sparse else _dense_matrix(columns, size)
+            X = (self._sparse_matrix if self.sparse else self._dense_matrix)(values, size)
         finite = np.isfinite(X.data if self.sparse else X)
         if not finite.all():
             culprits = X.indices[~finite] if self.sparse else np.nonzero(~finite)[1]
             raise _undefined(self.terms[culprits.min()], (culprits == culprits.min()).sum())
         return X
+
+    def _dense_matrix(self, values: Values, size: int) -> Any:
+        def column(text: str, reduced: bool, j: int) -> Array:
+            if isinstance(value := values[text], Categories):
+                return self.contrasts[text, reduced].by_column[j].take(value.codes, mode="clip")
+            return value.matrix[:, reduced + j]
+
+        X = np.empty((size, len(self.terms)), order="F")
+        targets = iter(X.T)
+        for _, product in self.products:
+            choices = [
+                [(*f, j) for j in range(len(self._names(values, *f)))] for f in product.items()
+            ]
+            for chosen in _combinations(choices):
+                next(targets)[:] = reduce(np.multiply, [column(*c) for c in chosen] or [1.0])
+        return X
+
+    def _sparse_matrix(self, values: Values, size: int) -> Any:
+        def columns(text: str, reduced: bool) -> sparse.csr_array:
+            if isinstance(value := values[text], Categories):
+                return self.contrasts[text, reduced].table[value.codes]
+            return sparse.csr_array(value.matrix[:, reduced:])
+
+        ones = sparse.csr_array(np.ones((size, 1)))
+        products = ([columns(*f) for f in product.items()] for _, product in self.products)
+        return hstack([reduce(_row_wise_kronecker, factors or [ones]) for factors in products])
 
 
 # Levels and contrasts
@@ -289,33 +317,7 @@ def _undefined(term: str, count: int) -> DataError:
     )
 
 
-# The design's size and storage
-
-
-def _is_sparse(columns: list[Columns], size: int, terms: list[Term]) -> bool:
-    """Whether to hold the design as a sparse matrix. One too large for either form is refused."""
-    widths = [_width(factors) for factors in columns]
-    dummies = [
-        width if any(isinstance(factor, Dummies) for factor in factors) else 0
-        for width, factors in zip(widths, columns, strict=True)
-    ]
-    if sum(dummies) > MAX_DUMMIES:
-        raise DataError(
-            f"{term_name(terms[np.argmax(dummies)])} makes {max(dummies):,} columns, and a design "
-            f"may have {MAX_DUMMIES:,} dummies in all. Pass individuals as entity=, and put other "
-            'effects after a bar, as in "y ~ x | firm + state:year".'
-        )
-    p = sum(widths)
-    nonzeros = sum(math.prod(factor.nonzeros for factor in factors) for factors in columns)
-    is_sparse = (p > DENSE_COLUMNS or size * p > DENSE_ENTRIES) and nonzeros < SPARSE_SHARE * p
-    needed = COPIES * size * (12 * nonzeros if is_sparse else 8 * p)  # bytes
-    if needed > _memory():
-        raise DataError(
-            f"A design of {size:,} rows and {p:,} columns needs about {needed / 1e9:,.1f} GB to "
-            f"fit, and there are {_memory() / 1e9:,.1f}. Use fewer rows or columns, or put effects "
-            'after a bar, as in "y ~ x | firm".'
-        )
-    return is_sparse
+# Matrices, dense or sparse
 
 
 def _memory() -> float:
@@ -329,33 +331,9 @@ def _memory() -> float:
     return min(physical, limit) if limit > 0 else physical
 
 
-def _width(factors: Columns) -> int:
-    return math.prod(len(factor.names) for factor in factors)
-
-
 def _combinations(choices: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
     """One item from each factor, in the order of a product's columns: the first varies fastest."""
     return [chosen[::-1] for chosen in itertools.product(*choices[::-1])]
-
-
-def _dense_matrix(columns: list[Columns], size: int) -> Array:
-    X = np.empty((size, sum(map(_width, columns))), order="F")
-    targets = iter(X.T)
-    for factors in columns:
-        for chosen in _combinations([range(len(factor.names)) for factor in factors]):
-            values = [factor.column(j) for factor, j in zip(factors, chosen, strict=True)]
-            next(targets)[:] = reduce(np.multiply, values) if values else 1.0
-    return X
-
-
-def _sparse_matrix(columns: list[Columns], size: int) -> sparse.csr_array:
-    blocks = []
-    for factors in columns:
-        if not factors:
-            blocks.append(sparse.csr_array(np.ones((size, 1))))
-        elif _width(factors):
-            blocks.append(reduce(_row_wise_kronecker, [factor.tocsr() for factor in factors]))
-    return hstack(blocks)
 
 
 def _row_wise_kronecker(A: sparse.csr_array, B: sparse.csr_array) -> sparse.csr_array:

@@ -10,13 +10,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import formulaic
 import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
-from scipy import sparse
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.data.formula import INTERCEPT, SHIFTS, Expression, escape, from_stata, unescape
@@ -154,19 +154,8 @@ class Numbers:
     """A numeric factor's value: one column, or several for a basis such as ``poly(x, 2)``."""
 
     names: list[str]
-    columns: list[Array]
+    matrix: Array  # rows by columns
     spans_intercept: bool = False  # whether they sum to a constant, as a full B-spline basis does
-
-    @property
-    def nonzeros(self) -> int:
-        """How many entries of a row can be nonzero."""
-        return len(self.names)
-
-    def column(self, j: int) -> Array:
-        return self.columns[j]
-
-    def tocsr(self) -> sparse.csr_array:
-        return sparse.csr_array(np.column_stack(self.columns))
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,6 +166,10 @@ class Categories:
     contrasts: Any = None
     levels: Any = None
     spans_intercept: bool = True
+
+    @cached_property
+    def codes(self) -> Array:
+        return self.values.codes.astype(np.intp)
 
 
 def C(
@@ -233,7 +226,7 @@ class Transform:
         if self.factor.code is None:
             values = variables.columns[text]
             is_numeric = isinstance(values, np.ndarray)
-            return Numbers([text], [values]) if is_numeric else Categories(values)
+            return Numbers([text], values[:, None]) if is_numeric else Categories(values)
         try:
             with np.errstate(all="ignore"):
                 result = eval(self.factor.code, self._namespace(variables))
@@ -262,7 +255,7 @@ class Transform:
         Code that looks across rows, as ``x - x.mean()`` does, cannot be used to predict. If it also
         needs their order, as ``x - x[0]`` does, it is refused, since the sample has been sorted.
         """
-        values = value.values.codes if isinstance(value, Categories) else value.column(0)
+        values = value.codes if isinstance(value, Categories) else value.matrix[:, 0]
         # A random half may include the sample's maximum, so the extreme rows are also tried alone.
         extremes = [np.array([values.argmin()]), np.array([values.argmax()])]
         rng = np.random.default_rng(0)
@@ -285,10 +278,7 @@ class Transform:
         except DataError:
             return False
         if isinstance(value, Numbers) and isinstance(again, Numbers):
-            return value.names == again.names and all(
-                _close(old, rows, new)
-                for old, new in zip(value.columns, again.columns, strict=True)
-            )
+            return value.names == again.names and _close(value.matrix, rows, again.matrix)
         if isinstance(value, Categories) and isinstance(again, Categories):
             old, new = (pd.Series(v, dtype=object) for v in (value.values[rows], again.values))
             return old.equals(new)
@@ -312,7 +302,9 @@ def _as_factor(text: str, result: Any, size: int) -> Numbers | Categories | None
         return None
     if getattr(result, "dtype", np.dtype(object)).kind not in "biuf":
         result = pd.Series(result).infer_objects()
-    return C(result) if result.dtype.kind in "OU" else Numbers([text], [np.asarray(result, float)])
+    if result.dtype.kind in "OU":
+        return C(result)
+    return Numbers([text], np.asarray(result, float)[:, None])
 
 
 def _basis(text: str, basis: Any, size: int) -> Numbers | None:
@@ -322,10 +314,10 @@ def _basis(text: str, basis: Any, size: int) -> Numbers | None:
     if matrix.shape[0] != size or not matrix.shape[1]:
         return None
     names = [name.replace("basis", text, 1) for name in matrix.columns]
-    columns = [column.to_numpy(float) for _, column in matrix.items()]
+    columns = matrix.to_numpy(float)
     # A basis spans the intercept if it sums to one, and formulaic drops a column in 1 + basis.
     spans_intercept = (
-        abs(sum(column[0] for column in columns) - 1) < SINGULAR
+        abs(columns[0].sum() - 1) < SINGULAR
         and INTERCEPT_AND_BASIS.get_model_matrix(rows, context).shape == matrix.shape
     )
     return Numbers(names, columns, spans_intercept)
@@ -338,9 +330,9 @@ def without_unused(values: pd.Categorical) -> pd.Categorical:
 
 
 def _close(old: Array, rows: Array, new: Array) -> bool:
-    """Whether ``old[rows]`` equals ``new``, up to the rounding error of a column of that size."""
+    """Whether ``old[rows]`` equals ``new``, up to the rounding error of each column."""
     sizes = np.abs(old[:CHECKED_ROWS])
-    tolerance = SINGULAR * sizes.max(initial=0, where=np.isfinite(sizes))
+    tolerance = SINGULAR * sizes.max(axis=0, initial=0, where=np.isfinite(sizes))
     return np.allclose(old[rows], new, rtol=SINGULAR, atol=tolerance, equal_nan=True)
 
 

@@ -212,7 +212,7 @@ def factorize(values: pd.Series, ordered: bool = False) -> Coded:
     """
     dtype = values.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "iuf":
-        codes, numbers = _factorize_numbers(values.to_numpy())
+        codes, numbers = pd.factorize(values.to_numpy(), sort=True)
         return Coded(codes, pd.Index(numbers, name=values.name, copy=False))
     values = _checked_labels(values)
     keeps_order = ordered and getattr(dtype, "ordered", False)
@@ -228,14 +228,6 @@ def factorize(values: pd.Series, ordered: bool = False) -> Coded:
             order = np.argsort(numbers)
             ranks, labels = np.argsort(order)[ranks], labels[order]
     return Coded(np.append(ranks, -1)[codes], labels)  # the last entry keeps -1 as -1
-
-
-def _factorize_numbers(numbers: Array) -> tuple[Array, Array]:
-    """The codes and the sorted labels. Small integers, as most ids are, need only be counted."""
-    are_integers = numbers.dtype == np.int64 and len(numbers) > 0
-    if are_integers and numbers.min() >= 0 and numbers.max() < len(numbers) + 10_000:
-        return renumbered(numbers.copy())
-    return pd.factorize(numbers, sort=True)
 
 
 def cells(columns: Sequence[Coded]) -> Coded:

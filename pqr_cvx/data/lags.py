@@ -181,7 +181,7 @@ class Lags:
             errors = rounding.of_variables(variables, rows) | self.errors
             self.errors[shift.text] = rounding.of_transform(transform, present, errors)
         # NaN would drop the row as missing, so undefined values become infinity, which is refused.
-        numbers = np.where(np.isnan(value.column(0)), np.inf, value.column(0))
+        numbers = np.where(np.isnan(value.matrix), np.inf, value.matrix)[:, 0]
         return _take(pd.Series(numbers), positions)
 
     def _missing(self) -> pd.Series:

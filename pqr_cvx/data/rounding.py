@@ -86,7 +86,7 @@ def of_transform(transform: Transform, variables: Variables, errors: Mapping[str
     if not isinstance(before, Numbers) or not isinstance(after, Numbers) or len(before.names) > 1:
         return 0.0  # dummies have no error, and the columns of a basis share one
     with np.errstate(all="ignore"):
-        size, change = _rms(before.column(0)), np.abs(after.column(0) - before.column(0))
+        size, change = _rms(before.matrix), np.abs(after.matrix - before.matrix)
     return _rms(np.where(change < JUMP * size, change, 0)) / size if size else 0.0
 
 

@@ -122,16 +122,16 @@ class Scenarios:
         # A B-spline or a logarithm may be undefined beyond the sample's range.
         centre = np.where((low <= x) & (x <= high), x.clip(low + 3 * step, high - 3 * step), x)
 
-        points = np.array([centre + k * step for k in (-2, -1, 1, 2)])
+        points = [centre + k * step for k in (-2, -1, 1, 2)]
         designs = [self.design(setting | {name: point}) for point in points]
         moved = np.flatnonzero(np.ravel((designs[0] != designs[-1]).sum(axis=0)))
-        values = np.array([dense(design[:, moved]) for design in designs])
-        left, middle, right = np.diff(values, axis=0) / np.diff(points, axis=0)[:, :, None]
+        f = [dense(design[:, moved]).T for design in designs]  # each is columns by rows
+        left, middle, right = ((f[k + 1] - f[k]) / (points[k + 1] - points[k]) for k in range(3))
 
-        rounding_error = ROUNDING * np.abs(values[0]) / step[:, None]
         for at_end, outer, inner in ((x < centre, left, right), (x > centre, right, left)):
-            steeper = np.abs(outer[at_end]) - STEEPER * np.abs(inner[at_end])
-            if (unbounded := (steeper > rounding_error[at_end]).any(axis=0)).any():
+            steeper = np.abs(outer[:, at_end]) - STEEPER * np.abs(inner[:, at_end])
+            rounding_error = ROUNDING * np.abs(f[0][:, at_end]) / step[at_end]
+            if (unbounded := (steeper > rounding_error).any(axis=1)).any():
                 raise DataError(
                     f"{self.terms[moved[unbounded][0]]} is infinitely steep, or nearly so, at "
                     f"{name} = {x[at_end][0]:g}. Pass change=(start, end), or other values in at=."
@@ -140,7 +140,7 @@ class Scenarios:
         agreement = np.minimum(np.abs(left - middle), np.abs(right - middle))
         slopes = np.where(np.abs(left - right) > JUMP * agreement, middle, (left + right) / 2)
         mean = np.zeros(len(self.terms))
-        mean[moved] = np.average(slopes, axis=0, weights=self.panel.weights)
+        mean[moved] = slopes @ self.panel.weights / self.panel.weights.sum()
         return mean
 
     def recombined(self, rows: Array) -> Array:
