@@ -27,7 +27,7 @@ STUDIES = {
     "interactive": ("Interactive effects against two-way effects", OPTIONS),
     "estimators": ("The union premium by quantile under six estimators", RESAMPLING),
     "coverage": ("How often the confidence intervals cover the truth", (*OPTIONS, "sections")),
-    "speed": ("Timings of the solvers and estimators", ()),
+    "speed": ("Timings of the solvers and estimators", ("sections",)),
 }
 HEADLINE = ("wages", "koenker")
 CONNECT_SECONDS = 10
@@ -45,7 +45,9 @@ def _whole(valid: Callable[[int], bool], wanted: str) -> Callable[[str], int]:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     top = argparse.ArgumentParser(prog="pqr-cvx", description=pq.__doc__)
     top.add_argument("--version", action="version", version=pq.__version__)
-    parser = top.add_subparsers(dest="command", required=True).add_parser(
+    commands = top.add_subparsers(dest="command", required=True)
+    commands.add_parser("compile", help="compile the solver now, so that no fit has to pause")
+    parser = commands.add_parser(
         "reproduce", help="run studies, and write their tables, figures and reports"
     )
     add, workers = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
@@ -57,12 +59,14 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--reps", type=reps, metavar="N", help="replications, or bootstrap draws")
     add("--seed", type=seed, metavar="N", help="the random seed (default: 0)")
     add("--checkpoint", type=Path, metavar="DIR", help="save finished batches, and resume")
-    add("--sections", metavar="A,B", help="only these sections of the coverage study")
+    add("--sections", metavar="A,B", help="only these sections of the coverage or speed study")
     jobs = _whole(lambda n: n >= 1 or n == -1, "1 or more, or -1 for every core")
     workers("--jobs", type=jobs, metavar="N", help="workers (default: one for each core)")
     workers("--scheduler", metavar="ADDRESS", help="run on this Dask scheduler's workers")
 
     args = top.parse_args(argv)
+    if args.command == "compile":
+        return args
     given = [option for option in (*OPTIONS, "sections") if getattr(args, option) is not None]
     if args.list and (args.names or given or args.quick or args.out):
         parser.error("--list runs nothing, so it takes no study and no other option")
@@ -121,13 +125,16 @@ def _reproduce(name: str, args: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     args = _parse(argv)
-    if args.list:
-        print("\n".join(f"{name:<12}{about}" for name, (about, _) in STUDIES.items()))
-        return 0
     try:
-        with _backend(args.scheduler):
-            for name in args.names:
-                _reproduce(name, args)
+        if args.command == "compile":
+            pq.compile_solver()
+            print("The solver is compiled.")
+        elif args.list:
+            print("\n".join(f"{name:<12}{about}" for name, (about, _) in STUDIES.items()))
+        else:
+            with _backend(args.scheduler):
+                for name in args.names:
+                    _reproduce(name, args)
     except (pq.PqrError, OSError) as error:
         print("pqr-cvx: error:", *str(error).split(), file=sys.stderr)
         return 1

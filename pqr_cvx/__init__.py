@@ -47,6 +47,7 @@ from pqr_cvx.results.compare import plot, plot_coefficients, table
 from pqr_cvx.results.paths import Choice, Path, Sweep
 from pqr_cvx.results.result import Result
 from pqr_cvx.solvers import SolverStats
+from pqr_cvx.solvers.structured import compile_solver
 
 __version__ = version("pqr_cvx")
 __all__ = [
@@ -100,6 +101,7 @@ __all__ = [
     "TestResult",
     "UnconditionalQR",
     "Variables",
+    "compile_solver",
     "datasets",
     "plot",
     "plot_coefficients",

@@ -108,3 +108,22 @@ def test_ctrl_c_stops_a_long_fit(ctrl_c):
         timer.start()
         for _ in range(1000):
             model.fit(pq.L1(0.5))
+
+
+def test_compiling_ahead_leaves_no_kernel_or_signature_for_later():
+    script = """
+import gc, cvxpy as cp, numpy as np, pqr_cvx as pq
+from pqr_cvx.experiments.cli import main
+from pqr_cvx.solvers.structured import jit
+main(["compile"])
+kernels = [each for each in gc.get_objects() if isinstance(each, jit.kernel)]
+print([each.__name__ for each in kernels if each.compiled is None])
+before = [list(each.compiled.signatures) for each in kernels]
+wages, formula = pq.datasets.wagepan(), "lwage ~ union + exper"
+pq.QuantReg(formula, wages, quantiles=np.arange(1, 20) / 20).fit()
+pq.PanelQR(formula + "| year", wages, "nr").fit(pq.Custom(cp.norm2))
+pq.PanelQR(formula, wages[:240], "nr").fit(pq.L1()).bootstrap(9, progress=False)
+print(before == [each.compiled.signatures for each in kernels])
+"""
+    cache = {name: value for name, value in os.environ.items() if name == "NUMBA_CACHE_DIR"}
+    assert launch(None, script, **cache).communicate()[0] == "The solver is compiled.\n[]\nTrue\n"

@@ -12,16 +12,18 @@
 
 from collections.abc import Iterator
 
+from pqr_cvx.errors import SolverError
 from pqr_cvx.solvers.fenchel_young import Sums
 from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 
-__all__ = ["answers", "compiled_sums", "solve"]
+__all__ = ["answers", "compile_solver", "compiled_sums", "solve"]
 
 
 def solve(problem: Problem, warm_start: WarmStart | None = None) -> Answer:
     """An optimum with its duals. Raises ``SolverError`` if none is reached."""
-    from pqr_cvx.solvers.structured import driver  # numba loads on the first solve
+    from pqr_cvx.solvers.structured import ahead, driver  # numba loads on the first solve
 
+    ahead.on_first_solve()
     return driver.solve(problem, warm_start)
 
 
@@ -32,6 +34,27 @@ def answers(problem: Problem, warm_start: WarmStart | None) -> Iterator[Answer]:
     yield solve(problem, warm_start)
     if answer := driver.solve_on_all_rows(problem):
         yield answer
+
+
+def compile_solver() -> None:
+    """Compile the whole solver now, and save it, so that no later fit has to pause.
+
+    The command ``pqr-cvx compile`` does the same. It suits a classroom or a container's build.
+
+    Notes
+    -----
+    The code is saved in the user's cache folder, or under ``NUMBA_CACHE_DIR``, and serves one
+    model of processor and one version of Python, numba and this package.
+
+    Examples
+    --------
+    >>> pq.compile_solver()
+    """
+    from pqr_cvx.solvers.structured import ahead, jit
+
+    if jit.IS_DISABLED:
+        raise SolverError("Nothing can be compiled while NUMBA_DISABLE_JIT is set.")
+    ahead.everything()
 
 
 def compiled_sums() -> Sums:

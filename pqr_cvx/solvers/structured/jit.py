@@ -114,6 +114,13 @@ def _compile_and_call(function: Function, arguments: tuple[Any, ...]) -> tuple[F
         return compiled, compiled(*arguments)
 
 
+def is_cache_empty() -> bool:
+    """Whether the cache can be written, and has no code from this version of the solver."""
+    with suppress(OSError):
+        return not IS_DISABLED and not any(_copy_in_cache(Path(__file__)).parent.rglob("*.nbi"))
+    return False
+
+
 @cache
 def _copy_in_cache(source: Path) -> Path:
     """A copy of a source file in the user's cache folder, or under ``NUMBA_CACHE_DIR``.
