@@ -43,6 +43,9 @@ from pqr_cvx.solvers.problem import Answer, Rows
 from pqr_cvx.solvers.solution import Solution, SolverStats, zero_tolerance
 from pqr_cvx.solvers.verification import MARGIN
 
+# Rows in one problem, from which a warm start and preprocessing are the quicker. They help a path
+# more than a draw, whose optimum is further from its start.
+LARGEST_DRAW, LARGEST_ON_PATH = 10_000, 6000
 # Rows and fits in one call. More spread its fixed cost. Fewer stay in the processor's cache, and
 # let Ctrl-C through sooner.
 MOST_ROWS, MOST_FITS = 100_000, 250
@@ -72,16 +75,19 @@ class Batch:
         self.size = min(MOST_ROWS // solver.problem.height, MOST_FITS)
 
     @classmethod
-    def of(cls, method: Method, panel: Panel) -> "Batch | None":
+    def of(cls, method: Method, panel: Panel, largest: int = LARGEST_DRAW) -> "Batch | None":
         """None unless the method is one small program, without constraints or further variables."""
         spec = method.spec
         if not method.can_batch or spec.solver not in ("auto", "structured") or spec.constraints:
+            return None
+        if len(panel.y) * len(spec.loss.weights) > largest:
             return None
         program = with_restrictions(method.program(panel), spec.centred)
         start = spec.start.solution if spec.start else None
         prepared = prepare(program, like=start.prepared if start else None)
         solver = BatchSolver(program, prepared)
-        if prepared.declaration.conditions or prepared.compiled.own or not solver.suits:
+        has_more = prepared.declaration.conditions or prepared.compiled.own
+        if has_more or solver.problem.height > largest or not solver.suits:
             return None
         batch = cls(solver, spec.centred)
         return batch if batch._centring_suffices() else None
@@ -212,7 +218,7 @@ def along_path(methods: Sequence[Method], panel: Panel) -> list[Estimate | None]
     """The estimates of the methods that are the first but for their λs, and None for the rest."""
     first = methods[0]
     alike = [k for k, method in enumerate(methods) if _differs_in_lams_alone(method, first)]
-    batch = Batch.of(first, panel) if len(alike) >= FEWEST_ON_PATH else None
+    batch = Batch.of(first, panel, LARGEST_ON_PATH) if len(alike) >= FEWEST_ON_PATH else None
     if batch is None or batch.program.panel is not panel:  # the latter has singletons to fit
         return [None] * len(methods)
     programs = [replace(batch.program, penalty=methods[k].spec.penalty) for k in alike]

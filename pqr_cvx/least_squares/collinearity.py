@@ -29,8 +29,8 @@ OUTLYING = 100
 ROUNDING_MARGIN = 5
 # Past this many sparse columns, conjugate gradients are quicker than a dense factor.
 MANY_DUMMIES = 2000
-# A subsample with this many rows for each column is usually enough to confirm full rank.
-ROWS_PER_COLUMN = 25
+# Subsamples with this many rows for each column are usually enough to confirm full rank.
+ROWS_PER_COLUMN = 3, 25
 # A Gram matrix squares the columns' errors, so its pivots cannot be trusted down to SINGULAR².
 GRAM_PIVOT = 1e-10
 # In a dependency among columns of unit size, a smaller coefficient is rounding error.
@@ -149,9 +149,10 @@ def _has_large_eigenvalues(panel: Panel, blocks: Sequence[Block], columns: list[
     if blocks:
         return passes(PartialledDesign(panel, blocks).gram)
     # Try a subsample first, since more rows can only raise the eigenvalues.
-    X, w = panel.design, panel.weights
-    stride = len(w) // (ROWS_PER_COLUMN * len(columns)) or 1
-    return any(passes((X[::s].T * w[::s]) @ X[::s]) for s in dict.fromkeys([stride, 1]))
+    X, root = panel.design, np.sqrt(panel.weights)[:, None]
+    strides = dict.fromkeys([*(len(X) // (n * len(columns)) or 1 for n in ROWS_PER_COLUMN), 1])
+    subsamples = (X[::s] * root[::s] for s in strides)
+    return any(passes(rows.T @ rows) for rows in subsamples)
 
 
 def _eigenvalues_clear(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> int:

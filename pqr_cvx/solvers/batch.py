@@ -38,9 +38,10 @@ class BatchSolver:
 
     @property
     def suits(self) -> bool:
-        """Whether ``solve`` can take this program, and would save time."""
-        from pqr_cvx.solvers.structured import batch  # numba loads on the first solve
+        """Whether ``solve`` can take this program."""
+        from pqr_cvx.solvers.structured import ahead, batch  # numba loads on the first solve
 
+        ahead.on_first_solve()
         program, scaled = self.program, self.prepared.scaled
         if program.loss.pieces is None or scaled.weak_directions or scaled.slope_sizes:
             return False

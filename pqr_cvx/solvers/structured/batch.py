@@ -17,15 +17,14 @@ from pqr_cvx.solvers.structured.linear_systems.envelope_ldl import EnvelopeSyste
 from pqr_cvx.solvers.structured.linear_systems.ordering import stack_and_order
 from pqr_cvx.solvers.structured.matrix import Matrix
 from pqr_cvx.solvers.structured.stack import HI, KAPPA, LO, B, Optimum
-from pqr_cvx.solvers.structured.working_set import preprocessing
 
 
 def suits(problem: Problem) -> bool:
-    """Whether the problem has box rows alone, and is too small for a working set to pay."""
+    """Whether the problem has box rows alone, and few enough columns for the compiled method."""
     terms, regressors = problem.terms, problem.columns[0].matrix.shape[1]
     if jit.IS_DISABLED or terms.P.nnz or terms.q.any() or len(terms.h):
         return False
-    if problem.height >= preprocessing.MIN_ROWS or regressors >= simplex.MIN_COLUMNS:
+    if regressors >= simplex.MIN_COLUMNS:
         return False
     return CentralPath(*stack_and_order(problem, None)).is_compiled
 
