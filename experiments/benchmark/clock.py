@@ -25,7 +25,7 @@ def fastest(call: Call, repeats: int = 3, budget: float = 2.0) -> tuple[float, A
 
 
 def compared(work: str, ours: float, peer: float, gap: float = np.nan) -> Timing:
-    return {"work": work, "ours (s)": ours, "peer (s)": peer, "ratio": peer / ours, "gap": gap}
+    return {"work": work, "ours (s)": ours, "peer (s)": peer, "speed-up": peer / ours, "gap": gap}
 
 
 def gap(fits: Sequence[pq.Result], objectives: Sequence[float]) -> float:

@@ -39,6 +39,21 @@ def wide(rows: int, columns: int) -> tuple[str, pd.DataFrame]:
     return f"y ~ {' + '.join(X)}", X.assign(y=y)
 
 
+def cross_section(rows: int, columns: int, is_awkward: bool = False) -> tuple[str, pd.DataFrame]:
+    """Independent Gaussian columns and errors, unless it is to be awkward.
+
+    Then the columns are correlated, a fifth are dummies, and the errors are heteroskedastic t(3).
+    """
+    rng = np.random.default_rng(2)
+    X, errors = rng.normal(size=(rows, columns)), rng.normal(size=rows)
+    if is_awkward:
+        X += rng.normal(size=(rows, 1))
+        X[:, 4::5] = X[:, 4::5] > 1.5
+        errors = rng.standard_t(3, rows) * np.exp(X[:, 0] / 4)
+    data = pd.DataFrame(X).add_prefix("x")
+    return f"y ~ {' + '.join(data)}", data.assign(y=X.sum(axis=1) / np.sqrt(columns) + errors)
+
+
 def panel_model(n: int, T: int, p: int, seed: int = 0, **options: Any) -> pq.PanelQR:
     return pq.PanelQR(*synthetic(n, T, p, seed), "id", "t", **QUARTILES | options)
 

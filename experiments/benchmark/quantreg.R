@@ -1,10 +1,11 @@
-# Times quantreg's solver, and nothing else, on problems that quantreg.py writes to a folder.
+# Times one of quantreg's solvers or conquer, and nothing else, on problems that quantreg.py writes to a folder.
 # Prints the seconds and the objective of each problem.
 suppressMessages({
   library(quantreg)
   library(Matrix)
 })
 folder <- commandArgs(TRUE)[1]
+method <- commandArgs(TRUE)[2]
 
 read_matrix <- function(name) {
   connection <- file(file.path(folder, name), "rb")
@@ -48,20 +49,28 @@ panel <- function(y, X, id, firm, lam, repeats, K) {
   c(fit$seconds, check_loss(outcome - as.vector(design %*% fit$coefficients), tau))
 }
 
-pooled <- function(y, X, repeats) {
-  fit <- fastest(repeats, function() rq.fit(X, y, tau = 0.5, method = "pfn"))
-  c(fit$seconds, check_loss(y - X %*% fit$coefficients, 0.5))
+pooled <- function(y, X, repeats, count) {
+  taus <- if (method == "pfnb") seq_len(count) / (count + 1) else 0.5
+  slopes <- X[, -1, drop = FALSE]
+  fit <- fastest(repeats, switch(method,
+    pfn = function() rq.fit(X, y, tau = 0.5, method = "pfn"),
+    pfnb = function() rq.fit.pfnb(X, y, taus),
+    conquer = function() list(coefficients = conquer::conquer(slopes, y)$coeff),
+    boot.rq = function() list(coefficients = boot.rq(X, y, R = count)$B[1, ])
+  ))
+  residuals <- y - X %*% matrix(fit$coefficients, ncol(X))
+  c(fit$seconds, check_loss(residuals, rep(taus, each = length(y))) / length(taus))
 }
 
 set.seed(1)
-problems <- read_matrix("problems") # the data's number, lambda (NaN if pooled), repeats, K
+problems <- read_matrix("problems") # the data's number, lambda, repeats, and quantiles or draws
 for (k in seq_len(nrow(problems))) {
   data <- read_matrix(problems[k, 1]) # id, firm, y, X
   X <- data[, -(1:3), drop = FALSE]
-  result <- if (is.na(problems[k, 2])) {
-    pooled(data[, 3], X, problems[k, 3])
-  } else {
+  result <- if (method == "sfn") {
     panel(data[, 3], X, data[, 1], data[, 2], problems[k, 2], problems[k, 3], problems[k, 4])
+  } else {
+    pooled(data[, 3], X, problems[k, 3], problems[k, 4])
   }
   cat(sprintf("%.17g", result), "\n")
 }

@@ -19,26 +19,26 @@ from pqr_cvx.experiments.benchmark.inputs import LASSO, QUARTILES
 
 
 @cache
-def installed() -> bool:
+def installed(package: str = "quantreg") -> bool:
     if not shutil.which("Rscript"):
         return False
-    loaded = subprocess.run(["Rscript", "-e", "library(quantreg)"], capture_output=True)
+    loaded = subprocess.run(["Rscript", "-e", f"library({package})"], capture_output=True)
     return loaded.returncode == 0
 
 
-def _matrix(panel: pq.Panel, firm: str | None = None) -> np.ndarray:
+def matrix(panel: pq.Panel, firm: str | None = None) -> np.ndarray:
     """A panel as quantreg.R reads it: the individual and the firm, both from 1, then y and X."""
     firms = pd.factorize(panel.column(firm))[0] if firm else np.zeros(len(panel.y))
     return np.column_stack([panel.entity + 1, firms + 1, panel.y, panel.X])
 
 
-def _resampled(panel: pq.Panel, rng: np.random.Generator) -> np.ndarray:
+def resampled(panel: pq.Panel, rng: np.random.Generator) -> np.ndarray:
     """The matrix of a bootstrap draw of individuals, in which each copy is a new individual."""
-    individuals = np.split(_matrix(panel), np.cumsum(panel.sizes)[:-1])
+    individuals = np.split(matrix(panel), np.cumsum(panel.sizes)[:-1])
     drawn = rng.integers(panel.n_entities, size=panel.n_entities)
-    matrix = np.vstack([individuals[i] for i in drawn])
-    matrix[:, 0] = np.repeat(np.arange(len(drawn)), panel.sizes[drawn]) + 1
-    return matrix
+    copies = np.vstack([individuals[i] for i in drawn])
+    copies[:, 0] = np.repeat(np.arange(len(drawn)), panel.sizes[drawn]) + 1
+    return copies
 
 
 def solve(
@@ -46,33 +46,46 @@ def solve(
 ) -> tuple[float, list[float]]:
     """The total seconds of R's solves alone, and the objectives, for every panel at every λ.
 
-    A λ of NaN asks for the pooled median. ``quantiles`` is 3 for the quartiles, or 1.
+    ``quantiles`` is 3 for the quartiles, or 1.
     """
+    return _in_r("sfn", panels, lams, repeats, quantiles)
+
+
+def solve_pooled(method: str, panel: pq.Panel, count: int) -> tuple[float, float]:
+    """The seconds and the objective. ``count`` is of pfnb's quantiles, or of boot.rq's draws."""
+    seconds, (objective,) = _in_r(method, [matrix(panel)], [0.0], 3, count)
+    return seconds, objective
+
+
+def _in_r(
+    method: str, panels: Sequence[np.ndarray], lams: Sequence[float], repeats: int, count: int
+) -> tuple[float, list[float]]:
     with tempfile.TemporaryDirectory() as folder:
 
-        def write(name: str, matrix: np.ndarray) -> None:
-            np.r_[matrix.shape, matrix.ravel(order="F")].astype(float).tofile(Path(folder, name))
+        def write(name: str, array: np.ndarray) -> None:
+            np.r_[array.shape, array.ravel(order="F")].astype(float).tofile(Path(folder, name))
 
         for k, panel in enumerate(panels):
             write(str(k), panel)
-        problems = [(k, lam, repeats, quantiles) for k in range(len(panels)) for lam in lams]
+        problems = [(k, lam, repeats, count) for k in range(len(panels)) for lam in lams]
         write("problems", np.array(problems))
-        command = ["Rscript", str(Path(__file__).with_suffix(".R")), folder]
+        command = ["Rscript", str(Path(__file__).with_suffix(".R")), folder, method]
         done = subprocess.run(command, capture_output=True, text=True, env=ONE_THREAD)
     if done.returncode:
-        raise pq.PqrError(f"quantreg failed: {done.stderr}")
+        raise pq.PqrError(f"R's {method} failed: {done.stderr}")
     seconds, objectives = np.loadtxt(done.stdout.splitlines(), ndmin=2).T
     return float(seconds.sum()), objectives.tolist()
 
 
 def rows(quick: bool) -> Iterator[Timing]:
-    for section in (_single_fits, _firms, _repeated_fits, _pooled):
-        yield from section(quick)
+    if installed():
+        for section in (_single_fits, _firms, _repeated_fits):
+            yield from section(quick)
 
 
 def _one_fit(work: str, model: pq.PanelQR) -> Timing:
     ours, fit = fastest(partial(model.fit, LASSO), 5)
-    peer, objectives = solve([_matrix(model.panel)], [LASSO.lam], 3 if fit.nobs <= 20_000 else 1)
+    peer, objectives = solve([matrix(model.panel)], [LASSO.lam], 3 if fit.nobs <= 20_000 else 1)
     return compared(f"One fit, {work}", ours, peer, gap([fit], objectives))
 
 
@@ -98,7 +111,7 @@ def _firms(quick: bool) -> Iterator[Timing]:
     workers, firms = (500, 90) if quick else (5000, 900)
     formula, data = inputs.matched(workers, firms)
     without_firms = pq.PanelQR(formula, data, "id").panel
-    peer, objectives = solve([_matrix(without_firms, "firm")], [LASSO.lam], 2, quantiles=1)
+    peer, objectives = solve([matrix(without_firms, "firm")], [LASSO.lam], 2, quantiles=1)
     for term in ("| firm", "+ C(firm)"):
         ours, fit = fastest(partial(pq.PanelQR(f"{formula} {term}", data, "id").fit, LASSO))
         work = f"Median, {workers:,} workers and {firms} firms, {term}"
@@ -110,7 +123,7 @@ def _bootstrap(work: str, model: pq.PanelQR, reps: int) -> Timing:
     fit, rng = model.fit(LASSO), np.random.default_rng(0)
     ours, _ = fastest(partial(fit.bootstrap, reps, n_jobs=1, progress=False, conventional=True), 2)
     timed = int(np.clip(100_000 // fit.nobs, 1, reps))
-    drawn = [_resampled(model.panel, rng) for _ in range(timed)]
+    drawn = [resampled(model.panel, rng) for _ in range(timed)]
     peer, _ = solve(drawn, [LASSO.lam])
     return compared(f"{reps} bootstrap draws, {work}", ours, peer * reps / timed)
 
@@ -118,7 +131,7 @@ def _bootstrap(work: str, model: pq.PanelQR, reps: int) -> Timing:
 def _path(work: str, model: pq.PanelQR, points: int, timed_every: int) -> Timing:
     lams = np.linspace(0.01, 6, points).tolist()  # the peer is singular at λ = 0
     ours, path = fastest(partial(model.path, pq.L1(), lams, n_jobs=1))
-    peer, objectives = solve([_matrix(model.panel)], lams[::timed_every])
+    peer, objectives = solve([matrix(model.panel)], lams[::timed_every])
     difference = gap(list(path)[::timed_every], objectives)
     return compared(f"A {points}-point path, {work}", ours, peer * timed_every, difference)
 
@@ -135,18 +148,3 @@ def _repeated_fits(quick: bool) -> Iterator[Timing]:
         model = inputs.panel_model(n, T, 10)
         yield _path(f"{n:,} × {T}", model, 50, timed_every=10 if T == 10 else 25)
         yield _bootstrap(f"{n:,} × {T}", model, 50)
-
-    reps = 20 if quick else 500
-    models = [inputs.panel_model(50, 5, 1, seed) for seed in range(reps)]
-    yield _bootstrap("50 × 5", models[0], reps)
-    ours, fits = fastest(lambda: [model.fit(LASSO) for model in models])
-    peer, objectives = solve([_matrix(model.panel) for model in models], [LASSO.lam])
-    yield compared(f"{reps} simulated panels, 50 × 5", ours, peer, gap(fits, objectives))
-
-
-def _pooled(quick: bool) -> Iterator[Timing]:
-    for size in [100_000] if quick else [100_000, 1_000_000]:
-        model = pq.QuantReg(*inputs.synthetic(size, 1, 10))
-        ours, fit = fastest(model.fit, 5)
-        peer, objectives = solve([_matrix(model.panel)], [np.nan], 3)
-        yield compared(f"Pooled median, {size:,} rows, pfn", ours, peer, gap([fit], objectives))

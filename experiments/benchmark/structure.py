@@ -70,7 +70,7 @@ def rows(quick: bool) -> Iterator[Timing]:
         seconds, base = fastest(harder)[0], fastest(plain)[0]
         yield {
             "work": work,
-            "seconds": seconds,
+            "time (s)": seconds,
             "against": against,
             "times as long": seconds / base,
         }
