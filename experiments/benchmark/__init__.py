@@ -8,7 +8,16 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import pqr_cvx as pq
-from pqr_cvx.experiments.benchmark import by_hand, calls, peers, pooled, processes, quantreg, small, structure
+from pqr_cvx.experiments.benchmark import (
+    by_hand,
+    calls,
+    peers,
+    pooled,
+    processes,
+    quantreg,
+    small,
+    structure,
+)
 from pqr_cvx.experiments.study import Study
 
 SECTIONS = {
@@ -49,7 +58,12 @@ def run(study: Study) -> None:
 
 def _printed(frame: pd.DataFrame) -> pd.DataFrame:
     """With units, and two or three digits."""
-    formats = {"speed-up": _times, "times as long": _times, "gap": "{:.0e}".format, "peak GB": "{:.2f}".format}
+    formats = {
+        "speed-up": _times,
+        "times as long": _times,
+        "gap": "{:.0e}".format,
+        "peak GB": "{:.2f}".format,
+    }
     columns = {}
     for name, values in frame.dropna(axis=1, how="all").items():
         write = _duration if str(name).endswith(" (s)") else formats.get(str(name), str)

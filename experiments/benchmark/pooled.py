@@ -1,4 +1,4 @@
-"""Pooled fits with many rows, quantiles or columns, against the packages that specialise in them."""
+"""Pooled fits with many rows, quantiles or columns, against the specialists' packages."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -45,6 +45,8 @@ def rows(quick: bool) -> Iterator[Timing]:
     for N, p in [(5000, 10)] if quick else [(5000, 10), (50_000, 20)]:
         for is_awkward in False, True:
             yield from _job(N, p, 99, is_awkward, ["pfnb"])
-    for N, p in [(5000, 200)] if quick else [(5000, 200), (20_000, 200), (10_000, 500), (50_000, 500)]:
+    for N, p in (
+        [(5000, 200)] if quick else [(5000, 200), (20_000, 200), (10_000, 500), (50_000, 500)]
+    ):
         for is_awkward in [False, True] if N == 20_000 else [False]:
             yield from _job(N, p, 1, is_awkward, ["quantes", "conquer"])
