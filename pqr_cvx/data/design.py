@@ -169,9 +169,8 @@ class Encoder:
             )
 
     def _name_columns(self, values: Values) -> None:
-        references = {
-            c.names[c.reference] for c in self.contrasts.values() if c.reference is not None
-        }
+        coded = self.contrasts.values()
+        references = {each.names[each.reference] for each in coded if each.reference is not None}
         names: list[str] = []
         for term, product in self.products:
             for chosen in _combinations([self._names(values, *f) for f in product.items()]):
@@ -192,6 +191,8 @@ class Encoder:
         return X
 
     def _dense_matrix(self, values: Values, size: int) -> Any:
+        """A column at a time, which keeps the intermediate products in the processor's cache."""
+
         def column(text: str, reduced: bool, j: int) -> Array:
             if isinstance(value := values[text], Categories):
                 return self.contrasts[text, reduced].by_column[j].take(value.codes, mode="clip")
@@ -204,7 +205,8 @@ class Encoder:
                 [(*f, j) for j in range(len(self._names(values, *f)))] for f in product.items()
             ]
             for chosen in _combinations(choices):
-                next(targets)[:] = reduce(np.multiply, [column(*c) for c in chosen] or [1.0])
+                factors = [column(*each) for each in chosen]
+                next(targets)[:] = reduce(np.multiply, factors) if factors else 1.0
         return X
 
     def _sparse_matrix(self, values: Values, size: int) -> Any:
@@ -317,7 +319,7 @@ def _undefined(term: str, count: int) -> DataError:
     )
 
 
-# Matrices, dense or sparse
+# Memory, and matrices that may be dense or sparse
 
 
 def _memory() -> float:

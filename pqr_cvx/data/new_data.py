@@ -54,12 +54,12 @@ class Coding:
 
     @property
     def encoders(self) -> list[Encoder]:
-        """Those of the design."""
+        """The encoders of the design's columns."""
         return [self.regressors, self.endogenous] if self.endogenous else [self.regressors]
 
     @property
     def predictors(self) -> list[Encoder]:
-        """Those of the design, and of the slopes after the bar."""
+        """The encoders that a prediction needs: the design's, and any slopes' after the bar."""
         return [*self.encoders, *filter(None, self.slopes.values())]
 
     @property

@@ -9,7 +9,7 @@ import pandas as pd
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array, dense
 from pqr_cvx.data.design import hstack
-from pqr_cvx.data.factors import Variables, read_variables
+from pqr_cvx.data.factors import Variables, read_variables, without_unused
 from pqr_cvx.data.frame import as_variable
 from pqr_cvx.data.sample import Sample
 from pqr_cvx.errors import DataError
@@ -83,11 +83,12 @@ class Scenarios:
         if isinstance(value, np.ndarray):
             return value
         if isinstance(like, pd.Categorical):
-            validation.choice(name, value, like.categories.tolist())
+            validation.choice(name, value, without_unused(like).categories.tolist())
             return like.from_codes(np.full(size, like.categories.get_loc(value)), dtype=like.dtype)
-        number = as_variable(pd.Series([value], name=name))[0]  # a date becomes days since 1970
-        if not isinstance(number, float) or not np.isfinite(number):
-            raise DataError(f"{name} holds numbers, so it cannot be set to {value!r}.")
+        # A date becomes days since 1970.
+        number = np.nan if isinstance(value, str) else as_variable(pd.Series([value], name=name))[0]
+        if not np.isfinite(number):
+            raise DataError(f"{name} holds numbers or dates, so it cannot be set to {value!r}.")
         return np.full(size, number)
 
     # Designs

@@ -1,6 +1,7 @@
 """A marginal effect is a property of the fitted function, however the formula writes it."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -44,3 +45,12 @@ def test_a_slope_of_zero_at_the_end_of_the_range_is_finite(panel):
     fit = pq.PooledLS("y ~ np.cos(t)", panel).fit()
     expected = -np.sin(panel.t).mean() * fit.params.iloc[1]
     assert_allclose(fit.marginal_effects("t").estimate, expected, rtol=1e-3)
+
+
+def test_a_value_that_a_variable_cannot_take_is_named(panel):
+    data = panel.assign(kind=pd.Categorical(panel.kind, list("abcz")))
+    fit = pq.PooledLS("y ~ x * kind + v", data).fit()
+    with pytest.raises(pq.DataError, match="kind must be one of 'a', 'b', 'c', not 'z'"):
+        fit.marginal_effects("x", at={"kind": "z"})
+    with pytest.raises(pq.DataError, match="v holds numbers or dates, so it cannot be set to '2'"):
+        fit.marginal_effects("x", at={"v": "2"})
