@@ -18,11 +18,13 @@ from pqr_cvx.model.penalties import Nuclear
 
 
 class InteractiveQR(Estimator):
-    """Quantiles of y_it = α_i + x_it'β + L_it + u_it, where L = Σ_r a_r f_r' has low rank::
+    r"""Quantiles with interactive effects L, a low-rank matrix of individuals by periods.
 
-        1.  minimise over α, β, L    Σ_it ρ_τ( y_it - α_i - x_it'β - L_it )  +  λ ‖L‖_*
-        2.  choose the rank by Gavish and Donoho's (2014) threshold on the singular values
-        3.  refit with no penalty, with free slopes on L's leading singular vectors
+    .. math:: \min_{α, β, L} \sum_{it} ρ_τ(y_{it} - α_i - x_{it}'β - L_{it}) + λ \|L\|_*
+
+    1. Solve this convex relaxation.
+    2. Choose the rank by Gavish and Donoho's (2014) threshold on the singular values.
+    3. Refit with no penalty, with free slopes on L's leading singular vectors.
 
     Step 3 removes the shrinkage bias. It is a Gauss-Newton step for the model of that rank. Each
     quantile is fitted by itself, and ``fit.extras`` has its "rank", "loadings" and "factors".

@@ -27,12 +27,27 @@ SIMES = "Simes"
 
 @dataclass(frozen=True)
 class TestResult:
-    """A test's ``statistic``, its two ``df`` and its ``pvalue``.
+    """The outcome of a test. It prints as a sentence.
 
-    If its ``kind`` is "F", the statistic is F. If it is "Simes", the statistic is the largest t²
-    among ``df[0]`` restrictions, and ``df[1]`` is that one's. A test that compares two fits also
-    has their ``estimates``.
+    Attributes
+    ----------
+    hypothesis : str
+        The null, in words.
+    kind : str
+        "F" for Wald's test, or "Simes" for Simes' (1986) combination of each restriction's test.
+    statistic : float
+        F, or under "Simes" the largest t².
+    df : tuple
+        The number of restrictions, and the denominator's degrees of freedom (or that t's).
+    pvalue : float
+        The p-value.
+    estimates : DataFrame or None
+        Both fits' estimates, in a test that compares two.
+    allows_for_reference : bool
+        Whether the test allows for bias through a reference fit.
 
+    Examples
+    --------
     >>> model = pq.QuantReg("foodexp ~ income", engel, quantiles=[0.25, 0.5, 0.75])
     >>> model.fit().asymptotic().test_equal_slopes()
     The null "Equal slopes across quantiles" is rejected at 5%: F(2, 703) = 15.557, p = 2.45e-07
