@@ -60,9 +60,10 @@ autosummary_context = {
         "Panel": "X, column, entities, entity, individuals, keep, means, n_entities, per_entity, "
         "period, place, sums, terms, with_block, with_design, with_outcome, within",
     },
-    "internal_members": "allowance, block, estimate, facts, has_effects, influence, jackknifed, "
-    "matrices, notes, on, program, replace, resampled, result_type, solve, solves_one_program, "
-    "tested_quantiles, uncertainty, weights_are_copies, with_data, zero_levels",
+    "internal_members": "allowance, block, can_batch, estimate, facts, has_effects, influence, "
+    "jackknifed, matrices, notes, on, own_reference, program, refitter, replace, resampled, "
+    "result_type, solve, solves_one_program, tested_quantiles, uncertainty, weights_are_copies, "
+    "with_data, zero_levels",
 }
 
 html_theme = "pydata_sphinx_theme"
@@ -84,13 +85,14 @@ INSTANCES = {
     "study": "simulate.Simulation",
     "self": "Estimator",
 }
+LINKS = (nodes.reference, nodes.title, pending_xref)  # code inside these is left as it is
 
 
 def link_public_names(app, doctree):
     """Link inline code such as ``L1(0.5)`` or ``fit.predict`` to its entry in the reference."""
     for code in list(doctree.findall(nodes.literal)):
         found = re.fullmatch(r"(?:pq\.)?(\w+)(\.[\w.]+)?(\(.*\))?", code.astext())
-        if not found or isinstance(code.parent, nodes.reference | nodes.title | pending_xref):
+        if not found or any(isinstance(node, LINKS) for node in (code.parent, code.parent.parent)):
             continue
         head, rest = found[1], found[2] or ""
         if rest and not code.astext().startswith("pq."):

@@ -10,7 +10,7 @@ var Scorer = {
   partialTerm: 2,
   score: ([page, title, , , score]) => {
     if (/^pqr_cvx\.\w+$/.test(title)) return score + 4; // pq.plot, above the methods of that name
-    if (page.endsWith(".PanelQR")) return score + 3; // it describes the arguments that models share
+    if (/\.(PanelQR|Result)$/.test(page)) return score + 3; // they describe what all models share
     if (page.startsWith("docs/generated/")) return score + 2;
     return page.startsWith("docs/") ? score : score - 4;
   },
