@@ -1,12 +1,17 @@
-"""Plots with matplotlib. Each draws on the axes given, or on new ones, and changes no style."""
+"""Plots with matplotlib. Each draws on the axes given, or on new ones, and changes no style.
+
+Coefficients come as a frame of ``rows``, each with the ``name`` of its fit, its ``term``, its
+``quantile`` and that one's ``heading``, and its ``estimate``, ``conf_low`` and ``conf_high``. The
+limits are NaN if there is no interval. Along an axis, a row also has a ``position``.
+"""
 
 from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -111,22 +116,11 @@ def mark(ax: Axes, chosen: float, where: str = "best") -> None:
 # Coefficients against τ
 
 
-class Process(NamedTuple):
-    """One coefficient of one fit, by τ."""
-
-    estimand: str  # such as "quantile"
-    taus: Array | None  # None for a mean
-    frame: pd.DataFrame  # estimate, conf_low and conf_high, which are NaN without a band
-
-
-Processes = Mapping[str, Process]  # of one coefficient, by the fit's name
-
-
-def quantile_process(fits: Processes, ylabel: str, ax: Axes | None) -> Axes:
-    """Each fit's coefficient against τ, with its band. A mean is a horizontal line."""
-    ax = _axes(ax, _tau_label(fits.values()), ylabel)
-    _draw_processes(ax, fits, list(fits), most_ticks=9)
-    if len(fits) > 1:
+def quantile_process(rows: pd.DataFrame, xlabel: str, ylabel: str, ax: Axes | None) -> Axes:
+    """One coefficient of each fit against τ, with its band. A mean is a horizontal line."""
+    ax, names = _axes(ax, xlabel, ylabel), rows["name"].unique().tolist()
+    _draw_processes(ax, rows, names, most_ticks=9)
+    if len(names) > 1:
         _legend(ax)
     return ax
 
@@ -141,34 +135,31 @@ def require_grid_size(count: int) -> None:
 
 
 def process_grid(
-    panels: Sequence[tuple[str, Processes]], names: list[str], ylabel: str, axes: Any
+    rows: pd.DataFrame, labels: Mapping[str, str], xlabel: str, ylabel: str, axes: Any
 ) -> Figure:
     """A titled panel for each coefficient, and one legend of the fits' names."""
-    own_figure = axes is None
-    titles = [textwrap.fill(title, TITLE_CHARACTERS) for title, _ in panels]
-    axes = _grid_axes(titles) if own_figure else np.ravel(axes)
-    if len(axes) < len(panels):
-        raise DataError(f"ax needs {len(panels)} axes, one for each coefficient, not {len(axes)}.")
-    lines: dict[str, Any] = {}  # one of each fit's, for the legend
-    for ax, title, (_, fits) in zip(axes, titles, panels, strict=False):
-        _draw_processes(ax, fits, names, most_ticks=5)
+    own_figure, names = axes is None, rows["name"].unique().tolist()
+    titles = [textwrap.fill(label, TITLE_CHARACTERS) for label in labels.values()]
+    axes = _grid_axes(titles) if own_figure else np.ravel(axes)[: len(titles)]
+    if len(axes) < len(titles):
+        raise DataError(f"ax needs {len(titles)} axes, one for each coefficient, not {len(axes)}.")
+    lines: dict[str, Any] = {}  # one of each fit's, by its label in the legend
+    for ax, title, term in zip(axes, titles, labels, strict=True):
+        _draw_processes(ax, rows[rows.term == term], names, most_ticks=5)
         ax.set_title(_escaped(title), fontsize="medium")
-        lines |= dict(zip(fits, ax.lines[-len(fits) :], strict=True))
+        lines |= {line.get_label(): line for line in ax.lines}
         if ax.get_ylim()[0] < 0 < ax.get_ylim()[1]:
             ax.axhline(0, color="0.6", lw=0.8, zorder=0)
 
-    figure = axes[0].figure
-    xlabel = _tau_label(fit for _, fits in panels for fit in fits.values())
-    for ax in axes[-axes[0].get_gridspec().ncols :] if own_figure else axes[: len(panels)]:
+    figure, handles = axes[0].figure, [lines[_escaped(name)] for name in names]
+    for ax in axes[-axes[0].get_gridspec().ncols :] if own_figure else axes:
         ax.set_xlabel(xlabel)
     if own_figure:
         figure.supylabel(_escaped(ylabel), fontsize="medium")
-    if len(names) > 1:
-        handles, labels = [lines[name] for name in names], [*map(_escaped, names)]
-        if own_figure:
-            _legend_below(figure, handles, labels)
-        else:  # the rest of the figure is the user's
-            axes[0].legend(handles, labels, frameon=False, fontsize="small")
+        if len(names) > 1:
+            _legend_below(figure, handles)
+    elif len(names) > 1:  # the rest of the figure is the user's
+        axes[0].legend(handles=handles, frameon=False, fontsize="small")
     return figure
 
 
@@ -191,121 +182,102 @@ def _grid_axes(titles: list[str]) -> list[Axes]:
     return axes
 
 
-def _legend_below(figure: Figure, lines: list[Any], labels: list[str]) -> None:
+def _legend_below(figure: Figure, lines: list[Any]) -> None:
     """Add a strip to the foot of the figure, with the legend in it."""
-    columns = _legend_columns(labels, 0.8 * figure.get_figwidth())
+    columns = _legend_columns([line.get_label() for line in lines], 0.8 * figure.get_figwidth())
     figure.set_figheight(figure.get_figheight() + LINE_INCHES * math.ceil(len(lines) / columns))
     style: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1.2}
-    figure.legend(lines, labels, loc="outside lower center", ncols=columns, **style)
+    figure.legend(handles=lines, loc="outside lower center", ncols=columns, **style)
 
 
-def _tau_label(fits: Iterable[Process]) -> str:
-    estimands = dict.fromkeys(fit.estimand for fit in fits if fit.taus is not None)
-    label = " or ".join(estimands) or "quantile"
-    return f"{label[0].upper()}{label[1:]} τ"
-
-
-def _draw_processes(ax: Axes, fits: Processes, names: list[str], most_ticks: int) -> None:
+def _draw_processes(ax: Axes, rows: pd.DataFrame, names: list[str], most_ticks: int) -> None:
     """A fit's style follows its place among ``names``, so that it is the same in every panel."""
-    ticks: set[float] = set()
-    for name, (_, taus, frame) in fits.items():
+    rows = rows.assign(position=pd.to_numeric(rows["quantile"], errors="coerce"))
+    for (name, is_mean), own in rows.groupby(["name", rows.position.isna()], sort=False):
         k = names.index(name)
-        if taus is None:
-            _mean_line(ax, frame, name, k)
+        style = _style(k) | {"label": _escaped(name)}
+        if is_mean:
+            ax.axhline(own.estimate.iloc[0], lw=1, **style | {"color": "0.25"})
+            for low, high in own[["conf_low", "conf_high"]].dropna().to_numpy():
+                ax.axhspan(low, high, color="0.5", alpha=0.12, lw=0)
             continue
-        ticks.update(taus)
-        x = np.sort(taus)
-        if len(x) == 1:  # side by side, or one fit's interval would hide another's
-            x += 0.015 * (k - (len(names) - 1) / 2)
-        _banded_line(ax, x, frame.iloc[taus.argsort()], name, k)
+        if len(own) == 1:  # side by side, or one fit's interval would hide another's
+            own = own.assign(position=own.position + 0.015 * (k - (len(names) - 1) / 2))
+        _banded_line(ax, own, marker=_marker(k), markersize=4, **style)
+    ticks = np.unique(rows.position.dropna())
     if 0 < len(ticks) <= most_ticks:
-        ax.set_xticks(sorted(ticks), [f"{tau:g}" for tau in sorted(ticks)])
+        ax.set_xticks(ticks, [f"{tau:g}" for tau in ticks])
     if len(ticks) <= 1:
         ax.set_xlim(0, 1)
 
 
-def _mean_line(ax: Axes, frame: pd.DataFrame, name: str, k: int) -> None:
-    estimate, low, high = frame.iloc[0]
-    ax.axhline(estimate, color="0.25", linestyle=_style(k)["linestyle"], lw=1, label=_escaped(name))
-    if not np.isnan(low):
-        ax.axhspan(low, high, color="0.5", alpha=0.12, lw=0)
-
-
-def _banded_line(ax: Axes, x: Array, frame: pd.DataFrame, name: str, k: int) -> None:
+def _banded_line(ax: Axes, rows: pd.DataFrame, color: str, **style: Any) -> None:
     """The estimates and their confidence band, or an error bar for an isolated interval."""
-    estimate, low, high = frame.to_numpy().T
-    ax.plot(x, estimate, marker=_marker(k), markersize=4, label=_escaped(name), **_style(k))
+    columns = ["position", "estimate", "conf_low", "conf_high"]
+    x, estimate, low, high = rows.sort_values("position")[columns].to_numpy(float).T
+    ax.plot(x, estimate, color=color, **style)
     has_interval = ~np.isnan(low)
     if has_interval.sum() > 1:
-        ax.fill_between(x, low, high, color=_colour(k), alpha=0.15, lw=0)
+        ax.fill_between(x, low, high, color=color, alpha=0.15, lw=0)
     padded = np.pad(has_interval, 1)
     isolated = has_interval & ~padded[:-2] & ~padded[2:]
     if isolated.any():
-        ax.vlines(x[isolated], low[isolated], high[isolated], _colour(k))
+        ax.vlines(x[isolated], low[isolated], high[isolated], color)
 
 
 # Many coefficients, each with its interval
 
 
-class Points(NamedTuple):
-    """The coefficients of one fit at one quantile."""
-
-    fit: str
-    quantile: str  # as a heading, such as "τ = 0.5"
-    frame: pd.DataFrame  # position (a term or a level), estimate, conf_low and conf_high
-    base: list[Any]  # the reference level, which is zero by construction, if there is one
-
-
-def intervals_by_term(series: Sequence[Points], labels: Mapping[str, str], ax: Axes | None) -> Axes:
-    """A forest plot: a row for each term, which leaves room for long names."""
+def intervals_by_term(rows: pd.DataFrame, labels: Mapping[str, str], ax: Axes | None) -> Axes:
+    """A forest plot: a line for each term, which leaves room for long names."""
+    series = list(_dodged(rows))
     height = 1.3 + len(labels) * (0.16 + 0.07 * len(series))
     ax = _axes(ax, "Coefficient", "", size=(6, float(np.clip(height, 2.5, 11))))
-    rows = {term: k for k, term in enumerate(labels)}
+    y_of = {term: k for k, term in enumerate(labels)}
     ax.axvline(0, color="0.6", lw=0.8, zorder=0)
-    for (_, _, frame, _), offset, options in _dodged(series):
-        y = frame["position"].map(rows).to_numpy(float) + offset
-        ax.hlines(y, frame.conf_low, frame.conf_high, color=options["color"], lw=1.2)
-        ax.plot(frame.estimate, y, **options)
-    step = math.ceil(len(rows) / MAX_ROWS)
-    ax.set_yticks(range(len(rows))[::step], [*map(_escaped, labels.values())][::step])
-    ax.set_ylim(len(rows) - 0.5, -0.5)
+    for own, offset, options in series:
+        y = own.term.map(y_of).to_numpy(float) + offset
+        ax.hlines(y, own.conf_low, own.conf_high, color=options["color"], lw=1.2)
+        ax.plot(own.estimate, y, **options)
+    step = math.ceil(len(labels) / MAX_ROWS)
+    ax.set_yticks(range(len(labels))[::step], [*map(_escaped, labels.values())][::step])
+    ax.set_ylim(len(labels) - 0.5, -0.5)
     if len(series) > 1:
         _legend_in_top_strip(ax)
     return ax
 
 
-def curves(series: Sequence[Points], xlabel: str, ylabel: str, ax: Axes | None) -> Axes:
-    """Estimates at numeric positions, as a line with its band for each series."""
-    ax = _axes(ax, xlabel, ylabel)
-    for k, ((_, _, frame, _), _, options) in enumerate(_dodged(series)):
-        frame, colour = frame.sort_values("position"), options["color"]
-        style = _style(k) | {"color": colour, "label": options["label"]}
-        ax.plot(frame.position, frame.estimate, **style)
-        band = frame.conf_low, frame.conf_high
-        ax.fill_between(frame.position, *band, color=colour, alpha=0.15, lw=0)
+def curves(rows: pd.DataFrame, xlabel: str, ylabel: str, ax: Axes | None) -> Axes:
+    """Estimates at numeric positions, as a line with its band for each fit and quantile."""
+    ax, series = _axes(ax, xlabel, ylabel), list(_dodged(rows))
+    for k, (own, _, options) in enumerate(series):
+        _banded_line(ax, own, **_style(k) | {"color": options["color"], "label": options["label"]})
     if len(series) > 1:
         _legend(ax)
     return ax
 
 
 def intervals_by_level(
-    series: Sequence[Points], levels: Sequence[Any], xlabel: str, ylabel: str, ax: Axes | None
+    rows: pd.DataFrame, xlabel: str, ylabel: str, ax: Axes | None, order: Sequence[Any] = ()
 ) -> Axes:
-    """An event study: the levels from left to right, with the base as a hollow marker at zero."""
-    bases = list(dict.fromkeys(level for points in series for level in points.base))
-    used = set(bases).union(*(points.frame["position"] for points in series))
-    x_of = _coordinates([level for level in levels if level in used])
-    if len(bases) == 1 and all(points.base for points in series):
+    """An event study: the positions, in this order unless they are numbers.
+
+    A row whose ``is_base`` is true is zero by construction, and gets a hollow marker.
+    """
+    series, used = list(_dodged(rows)), set(rows.position)
+    bases = list(dict.fromkeys(rows.position[rows.is_base]))
+    x_of = _coordinates([level for level in dict.fromkeys(order or used) if level in used])
+    if len(bases) == 1 and all(own.is_base.any() for own, _, _ in series):
         ylabel += f"\nrelative to {_level_label(bases[0])}"
     ax = _axes(ax, xlabel, ylabel, size=(6.5, 4))
     ax.axhline(0, color="0.6", lw=0.8, zorder=0)
     gap = np.diff(list(x_of.values())).min() if len(x_of) > 1 else 1.0
-    for (_, _, frame, base), offset, options in _dodged(series):
-        x = np.array([x_of[level] for level in frame["position"]]) + offset * gap
-        ax.vlines(x, frame.conf_low, frame.conf_high, color=options["color"], lw=1.2)
-        ax.plot(x, frame.estimate, **options)
-        hollow: dict[str, Any] = options | {"markerfacecolor": "white", "label": None}
-        ax.plot([x_of[level] + offset * gap for level in base], np.zeros(len(base)), **hollow)
+    for own, offset, options in series:
+        own = own.assign(x=[x_of[level] + offset * gap for level in own.position])
+        base, others = own[own.is_base], own[~own.is_base]
+        ax.vlines(others.x, others.conf_low, others.conf_high, color=options["color"], lw=1.2)
+        ax.plot(others.x, others.estimate, **options)
+        ax.plot(base.x, base.estimate, **options | {"markerfacecolor": "white", "label": None})
     for k, level in enumerate(bases):
         label = "" if k else _escaped(f"Base: {', '.join(map(_level_label, bases))}")
         ax.axvline(x_of[level], color="0.5", linestyle=":", lw=1, zorder=0, label=label)
@@ -346,26 +318,26 @@ def _level_ticks(ax: Axes, x_of: Mapping[Any, float], bases: list[Any]) -> None:
     ax.set_xticks([x_of[level] for level in shown], texts, **(slant if slanted else {}))
 
 
-def _dodged(series: Sequence[Points]) -> Iterator[tuple[Points, float, dict[str, Any]]]:
-    """Each series, an offset that stops it overlapping the others, and its options for ``plot``.
+def _dodged(rows: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, float, dict[str, Any]]]:
+    """The rows of each fit and quantile, an offset that keeps them apart, and options for ``plot``.
 
     The colour shows the fit, and the marker the quantile. If only one varies, both show that one.
     """
-    fits = list(dict.fromkeys(points.fit for points in series))
-    quantiles = list(dict.fromkeys(points.quantile for points in series))
+    fits, quantiles = rows["name"].unique().tolist(), rows.heading.unique().tolist()
+    series = rows.groupby(["name", "heading"], sort=False)
     spacing = min(0.18, 0.75 / len(series))
-    for k, points in enumerate(series):
-        fit, quantile = fits.index(points.fit), quantiles.index(points.quantile)
-        names = [points.fit] if len(fits) > 1 else []
-        names += [points.quantile] if len(quantiles) > 1 else []
+    for k, ((name, heading), own) in enumerate(series):
+        fit, quantile = fits.index(name), quantiles.index(heading)
+        names = [name] if len(fits) > 1 else []
+        names += [heading] if len(quantiles) > 1 else []
         options = {
             "color": _colour(fit if len(fits) > 1 else quantile),
             "marker": _marker(quantile if len(quantiles) > 1 else fit),
-            "markersize": 4.5 if len(series) * len(points.frame) < 60 else 3,
+            "markersize": 4.5 if len(rows) < 60 else 3,
             "linestyle": "none",
             "label": _escaped(", ".join(names)),
         }
-        yield points, spacing * (k - (len(series) - 1) / 2), options
+        yield own, spacing * (k - (len(series) - 1) / 2), options
 
 
 def _legend_in_top_strip(ax: Axes) -> None:

@@ -10,7 +10,9 @@ from pqr_cvx import validation
 from pqr_cvx.errors import DataError
 from pqr_cvx.report import tables
 from pqr_cvx.results import plot_data, regression_table, tidy_frames
+from pqr_cvx.results.contrasts import DEFAULT_INTERVAL
 from pqr_cvx.results.labels import Terms
+from pqr_cvx.results.plot_data import Interval
 from pqr_cvx.results.result import Result
 
 if TYPE_CHECKING:
@@ -30,23 +32,28 @@ def _by_name(fits: Any) -> dict[str, Any]:
     return {f"({k})": fit for k, fit in enumerate(listed, 1)}
 
 
-def _are_frames(fits: Iterable[Any]) -> bool:
-    """Whether they are tidy frames rather than results. A mixture is refused."""
-    kinds = {isinstance(fit, pd.DataFrame) for fit in fits}
-    if len(kinds) > 1:
-        raise DataError("Pass results or frames, not both. fit.tidy() is a result's frame.")
-    return kinds == {True}
-
-
-def _results(fits: Any) -> dict[str, Any]:
-    """The fits or frames by name, or an error if anything else is among them."""
+def _fits(fits: Any) -> dict[str, Any]:
+    """The fits by name, or the checked frames. Anything else is refused."""
     named = _by_name(fits)
     if not named or not all(isinstance(fit, Fit) for fit in named.values()):
         raise DataError(
             "Pass fitted results, such as model.fit() or choice.fit: one, a list, or a dict keyed "
             "by the names to show. A dict of dicts is a table with panels=True."
         )
-    return named
+    return tidy_frames.checked(named) if _are_frames(named.values()) else named
+
+
+def _are_frames(fits: Iterable[Any], interval: Interval = DEFAULT_INTERVAL) -> bool:
+    """Whether they are frames rather than results. A mixture, or new intervals, are refused."""
+    kinds = {isinstance(fit, pd.DataFrame) for fit in fits}
+    if len(kinds) > 1:
+        raise DataError("Pass results or frames, not both. fit.tidy() is a result's frame.")
+    if kinds == {True} and interval != DEFAULT_INTERVAL:
+        raise DataError(
+            "A frame brings its own intervals. Pass level= and method= where it is made, as in "
+            "fit.tidy_statistics(level=0.9)."
+        )
+    return kinds == {True}
 
 
 def table(
@@ -69,6 +76,7 @@ def table(
         The fits, or frames such as ``fit.statistics``. A dict's keys are the names to show.
     terms : str, list or dict, optional
         The rows, in order. A dict relabels them. ``"C(year)"`` stands for all of its dummies.
+        The dict may also relabel the rows below the coefficients, such as ``"nr effects"``.
     quantiles : float or list of float, optional
         Which of the fitted quantiles to show, in order. A least-squares fit keeps its column.
     digits : int
@@ -98,7 +106,8 @@ def table(
     a row that is the same in every panel stands once, at the foot.
 
     The notes say how the standard errors were made, and why a term that is shown has none, is
-    missing, rests on the penalty, or is far from its reference fit.
+    missing, rests on the penalty, or is far from its reference fit. They repeat an estimator's own
+    warnings, such as that of weak instruments.
 
     Examples
     --------
@@ -113,13 +122,13 @@ def table(
         raise DataError("title is text, and notes is text or a list of texts.")
     titled = _by_name(fits) if validation.switch("panels", panels) else {}
     stacked = {
-        name: {"": panel} if isinstance(panel, Fit) else _results(panel)
+        name: _fits({"": panel} if isinstance(panel, Fit) else panel)
         for name, panel in titled.items()
-    } or {"": _results(fits)}
+    } or {"": _fits(fits)}
     if _are_frames(fit for panel in stacked.values() for fit in panel.values()):
-        built = tidy_frames.table(stacked, terms, quantiles, digits, stars)
+        built = regression_table.of_frames(stacked, terms, quantiles, digits, stars)
     else:
-        built = regression_table.build(stacked, terms, quantiles, digits, stars)
+        built = regression_table.of_fits(stacked, terms, quantiles, digits, stars)
     kept = [] if validation.switch("replace_notes", replace_notes) else built.notes
     return replace(built, title=title, notes=[*own_notes, *kept])
 
@@ -168,10 +177,10 @@ def plot(
     >>> [ax.get_title() for ax in figure.axes]
     ['Intercept', 'income']
     """
-    named = _results(fits)
-    if _are_frames(named.values()):
-        return tidy_frames.plot(named, term, (level, method), ax)
-    return plot_data.quantile_process(named, term, level, method, ax)
+    named, interval = _fits(fits), (level, method)
+    if _are_frames(named.values(), interval):
+        return plot_data.frames_process(named, term, ax)
+    return plot_data.quantile_process(named, term, interval, ax)
 
 
 def plot_coefficients(
@@ -220,7 +229,7 @@ def plot_coefficients(
     >>> pq.plot_coefficients(fit, "year:black").get_ylabel()
     'Coefficient on black\\nrelative to 1983'
     """
-    named = _results(fits)
-    if _are_frames(named.values()):
-        return tidy_frames.coefficients(named, terms, quantiles, (level, method), ax)
-    return plot_data.coefficients(named, terms, quantiles, level, method, ax)
+    named, interval = _fits(fits), (level, method)
+    if _are_frames(named.values(), interval):
+        return plot_data.frames_coefficients(named, terms, quantiles, ax)
+    return plot_data.coefficients(named, terms, quantiles, interval, ax)

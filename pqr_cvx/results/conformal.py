@@ -116,8 +116,9 @@ def _widened(limits: Array, scored: Array, level: float) -> Array:
     m = len(scores)
     if m < (1 - MOST_UNSCORED) * len(scored):
         raise InferenceError(
-            "Most held-out rows cannot be predicted from the others, as when the last period has "
-            'a dummy of its own. Put such effects after the bar, as in "y ~ x | id + year".'
+            "Most held-out rows cannot be predicted from the others. Free effects need three rows "
+            "for each individual, and fewer need a penalty. If the last period has a dummy of its "
+            'own, put such effects after the bar, as in "y ~ x | id + year".'
         )
     rank = np.ceil(round((m + 1) * level, 9))
     if rank > m:

@@ -55,19 +55,6 @@ def wants_inference(fit: Result, level: float, method: str) -> bool:
     return fit.uncertainty is not None or (level, method) != DEFAULT_INTERVAL
 
 
-def band(fit: Result, rows: Sequence[Weights], level: float, method: str) -> pd.DataFrame:
-    """Linear contrasts with their limits, which are NaN if the fit has no standard errors.
-
-    With ``method="uniform"``, the limits cover all the rows at once.
-    """
-    R = restrictions.matrix(rows, fit.estimate.params.shape)
-    low = high = np.full(len(rows), np.nan)
-    if rows and wants_inference(fit, level, method):
-        low, high = uncertainty_of(fit).contrasts(R).interval(level, method, band=len(rows))
-    estimate = R @ fit.estimate.reported.ravel()
-    return pd.DataFrame({"estimate": estimate, "conf_low": low, "conf_high": high})
-
-
 # Linear and nonlinear combinations
 
 
@@ -256,20 +243,14 @@ def leads_test(fit: Result, term: str, before: Any) -> TestResult:
     if before is not None:
         validation.choice("before", before, study.levels)
     end = study.base if before is None else study.levels.index(before)
-    position, base = {name: j for j, name in enumerate(fit.panel.terms)}, study.names[study.base]
-    leads = [position[name] for name in study.names[:end] if name in position and name != base]
+    earlier = set(study.names[:end]) - {study.base_name}
+    leads = [j for j, name in enumerate(fit.panel.terms) if name in earlier]
     if not leads:
         raise DataError(
             f"No {study.variable} before {study.levels[end]!r} has a coefficient to test. Name the "
             "first treated period with before=."
         )
-    # The leads are differences from the base already if it has no coefficient, or a centred one.
-    subtract_base = base in position and position[base] not in fit.method.spec.centred
-    rows = [
-        {(j, k): 1.0} | ({(position[base], k): -1.0} if subtract_base else {})
-        for j in leads
-        for k in fit.tested_quantiles
-    ]
+    rows = [study.contrast(j, k) for j in leads for k in fit.tested_quantiles]
     null = f"No effect before {study.variable} = {study.levels[end]}"
     return _test_zero(null, fit, uncertainty_of(fit), rows, skip_untestable=False)
 

@@ -9,11 +9,13 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pandas as pd
 
 from pqr_cvx import validation
 from pqr_cvx.errors import DataError
-from pqr_cvx.model.losses import MEAN
 
 if TYPE_CHECKING:
     from pqr_cvx.data.design import Contrasts
@@ -24,18 +26,22 @@ Terms = str | Sequence[str] | Mapping[str, str] | None  # what a user gives as t
 
 
 def select(terms: Terms, fits: Sequence[Result]) -> dict[str, str]:
-    """The label of each coefficient to show. The dummies of a relabelled term add their level."""
-    known = list(dict.fromkeys(name for fit in fits for name in fit.panel.terms))
-    default = {name: name for name in known}
+    """The label of each of the fits' coefficients to show."""
+    default = {name: name for fit in fits for name in fit.panel.terms}
     for fit in fits:
         default |= _readable(fit)
+    return pick(terms, default, fits)
+
+
+def pick(terms: Any, default: dict[str, str], fits: Sequence[Result] = ()) -> dict[str, str]:
+    """Those of the default labels that ``terms`` asks for, or its own if it is a dict."""
     if terms is None:
         return default
-    if not isinstance(terms, Iterable):
+    if not isinstance(terms, Iterable | Real):
         raise DataError("terms names coefficients. Several fits go together, in a list or a dict.")
-    labels = {}
-    for term in [terms] if isinstance(terms, str) else terms:
-        names = _coefficients_of(term, known, fits)
+    known, labels = list(default), {}
+    for term in terms if pd.api.types.is_list_like(terms) else [terms]:
+        names = _coefficients_of(str(term), known, fits)
         for name in names:
             if not isinstance(terms, Mapping):
                 labels[name] = default[name]
@@ -49,14 +55,19 @@ def select(terms: Terms, fits: Sequence[Result]) -> dict[str, str]:
 
 
 def quantiles(asked: Any, fitted: Iterable[Any]) -> list[Any]:
-    """The quantiles to show: those asked for, or else all that were fitted. A mean always is."""
+    """The quantiles to show: those asked for, or else all. A column with no τ is always shown."""
     known = list(dict.fromkeys(fitted))
     if asked is None:
         return known
     wanted = validation.quantiles(asked).tolist()
     for tau in wanted:
-        validation.choice("quantiles", tau, known)
-    return [*wanted, MEAN]
+        validation.choice("quantiles", tau, [label for label in known if label])
+    return wanted + [label for label in known if isinstance(label, str)]
+
+
+def heading(tau: Any) -> str:
+    """What a table or a legend calls a quantile, or a column such as the mean's."""
+    return f"τ = {tau:g}" if isinstance(tau, Real) else str(tau)
 
 
 def _coefficients_of(term: str, known: list[str], fits: Sequence[Result]) -> list[str]:
@@ -64,7 +75,7 @@ def _coefficients_of(term: str, known: list[str], fits: Sequence[Result]) -> lis
     try:
         return [known[j] for j in validation.positions(term, known)]
     except DataError:
-        variables = sorted(str(term).replace(" ", "").split(":"))
+        variables = sorted(term.replace(" ", "").split(":"))
         names = [
             name
             for fit in fits
@@ -112,6 +123,15 @@ class Levels(NamedTuple):
     levels: list[Any]  # in order
     names: list[str]  # each level's coefficient, or "" for a level that the coding omits
     base: int | None  # the position of the level that the others are measured from, if any
+    subtracted: int | None  # the base's coefficient, unless the others are differences from it
+
+    @property
+    def base_name(self) -> str | None:
+        return None if self.base is None else self.names[self.base]
+
+    def contrast(self, j: int, k: int) -> dict[tuple[int, int], float]:
+        """The weights that measure coefficient j from the base, at the k-th quantile."""
+        return {(j, k): 1.0} | ({} if self.subtracted is None else {(self.subtracted, k): -1.0})
 
 
 def levels(fit: Result, names: Sequence[str]) -> Levels | None:
@@ -129,7 +149,10 @@ def levels(fit: Result, names: Sequence[str]) -> Levels | None:
         base = by_level.index("") if reduced else _implied_base(fit, factor.text, coding, by_level)
         multiplier = " × ".join(other.subject for other in factors if other is not factor)
         in_order = design.levels[factor.text].tolist()
-        return Levels(factor.subject, multiplier, in_order, by_level, base)
+        # A base with no coefficient, or with a centred one, has been subtracted already.
+        free = {t: j for j, t in enumerate(fit.panel.terms) if j not in fit.method.spec.centred}
+        subtracted = None if base is None else free.get(by_level[base])
+        return Levels(factor.subject, multiplier, in_order, by_level, base, subtracted)
     return None
 
 

@@ -13,7 +13,8 @@ from pqr_cvx.model.losses import MEAN
 if TYPE_CHECKING:
     from pqr_cvx.results.result import Result
 
-INFERENCE = ["se", "t", "p", "ci95l", "ci95u", "ci90l", "ci90u"]  # in maketables' names
+NAMES = {"estimate": "b", "std_error": "se", "statistic": "t", "p_value": "p"}  # in maketables
+NAMES |= {"conf_low": "ci95l", "conf_high": "ci95u"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,14 +30,11 @@ class Column:
 
     @property
     def __maketables_coef_table__(self) -> pd.DataFrame:
-        params = self.fit.params
-        inference = np.full((len(INFERENCE), params.size), np.nan)
+        rows = slice(self.position, None, len(self.fit.loss.labels))
+        table = self.fit.tidy()[rows].set_index("term").rename(columns=NAMES)
         if self.fit.uncertainty:
-            table = self.fit.uncertainty.coefficients
-            inference[:3] = table.std_errors, table.ratios, table.pvalues
-            inference[3:] = *table.interval(0.95), *table.interval(0.9)
-        values = np.vstack([params.to_numpy().ravel(), inference]).reshape(-1, *params.shape)
-        return pd.DataFrame(values[:, :, self.position].T, params.index, ["b", *INFERENCE])
+            table[["ci90l", "ci90u"]] = self.fit.conf_int(0.9)[rows].to_numpy()
+        return table.reindex(columns=[*NAMES.values(), "ci90l", "ci90u"])
 
     @property
     def __maketables_fixef_string__(self) -> str | None:

@@ -38,7 +38,7 @@ CURVE_POINTS = 40
 BATCH = 2000  # contrasts whose covariance is held at once, and so the most in a uniform band
 MOST_CONTRASTS = 50_000  # each takes a pass over the sample, to count its effective clusters
 ESTIMABLE = 1e-5  # the largest cosine with a null vector that a numerical derivative can explain
-ESTIMATE_AND_INFERENCE = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"]
+INFERENCE = ["std_error", "statistic", "p_value", "conf_low", "conf_high"]
 
 
 def predictions(fit: Result, data: Any, unseen: str, level: float, method: str) -> pd.DataFrame:
@@ -62,8 +62,7 @@ def predictions(fit: Result, data: Any, unseen: str, level: float, method: str) 
     frame, names = Frame(data), fit.sample.coding.columns
     shown = pd.DataFrame({n: frame.column(n).array for n in names if n in frame.names})
     shown = shown.reindex(range(len(frame)))
-    varying = shown.loc[:, shown.nunique(dropna=False) > 1] if len(shown) > 1 else shown
-    terms, variable = _labels("", varying)
+    terms, variable = _labels("", _varying(shown) if len(shown) > 1 else shown)
     result = _tidy(fit, rows.X, terms, level, method, given=~withheld)
     result["estimate"] = predicted.ravel()
     result["row"] = rows.index.to_flat_index().repeat(predicted.shape[1])
@@ -81,11 +80,9 @@ def fitted_curve(fit: Result, variable: str, at: At, level: float, method: str) 
     R = np.array([scenarios.mean(setting) for setting in settings])
     # The curve's height rests on how the effects are centred, but its shape must be identified.
     _require_estimable(fit, scenarios, name, R - R[0])
-    shown = pd.DataFrame(settings)
-    terms, along = _labels("", shown)
-    result = _described(_tidy(fit, scenarios.recombined(R), terms, level, method), shown)
-    result.attrs = {"variable": along, "estimand": f"Fitted {fit.sample.outcome}"}
-    return result
+    curves = _curves(fit, scenarios.recombined(R), "", pd.DataFrame(settings), level, method)
+    curves.attrs["estimand"] = f"Fitted {fit.sample.outcome}"
+    return curves
 
 
 def marginal_effects(
@@ -111,15 +108,13 @@ def marginal_effects(
             _require_estimable(fit, scenarios, name, R)
             effects[label] = R
 
-    shown = pd.DataFrame(settings)
+    R, shown = scenarios.recombined(np.vstack(list(effects.values()))), pd.DataFrame(settings)
     if len(effects) == 1:
-        terms, along = _labels(next(iter(effects)), shown)
+        result = _curves(fit, R, next(iter(effects)), shown, level, method)
     else:
-        terms, along = [term for label in effects for term in _in_words(label, shown)], ""
-    R = scenarios.recombined(np.vstack(list(effects.values())))
-    result = _described(_tidy(fit, R, terms, level, method), pd.concat([shown] * len(effects)))
-    estimand = f"Marginal effect of {validation.listing(effects)}"
-    result.attrs = {"variable": along, "estimand": estimand}
+        terms = [term for label in effects for term in _in_words(label, shown)]
+        result = _described(_tidy(fit, R, terms, level, method), pd.concat([shown] * len(effects)))
+    result.attrs["estimand"] = f"Marginal effect of {validation.listing(effects)}"
     return result
 
 
@@ -196,6 +191,21 @@ def _require_estimable(fit: Result, scenarios: Scenarios, name: str, R: Array) -
 # The frames
 
 
+def _curves(
+    fit: Result, X: Any, name: str, settings: pd.DataFrame, level: float, method: str
+) -> pd.DataFrame:
+    """``_tidy`` along the first variable that varies, with a curve for each setting of the rest."""
+    others = _varying(settings).iloc[:, 1:]
+    terms, variable = _labels(name, settings.drop(columns=others.columns))
+    frame, attrs = _tidy(fit, X, terms, level, method), {"variable": variable}
+    if not others.empty:
+        frame["setting"] = np.repeat(_in_words("", others), len(fit.loss.labels))
+        attrs["by"] = "setting"
+    frame = _described(frame, settings)
+    frame.attrs = attrs
+    return frame
+
+
 def _tidy(
     fit: Result, X: Any, terms: list[str], level: float, method: str, given: Array | None = None
 ) -> pd.DataFrame:
@@ -217,22 +227,26 @@ def _tidy(
             f"These are {len(rows):,} values, and {method} intervals take at most {most:,}. Use a "
             "coarser grid, or predict() for the estimates alone."
         )
-    inference = pd.DataFrame(np.nan, frame.index, ESTIMATE_AND_INFERENCE)
+    parts = [pd.DataFrame(columns=INFERENCE, dtype=float)]  # the columns, even if no row has any
     for start in range(0, len(rows), BATCH):
         batch = rows[start : start + BATCH]
         table = uncertainty.contrasts(R[batch])
         contrasts.warn_of_withheld(table, frame.term[batch])
-        for column, values in table.columns(level, method, band=len(batch)).items():
-            inference.loc[batch, column] = values
-    return frame.join(inference.drop(columns="estimate"))
+        columns = table.columns(level, method, band=len(batch))
+        parts.append(pd.DataFrame(columns, batch).drop(columns="estimate"))
+    return frame.join(pd.concat(parts))
 
 
 def _labels(name: str, settings: pd.DataFrame) -> tuple[list[str], str]:
     """Each setting's term and, if they run along one variable, its name. Terms are then values."""
-    varying = settings.columns[settings.nunique() > 1]
-    if len(varying) == 1:
-        return [_text(value) for value in settings[varying[0]]], str(varying[0])
+    varying = _varying(settings)
+    if varying.shape[1] == 1:
+        return [_text(value) for value in varying.iloc[:, 0]], str(varying.columns[0])
     return _in_words(name, settings), ""
+
+
+def _varying(settings: pd.DataFrame) -> pd.DataFrame:
+    return settings.loc[:, settings.nunique(dropna=False) > 1]
 
 
 def _in_words(name: str, settings: pd.DataFrame) -> list[str]:

@@ -6,29 +6,30 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import pandas as pd
 
 from pqr_cvx import validation
 from pqr_cvx.errors import DataError
 from pqr_cvx.inference.jackknife import Jackknife, too_short
 from pqr_cvx.report import tables
 from pqr_cvx.report.cells import Row
-from pqr_cvx.results import labels, notes
+from pqr_cvx.results import labels, notes, tidy_frames
+from pqr_cvx.results.tidy_frames import Frames
 
 if TYPE_CHECKING:
     from pqr_cvx.results.result import Result
 
 Column = tuple[str, Any]  # a fit's name, and a quantile
-Cells = dict[str, tuple[str, str]]  # by term: the printed estimate and standard error
 R2 = "(Pseudo-)R²"
 # These rows close the table, in this order. The outcome and the effects come before them.
 LAST_ROWS = (
     *("Instruments", "Weights", "Clusters", "Loss", "Penalty", "Constraints", "Jackknife"),
     *("Observations", "Individuals", R2),
 )
+STARS_RULE = "Stars require significance in both fits, with the same sign."
 
 
-def build(
+def of_fits(
     panels: Mapping[str, Mapping[str, Result]],
     terms: labels.Terms,
     quantiles: Any,
@@ -36,95 +37,98 @@ def build(
     stars: bool,
 ) -> tables.Table:
     """Panels of named fits, one above another. An ordinary table is one panel without a title."""
-    fits = {
-        ", ".join(filter(None, (title, name))): fit
-        for title, panel in panels.items()
-        for name, fit in panel.items()
+    fits = {_joined(t, name): fit for t, panel in panels.items() for name, fit in panel.items()}
+    frames = {t: {name: fit.tidy() for name, fit in panel.items()} for t, panel in panels.items()}
+    terms, relabelled = _split_labels(terms, list(fits.values()))
+    shown, columns = labels.select(terms, list(fits.values())), _columns(frames, quantiles)
+    row_labels = {
+        label: relabelled.get(label, label)
+        for label in _descriptive_labels(list(fits.values()), shown)
     }
-    shown = labels.select(terms, list(fits.values()))
-    wanted = labels.quantiles(quantiles, (tau for fit in fits.values() for tau in fit.loss.labels))
-    if empty := [name for name, fit in fits.items() if set(fit.loss.labels).isdisjoint(wanted)]:
-        raise DataError(f"{validation.listing(empty)} has none of these quantiles.")
-    columns = _columns(panels, None if quantiles is None else wanted)
-    row_labels = _descriptive_labels(list(fits.values()), shown)
     descriptions = [_descriptive_rows(p, row_labels, columns, shown) for p in panels.values()]
     # A descriptive row that is the same in every panel is printed once, at the foot.
     footer = [row for row in descriptions[0] if all(row in rows for rows in descriptions)]
 
     body: list[Row] = []
-    for (title, panel), rows in zip(panels.items(), descriptions, strict=True):
-        if title:
-            body.append([title, *[None] * len(columns)])
-        cells: dict[Column, Cells] = {}
-        for name, fit in panel.items():
-            own = [(name, tau) for tau in fit.loss.labels]
-            cells.update(zip(own, coefficient_columns(fit, digits, stars), strict=True))
-        body += coefficient_rows([cells.get(column, {}) for column in columns], shown)
+    for (title, panel), rows in zip(frames.items(), descriptions, strict=True):
+        body += coefficient_rows(panel, columns, shown, digits, stars, title)
         body += [row for row in rows if row not in footer and any(row[1:])]
-
-    headings: dict[Any, str] = {}
-    for fit in fits.values():
-        headings.update(zip(fit.loss.labels, fit.loss.headings, strict=True))
-    header = [["", *(name for name, _ in columns)], ["", *(headings[tau] for _, tau in columns)]]
-    return tables.Table(
-        [row for row in header if any(row)],
-        body,
-        footer,
-        _notes(fits, shown, wanted, digits, stars),
-    )
+    taus = [tau for _, tau in columns]
+    return tables.Table(_header(columns), body, footer, _notes(fits, shown, taus, digits, stars))
 
 
-def _columns(panels: Mapping[str, Mapping[str, Result]], wanted: list[Any] | None) -> list[Column]:
-    """Each name's quantiles, or those wanted of them, in the order in which they were given.
+def of_frames(
+    panels: Mapping[str, Frames], terms: labels.Terms, quantiles: Any, digits: int, stars: bool
+) -> tables.Table:
+    """The same of tidy frames, which have no rows that describe them."""
+    frames = [frame for panel in panels.values() for frame in panel.values()]
+    columns, body = _columns(panels, quantiles), []
+    for title, panel in panels.items():
+        shown = tidy_frames.select(terms, frames, tidy_frames.common(panel, "variable"))
+        body += coefficient_rows(panel, columns, shown, digits, stars, title)
+
+    lines = []
+    if any(frame.std_error.notna().any() for frame in frames):
+        lines.append("Standard errors in parentheses.")
+        if stars and any("reference" in frame for frame in frames):
+            lines += ["Estimates are compared with a reference fit that corrects for bias."]
+            lines += [STARS_RULE]
+        lines += [tables.STAR_NOTE] if stars else []
+    return tables.Table(_header(columns), body, notes=lines)
+
+
+def _joined(title: str, name: str) -> str:
+    return ", ".join(filter(None, (title, name)))
+
+
+def _columns(panels: Mapping[str, Frames], quantiles: Any) -> list[Column]:
+    """Each name's quantiles, or those asked for of them, in the order in which they were given.
 
     If they differ between panels, a name has their union, in order and with the mean last.
     """
-    quantiles: dict[str, list[Any]] = {}
-    for panel in panels.values():
-        for name, fit in panel.items():
-            own = list(fit.loss.labels)
-            if quantiles.setdefault(name, own) != own:
-                union = {*quantiles[name], *own}
-                quantiles[name] = sorted(union, key=lambda tau: (isinstance(tau, str), tau))
-    return [
-        (name, tau) for name, taus in quantiles.items() for tau in wanted or taus if tau in taus
-    ]
+    fitted = {
+        (title, name): frame["quantile"].unique().tolist()
+        for title, panel in panels.items()
+        for name, frame in panel.items()
+    }
+    wanted = labels.quantiles(quantiles, (tau for taus in fitted.values() for tau in taus))
+    if empty := [_joined(*key) for key, taus in fitted.items() if set(taus).isdisjoint(wanted)]:
+        raise DataError(f"{validation.listing(empty)} has none of these quantiles.")
+
+    by_name: dict[str, list[Any]] = {}
+    for (_, name), own in fitted.items():
+        if by_name.setdefault(name, own) != own:
+            union = {*by_name[name], *own}
+            by_name[name] = sorted(union, key=lambda tau: (isinstance(tau, str), tau))
+    if quantiles is not None:
+        by_name = {name: [t for t in wanted if t in taus] for name, taus in by_name.items()}
+    return [(name, tau) for name, taus in by_name.items() for tau in taus]
 
 
-# The coefficients
+def _header(columns: list[Column]) -> list[list[str]]:
+    lines = [name for name, _ in columns], [labels.heading(tau) for _, tau in columns]
+    return [["", *line] for line in lines if any(line)] or [["", "Estimate"]]
 
 
-def coefficient_columns(fit: Result, digits: int, stars: bool) -> list[Cells]:
-    """For each quantile, every term's printed estimate and standard error."""
+def coefficient_rows(
+    frames: Frames,
+    columns: Sequence[Column],
+    shown: Mapping[str, str],
+    digits: int,
+    stars: bool,
+    title: str = "",
+) -> list[Row]:
+    """Under any title, a row for each shown term that a column has, over its standard errors."""
     validation.count("digits", digits, 0)
-    estimates = fit.estimate.reported
-    errors = pvalues = np.full(estimates.shape, np.nan)
-    if fit.uncertainty:
-        errors = fit.uncertainty.coefficients.std_errors.reshape(estimates.shape)
-        pvalues = fit.uncertainty.coefficients.pvalues.reshape(estimates.shape)
+    cells = {}
+    for name, frame in frames.items():
+        numbers = frame.reindex(columns=["term", "quantile", "estimate", "std_error", "p_value"])
+        for term, tau, estimate, error, pvalue in numbers.to_numpy(object):
+            cells[name, tau, term] = _printed(estimate, error, pvalue if stars else 1, digits)
 
-    def cell(j: int, k: int) -> tuple[str, str]:
-        return printed(estimates[j, k], errors[j, k], pvalues[j, k], digits, stars)
-
-    terms, quantiles = fit.panel.terms, range(estimates.shape[1])
-    return [{term: cell(j, k) for j, term in enumerate(terms)} for k in quantiles]
-
-
-def printed(
-    estimate: float, error: float, pvalue: float, digits: int, stars: bool
-) -> tuple[str, str]:
-    """An estimate with its stars, and its standard error in parentheses if it has one."""
-    number = tables.number(estimate, digits)
-    if math.isnan(error):
-        return number, ""
-    return number + (tables.stars(pvalue) if stars else ""), f"({tables.number(error, digits)})"
-
-
-def coefficient_rows(columns: Sequence[Cells], shown: Mapping[str, str]) -> list[Row]:
-    """A row for each shown term that any column has, over a row of its standard errors."""
-    rows: list[Row] = []
+    rows: list[Row] = [[title, *[None] * len(columns)]] if title else []
     for term, label in shown.items():
-        estimates, errors = zip(*(column.get(term, ("", "")) for column in columns), strict=True)
+        estimates, errors = zip(*(cells.get((*c, term), ("", "")) for c in columns), strict=True)
         if any(estimates):
             rows.append([label, *estimates])
         if any(errors):
@@ -132,7 +136,25 @@ def coefficient_rows(columns: Sequence[Cells], shown: Mapping[str, str]) -> list
     return rows
 
 
+def _printed(estimate: float, error: float, pvalue: float, digits: int) -> tuple[str, str]:
+    """An estimate with its stars, and its standard error in parentheses if it has one."""
+    number = tables.number(estimate, digits)
+    if pd.isna(error):
+        return number, ""
+    return number + tables.stars(pvalue), f"({tables.number(error, digits)})"
+
+
 # The rows that describe each fit
+
+
+def _split_labels(terms: Any, fits: Sequence[Result]) -> tuple[Any, dict[str, str]]:
+    """``terms`` without the labels that it gives to descriptive rows, and those labels."""
+    if not isinstance(terms, Mapping) or not terms:
+        return terms, {}
+    coefficients = {term for fit in fits for term in fit.panel.terms}
+    descriptive = set(_descriptive_labels(fits, shown={})) - coefficients
+    others = {term: label for term, label in terms.items() if term not in descriptive}
+    return others or None, {row: str(label) for row, label in terms.items() if row in descriptive}
 
 
 def _descriptive_labels(fits: Sequence[Result], shown: Mapping[str, str]) -> list[str]:
@@ -147,7 +169,10 @@ def _descriptive_labels(fits: Sequence[Result], shown: Mapping[str, str]) -> lis
 
 
 def _descriptive_rows(
-    panel: Mapping[str, Result], labels: list[str], columns: list[Column], shown: Mapping[str, str]
+    panel: Mapping[str, Result],
+    rows: Mapping[str, str],
+    columns: list[Column],
+    shown: Mapping[str, str],
 ) -> list[Row]:
     """These rows for one panel. But for the R², a fit's entry spans all of its columns."""
     descriptions = {name: _description(fit, shown) for name, fit in panel.items()}
@@ -169,7 +194,7 @@ def _descriptive_rows(
         is_yes_or_no = label.endswith(" effects") or label in ("Constraints", "Jackknife")
         return descriptions[name].get(label, "No" if is_yes_or_no else "")
 
-    return [[label, *(cell(label, k) for k in range(len(columns)))] for label in labels]
+    return [[text, *(cell(row, k) for k in range(len(columns)))] for row, text in rows.items()]
 
 
 def _description(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
@@ -256,13 +281,13 @@ def _method(fits: Mapping[str, Result], stars: bool) -> list[str]:
             f"Estimates are compared with a reference fit that corrects for bias with {changes}."
         )
         if stars:
-            lines.append("Stars require significance in both fits, with the same sign.")
+            lines.append(STARS_RULE)
     return lines
 
 
 def _notes_on(fit: Result, shown: Mapping[str, str], wanted: list[Any], digits: int) -> list[str]:
     columns = [k for k, tau in enumerate(fit.loss.labels) if tau in wanted]
-    lines = notes.identification(fit, shown)
+    lines = notes.identification(fit, shown) + fit.method.notes(fit.panel, fit.estimate)
     if isinstance(fit.method, Jackknife) and (short := too_short(fit.panel)):
         lines.append(f"The slopes leave out {short:,} of the individuals, too short to split.")
     if fit.uncertainty and fit.uncertainty.is_conventional:

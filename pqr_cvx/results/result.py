@@ -330,7 +330,8 @@ class Result:
             Columns of the data, or lags such as "lag(x)". The default is all that the terms use.
         at : dict, optional
             Values to give variables in every row, such as ``{"exper": [2, 10]}``. There is a result
-            for each combination, and the other variables keep their values.
+            for each combination, and the other variables keep their values. ``pq.plot`` draws them
+            along the first variable, with a curve for each ``setting`` of the rest.
         change : pair, optional
             Gives the discrete change from the first value to the second.
         level, method
@@ -363,7 +364,7 @@ class Result:
         variable : str
             As in ``marginal_effects``.
         at : dict, optional
-            Values of other variables, or of this one. By default it runs across its range.
+            As in ``marginal_effects``. This variable comes first, and by default spans its range.
         level, method
             As in ``predictions``.
 
@@ -839,7 +840,7 @@ class Result:
         Without a term, every coefficient is drawn against τ in a grid, and the Figure is returned.
         One coefficient's name returns its Axes. See ``pq.plot`` for the arguments.
         """
-        return plot_data.quantile_process({self.method.spec.name: self}, term, level, method, ax)
+        return plot_data.quantile_process({self.method.spec.name: self}, term, (level, method), ax)
 
     def plot_coefficients(
         self,
@@ -851,7 +852,7 @@ class Result:
         ax: "Axes | None" = None,
     ) -> "Axes":
         """Many coefficients side by side, or an event study: see ``pq.plot_coefficients``."""
-        return plot_data.coefficients({"This fit": self}, terms, quantiles, level, method, ax)
+        return plot_data.coefficients({"This fit": self}, terms, quantiles, (level, method), ax)
 
     def plot_effects(
         self, bins: Any = None, ax: "Axes | None" = None, *, on: str = EFFECTS

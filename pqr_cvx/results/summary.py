@@ -26,7 +26,8 @@ def build(fit: Result, digits: int) -> tables.Table:
         omission = [f"The {fit.zero_slopes:,} slopes that are zero are not shown."]
     shown = {term: term for term in listed.tolist()}
 
-    columns = regression_table.coefficient_columns(fit, digits, stars=True)
+    columns = [("", tau) for tau in fit.loss.labels]
+    body = regression_table.coefficient_rows({"": fit.tidy()}, columns, shown, digits, stars=True)
     footer = []
     if prediction.has_conditional_fit(fit):
         r2 = [tables.number(round(value, digits), digits) for value in fit.pseudo_r2]
@@ -34,7 +35,7 @@ def build(fit: Result, digits: int) -> tables.Table:
     facts = _sample_facts(fit) | _model_facts(fit) | _extra_facts(fit) | _solution_facts(fit)
     return tables.Table(
         header=[["", *fit.loss.headings]],
-        body=regression_table.coefficient_rows(columns, shown),
+        body=body,
         footer=footer,
         notes=[*omission, *_notes(fit, shown, digits)],
         title=fit.loss.worded(fit.method.spec.name),

@@ -258,3 +258,33 @@ def test_a_table_names_differing_outcomes_and_any_instruments_or_constraints():
     assert rows["Instruments"] == ["z", ""]
     assert rows["Constraints"] == ["No", "Yes"]
     assert "Outcome" not in str(pq.table([capped, capped]))
+
+
+def test_terms_relabel_the_rows_below_the_coefficients(panel):
+    fit = pq.PanelLS("y ~ x + v | t", panel, "id").fit()
+    names = {"id effects": "Firm effects", "Individuals": "Firms"}
+    table = pq.table(fit, {"x": "Size"} | names)
+    assert [row[0] for row in table.body] == ["Size"]
+    assert list(rows_of(table))[:4] == ["Firm effects", "t effects", "Observations", "Firms"]
+    assert pq.table(fit, names).body == pq.table(fit).body
+    with pytest.raises(pq.DataError, match="no coefficient 'region effects'"):
+        pq.table(fit, {"region effects": "Regions"})
+
+
+def test_a_table_warns_of_weak_instruments():
+    data = pq.simulate.Design(n=30, beta=1).draw(0).eval("z = x + 9 * sin(id * t)")
+    fits = {
+        "IV": pq.InstrumentalQR("y ~ [x ~ z]", data).fit(),
+        "QR": pq.QuantReg("y ~ x", data).fit(),
+    }
+    exported = pq.table(fits).to_markdown()
+    assert "IV: the instruments are weak" in exported
+    assert "robust" not in exported
+
+
+def test_a_frames_table_tells_dummies_apart_and_explains_its_stars(panel):
+    fit = pq.PanelQR("y ~ x + kind", panel, "id").fit(pq.L1(1)).bootstrap(5)
+    table = pq.table(fit.tidy(), {"kind": "Kind"})
+    assert table.body == pq.table(fit, {"kind": "Kind"}).body
+    assert "reference fit" in str(table)
+    assert "reference fit" not in str(pq.table(fit.reference.tidy()))

@@ -153,3 +153,14 @@ def test_an_absorbed_variable_has_no_marginal_effect(panel):
 def test_bad_arguments_are_named(fit, arguments, message):
     with pytest.raises(pq.DataError, match=message):
         fit.marginal_effects(**arguments)
+
+
+def test_several_values_of_another_variable_give_a_curve_for_each(fit):
+    curves = fit.fitted_curve("exper", at={"union": [0, 1], "hours": 2000})
+    apart = {f"union = {u}": fit.fitted_curve("exper", {"union": u, "hours": 2000}) for u in (0, 1)}
+    assert pq.table(curves) == pq.table(apart)
+    ax = pq.plot(curves)
+    assert (ax.get_xlabel(), ax.lines[-1].get_label()) == ("exper", "union = 1, τ = 0.75")
+    assert_allclose(ax.lines[-1].get_ydata(), apart["union = 1"].estimate[1::2])
+    slopes = fit.marginal_effects("exper", at={"exper": [2, 5, 9], "union": [0, 1]})
+    assert len(pq.plot(slopes).lines) == 4
