@@ -35,27 +35,21 @@ def save(layout: Layout, path: Path) -> None:
     for k, width in enumerate(widths, 1):
         sheet.column_dimensions[get_column_letter(k)].width = width
 
-    line = 0
-    for text in layout.above:
-        line += 1
-        _write_row(sheet, line, [Cell(text, 0, len(widths))], widths, Font(FONT, FONT_SIZE))
+    whole = Cell("", 0, len(widths))
+    for line, text in enumerate(layout.above, 1):
+        _write_row(sheet, line, [whole._replace(text=text)], widths, Font(FONT, FONT_SIZE))
+    line = len(layout.above) + 1
     for rows in (layout.head, *layout.sections):
-        for k, row in enumerate(rows):
-            line += 1
-            in_head = rows is layout.head
+        in_head, rules = rows is layout.head, [whole]
+        for row in rows:
             font = Font(FONT, FONT_SIZE, italic=is_heading(row) and not in_head)
             _write_row(sheet, line, cells(row), widths, font, numbers=not in_head)
-            if k == 0:
-                _draw_rule(sheet, line, Cell("", 0, len(widths)))
-            elif in_head:
-                for cell in cells(rows[k - 1]):
-                    if cell.text:
-                        _draw_rule(sheet, line, cell)
-    end = line + 1
-    for text in layout.below:
-        line += 1
-        _write_row(sheet, line, [Cell(text, 0, len(widths))], widths, Font(FONT, NOTE_SIZE))
-    _draw_rule(sheet, end, Cell("", 0, len(widths)))
+            _draw_rules(sheet, line, rules)
+            rules = [cell for cell in cells(row) if in_head and cell.text]  # under each heading
+            line += 1
+    for k, text in enumerate(layout.below):
+        _write_row(sheet, line + k, [whole._replace(text=text)], widths, Font(FONT, NOTE_SIZE))
+    _draw_rules(sheet, line, [whole])
     workbook.save(path)
 
 
@@ -92,7 +86,8 @@ def _write_number(target: Any, before: str, number: str, decimals: str, after: s
     target.number_format = f"{left}{digits}{right};{left}-{digits}{right}_-"
 
 
-def _draw_rule(sheet: Any, line: int, cell: Cell) -> None:
-    """A rule above this line, across the cell's columns."""
-    for k in range(cell.start, cell.start + cell.span):
-        sheet.cell(line, k + 1).border = Border(top=Side("thin"))
+def _draw_rules(sheet: Any, line: int, spans: list[Cell]) -> None:
+    """A rule above this line, across the columns of each of these cells."""
+    for _, start, span in spans:
+        for k in range(start, start + span):
+            sheet.cell(line, k + 1).border = Border(top=Side("thin"))

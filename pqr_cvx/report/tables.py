@@ -138,21 +138,6 @@ class Table:
         return cls(header, body, notes=[notes] if isinstance(notes, str) else notes)
 
     @property
-    def _head(self) -> list[Row]:
-        """The header, with its upper rows merged."""
-        return [*map(merged, self.header[:-1]), self.header[-1]]
-
-    @property
-    def _sections(self) -> list[list[Row]]:
-        """The rows below the header, split at each horizontal rule: the panels, and the footer."""
-        sections: list[list[Row]] = [[]]
-        for row in self.body:
-            if is_heading(row):
-                sections.append([])
-            sections[-1].append(row)
-        return [section for section in (*sections, list(self.footer)) if section]
-
-    @property
     def _flat(self) -> list[list[str]]:
         """All the rows, for a format with a one-row header and no merged cells."""
         header = [", ".join(filter(None, column)) for column in zip(*self.header, strict=True)]
@@ -168,10 +153,17 @@ class Table:
 
     @property
     def _layout(self) -> Layout:
-        """The notes run on as one paragraph, and the key to the stars is another."""
+        """The rows, split at each rule. The notes run on, and the key to the stars stands apart."""
+        head = [*map(merged, self.header[:-1]), self.header[-1]]
+        panels: list[list[Row]] = [[]]
+        for row in self.body:
+            if is_heading(row):
+                panels.append([])
+            panels[-1].append(row)
+        sections = [rows for rows in (*panels, list(self.footer)) if rows]
         remarks = " ".join(note for note in self._exported_notes if note != STAR_NOTE)
         below = [text for text in (remarks, STAR_NOTE * (STAR_NOTE in self.notes)) if text]
-        return Layout(self._preamble, self._head, self._sections, below)
+        return Layout(self._preamble, head, sections, below)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the table, with its title and notes, in the format that the extension names.
@@ -211,7 +203,8 @@ class Table:
 
     def to_text(self) -> str:
         """Plain text as it prints, with the decimal points aligned."""
-        sections = [[*map(_padded_cells, rows)] for rows in (self._head, *self._sections)]
+        layout = self._layout
+        sections = [[*map(_padded_cells, rows)] for rows in (layout.head, *layout.sections)]
         columns = widths([cell for rows in sections for row in rows for cell in row])
         rule = "-" * (sum(columns) + len(columns) - 1)
         pad = max((len(label) for label, _ in self.facts), default=0)
@@ -233,7 +226,7 @@ class Table:
         def paragraph(lines: Sequence[str]) -> str:
             return f"<p>{'<br>'.join(map(escaping.html_text, lines))}</p>\n" if lines else ""
 
-        table = part("thead", self._head, "th") + part("tbody", self.body, "td")
+        table = part("thead", self._layout.head, "th") + part("tbody", self.body, "td")
         table += part("tfoot", self.footer, "td", ' style="border-top:1px solid"')
         return f"{paragraph(self._preamble)}<table>\n{table}</table>\n{paragraph(notes)}"
 
