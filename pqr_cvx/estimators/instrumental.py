@@ -199,9 +199,9 @@ class InstrumentalQR(SeparateQuantiles):
         if self.has_effects and (lags := self.sample.lagged_instruments):
             lines.append(
                 f"With free effects, a lagged outcome ({listing(lags)}) is a valid instrument only "
-                "in long panels: its bias, of order 1/T, can exceed that of no instrument. Use a "
-                "lag of a strictly exogenous regressor."
+                "in long panels: its bias, of order 1/T, can exceed that of no instrument."
             )
+            lines.append(Advice("Use a lag of a strictly exogenous regressor."))
         return lines
 
 

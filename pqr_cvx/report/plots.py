@@ -195,9 +195,10 @@ def _draw_processes(ax: Axes, rows: pd.DataFrame, names: list[str], most_ticks: 
     rows = rows.assign(position=pd.to_numeric(rows["quantile"], errors="coerce"))
     for (name, is_mean), own in rows.groupby(["name", rows.position.isna()], sort=False):
         k = names.index(name)
-        style = _style(k) | {"label": _escaped(name)}
+        style: dict[str, Any] = _style(k) | {"label": _escaped(name)}
         if is_mean:
-            ax.axhline(own.estimate.iloc[0], lw=1, **style | {"color": "0.25"})
+            style["color"] = "0.25"
+            ax.axhline(own.estimate.iloc[0], lw=1, **style)
             for low, high in own[["conf_low", "conf_high"]].dropna().to_numpy():
                 ax.axhspan(low, high, color="0.5", alpha=0.12, lw=0)
             continue
@@ -277,7 +278,8 @@ def intervals_by_level(
         base, others = own[own.is_base], own[~own.is_base]
         ax.vlines(others.x, others.conf_low, others.conf_high, color=options["color"], lw=1.2)
         ax.plot(others.x, others.estimate, **options)
-        ax.plot(base.x, base.estimate, **options | {"markerfacecolor": "white", "label": None})
+        options.update(markerfacecolor="white", label=None)
+        ax.plot(base.x, base.estimate, **options)
     for k, level in enumerate(bases):
         label = "" if k else _escaped(f"Base: {', '.join(map(_level_label, bases))}")
         ax.axvline(x_of[level], color="0.5", linestyle=":", lw=1, zorder=0, label=label)

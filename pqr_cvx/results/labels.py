@@ -12,8 +12,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import pandas as pd
-
 from pqr_cvx import validation
 from pqr_cvx.errors import DataError
 
@@ -40,7 +38,7 @@ def pick(terms: Any, default: dict[str, str], fits: Sequence[Result] = ()) -> di
     if not isinstance(terms, Iterable | Real):
         raise DataError("terms names coefficients. Several fits go together, in a list or a dict.")
     known, labels = list(default), {}
-    for term in terms if pd.api.types.is_list_like(terms) else [terms]:
+    for term in [terms] if isinstance(terms, str | Real) else terms:
         names = _coefficients_of(str(term), known, fits)
         for name in names:
             if not isinstance(terms, Mapping):

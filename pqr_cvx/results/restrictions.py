@@ -16,7 +16,6 @@ from scipy import sparse
 
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array
-from pqr_cvx.data.formula import LAG_RANGE
 from pqr_cvx.errors import DataError
 
 PLACEHOLDER = re.compile(r"\b_(\d+)\b")  # _0, _1, ... for the names, in order of appearance
@@ -215,7 +214,7 @@ def _names_in(text: str, terms: Sequence[str]) -> dict[str, list[int]]:
 def _lag_ranges(text: str, positions: Mapping[str, list[int]]) -> dict[str, list[int]]:
     """Names such as ``lead(d, 1:3)``, for each range in the text whose terms the model has."""
     ranges = {}
-    for first, last in LAG_RANGE.findall(text):
+    for first, last in validation.LAG_RANGE.findall(text):
         lags = range(int(first), int(last) + 1)
         for name in positions:
             before, found, after = name.rpartition(f", {first})")

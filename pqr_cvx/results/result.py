@@ -342,6 +342,8 @@ class Result:
         The effects are held at zero, so under slopes such as ``id[x]`` the result is a typical
         individual's. The means that ``correlated=`` adds, and the variable's lags, are held fixed.
         A derivative leaves out jumps, such as that of ``I(x > 5)``, and ``change`` includes them.
+        A row at a kink gets the mean of the two slopes. An infinite slope, such as that of
+        ``np.sqrt(x)`` at zero, is refused.
         The standard errors take the regressors' values as given.
 
         Examples

@@ -1,4 +1,4 @@
-"""Frames like ``tidy()``'s, such as ``statistics`` or a fitted curve, as tables and plots read them.
+"""Frames like ``tidy()``'s, such as ``statistics`` or a fitted curve, for tables and plots.
 
 A frame's ``attrs`` may name the ``variable`` that its terms are values of, the ``estimand``, and a
 column ``by`` which it holds several curves.
