@@ -110,7 +110,7 @@ class Loss(ABC):
 
     @cached_property
     def pieces(self) -> Pieces | None:
-        """The loss in the solvers' standard form, if it is piecewise linear or quadratic.
+        """The loss in the solvers' canonical form, if it is piecewise linear or quadratic.
 
         Until ``for_rows`` has given it a number of rows, it is read as the loss of a single row.
         """
@@ -167,7 +167,7 @@ class Loss(ABC):
     # Its values
 
     def value(self, residuals: Array, row_weights: Array) -> float:
-        """``total``, for numbers.
+        """The value of ``total`` at an array of residuals.
 
         On held-out rows an elementwise loss stays the function that it is on the sample, so that
         every fold is scored alike.
@@ -208,7 +208,7 @@ class Loss(ABC):
     # Its minimisers
 
     def best_constant(self, y: Array, row_weights: Array) -> Array:
-        """The constant of least loss, by quantile."""
+        """The constant fit that minimises the loss, by quantile."""
         pieces = self.pieces
         if pieces is not None and pieces.is_one_kink:
             taus = (pieces.hi / (pieces.hi - pieces.lo))[:, 0]

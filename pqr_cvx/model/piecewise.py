@@ -38,7 +38,7 @@ class Pieces(NamedTuple):
 
     @property
     def rises_both_ways(self) -> bool:
-        """Whether the loss ends by rising in each direction, at every quantile."""
+        """Whether the loss is coercive at every quantile: it grows without bound on both sides."""
         return bool((self.lo.sum(axis=1) < 0).all() and (self.hi.sum(axis=1) > 0).all())
 
     @property

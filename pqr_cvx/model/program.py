@@ -12,7 +12,7 @@ A ``Program`` holds the ingredients, and ``declare`` writes them down in cvxpy. 
 ``Declaration`` has three readers:
 
 - ``Program.problem`` assembles it into a ``cvxpy.Problem``;
-- ``solvers.canonicalize`` compiles it to the solvers' standard form;
+- ``solvers.canonicalize`` compiles it to the solvers' canonical form;
 - ``Program.evaluate_at`` evaluates it at a solver's answer, to check that answer.
 """
 
@@ -85,7 +85,8 @@ class Program:
     ) -> "Evaluation":
         """The declared objective and constraints at an answer, with this program's weights and λs.
 
-        ``values`` has each block, and ``own`` each of the declaration's ``own_variables``.
+        ``values`` holds the value of each block. ``own`` holds those of ``own_variables``, the
+        variables that a penalty or a constraint created for itself.
         """
         point = declaration.point(values, own)
         loss = self.loss.value(self.residuals_at(values), self.panel.weights)
@@ -100,7 +101,7 @@ class Program:
             residuals -= block.fitted(values[block.name])
         return residuals
 
-    # The same for a batch of fits, whose arrays have a further last axis
+    # The objective of a batch of fits. The last axis of each array indexes the fits.
 
     def losses_at(self, values: Mapping[str, Array], weights: Array) -> Array:
         """Each fit's loss, under its own row weights."""
@@ -115,7 +116,11 @@ class Program:
     def penalties_at(
         self, declaration: "Declaration", values: Weights, multipliers: Weights, multiples: Array
     ) -> Array:
-        """Each fit's penalty, with each term's λ and its levels' weights multiplied by these."""
+        """The value of the penalty in each fit of a batch.
+
+        ``multiples`` scales the λs, by term and fit. ``multipliers`` holds each block's bootstrap
+        weights, by level and fit.
+        """
         totals = np.zeros(multiples.shape[1])
         terms = zip(self._weighted_terms(declaration), self._active_targets, multiples, strict=True)
         for (lam, term, own), targets, multiple in terms:
@@ -146,7 +151,8 @@ class Program:
     def arguments(self, part: Penalty, v: "Variables") -> list[Any]:
         """What a term of the penalty is a function of: the unknowns that its ``on=`` names.
 
-        As matrices they come a quantile at a time, and the term is summed over those.
+        With ``matrix=True`` there is one argument for each quantile, and the term is summed over
+        them. Otherwise the list has one entry.
         """
         found = self.targets(part.on)
         if part.matrix:
@@ -204,10 +210,11 @@ class Program:
 
     @cached_property
     def factored(self) -> list[tuple[Penalty, Weights]]:
-        """Each active term without its weights, and its weights on each block that has any.
+        """Each active term, split into an unweighted penalty and its weights by block.
 
-        They are the term's own (``weights=``), times the levels' weights in a bootstrap draw. With
-        them apart, one declaration serves every draw, and every step of an adaptive penalty.
+        The weights are those of ``weights=``, times the levels' weights in a bootstrap draw.
+        Keeping them out of the expression lets every draw, and every reweighting of an adaptive
+        penalty, reuse one declaration.
         """
         factored = []
         for part, found in zip(self.active, self._active_targets, strict=True):
@@ -350,7 +357,7 @@ class Declaration:
     """A program's cvxpy expressions, apart from the λs and the penalty's weights.
 
     Building them takes longer than solving a small problem, so a path or a bootstrap declares its
-    program once, and reuses the declaration wherever it ``serves``.
+    program once. ``serves`` tests whether another program can reuse the declaration.
     """
 
     def __init__(
@@ -416,7 +423,8 @@ class Declaration:
     def violation_at(self, point: Point) -> float:
         """The largest violation of a constraint, or of the domain of a penalty.
 
-        To be free of units, each is relative to how much that constraint changes in a typical move.
+        Each violation is divided by the change in that constraint under a perturbation of typical
+        size, so that it does not depend on the units.
         """
         violations = ((c, expressions.violation(c, point)) for c in self.conditions)
         violated = [(constraint, amount) for constraint, amount in violations if amount != 0]

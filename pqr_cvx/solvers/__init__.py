@@ -2,12 +2,13 @@
 
     stage           modules
     scale           scaling, preconditioning
-    canonicalize    canonicalize/ and prepare, which give the form in problem (with cones)
-    solve           structured/ or backends/, on a problem whose outliers winsorising has clipped
+    canonicalize    canonicalize/ and prepare, whose output is defined in problem and cones
+    solve           structured/ or backends/, after winsorising has clipped any outliers
     certify         certificate, with fenchel_young
     verify          verification, against the declared problem
 
-``dispatch`` runs the stages. ``solution`` holds the result, and ``uniqueness`` examines it.
+``dispatch`` runs the stages. ``solution`` holds the result, and ``uniqueness`` finds the
+coefficients that differ between optima.
 ``batch`` solves and certifies many small programs that differ only in their weights and λs.
 """
 

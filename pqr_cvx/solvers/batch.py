@@ -1,6 +1,7 @@
 """Solving and certifying many programs that differ only in their weights and λs, as arrays.
 
-In the user's units such a *batch* lies along a last axis, and in the solvers' along a first.
+``fitting.batch`` calls this module, which calls ``structured.batch`` for the iterations. Arrays in
+the user's units index the programs by their last axis, and those in canonical form by their first.
 """
 
 from dataclasses import replace
@@ -25,11 +26,11 @@ class Solutions(NamedTuple):
     answers: Answer
     certificates: Certificate
     is_certified: Array
-    units: Array  # of the objectives
+    units: Array  # each canonical objective times its unit is the objective in the user's units
 
 
 class BatchSolver:
-    """One program's canonical form, at weights of one, from which a batch's are derived."""
+    """Solves reweightings of one program, whose canonical form it stores with unit row weights."""
 
     def __init__(self, program: Program, prepared: Prepared) -> None:
         self.program, self.prepared = program, prepared
@@ -48,10 +49,11 @@ class BatchSolver:
         return batch.suits(self.problem)
 
     def solve(self, weights: Array, multipliers: dict[str, Array], multiples: Array) -> Solutions:
-        """The optima under other row ``weights``, with the penalty's terms reweighted too.
+        """Solve and certify one reweighted program for each column of the arguments.
 
-        Each term is multiplied by its ``multiples``, and each level's part of it by that block's
-        ``multipliers``, as in a bootstrap draw.
+        ``weights`` are the weights of the loss, by observation. ``multiples`` scales the λs, by
+        term of the penalty. ``multipliers`` holds each block's bootstrap weights, by level, which
+        multiply that level's part of the penalty. They are not Lagrange multipliers.
         """
         from pqr_cvx.solvers.structured import batch
 

@@ -1,7 +1,8 @@
 """The test of every solver's answer: its KKT residuals, each relative to the size of the data.
 
-It reads the primal point z and the multipliers d and y, and never a solver's status. In the
-notation of ``problem.py``, with r = b - a'z for each row of the loss or of A, and s = h - Gz:
+It reads the primal point z, the rows' Lagrange multipliers d, and the cones' multipliers y (which
+are not the outcome). It never reads a solver's status. In the notation of ``problem.py``, with
+r = b - a'z for each row of the loss or of A, and s = h - Gz, the conditions are:
 
     feasibility     each constraint holds, s lies in the cones, and y in the dual cones
     stationarity    g = Pz + q - Σ a d + G'y  is zero
@@ -24,7 +25,7 @@ from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms
 TOLERANCE = 1e-7  # of the gap, of stationarity and of the cones. Linear constraints get a tenth.
 EPSILON = float(np.finfo(float).eps)
 ROUNDING = 1e-14  # the rounding error of a residual, relative to the terms in it
-SOME_ROWS = 5000  # enough for a lower bound on the size of a long sum's terms
+MAGNITUDE_ROWS = 5000  # in a large problem, these rows give a lower bound on the gradient's scale
 EXACT_FIT = 1e-5  # the least size of the objective, per row, where a typical residual is one
 
 
@@ -32,6 +33,8 @@ Numbers = Any  # a float, or an array with one for each problem of a batch
 
 
 class Certificate(NamedTuple):
+    """The objective and the duality gap of an answer, in the units of the canonical form."""
+
     objective: Numbers
     loss: Numbers  # the part of the objective that comes from the loss's pieces
     size: Numbers  # the objective with its outliers winsorised
@@ -54,20 +57,20 @@ def certify(
 ) -> Certificate | None:
     """The objective and the gap, if the answer meets the KKT conditions to this tolerance.
 
-    ``sums`` may be the compiled form of its default.
+    ``sums`` adds up the rows' Fenchel-Young gaps. The structured solver passes a compiled version.
     """
     if not _is_finite(answer):
         return None
-    certificate, passes = _test(problem, answer, tolerance, None, sums)
+    certificate, passes = _kkt_test(problem, answer, tolerance, None, sums)
     if not passes:  # allowing for rounding error takes further passes over the design
         z_size = _plausible_size(problem, answer.z)
-        certificate, passes = _test(problem, answer, tolerance, z_size, sums)
+        certificate, passes = _kkt_test(problem, answer, tolerance, z_size, sums)
     return Certificate(*map(float, certificate)) if passes else None
 
 
 def certify_each(problems: Problem, answers: Answer, sums: Sums) -> tuple[Certificate, Array]:
-    """The same for a batch, with no allowance for rounding error, and which answers pass."""
-    certificates, passes = _test(problems, answers, TOLERANCE, None, sums)
+    """A batch's certificates, and a mask of those that pass. Rounding error is not allowed for."""
+    certificates, passes = _kkt_test(problems, answers, TOLERANCE, None, sums)
     return certificates, passes & _is_finite(answers)
 
 
@@ -76,11 +79,15 @@ def _is_finite(answer: Answer) -> Any:
     return np.isfinite(numbers).all(axis=-1)
 
 
-@np.errstate(over="ignore", invalid="ignore")  # a runaway answer overflows, and fails
-def _test(
+@np.errstate(over="ignore", invalid="ignore")  # a divergent answer overflows, and fails
+def _kkt_test(
     problem: Problem, answer: Answer, tolerance: float, z_size: Array | None, sums: Sums
 ) -> tuple[Certificate, Any]:
-    """``z_size``, if it is given, sets the rounding error that is allowed in products with z."""
+    """Compute the KKT residuals. Return the certificate, and whether they are within tolerance.
+
+    ``z_size`` is the magnitude of each unknown. If it is given, the test allows for the rounding
+    error in products with z.
+    """
     z, terms = answer.z, problem.terms
     loss, loss_dual = _loss(problem, answer, z_size, sums)
     rows = _rows(terms, answer, tolerance, z_size, sums)
@@ -88,21 +95,23 @@ def _test(
     size = np.maximum(loss.size + rows.size + rest.size, EXACT_FIT * len(problem.y))
     gradient = np.asarray(loss.gradient + rows.gradient + rest.gradient)
 
-    # Multipliers that cancel can be of any size, so they count only as far as the data need them:
-    # up to the size of the whole objective, plus the gradients that they have to offset.
+    # Stationarity is tested relative to the size of the terms in g. Huge multipliers that cancel
+    # would inflate that scale, so their part is capped at the size of the objective plus the
+    # gradients that they have to offset.
     multipliers, least_scale = rows.magnitude + rest.magnitude, np.minimum(size, 1.0)[..., None]
     needed = len(problem.y) + size[..., None] + np.abs(loss.gradient) + np.abs(terms.q)
     if z_size is None:
         scale, rounding = least_scale + np.minimum(multipliers, needed), 0.0
-        if len(problem.y) > 10 * SOME_ROWS:  # a long sum has a larger error
-            scale += _loss_magnitude(problem, loss_dual, slice(SOME_ROWS))
+        if len(problem.y) > 10 * MAGNITUDE_ROWS:  # a long sum has a larger error
+            scale += _loss_magnitude(problem, loss_dual, slice(MAGNITUDE_ROWS))
     else:
         scale = least_scale + np.minimum(multipliers, needed * _column_sizes(terms))
         scale += _loss_magnitude(problem, loss_dual, slice(None))
         scale += _penalty_rounding(terms, z) / tolerance
         rounding = LARGE * ROUNDING * float(scale @ z_size)
 
-    # If z is huge, a better point may be as far away, and a smaller gradient would lead there.
+    # The suboptimality is at most the gap plus |g| times the distance to the optimum. If z is huge
+    # that distance may be too, so the test of stationarity is tightened.
     distance = np.minimum(np.abs(z).max(axis=-1, keepdims=True, initial=LARGE) / LARGE, 1e4)
     error = np.abs(gradient) * distance + EPSILON * multipliers
     gap = loss.gap + rows.gap + rest.gap + np.maximum(abs(np.vecdot(gradient, z)) - rounding, 0.0)
@@ -114,7 +123,10 @@ def _test(
 def _loss(
     problem: Problem, answer: Answer, z_size: Array | None, sums: Sums
 ) -> tuple[_Part, Array]:
-    """The loss's part without its magnitude, and its multipliers by quantile and row."""
+    """The loss's part of the KKT residuals, and its multipliers by quantile and row.
+
+    The part's ``magnitude`` is left at zero. ``_loss_magnitude`` computes it when it is needed.
+    """
     c, (knot, lo, hi, kappa, constant) = problem.weights, problem.pieces
     r = problem.residuals(answer.z)[..., None, :] - knot[..., None]  # by quantile, piece and row
     if z_size is not None:
@@ -136,7 +148,7 @@ def _rows(
     if not len(b):
         return _Part(0.0, 0.0, 0.0, 0.0, 0.0)
     r, violation_cost = b - (A @ answer.z.T).T, 0.0
-    if (hi - lo).max() > LARGE:  # a constraint or a steep slope magnifies the least error in r
+    if (hi - lo).max() > LARGE:  # a constraint or a steep slope magnifies any error in r
         row_size = 1 + np.abs(b) + (0 if z_size is None else abs(A) @ z_size)
         r -= r.clip(-ROUNDING * row_size, ROUNDING * row_size)
         violation = _tolerated_violation(terms.rows, r, dual, tolerance / 10 * row_size)
@@ -152,7 +164,10 @@ def _rows(
 def _fenchel_young(
     sums: Sums, r: Array, dual: Array, f: Array, weights: Array, is_loss: bool
 ) -> tuple[Numbers, Numbers, Numbers, Array]:
-    """The totals of f(r), its size and the gap, and then d. One problem goes as a batch of one."""
+    """Return the sums over the rows of f(r), of its size and of the gap, and the multipliers d.
+
+    A single problem is treated as a batch of one.
+    """
     shape = *f.shape[1:], weights.shape[-1]
     d, totals = np.empty(shape), np.empty((3, shape[0]))
     residuals, dual = (np.ascontiguousarray(array).reshape(shape) for array in (r, dual))
@@ -193,10 +208,11 @@ def _costs_and_cones(problem: Problem, answer: Answer, tolerance: float) -> _Par
 
 
 def _loss_magnitude(problem: Problem, loss_dual: Array, rows: slice) -> Array | float:
-    """By unknown, Σ |a d| over these rows of the loss, with the rows of high leverage cut down.
+    """By unknown, Σ |a d| over these rows of the loss, with the rows of high leverage downweighted.
 
     Two such rows could cancel, and hide the gradient of all the others. So each counts as a row of
-    norm ``LARGE``, plus the room that its multiplier has in [lo, hi] to take up an error.
+    norm ``LARGE``, plus its multiplier's distance to the nearer end of [lo, hi], within which the
+    multiplier could absorb an error.
     """
     c, pieces = problem.weights[rows], problem.pieces
     if not pieces.knot.size:
@@ -204,9 +220,9 @@ def _loss_magnitude(problem: Problem, loss_dual: Array, rows: slice) -> Array | 
     absolute, d = problem.absolute(rows), loss_dual[:, rows] / (c + TINY)
     norm = absolute.fitted(np.ones(len(problem.terms.q)))
     lo, hi = pieces.lo.sum(axis=1, keepdims=True), pieces.hi.sum(axis=1, keepdims=True)
-    room = np.abs(np.minimum(d - lo, hi - d))
-    cut_down = np.abs(d) * (LARGE / (norm + 1) + 10 * ROUNDING / TOLERANCE)
-    return absolute.column_sums(c * np.minimum(np.abs(d), cut_down + room))
+    to_bound = np.abs(np.minimum(d - lo, hi - d))
+    capped_dual = np.abs(d) * (LARGE / (norm + 1) + 10 * ROUNDING / TOLERANCE)
+    return absolute.column_sums(c * np.minimum(np.abs(d), capped_dual + to_bound))
 
 
 def _column_sizes(terms: Terms) -> Array:
@@ -228,7 +244,7 @@ def _penalty_rounding(terms: Terms, z: Array) -> Array:
 
 
 def _plausible_size(problem: Problem, z: Array) -> Array:
-    """|z|, capped at 100 times the largest outcome or bound: a runaway z earns no allowance."""
+    """|z|, capped at 100 times the largest outcome or bound, to limit the rounding allowance."""
     b, _, hi, _ = problem.terms.rows
     binding = b[(b < 0) | (hi > 0)]  # all but the inequalities that z = 0 meets
     largest = max(np.abs(data).max(initial=1.0) for data in (problem.y, binding, problem.terms.h))

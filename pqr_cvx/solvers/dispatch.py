@@ -18,23 +18,28 @@ from pqr_cvx.solvers.solution import Solution, SolverStats, zero_tolerance
 from pqr_cvx.solvers.verification import first_verified
 
 SOLVERS = ("auto", "structured", "clarabel", "highs")  # those that are not called through cvxpy
-INTERIOR = ("sweeping", "structured", "clarabel")  # those that end inside the set of optima
+# These end in the relative interior of the optimal set. "sweeping" is least squares in closed form.
+INTERIOR = ("sweeping", "structured", "clarabel")
 # A solver that is called through cvxpy may be a first-order method, which seldom reaches the
-# certificate's tolerance. Its answer takes the same test at each of these in turn.
+# certificate's tolerance. Its answer is tested at each of these tolerances in turn.
 CVXPY_TOLERANCES = (TOLERANCE, 1e-6, 1e-5, 1e-4)
 # Clarabel's time grows as the sixth power of a semidefinite cone's order, and SCS's as the third.
 LARGEST_FOR_CLARABEL = 40  # the order at which both take about a third of a second
 
 
 def solve(program: Program, solver: str = "auto", start: Solution | None = None) -> Solution:
-    """A checked optimum, or a ``SolverError``. A similar program's ``start`` only saves time."""
+    """Return a certified and verified optimum of the program, or raise a ``SolverError``.
+
+    ``start`` is the solution of a similar program. It gives a warm start, and its scaling and
+    compilation are reused where they apply.
+    """
     began = time.perf_counter()
 
     # 1. Scale the data, and 2. canonicalize the penalty and the constraints.
     prepared = prepare(program, like=start.prepared if start else None)
     problem, objective_unit = prepared.problem(program)
     scaled = prepared.scaled
-    if scaled.weak_directions:
+    if scaled.weak_directions:  # the effects nearly absorb a regressor: see ``preconditioning``
         problem = Structure(program, prepared).with_reference_levels(problem)
 
     warm_start = start.warm_start(program, scaled, problem) if start else None
@@ -132,7 +137,7 @@ def _refuse_unsuitable(solver: str, program: Program, problem: Problem) -> None:
 def _certified(
     solver: str, program: Program, problem: Problem, scaled: Scaled, warm_start: WarmStart | None
 ) -> Iterator[tuple[Answer, Certificate]]:
-    """Those of this solver's answers that pass the certificate, and then a ``SolverError``."""
+    """Yield the solver's answers that pass the certificate. Raise ``SolverError`` at the end."""
     tolerances = (TOLERANCE,) if solver in (*SOLVERS, "sweeping") else CVXPY_TOLERANCES
     sums = structured.compiled_sums() if solver == "structured" else fenchel_young.sums
     # The solver may see outliers winsorised. The certificate sees the data as they are.
@@ -149,7 +154,7 @@ def _certified(
 def _answers(
     solver: str, program: Program, scaled: Scaled, warm_start: WarmStart | None, problem: Problem
 ) -> Iterator[Answer]:
-    """One solver's answers, each more accurate than the last, and then a ``SolverError``."""
+    """Yield one solver's successively more accurate answers. Raise ``SolverError`` at the end."""
     if solver == "sweeping":
         yield closed_form.solve(program, problem, scaled)
         raise SolverError("Sweeping out the effects did not certify an optimum.")
@@ -166,7 +171,7 @@ def _answers(
 
 
 def _interior(program: Program, problem: Problem, scaled: Scaled) -> Answer | None:
-    """An answer from inside the set of optima, or None if Clarabel would be too slow to find it."""
+    """An answer in the relative interior of the optimal set, or None if Clarabel is too slow."""
     if cones.largest_semidefinite(problem.terms.cones) > LARGEST_FOR_CLARABEL:
         return None
     return next(_certified("clarabel", program, problem, scaled, None))[0]

@@ -23,7 +23,10 @@ class Prepared(NamedTuple):
     declaration: Declaration
 
     def problem(self, program: Program) -> tuple[Problem, float]:
-        """The canonical form at this program's λs and weights, and the unit of its objective."""
+        """The canonical form at this program's λs and weights, and the unit of its objective.
+
+        The canonical objective times that unit is the objective in the user's units.
+        """
         scaled, weight = self.scaled, float(typical_weight(program.panel.weights))
         unit = scaled.loss_unit * weight
         lams = [part.lam / unit for part in program.active]
@@ -43,7 +46,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(program: Program, like: Prepared | None = None) -> Prepared:
-    """The program scaled and compiled. It reuses as much of a similar one's work as applies."""
+    """Scale and compile the program, reusing whichever of those steps it shares with ``like``."""
     if like is None or not is_scaled_alike(program, like.declaration.program):
         scaled = scale(program)
     elif like.declaration.serves(program):

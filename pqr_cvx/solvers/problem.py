@@ -19,9 +19,11 @@ which is a scalar piecewise linear-quadratic function (Rockafellar and Wets 1998
     r >= 0            -∞       0       0
     r = 0             -∞       ∞       0
 
-The d that attains the maximum is the row's multiplier.
+Each summand f is a *row*, and the d that attains its maximum is the row's dual variable, or
+Lagrange multiplier. A loss is a sum of *pieces* of this form, and the check loss has just one.
 
-In a *batch* of problems, c and the rows' lo, hi and κ have a further first axis, as answers do.
+In a *batch* of problems, c, the rows' lo, hi and κ, and the answers have a leading axis that
+indexes the problems.
 """
 
 from collections.abc import Callable
@@ -69,7 +71,7 @@ class Cones(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Terms:
-    """The penalty and the constraints."""
+    """The penalty and the constraints in canonical form: all of the problem except the loss."""
 
     A: sparse.csr_array
     rows: Rows
@@ -88,7 +90,7 @@ class Terms:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """The loss and the terms, scaled so that typical residuals, unknowns and weights are one."""
+    """A program in canonical form, with typical residuals, unknowns and weights near one."""
 
     y: Array
     weights: Array  # c, which may be zero

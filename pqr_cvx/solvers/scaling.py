@@ -159,8 +159,8 @@ def _scaled_loss(loss: Loss, y_scale: float) -> tuple[float, int, Pieces]:
 def _scaled_design(panel: Panel) -> tuple[Any, Any]:
     """A design Z = X T in which the ordinary rows are of size one, and its T.
 
-    That is the panel's standardised design, unless a regressor has outliers. Standardised, a column
-    with one value of 1e9 is a spike and a constant, and the other rows are left in its ninth digit.
+    That is the panel's standardised design, unless a regressor has outliers. Standardising a
+    column with one value of 1e9 would leave its other rows equal up to their ninth digit.
     """
     source = panel.source
     if "robust design" not in source.cache:

@@ -93,7 +93,7 @@ class Solution:
         return self.answer.loss_dual[:, 0].T / np.where(widths > 0, widths, np.inf)
 
     def warm_start(self, program: Program, scaled: Scaled, problem: Problem) -> WarmStart | None:
-        """As much of this optimum as applies to another program, given with its canonical form."""
+        """A warm start for another program, from the parts of this optimum that apply to it."""
         own, other = self.program.panel, program.panel
         same_quantiles = len(self.program.loss.weights) == len(program.loss.weights)
         if own.source is not other.source or not same_quantiles:
@@ -122,7 +122,8 @@ class Solution:
 def zero_tolerance(scaled: Scaled, certificate: Certificate) -> Numbers:
     """The size below which an effect or a residual counts as zero, in the units of y.
 
-    It is 1e-6 of the scale of y, less if the fit is nearly exact, and more if the solve is rough.
+    It is 1e-6 of the scale of y, less if the fit is nearly exact, and more if the answer was
+    checked at a looser tolerance.
     """
     typical_residual = (abs(certificate.objective) / len(scaled.y)) ** (1 / scaled.degree)
     relative = np.minimum(np.maximum(1e-4 * typical_residual, 1e-10), 1e-6)

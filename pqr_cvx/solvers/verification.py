@@ -18,7 +18,7 @@ from pqr_cvx.solvers.prepare import Prepared
 from pqr_cvx.solvers.problem import Answer
 
 MARGIN = 5.0  # on the certificate's tolerance, since the two checks measure in different units
-STEEP = 4e-5  # of that tolerance: the error that an unknown may keep at a kink of a huge λ
+STEEP = 4e-5  # times that tolerance, it is the error allowed in an unknown at a kink of a huge λ
 
 
 def first_verified(
@@ -26,7 +26,8 @@ def first_verified(
 ) -> tuple[Answer, Certificate, dict[str, Array], list[Array]]:
     """The first of these certified answers to be ``verified``, with its values.
 
-    They end in a ``SolverError``. A mismatch with the declared problem says more, so it is raised.
+    ``answers`` raises a ``SolverError`` when it runs out. If an answer failed verification before
+    then, that error is raised instead, since it is the more informative.
     """
     mismatch = None
     while True:
@@ -65,7 +66,9 @@ def verified(
         return values, own
     allowed = tolerance * certificate.size * unit + tolerances.ROUNDING * abs(found)
     excess = abs(expected - found) - allowed
-    if excess > 0:  # numerical error may explain it, but the loss's excuses only the loss
+    if excess > 0:
+        # Allow for numerical error. The allowance for the loss is capped at the loss's own
+        # discrepancy, so that it cannot hide a discrepancy in the penalty.
         loss_error = _loss_sensitivity(program, prepared, z, tolerance, declared)
         if program.loss.pieces is not None:
             loss_error = min(loss_error, abs(declared.loss - certificate.loss * unit))

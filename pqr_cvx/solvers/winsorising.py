@@ -21,9 +21,10 @@ MARGIN = 1e-3  # of the limit: how far a clipped row must stay from its kink
 def answers(
     problem: Problem, scaled: Scaled, solver: Callable[[Problem], Iterator[Answer]]
 ) -> Iterator[Answer]:
-    """The solver's answers to the winsorised problem. The limit widens if it alters the optimum.
+    """Yield the solver's answers to the winsorised problem, with a wider limit if necessary.
 
-    The solver must raise a ``SolverError`` after its last answer, and that ends these too.
+    The limit is widened when clipping may have changed the optimum. The solver must raise a
+    ``SolverError`` after its last answer, and that error also ends this generator.
     """
     limit = LIMIT
     while True:
@@ -41,7 +42,7 @@ def answers(
 
 
 def winsorised(problem: Problem, scaled: Scaled, limit: float = LIMIT) -> Problem:
-    """The problem with nothing beyond the limit. What needs no clipping stays the same object."""
+    """The problem with outcomes and bounds clipped at the limit. Unchanged parts are not copied."""
     if scaled.degree == 1 and scaled.largest > limit:
         largest = limit + _start_of_tails(problem)
         problem = replace(problem, y=np.clip(problem.y, -largest, largest))

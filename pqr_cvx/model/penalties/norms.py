@@ -32,7 +32,7 @@ class Weighted(OnLevels):
         return replace(self, weights=None), self.v(panel)
 
     def weigh(self, effects: cp.Expression, panel: Panel, power: float = 1) -> cp.Expression:
-        """Each effect times its weight to this power."""
+        """Each effect times its weight, where the weight is raised to ``power``."""
         effects = self.joined(effects, panel)
         if self.weights is None:
             return effects

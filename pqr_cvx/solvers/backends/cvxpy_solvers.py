@@ -1,7 +1,7 @@
 """Any solver that cvxpy has installed, such as SCS, OSQP or MOSEK.
 
-The solver gets the declared problem in its scaled standard form, written as a ``cvxpy.Problem``.
-In the user's units it could be far off and still report success. And the standard form has a
+The solver gets the declared problem in its scaled canonical form, written as a ``cvxpy.Problem``.
+In the user's units it could be far off and still report success. And the canonical form has a
 multiplier for every row, with which the certificate can measure the accuracy of any solver.
 """
 

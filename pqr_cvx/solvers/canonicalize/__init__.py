@@ -1,4 +1,4 @@
-"""Canonicalization: from a program's declaration to the standard form of ``solvers.problem``.
+"""Canonicalization: from a program's declaration to the canonical form of ``solvers.problem``.
 
 ``compiler`` runs the stages, once for all the fits that differ only in weights and λs:
 
@@ -8,5 +8,5 @@
 4. ``presolve`` eliminates the epigraph variables that cvxpy introduced.
 
 ``algebra`` and ``cache`` serve every stage. ``separability`` splits the result into summands, which
-take a draw's weights, and ``structure`` reads off its coupling graph and its null space.
+take a draw's weights, and ``penalty_structure`` reads off its coupling graph and its null space.
 """

@@ -40,7 +40,10 @@ class _LinearRows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
-    """One part for each cost, at λ = 1, then one for the constraints. All are functions of z."""
+    """A compiled declaration: one part for each cost, at λ = 1, then one for the constraints.
+
+    A *cost* is a term of the penalty, or a loss that is not piecewise linear-quadratic.
+    """
 
     user_units: list[Terms]
     scaled: list[Terms]  # the same rows, in variables that are near one if y's scale is ``unit``
@@ -49,7 +52,7 @@ class Compiled:
     own: list[tuple[slice, tuple[int, ...]]]  # the entries and the shape of each own variable
     n_block_entries: int
     n_declared: int  # the entries before the auxiliary variables
-    analyses: dict[Any, Any] = field(default_factory=dict)  # the cache of ``structure``
+    analyses: dict[Any, Any] = field(default_factory=dict)  # the cache of ``penalty_structure``
 
     @cached_property
     def summands(self) -> Summands:
@@ -186,7 +189,10 @@ def _costs(declaration: Declaration) -> list[cp.Expression]:
 
 
 def _depends_on_basis(declaration: Declaration, scaled: Scaled) -> bool:
-    """Whether an unknown occurs that has a new basis. If not, the result serves any design."""
+    """Whether a cost or a constraint involves a block whose basis the scaling changed.
+
+    If none does, the compiled form is independent of the design matrix.
+    """
     names = [PARAMS, *(step.onto for step in scaled.orthogonalised.steps)]
     rebased = {declaration.variables.blocks[name].id for name in names}
     nodes = [*_costs(declaration), *declaration.constraints]

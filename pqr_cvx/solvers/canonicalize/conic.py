@@ -2,7 +2,8 @@
 
 A call to that compiler takes longer than a small fit. So each affine part is first replaced by a
 placeholder variable, which leaves a template with no data in it. cvxpy compiles the template once,
-and the affine parts are substituted back as matrices.
+and the affine parts are substituted back as matrices. A plain lasso or ridge skips the compiler:
+``_norm_rows`` writes its rows directly.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,13 +1,16 @@
-"""An interior-point solver that uses the panel's structure. It names no loss and no penalty.
+"""An interior-point solver that uses the panel's structure. It works on the canonical form alone.
 
 ``driver`` takes a problem through these stages, and skips any that would not save time:
 
 1. ``decomposition`` solves quantiles separately if nothing links them, and
-   ``working_set/batches`` solves many narrow ones a batch at a time.
+   ``working_set/batches`` solves many quantiles together if there are few regressors.
 2. ``working_set`` leaves out the columns, constraints and rows that seem not to matter, and checks
-   afterwards that they did not. ``simplex`` reoptimises a wide problem from a nearby optimum.
+   afterwards that they did not. ``simplex`` reoptimises from a nearby optimum if there are many
+   regressors.
 3. ``stack`` puts the remaining rows in one matrix, which ``matrix`` stores by its structure.
 4. ``interior_point`` follows the central path, and ``linear_systems`` solves for each step.
+
+``batch`` bypasses the driver, and runs stages 3 and 4 on many small problems in one compiled call.
 """
 
 from collections.abc import Iterator
@@ -28,7 +31,7 @@ def solve(problem: Problem, warm_start: WarmStart | None = None) -> Answer:
 
 
 def answers(problem: Problem, warm_start: WarmStart | None) -> Iterator[Answer]:
-    """The quickest answer, and then any that is slower and may be more accurate."""
+    """Yield the answer of ``solve``, then one without preprocessing, which may be more accurate."""
     from pqr_cvx.solvers.structured import driver
 
     yield solve(problem, warm_start)

@@ -1,7 +1,7 @@
 """The interior-point method on many small problems that differ only in their rows' weights.
 
-One compiled call takes them in turn. Each gets the stack that it would have had alone, without its
-rows of weight zero, and so takes the same steps to the same optimum.
+One compiled call solves them in turn, each from a cold start. A problem's rows of weight zero are
+dropped, as they are when it is solved on its own, so it takes the same steps to the same optimum.
 """
 
 import numpy as np
@@ -20,7 +20,7 @@ from pqr_cvx.solvers.structured.stack import HI, KAPPA, LO, B, Optimum
 
 
 def suits(problem: Problem) -> bool:
-    """Whether the problem has box rows alone, and few enough columns for the compiled method."""
+    """Whether the problem has no P, q or cones, and is small enough for the compiled method."""
     terms, regressors = problem.terms, problem.columns[0].matrix.shape[1]
     if jit.IS_DISABLED or terms.P.nnz or terms.q.any() or len(terms.h):
         return False
@@ -30,9 +30,10 @@ def suits(problem: Problem) -> bool:
 
 
 def solve(problem: Problem, weights: Array, factors: Array) -> Answer:
-    """The answers, along a first axis, if each row's cost is multiplied by a weight.
+    """Solve each reweighting of the problem. The first axis of the answer indexes them.
 
-    ``weights`` are by problem and observation, and ``factors`` by problem and row of the penalty.
+    ``weights`` multiply the loss, by problem and observation. ``factors`` multiply the penalty, by
+    problem and row, and combine the λs with the bootstrap weights.
     """
     whole, ordering = stack_and_order(problem, None)
     by_row = np.hstack([*[weights] * len(whole.A.spans), factors[:, whole.penalty_rows]])
@@ -58,21 +59,25 @@ def _solve_each(
 ) -> None:
     """Fill in the optima. The arrays of ``system``, ``state`` and ``kept`` are work space."""
     for k in range(len(weights)):
-        count = 0
+        count = 0  # kept[:count] will list the rows that have a positive weight in problem k
         for row in range(len(kept)):
             kept[count] = row
             count += weights[k, row] > 0
-        own_A = _kept_rows(A, kept[:count], system.A)
-        own_system = EnvelopeSystem(own_A, system.augmented[: len(own_A.indptr) - 1], *system[2:])
-        own = _weighted_state(boxes, weights[k], kept[:count], state, optima.z[k])
-        optima.iterations[k] = mehrotra.solve_from_cold(own_system, own, totals[k])
+        A_k = _kept_rows(A, kept[:count], system.A)
+        system_k = EnvelopeSystem(A_k, system.augmented[: len(A_k.indptr) - 1], *system[2:])
+        state_k = _weighted_state(boxes, weights[k], kept[:count], state, optima.z[k])
+        optima.iterations[k] = mehrotra.solve_from_cold(system_k, state_k, totals[k])
         for j in range(count):
-            optima.d[k, kept[j]] = own.x[D, j]
+            optima.d[k, kept[j]] = state_k.x[D, j]
 
 
 @helper
 def _kept_rows(A: Matrix, kept: Array, out: Matrix) -> Matrix:
-    """These rows of A, written into the arrays of ``out``. Every group keeps the same ones."""
+    """The submatrix of the ``kept`` rows of A, written into the arrays of ``out``.
+
+    As in ``matrix``, a group is the rows of one quantile and one piece of the loss, and a run is
+    one individual's observations. Every group keeps the same observations.
+    """
     N, groups = 0, len(A.spans)  # N counts the observations that are kept
     for run in range(len(A.starts)):
         while len(kept) > N and kept[N] < A.starts[run]:
@@ -98,12 +103,12 @@ def _kept_rows(A: Matrix, kept: Array, out: Matrix) -> Matrix:
 
 @helper
 def _weighted_state(boxes: Array, weights: Array, kept: Array, out: State, z: Array) -> State:
-    """The state of these rows under these weights, written into z and the arrays of ``out``."""
+    """A ``State`` for the kept rows, with their boxes weighted. It reuses the arrays of ``out``."""
     count = len(kept)
     x = out.x.ravel()[: LINES * count].reshape((LINES, count))
-    own = out.boxes.ravel()[: 4 * count].reshape((4, count))
+    scaled = out.boxes.ravel()[: 4 * count].reshape((4, count))
     for j in range(count):
         row, weight = kept[j], weights[kept[j]]
-        own[LO, j], own[HI, j] = boxes[LO, row] * weight, boxes[HI, row] * weight
-        own[B, j], own[KAPPA, j] = boxes[B, row], boxes[KAPPA, row] / weight
-    return State(z, x, out.dz, own, out.q, count, 2 * count, out.is_quadratic, out.correctors)
+        scaled[LO, j], scaled[HI, j] = boxes[LO, row] * weight, boxes[HI, row] * weight
+        scaled[B, j], scaled[KAPPA, j] = boxes[B, row], boxes[KAPPA, row] / weight
+    return State(z, x, out.dz, scaled, out.q, count, 2 * count, out.is_quadratic, out.correctors)

@@ -1,4 +1,15 @@
-"""From a problem to an answer. Each stage makes the problem smaller if it can, and passes it on."""
+"""From a problem to an answer. Each stage makes the problem smaller if it can, and passes it on.
+
+Each stage receives the next one as an argument. They run in this order:
+
+1. ``batches.solve`` and ``decomposition.solve`` separate the quantiles if nothing links them.
+2. ``generation.generate_columns`` leaves out coefficients that a sparse penalty sets to zero.
+3. ``simplex.solve`` pivots from a warm start, if there are many regressors.
+4. ``generation.generate_constraints`` leaves out slack inequalities.
+5. ``_by_interior_point`` solves what remains, with Portnoy-Koenker preprocessing if it is large.
+
+A small panel with shared effects and a penalty on them passes unchanged to the last stage.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +24,7 @@ from pqr_cvx.solvers.structured.working_set import batches, generation, preproce
 
 
 def solve(problem: Problem, warm_start: WarmStart | None) -> Answer:
+    """Pass the problem through the stages above, and return its primal and dual optimum."""
     if jit.IS_DISABLED:
         raise SolverError('The structured solver needs NUMBA_DISABLE_JIT unset. Use "clarabel".')
     if problem.terms.cones.other:

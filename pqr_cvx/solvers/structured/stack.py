@@ -17,7 +17,7 @@ from pqr_cvx.solvers.problem import Answer, Problem, Rows, Terms
 from pqr_cvx.solvers.structured import matrix
 from pqr_cvx.solvers.structured.matrix import Matrix
 
-B, LO, HI, KAPPA = range(4)  # what each line of ``Stack.boxes`` holds
+B, LO, HI, KAPPA = range(4)  # the first index of ``Stack.boxes``
 MAX_ROWS = 150_000_000  # of the loss, each of which takes up to 120 bytes
 MIN_KEPT_SHARE = 0.02  # a smaller share would ask for a duality gap that rounding does not allow
 ORDINARY_ENTRY = 100.0  # in the design. Constraints are rescaled only on account of larger ones
@@ -45,6 +45,8 @@ class Optimum(NamedTuple):
 
 
 class Stack(NamedTuple):
+    """The input of the interior-point method: the matrix A of all rows, and each row's data."""
+
     A: Matrix
     boxes: Array  # b, lo, hi and κ, by box row
     loss_rows: int
@@ -55,7 +57,7 @@ class Stack(NamedTuple):
     P: tuple[Array, Array, Array]  # rows, columns and entries
     q: Array
     total_weight: float  # of the observations. It is about the objective, if there is no outlier
-    observations: Array | None  # those of the problem's that it has, or None for all
+    observations: Array | None  # the indices of the observations included, or None for all
     penalty_rows: Array  # the numbers of the penalty's box rows in the problem
     penalty_scales: Array | None  # from ``_constraint_scales``
     offset: float = 0.0  # approximate, since it only sets the scale of the final gap

@@ -8,8 +8,9 @@ box and with a quadratic term. A row's optimality conditions are
 with μ = 0 at the optimum. Eliminating u, v, s and t from a Newton step leaves one *Newton weight*,
 W = 1 / (u/s + v/t + κ). The step then moves d to g - W e, where e is the row's entry of A dz.
 
-The state x has a line for each of these quantities, and a column for each row. A *ratio* is the
-inverse of the longest step length that keeps the variables positive.
+The state x holds these quantities: x[U, j] is the u of row j, and x[U] is called a *line* of x, to
+tell it from a row of the problem. A *ratio* is the inverse of the longest step length that keeps
+the variables positive.
 """
 
 from typing import Any

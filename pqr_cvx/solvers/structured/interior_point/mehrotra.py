@@ -38,14 +38,14 @@ ROUNDING = 1e-15  # what floating point leaves in a residual, relative to the la
 
 # The share of the way to the boundary that a step goes. Nearer to one is quicker, and less central.
 TO_BOUNDARY, TO_CONE_BOUNDARY = 0.9995, 0.99
-# W is capped at 1 / (this × μ). With less, steep rows drown the rest in rounding error. With more,
-# their duals move too slowly.
+# W is capped at 1 / (this × μ). With less regularisation, rows of huge weight make the normal
+# equations ill-conditioned. With more, their duals move too slowly.
 REGULARISATION, MAX_REGULARISATION = 2e-4, 1e-6
-MAX_COMPILED_ROWS = 50_000  # with more, Python's share is small, and Ctrl-C would have to wait
+MAX_COMPILED_ROWS = 50_000  # with more, Python's overhead is small, and Ctrl-C would have to wait
 
 # Gondzio's (1996) centrality correctors. Each takes a Newton direction, to save factorisations.
 MAX_CORRECTORS = 3
-MIN_ITERATION_COST = 11  # in directions, from which they pay
+MIN_ITERATION_COST = 11  # correctors are used if an iteration costs more Newton solves than this
 LONG_STEP = 0.85  # a step that needs no corrector
 ASPIRATION = 0.5  # how much longer a step each corrector aims at
 
@@ -54,12 +54,12 @@ class State(NamedTuple):
     """The primal-dual point, whose arrays change in place, and the constants that a step needs."""
 
     z: Array
-    x: Array  # the rows' variables, as in ``boxes``
+    x: Array  # the rows' slacks, duals and Newton weights: see the module ``boxes``
     dz: Array  # followed by the augmented system's further unknowns
-    boxes: Array  # these two are the stack's
-    q: Array
+    boxes: Array  # b, lo, hi and κ, by box row
+    q: Array  # the objective's linear term
     first_extra_row: int  # see ``cones``
-    pairs: int  # of complementary variables: μ is the gap over this
+    pairs: int  # the number of complementary pairs, so that μ = gap / pairs
     is_quadratic: bool  # if so, the primal and dual steps must have one length
     correctors: int  # the most centrality correctors in one iteration
 
@@ -72,7 +72,10 @@ def iterate(
     target: float,
     limit: int,
 ) -> tuple[float, int]:
-    """Step until the gap is below the target, from 1 to ``limit`` times. Returns gap and steps."""
+    """Take predictor-corrector steps until the complementarity gap is below the target.
+
+    It takes at least one step and at most ``limit``, and returns the gap and the number of steps.
+    """
     x, count, steps = state.x, state.boxes.shape[1], 0
     while steps == 0 or (steps < limit and target <= gap < MAX_GAP):
         mu = gap / state.pairs
@@ -118,13 +121,14 @@ compiled_iterate, compiled_fit_least_squares = kernel(iterate), kernel(fit_least
 
 @helper
 def solve_from_cold(system: EnvelopeSystem, state: State, weight: float) -> int:
-    """``CentralPath``'s start and finish, for compiled code and box rows alone. Returns the steps.
+    """Solve a problem without cones from a cold start, and return the number of iterations.
 
-    ``weight`` is the observations' total. The dual residual is left to the certificate.
+    This does the work of ``CentralPath.start`` and ``finish`` inside compiled code. ``weight`` is
+    the sum of the observations' weights. The dual residual is left for the certificate to test.
     """
     compiled_fit_least_squares(system, state)
     _add_multiple(state.z, 1.0, state.dz)
-    gap, steps = _enter(state, None, False, 0.0), 0
+    gap, steps = _initialise(state, None, False, 0.0), 0
     while steps < MAX_ITERATIONS and MIN_GAP < gap < MAX_GAP:
         if gap < GAP * weight and _duality_gap_test(system, state, None, weight, 0.0)[0]:
             break
@@ -134,8 +138,8 @@ def solve_from_cold(system: EnvelopeSystem, state: State, weight: float) -> int:
 
 
 @helper
-def _enter(state: State, cones: ConeRows | None, is_warm: bool, mu: float) -> float:
-    """Put every row near the central path, given e = A z. Returns the complementarity gap."""
+def _initialise(state: State, cones: ConeRows | None, is_warm: bool, mu: float) -> float:
+    """Initialise slacks and duals near the central path, given e = A z. Returns their gap."""
     max_dual = boxes.maximum(1.0, _largest(state.q))
     mu = boxes.start(state.x, state.boxes, max_dual, is_warm, mu)
     if cones is not None:
@@ -147,7 +151,7 @@ def _enter(state: State, cones: ConeRows | None, is_warm: bool, mu: float) -> fl
 def _duality_gap_test(
     system: System, state: State, cones: ConeRows | None, weight: float, rest: float
 ) -> tuple[bool, float, float]:
-    """Whether z and d by themselves have a small duality gap, the gap's scale, and Σ |d|.
+    """Return whether the duality gap of z and d is small, the scale of that gap, and Σ |d|.
 
     ``rest`` is the part of the objective that is in no row.
     """
@@ -290,7 +294,7 @@ def _correct_centrality(
 
 
 class CentralPath:
-    """One run of the method. Enter it by ``start`` or ``resume``, then ``follow`` or ``finish``."""
+    """One run of the method. Call ``start`` or ``resume``, and then ``follow`` or ``finish``."""
 
     def __init__(self, stack: Stack, ordering: Ordering) -> None:
         self.stack, self.system = stack, ordering.system(stack)
@@ -342,7 +346,7 @@ class CentralPath:
         else:
             self.z[:] = z
             matrix.multiply(self.stack.A, self.z, self.x[E])
-        self.gap = _enter(self.state, self.cones, z is not None, mu)
+        self.gap = _initialise(self.state, self.cones, z is not None, mu)
         return self
 
     def resume(self, earlier: "CentralPath", sources: Array) -> "CentralPath":
