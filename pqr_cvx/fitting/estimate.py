@@ -94,11 +94,15 @@ class Estimate:
             blocks[name] = _reordered(blocks[name], self.origins[name], wanted[name])
         return replace(self, blocks=blocks, origins={})
 
+    @property
+    def sharing(self) -> dict[str, bool]:
+        """For each block that was estimated, whether the quantiles share it."""
+        return {name: block.ndim == 1 for name, block in self.blocks.items()}
+
     def laid_out(self, panel: Panel) -> list[tuple[Block, Array]]:
         """Each block as it is on this panel, with its values."""
         values = {PARAMS: self.params, **self.on(panel).blocks}
-        sharing = {name: block.ndim == 1 for name, block in self.blocks.items()}
-        return [(block, values[block.name]) for block in kinds.make_blocks(panel, sharing)]
+        return [(block, values[block.name]) for block in kinds.make_blocks(panel, self.sharing)]
 
     def fitted(self, panel: Panel) -> Array:
         """The fit by row and quantile."""

@@ -15,6 +15,9 @@ from pqr_cvx.model.losses import Loss, Smoothed
 
 NORMAL_SCORES = special.ndtri((np.arange(400) + 0.5) / 400)  # for expectations under normal errors
 WINSORISE_AT = 10  # median absolute deviations of y
+# A residual below this share of the typical one counts as zero. Near a tie between optima, the
+# solver leaves more than its tolerance in the rows that it interpolates.
+INTERPOLATED = 1e-3
 MOST_TERMS = 200  # past which least squares is too slow a step towards a bandwidth
 
 
@@ -29,7 +32,8 @@ def residual_sd(panel: Panel, estimate: Estimate, loss: Loss) -> float:
     if EFFECTS in estimate.blocks and panel.sizes.max() > 1:
         weights = weights * (panel.sizes > 1)[panel.entity]
     for residuals in estimate.residuals(panel).T:
-        unfitted = np.flatnonzero(weights * (np.abs(residuals) > estimate.tolerance))
+        zero = max(estimate.tolerance, INTERPOLATED * typical_size(residuals))
+        unfitted = np.flatnonzero(weights * (np.abs(residuals) > zero))
         if len(unfitted) < 3:
             return robust_sd(panel.y, panel.weights)
         scales.append(robust_sd(residuals[unfitted], weights[unfitted]))

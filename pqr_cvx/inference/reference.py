@@ -74,7 +74,7 @@ class Reference:
     def borrowing(self, uncertainty: Uncertainty, sample: Sample) -> Uncertainty:
         """Its uncertainty, from the asymptotic covariance of the user's fit."""
         covariance, method = uncertainty.covariance, self.method
-        if isinstance(method, Jackknife) and method.is_reference:
+        if isinstance(method, Jackknife) and method.terms is not None:
             factors = _inflation(method.inner, sample, method.seed)
             if isinstance(method.spec.loss, Check) and method.inner.solves_one_program:
                 factors = factors * CHECK_LOSS_INFLATION
@@ -316,8 +316,26 @@ def _means(panel: Panel, block: Block) -> Iterator[tuple[str, str, Array]]:
         x = dense(X[:, [j]])
         x = x - w @ x / w.sum()
         mean = group_means(x, codes, w)[codes, 0]
+        if (z := _invariant_factors(panel, j, codes)).size:
+            mean = mean - z @ np.linalg.lstsq(z.T * w @ z, z.T * w @ mean)[0]
         if j >= panel.source.intercept and np.ptp(mean) > SINGULAR * np.ptp(x):
             yield block.name, f"mean({panel.terms[j]} | {block.title})", mean
+
+
+def _invariant_factors(panel: Panel, j: int, codes: Array) -> Array:
+    """If term j is an interaction x:z, each centred z that is constant within the levels.
+
+    The mean of x:z is z times that of x. Unless z is partialled out of it, the reference's
+    coefficient of z is extrapolated to individuals whose mean of x is zero.
+    """
+    factors, w = set(panel.terms[j].split(":")), panel.weights
+    if len(factors) == 1:
+        return np.empty(0)
+    parts = [k for k, term in enumerate(panel.terms) if set(term.split(":")) < factors]
+    z = dense(panel.source.X[:, parts])
+    z = z - w @ z / w.sum()
+    within = z - group_means(z, codes, w)[codes]
+    return z[:, np.ptp(within, axis=0) < SINGULAR * np.ptp(z, axis=0)]
 
 
 def _widened(panel: Panel, names: tuple[str, ...], columns: Array) -> Panel:

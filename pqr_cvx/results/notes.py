@@ -34,6 +34,7 @@ FEW_DF = 10  # below which the t distribution is far from the normal
 FAR_APART = 2  # the gap to the reference fit, in its standard errors, from which both are shown
 SIZE = 0.05  # of the test at which both are also shown, if only the reference prevents rejection
 COMMON_SHARE = 0.1  # of a regressor's variance, from which shocks to periods spoil its error
+ALL_COMMON = 0.99  # the share above which a term is a function of the period
 MOST_LISTED = 50  # terms that a note on identification names, before it counts the rest
 
 CONVENTIONAL = "Intervals and stars are conventional: they allow for no bias."
@@ -157,14 +158,15 @@ def _both_estimates(fit: Result, shown: Labels, columns: Columns, digits: int) -
     table, shifts = fit.uncertainty.coefficients, fit.allowance.shifts
     assert table.reference
     own, other = fit.estimate.reported[:, columns], fit.allowance.estimate.reported[:, columns]
-    gaps = np.nan_to_num(np.abs(own - other) / _by_term(fit, table.reference.std_errors, columns))
+    errors = _by_term(fit, table.reference.std_errors, columns)
+    gaps = np.nan_to_num(np.abs(own - other) / errors)
     alone = replace(table, reference=None).pvalues
     overturned = _by_term(fit, (alone < SIZE) & (table.pvalues >= SIZE), columns)
 
     def both(j: int, k: np.intp) -> str:
         where = f" at {fit.loss.headings[columns[k]]}" if len(fit.loss.labels) > 1 else ""
-        values = " against ".join(tables.number(b[j, k], digits) for b in (own, other))
-        return f"{shown[fit.panel.terms[j]]}{where} ({values})"
+        ours, theirs, error = (tables.number(b[j, k], digits) for b in (own, other, errors))
+        return f"{shown[fit.panel.terms[j]]}{where} ({ours} against {theirs}, s.e. {error})"
 
     far: dict[str, list[str]] = {}
     unstarred = []
@@ -257,17 +259,23 @@ def _common_shocks(fit: Result, uncertainty: Uncertainty, labels: Mapping[int, s
     within = EFFECTS in program.layout.shapes
     nonzero = np.ravel((panel.source.X != 0).sum(axis=0))
     widespread = nonzero >= COMMON_SHARE * np.bincount(period).max()  # rare dummies cannot be
-    common = [
-        LEVEL.sub("", panel.terms[j]) if LEVEL.search(panel.terms[j]) else labels[j]
+    shares = {
+        j: clusters.share_common_to_periods(panel, j, within)
         for j in labels
         if widespread[j] and not dummies[j]
-        if clusters.share_common_to_periods(panel, j, within) >= COMMON_SHARE
+    }
+    common = [
+        LEVEL.sub("", panel.terms[j]) if LEVEL.search(panel.terms[j]) else labels[j]
+        for j, share in shares.items()
+        if share >= COMMON_SHARE
     ]
     if not common:
         return []
     names = listing(dict.fromkeys(common))
+    cluster = f'"{panel.source.period_labels.name}" to cluster='
+    absorbed = max(shares.values()) > ALL_COMMON  # period effects would leave no such term
     return [
         f"Much of the variation in {names} is common to a period. These errors leave out shocks to "
         "a period, and so may be far too small.",
-        Advice(f'Add period effects, or add "{panel.source.period_labels.name}" to cluster=.'),
+        Advice(f"Add {cluster}." if absorbed else f"Add period effects, or add {cluster}."),
     ]

@@ -220,7 +220,7 @@ def _effects(fit: Result, shown: Mapping[str, str]) -> dict[str, str]:
     """The kind of each block of effects, and "Yes" for each set of dummies that is not shown."""
     kinds = {}
     for block in fit.program.effect_blocks:
-        shared = block.shared and len(fit.loss.labels) > 1
+        shared = fit.estimate.sharing.get(block.name) and len(fit.loss.labels) > 1
         if block.name == fit.method.spec.grouped:
             kinds[block.title] = "Grouped"
         elif block.name in fit.program.penalized:

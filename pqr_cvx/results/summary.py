@@ -101,8 +101,10 @@ def _model_facts(fit: Result) -> dict[str, str]:
     if fit.panel.factors:
         blocks = []
         for block in program.effect_blocks:
-            sharing = ", shared" if block.shared else loss.worded(", by quantile")
-            blocks.append(f"{block.title} ({block.size:,}{sharing if several_quantiles else ''})")
+            shared, kind = fit.estimate.sharing.get(block.name), ""
+            if several_quantiles and shared is not None:
+                kind = ", shared" if shared else loss.worded(", by quantile")
+            blocks.append(f"{block.title} ({block.size:,}{kind})")
         facts["Effects"] = ", ".join(blocks)
     if loss.description:
         facts["Loss"] = loss.description

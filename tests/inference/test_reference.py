@@ -163,7 +163,9 @@ def test_a_formula_allows_for_the_bias_in_a_lagged_outcome():
     assert covers(default, "lag(y)", 0.5)
     assert not covers(fit.asymptotic(conventional=True), "lag(y)", 0.5)
     own, other = (f.params.loc["lag(y)", "mean"] for f in (default, default.reference))
-    assert f"lag(y) ({own:.4f} against {other:.4f}). The likely cause is the bias" in notes(default)
+    error = default.reference.std_errors.loc["lag(y)", "mean"]
+    both = f"lag(y) ({own:.4f} against {other:.4f}, s.e. {error:.4f})"
+    assert f"{both}. The likely cause is the bias" in notes(default)
     # No half of the panel identifies the dummies, so they stay as they are.
     assert_allclose(*(f.params.filter(like="C(t)", axis=0) for f in (fit, default.reference)))
     assert "more, no reference allows for the bias of order 1/T" in notes(default)
@@ -263,7 +265,8 @@ def test_a_star_that_only_the_reference_removes_is_explained(correlated):
     moved = correlated.assign(y=correlated.y - null * correlated.x)
     fit = pq.PanelQR("y ~ x", moved, "id", "t").fit(pq.L2(0.1)).bootstrap(20)
     own, other = (f.params.loc["x", 0.5] for f in (fit, fit.reference))
-    assert f"5% in the reference fit: x ({own:.4f} against {other:.4f})" in notes(fit)
+    error = fit.reference.std_errors.loc["x", 0.5]
+    assert f"reference fit: x ({own:.4f} against {other:.4f}, s.e. {error:.4f})" in notes(fit)
 
 
 @pytest.mark.parametrize("method", ["normal", "percentile", "uniform"])
@@ -392,3 +395,23 @@ def test_a_partly_jackknifed_reference_keeps_the_level_of_the_fit(wages):
         bands.append(fit.fitted_curve("exper", at={"exper": [2, 7]}))
     np.testing.assert_allclose(bands[0].reference, bands[1].reference, atol=1e-6)
     assert (bands[0].conf_high - bands[0].conf_low < 10 * bands[0].std_error).all()
+
+
+def test_an_interaction_with_a_constant_does_not_move_its_reference_far():
+    """The mean of x:z is nearly a multiple of z if the individuals' means of x are nearly equal."""
+    rng = np.random.default_rng(0)
+    z, x = np.arange(40)[:, None] % 2, 50 + np.arange(10) + 0.05 * rng.normal(size=(40, 1))
+    data = frame(rng.normal(size=(40, 1)) + rng.normal(size=(40, 10)), x=x, z=z)
+    fits = [
+        pq.PanelQR("y ~ x * z", data.assign(x=data.x - origin), "id").fit(pq.L1(0.5)).bootstrap(5)
+        for origin in (0, 54.5)
+    ]
+    at_the_centre = fits[0].reference.params.loc[["z", "x:z"]].T @ [1, 54.5]
+    assert_allclose(at_the_centre, fits[1].reference.params.loc["z"], atol=0.01)
+
+
+def test_a_function_of_the_period_is_not_told_to_take_period_effects():
+    data = treatment(1).assign(trend=lambda d: d.t)
+    said = notes(pq.PanelQR("y ~ trend", data, "id", "t").fit().bootstrap(9))
+    assert 'Add "t" to cluster=' in said
+    assert "period effects" not in said

@@ -288,3 +288,13 @@ def test_a_frames_table_tells_dummies_apart_and_explains_its_stars(panel):
     assert table.body == pq.table(fit, {"kind": "Kind"}).body
     assert "reference fit" in str(table)
     assert "reference fit" not in str(pq.table(fit.reference.tidy()))
+
+
+def test_effects_are_called_shared_only_if_the_estimate_shares_them(panel):
+    class Separate(pq.Estimator):
+        def estimate(self, panel):
+            return self.solve(panel, effects="by_quantile")
+
+    fit = Separate("y ~ x | id + t", panel, quantiles=[0.25, 0.75]).fit()
+    assert "Shared" not in str(pq.table({"Separate": fit}))
+    assert "id (24, by quantile)" in str(fit.summary())
