@@ -128,18 +128,18 @@ class PenalizedModel(Model):
 
     @property
     def solves_one_program(self) -> bool:
-        """It does, unless the penalty has steps."""
+        """True unless the penalty is adaptive or concave, as SCAD is."""
         return self.spec.penalty is None or not self.spec.penalty.is_adaptive
 
     @property
     def weights_are_copies(self) -> bool:
-        """They are, unless a step relates levels to each other, as a graph of neighbours does."""
+        """True unless an adaptive penalty couples levels, as a neighbour graph does."""
         parts = self.spec.penalty.parts if self.spec.penalty else ()
         return all(p.is_elementwise for p in parts if isinstance(p, Adaptive) and p.is_adaptive)
 
     @property
     def can_batch(self) -> bool:
-        """It can, unless the penalty has steps or a subclass has added any."""
+        """True if the fit is one convex program and ``estimate`` is not overridden."""
         return self.solves_one_program and type(self).estimate is PenalizedModel.estimate
 
     def refitter(self, panel: Panel) -> Refitter | None:

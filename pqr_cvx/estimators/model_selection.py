@@ -20,7 +20,7 @@ from pqr_cvx.results.prediction import has_conditional_fit
 from pqr_cvx.results.result import Result
 from pqr_cvx.tolerances import TIE
 from pqr_cvx.tuning.criteria import Competitor, CrossValidation, Curves
-from pqr_cvx.tuning.forward import RollingOrigin
+from pqr_cvx.tuning.rolling_origin import RollingOrigin
 from pqr_cvx.tuning.select import Candidates, ModelSelection, Selection
 
 

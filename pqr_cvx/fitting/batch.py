@@ -8,7 +8,7 @@ Nine tenths of a small fit's time is spent in Python. So fits that differ only i
 3. Normalise them.
 4. Verify the values that are reported, on the declared problem.
 
-A fit that fails any step is left to the caller, who makes it alone. That decides every hard case.
+A fit that fails any step is left to the caller, which repeats it on its own.
 """
 
 import time
@@ -30,7 +30,7 @@ from pqr_cvx.identification.normalise import (
     zero_dependent_terms,
 )
 from pqr_cvx.identification.null_space import NullSpace
-from pqr_cvx.identification.subsamples import SubsampleRank
+from pqr_cvx.identification.subsample_rank import SubsampleRank
 from pqr_cvx.least_squares.absorb import BlockValues
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.penalties.base import equal_up_to_lam
@@ -43,8 +43,8 @@ from pqr_cvx.solvers.problem import Answer, Rows
 from pqr_cvx.solvers.solution import Solution, SolverStats, zero_tolerance
 from pqr_cvx.solvers.verification import MARGIN
 
-# Rows in one problem, from which a warm start and preprocessing are the quicker. They help a path
-# more than a draw, whose optimum is further from its start.
+# Above this many rows, separate fits with a warm start and preprocessing are faster. Those help a
+# path more than a draw, whose optimum is further from its start.
 LARGEST_DRAW, LARGEST_ON_PATH = 10_000, 6000
 # Rows and fits in one call. More spread its fixed cost. Fewer stay in the processor's cache, and
 # let Ctrl-C through sooner.
@@ -137,20 +137,25 @@ class Batch:
                 estimates.append(self._estimate(program, fits, k, seconds) if checked else None)
         return estimates
 
-    def _fit(self, counts: Array | None, multiples: Array) -> Fits:
+    def _fit(self, counts: Array | None, lam_factors: Array) -> Fits:
         """Steps 2 to 4, with each row's weight and each term's λ multiplied by these."""
         program, panel, scaled = self.program, self.program.panel, self.solver.prepared.scaled
-        factors = np.ones((len(panel.y), multiples.shape[1])) if counts is None else counts
-        weights, all_counts = panel.weights[:, None] * factors, panel.counts[:, None] * factors
-        stacked = program.on(replace(panel, weights=weights, multipliers=all_counts))
-        multipliers = {}  # of the penalty, by level and draw
-        for block in stacked.blocks:
-            is_drawn = counts is not None and block.name in program.penalized
-            if is_drawn and block.multipliers is not None:
-                multipliers[block.name] = block.multipliers
+        row_counts = np.ones((len(panel.y), lam_factors.shape[1])) if counts is None else counts
+        weights = panel.weights[:, None] * row_counts
+        # One program whose weights have a column for each fit.
+        stacked = program.on(
+            replace(panel, weights=weights, multipliers=panel.counts[:, None] * row_counts)
+        )
+        # An individual who is drawn twice is also penalized twice.
+        multipliers = {
+            block.name: block.multipliers
+            for block in stacked.blocks
+            if counts is not None and block.name in program.penalized
+            if block.multipliers is not None
+        }
 
         with parallel.interruptible(), np.errstate(all="ignore"):  # a failed solve may overflow
-            solutions = self.solver.solve(weights, multipliers, multiples)
+            solutions = self.solver.solve(weights, multipliers, lam_factors)
 
             values = scaled.values(program, solutions.answers.z.T)
             zero_dependent_terms(self.null_space, values)
@@ -158,7 +163,7 @@ class Batch:
             tolerances = zero_tolerance(scaled, solutions.certificates)
             values[PARAMS] = exact_zeros(panel, values[PARAMS], tolerances)
 
-            verified = self._verified(values, weights, multipliers, multiples, solutions)
+            verified = self._verified(values, weights, multipliers, lam_factors, solutions)
         return Fits(values, tolerances, solutions.is_certified & verified, solutions)
 
     def _verified(
@@ -166,14 +171,14 @@ class Batch:
         values: BlockValues,
         weights: Array,
         multipliers: BlockValues,
-        multiples: Array,
+        lam_factors: Array,
         solutions: Solutions,
     ) -> Array:
         """By fit: whether the declared objective is the certified one, as in ``verification``."""
         program, certificates = self.program, solutions.certificates
         loss = program.losses_at(values, weights)
         declaration = self.solver.prepared.declaration
-        penalty = program.penalties_at(declaration, values, multipliers, multiples)
+        penalty = program.penalties_at(declaration, values, multipliers, lam_factors)
         # Some penalties take a draw's weights only in canonical form. Then the loss is compared.
         errors = np.where(
             np.isnan(penalty),
@@ -215,11 +220,11 @@ class Batch:
 
 
 def along_path(methods: Sequence[Method], panel: Panel) -> list[Estimate | None]:
-    """The estimates of the methods that are the first but for their λs, and None for the rest."""
+    """Estimates for the methods that differ from the first only in λ, and None for the rest."""
     first = methods[0]
     alike = [k for k, method in enumerate(methods) if _differs_in_lams_alone(method, first)]
     batch = Batch.of(first, panel, LARGEST_ON_PATH) if len(alike) >= FEWEST_ON_PATH else None
-    if batch is None or batch.program.panel is not panel:  # the latter has singletons to fit
+    if batch is None or batch.program.panel is not panel:  # they differ if there are singletons
         return [None] * len(methods)
     programs = [replace(batch.program, penalty=methods[k].spec.penalty) for k in alike]
     found = dict(zip(alike, batch.path(programs), strict=True))

@@ -93,7 +93,7 @@ class Method(ABC):
         return False
 
     def refitter(self, panel: Panel) -> Refitter | None:
-        """A quick way to the coefficients on many reweightings of this panel, if there is one."""
+        """A function that fits many reweightings of this panel as a batch, or None."""
         return None
 
     def replace(self, **changes: Any) -> Self:

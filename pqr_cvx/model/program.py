@@ -114,15 +114,17 @@ class Program:
         return self.loss.values(residuals.transpose(1, 2, 0), weights.T)
 
     def penalties_at(
-        self, declaration: "Declaration", values: Weights, multipliers: Weights, multiples: Array
+        self, declaration: "Declaration", values: Weights, multipliers: Weights, lam_factors: Array
     ) -> Array:
         """The value of the penalty in each fit of a batch.
 
-        ``multiples`` scales the λs, by term and fit. ``multipliers`` holds each block's bootstrap
+        ``lam_factors`` scales the λs, by term and fit. ``multipliers`` holds each block's bootstrap
         weights, by level and fit.
         """
-        totals = np.zeros(multiples.shape[1])
-        terms = zip(self._weighted_terms(declaration), self._active_targets, multiples, strict=True)
+        totals = np.zeros(lam_factors.shape[1])
+        terms = zip(
+            self._weighted_terms(declaration), self._active_targets, lam_factors, strict=True
+        )
         for (lam, term, own), targets, multiple in terms:
             drawn = [block.name for block, _ in targets if block.name in multipliers]
             for k in range(len(totals)):

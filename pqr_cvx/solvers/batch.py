@@ -40,18 +40,18 @@ class BatchSolver:
     @property
     def suits(self) -> bool:
         """Whether ``solve`` can take this program."""
-        from pqr_cvx.solvers.structured import ahead, batch  # numba loads on the first solve
+        from pqr_cvx.solvers.structured import batch, precompile  # numba loads on the first solve
 
-        ahead.on_first_solve()
+        precompile.on_first_solve()
         program, scaled = self.program, self.prepared.scaled
         if program.loss.pieces is None or scaled.weak_directions or scaled.slope_sizes:
             return False
         return batch.suits(self.problem)
 
-    def solve(self, weights: Array, multipliers: dict[str, Array], multiples: Array) -> Solutions:
+    def solve(self, weights: Array, multipliers: dict[str, Array], lam_factors: Array) -> Solutions:
         """Solve and certify one reweighted program for each column of the arguments.
 
-        ``weights`` are the weights of the loss, by observation. ``multiples`` scales the λs, by
+        ``weights`` are the weights of the loss, by observation. ``lam_factors`` scales the λs, by
         term of the penalty. ``multipliers`` holds each block's bootstrap weights, by level, which
         multiply that level's part of the penalty. They are not Lagrange multipliers.
         """
@@ -59,7 +59,7 @@ class BatchSolver:
 
         problem, scaled, typical = self.problem, self.prepared.scaled, typical_weight(weights)
         weights, units = np.ascontiguousarray((weights / typical).T), scaled.loss_unit * typical
-        lams = multiples * self.unit / units
+        lams = lam_factors * self.unit / units
         factors = self.prepared.compiled.row_factors(self.program, lams, multipliers).T
         terms = replace(problem.terms, rows=weighted_rows(problem.terms.rows, factors, 1.0))
         problems = replace(problem, weights=weights, terms=terms)

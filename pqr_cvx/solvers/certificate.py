@@ -95,18 +95,11 @@ def _kkt_test(
     size = np.maximum(loss.size + rows.size + rest.size, EXACT_FIT * len(problem.y))
     gradient = np.asarray(loss.gradient + rows.gradient + rest.gradient)
 
-    # Stationarity is tested relative to the size of the terms in g. Huge multipliers that cancel
-    # would inflate that scale, so their part is capped at the size of the objective plus the
-    # gradients that they have to offset.
-    multipliers, least_scale = rows.magnitude + rest.magnitude, np.minimum(size, 1.0)[..., None]
-    needed = len(problem.y) + size[..., None] + np.abs(loss.gradient) + np.abs(terms.q)
-    if z_size is None:
-        scale, rounding = least_scale + np.minimum(multipliers, needed), 0.0
-        if len(problem.y) > 10 * MAGNITUDE_ROWS:  # a long sum has a larger error
-            scale += _loss_magnitude(problem, loss_dual, slice(MAGNITUDE_ROWS))
-    else:
-        scale = least_scale + np.minimum(multipliers, needed * _column_sizes(terms))
-        scale += _loss_magnitude(problem, loss_dual, slice(None))
+    multipliers = rows.magnitude + rest.magnitude
+    in_full = z_size is not None
+    scale = _gradient_scale(problem, in_full, size, loss.gradient, loss_dual, multipliers)
+    rounding = 0.0  # the rounding error in g'z
+    if z_size is not None:
         scale += _penalty_rounding(terms, z) / tolerance
         rounding = LARGE * ROUNDING * float(scale @ z_size)
 
@@ -118,6 +111,32 @@ def _kkt_test(
     passes = (gap <= tolerance * size) & (error <= tolerance * scale).all(axis=-1)
     objective = loss.value + rows.value + rest.value
     return Certificate(objective, loss.value, size, np.maximum(gap, 0.0) / size, tolerance), passes
+
+
+def _gradient_scale(
+    problem: Problem,
+    in_full: bool,
+    size: Numbers,
+    loss_gradient: Array | float,
+    loss_dual: Array,
+    multipliers: Array | float,
+) -> Array:
+    """By unknown, the size of the terms in g, relative to which stationarity is tested.
+
+    Huge multipliers that cancel would inflate it. So their part is capped at the size of the
+    objective plus the gradients that they have to offset. Unless ``in_full``, the loss's terms are
+    left out, or summed over a few rows only, which is faster and makes the test stricter.
+    """
+    n, terms = len(problem.y), problem.terms
+    floor = np.minimum(size, 1.0)[..., None]
+    cap = n + size[..., None] + np.abs(loss_gradient) + np.abs(terms.q)
+    if in_full:
+        scale = floor + np.minimum(multipliers, cap * _column_sizes(terms))
+        return scale + _loss_magnitude(problem, loss_dual, slice(None))
+    scale = floor + np.minimum(multipliers, cap)
+    if n > 10 * MAGNITUDE_ROWS:  # a long sum has a larger error
+        scale += _loss_magnitude(problem, loss_dual, slice(MAGNITUDE_ROWS))
+    return scale
 
 
 def _loss(

@@ -1,7 +1,7 @@
 """The Fenchel-Young gap f(r) - d r + κ d² / 2, which is one row's part of the duality gap.
 
 It is zero if and only if d is a subgradient of f at r. ``of_row`` is the formula. ``sums`` adds it
-up with NumPy, and ``structured/certifying.py`` does the same in a compiled loop.
+up with NumPy, and ``structured/certificate_kernel.py`` does the same in a compiled loop.
 """
 
 from collections.abc import Callable

@@ -19,8 +19,8 @@ from pqr_cvx.model.penalties.base import equal_up_to_lam, with_lam
 from pqr_cvx.tolerances import TIE
 from pqr_cvx.tuning import lamarche
 from pqr_cvx.tuning.criteria import BIC, Competitor, CrossValidation, Curves, Rule
-from pqr_cvx.tuning.forward import RollingOrigin
 from pqr_cvx.tuning.grid import POINTS, default_grid
+from pqr_cvx.tuning.rolling_origin import RollingOrigin
 
 
 class Place(NamedTuple):

@@ -3,7 +3,7 @@
 ``compiler`` runs the stages, once for all the fits that differ only in weights and λs:
 
 1. ``affine`` reads the affine parts of each expression as sparse matrices;
-2. ``units`` rescales what is left, so that its numbers are near one;
+2. ``equilibration`` rescales what is left, so that its numbers are near one;
 3. ``conic`` has cvxpy compile that to a cone program;
 4. ``presolve`` eliminates the epigraph variables that cvxpy introduced.
 

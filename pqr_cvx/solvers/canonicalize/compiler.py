@@ -21,7 +21,7 @@ from pqr_cvx.model import cvxpy_internals as internals
 from pqr_cvx.model.blocks import PARAMS
 from pqr_cvx.model.program import Declaration, Program
 from pqr_cvx.solvers import cones
-from pqr_cvx.solvers.canonicalize import affine, algebra, cache, conic, units
+from pqr_cvx.solvers.canonicalize import affine, algebra, cache, conic, equilibration
 from pqr_cvx.solvers.canonicalize.affine import AffineMap
 from pqr_cvx.solvers.canonicalize.separability import Summands, TermWeights, draw_weights
 from pqr_cvx.solvers.problem import Rows, Terms
@@ -130,7 +130,7 @@ def compile_program(program: Program, scaled: Scaled) -> tuple[Compiled, Declara
         declaration = program.declare()
         # All that the compiled form depends on.
         expressions = [_variables(declaration), _costs(declaration), declaration.constraints]
-        scales = [units.rounded(scaled.scale), list(scaled.slope_sizes.items())]
+        scales = [equilibration.rounded(scaled.scale), list(scaled.slope_sizes.items())]
         basis = []
         if _depends_on_basis(declaration, scaled):
             basis = [scaled.basis, scaled.centre, scaled.orthogonalised.matrix(program.layout)]
@@ -165,12 +165,14 @@ def _compile(declaration: Declaration, scaled: Scaled) -> Compiled:
     if _depends_on_basis(declaration, scaled):
         change = _change_of_basis(program, scaled, width=len(in_user_units[0].q))
         rebased = [algebra.substituted(part, change) for part in in_user_units]
-    sizes = units.propagated_sizes(rebased, sizes[:n_block_entries], sizes[n_block_entries:])
+    sizes = equilibration.propagated_sizes(
+        rebased, sizes[:n_block_entries], sizes[n_block_entries:]
+    )
     own = declaration.own_variables
     return Compiled(
         user_units=in_user_units,
-        scaled=[units.equilibrated(part, sizes) for part in rebased],
-        unit=units.rounded(scaled.scale),
+        scaled=[equilibration.equilibrated(part, sizes) for part in rebased],
+        unit=equilibration.rounded(scaled.scale),
         sizes=sizes,
         own=[(slice(starts[x.id], starts[x.id] + x.size), x.shape) for x in own],
         n_block_entries=n_block_entries,
@@ -238,7 +240,7 @@ def _has_sum(node: Any) -> bool:
 
 def _typical_sizes(program: Program, scaled: Scaled, n_declared: int) -> Array:
     """Each entry's typical size, with the coefficients in the basis of the scaled design."""
-    sizes = np.full(n_declared, units.rounded(scaled.scale))
+    sizes = np.full(n_declared, equilibration.rounded(scaled.scale))
     for name, size in scaled.slope_sizes.items():
         sizes[program.layout.slices[name]] /= size
     return sizes
@@ -256,7 +258,7 @@ def _user_sizes(declaration: Declaration, scaled: Scaled, sizes: Array) -> list[
         # A residual has the size of y, however large the terms are that cancel in it. Count it
         # once, through the intercept.
         by_part[-2] = np.zeros(len(sizes))
-        by_part[-2][coefficients][:: len(program.panel.terms)] = units.rounded(scaled.scale)
+        by_part[-2][coefficients][:: len(program.panel.terms)] = equilibration.rounded(scaled.scale)
     return by_part
 
 

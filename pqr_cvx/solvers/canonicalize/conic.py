@@ -20,7 +20,7 @@ from pqr_cvx.errors import PenaltyError, SolverError
 from pqr_cvx.model import cvxpy_internals as internals
 from pqr_cvx.model import expressions
 from pqr_cvx.solvers import cones
-from pqr_cvx.solvers.canonicalize import affine, algebra, cache, presolve, units
+from pqr_cvx.solvers.canonicalize import affine, algebra, cache, equilibration, presolve
 from pqr_cvx.solvers.canonicalize.affine import AffineMap
 from pqr_cvx.solvers.cones import Family
 from pqr_cvx.solvers.problem import Cones, Rows, Terms
@@ -130,7 +130,9 @@ class _Template:
 
     def _placeholder(self, node: cp.Expression) -> cp.Variable:
         M, c = affine.read(node, self.starts, len(self.sizes))
-        unit = units.rounded(typical_size(algebra.with_data(M, np.abs(M.data)) @ self.sizes))
+        unit = equilibration.rounded(
+            typical_size(algebra.with_data(M, np.abs(M.data)) @ self.sizes)
+        )
         placeholder = cp.Variable(node.shape)
         self.placeholders.append(placeholder)
         self.maps.append(AffineMap(algebra.with_data(M, M.data / unit), c / unit))
@@ -143,7 +145,7 @@ class _Template:
 
     def _compiled(self, nodes: list[Any]) -> Terms:
         """The cost and the constraints, as terms in the placeholders and auxiliary variables."""
-        (cost, factor), *constraints = (units.rescaled(node, self.units) for node in nodes)
+        (cost, factor), *constraints = (equilibration.rescaled(node, self.units) for node in nodes)
         terms = _by_cvxpy(cost, [constraint for constraint, _ in constraints], self.placeholders)
         terms = replace(terms, P=factor * terms.P, q=factor * terms.q, offset=factor * terms.offset)
         return presolve.without_epigraphs(_finite(terms), self._placeholder_entries)

@@ -3,7 +3,7 @@
 ``driver`` takes a problem through these stages, and skips any that would not save time:
 
 1. ``decomposition`` solves quantiles separately if nothing links them, and
-   ``working_set/batches`` solves many quantiles together if there are few regressors.
+   ``working_set/many_quantiles`` solves many quantiles together if there are few regressors.
 2. ``working_set`` leaves out the columns, constraints and rows that seem not to matter, and checks
    afterwards that they did not. ``simplex`` reoptimises from a nearby optimum if there are many
    regressors.
@@ -24,9 +24,9 @@ __all__ = ["answers", "compile_solver", "compiled_sums", "solve"]
 
 def solve(problem: Problem, warm_start: WarmStart | None = None) -> Answer:
     """An optimum with its duals. Raises ``SolverError`` if none is reached."""
-    from pqr_cvx.solvers.structured import ahead, driver  # numba loads on the first solve
+    from pqr_cvx.solvers.structured import driver, precompile  # numba loads on the first solve
 
-    ahead.on_first_solve()
+    precompile.on_first_solve()
     return driver.solve(problem, warm_start)
 
 
@@ -53,15 +53,15 @@ def compile_solver() -> None:
     --------
     >>> pq.compile_solver()
     """
-    from pqr_cvx.solvers.structured import ahead, jit
+    from pqr_cvx.solvers.structured import jit, precompile
 
     if jit.IS_DISABLED:
         raise SolverError("Nothing can be compiled while NUMBA_DISABLE_JIT is set.")
-    ahead.everything()
+    precompile.everything()
 
 
 def compiled_sums() -> Sums:
     """``fenchel_young.sums``, compiled."""
-    from pqr_cvx.solvers.structured import certifying
+    from pqr_cvx.solvers.structured import certificate_kernel
 
-    return certifying.sums
+    return certificate_kernel.sums

@@ -2,7 +2,7 @@
 
 Each stage receives the next one as an argument. They run in this order:
 
-1. ``batches.solve`` and ``decomposition.solve`` separate the quantiles if nothing links them.
+1. ``many_quantiles.solve`` and ``decomposition.solve`` separate quantiles that nothing links.
 2. ``generation.generate_columns`` leaves out coefficients that a sparse penalty sets to zero.
 3. ``simplex.solve`` pivots from a warm start, if there are many regressors.
 4. ``generation.generate_constraints`` leaves out slack inequalities.
@@ -20,7 +20,7 @@ from pqr_cvx.solvers.problem import Answer, Problem, WarmStart
 from pqr_cvx.solvers.structured import decomposition, jit, simplex, stack
 from pqr_cvx.solvers.structured.interior_point.mehrotra import CentralPath
 from pqr_cvx.solvers.structured.linear_systems.ordering import stack_and_order
-from pqr_cvx.solvers.structured.working_set import batches, generation, preprocessing
+from pqr_cvx.solvers.structured.working_set import generation, many_quantiles, preprocessing
 
 
 def solve(problem: Problem, warm_start: WarmStart | None) -> Answer:
@@ -30,7 +30,7 @@ def solve(problem: Problem, warm_start: WarmStart | None) -> Answer:
     if problem.terms.cones.other:
         raise SolverError('The structured solver takes second-order cones only. Use "clarabel".')
     with _within_memory():
-        return batches.solve(problem, warm_start, _by_column_generation)
+        return many_quantiles.solve(problem, warm_start, _by_column_generation)
 
 
 def solve_on_all_rows(problem: Problem) -> Answer | None:

@@ -12,7 +12,7 @@ from pqr_cvx.arrays import Indicators
 from pqr_cvx.model.piecewise import Pieces
 from pqr_cvx.solvers.certificate import certify
 from pqr_cvx.solvers.problem import Columns, Cones, Problem, Rows, Terms
-from pqr_cvx.solvers.structured import batch, certifying, driver, jit
+from pqr_cvx.solvers.structured import batch, certificate_kernel, driver, jit
 
 
 @cache
@@ -32,7 +32,7 @@ def _single_fits() -> None:
     # The smallest is last, since its compiled iteration reuses the others' kernels.
     panel = _example(rows=20_000, columns=2, levels=(100, 3), cone=3)
     for problem in panel, _example(3000, 200, kinks=0), _example(50, 2):
-        certify(problem, driver.solve(problem, None), sums=certifying.sums)
+        certify(problem, driver.solve(problem, None), sums=certificate_kernel.sums)
 
 
 def _example(
