@@ -224,7 +224,8 @@ def along_path(methods: Sequence[Method], panel: Panel) -> list[Estimate | None]
     first = methods[0]
     alike = [k for k, method in enumerate(methods) if _differs_in_lams_alone(method, first)]
     batch = Batch.of(first, panel, LARGEST_ON_PATH) if len(alike) >= FEWEST_ON_PATH else None
-    if batch is None or batch.program.panel is not panel:  # they differ if there are singletons
+    has_singletons = batch is not None and batch.program.panel is not panel
+    if batch is None or has_singletons or not batch.solver.prepared.is_linear_in_lam:
         return [None] * len(methods)
     programs = [replace(batch.program, penalty=methods[k].spec.penalty) for k in alike]
     found = dict(zip(alike, batch.path(programs), strict=True))

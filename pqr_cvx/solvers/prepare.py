@@ -4,23 +4,44 @@
 This module adds what changes between the fits of a path or a bootstrap: each λ, and the weights.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from pqr_cvx.arrays import Array
 from pqr_cvx.model.program import Declaration, Program
 from pqr_cvx.solvers import preconditioning
+from pqr_cvx.solvers.canonicalize import cache
 from pqr_cvx.solvers.canonicalize.compiler import Compiled, compile_program
 from pqr_cvx.solvers.canonicalize.separability import penalty_weights
 from pqr_cvx.solvers.problem import Problem
 from pqr_cvx.solvers.scaling import Scaled, is_scaled_alike, scale, typical_weight
 
 
-class Prepared(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Prepared:
     """The work that a program shares with any that differs only in its λs and weights."""
 
     scaled: Scaled
     compiled: Compiled
     declaration: Declaration
+
+    @cached_property
+    def is_linear_in_lam(self) -> bool:
+        """False if a penalty's own expression reads λ, as a Huber threshold tied to λ would."""
+        program = self.declaration.program
+        with cache.LOCK:
+            doubled = replace(program, penalty=program.penalty and 2 * program.penalty).declare()
+        one, other = (
+            [term.expression for term in d.penalties] for d in (self.declaration, doubled)
+        )
+        return cache.fingerprint(one) == cache.fingerprint(other)
+
+    def serves(self, program: Program) -> bool:
+        """Whether this compiled form is also that of a program on the same scaled data."""
+        if not self.declaration.serves(program):
+            return False
+        pairs = zip(program.active, self.declaration.program.active, strict=True)
+        return all(one.lam == other.lam for one, other in pairs) or self.is_linear_in_lam
 
     def problem(self, program: Program) -> tuple[Problem, float]:
         """The canonical form at this program's λs and weights, and the unit of its objective.
@@ -49,7 +70,7 @@ def prepare(program: Program, like: Prepared | None = None) -> Prepared:
     """Scale and compile the program, reusing whichever of those steps it shares with ``like``."""
     if like is None or not is_scaled_alike(program, like.declaration.program):
         scaled = scale(program)
-    elif like.declaration.serves(program):
+    elif like.serves(program):
         return like
     else:
         scaled = like.scaled

@@ -129,3 +129,15 @@ def test_an_edited_closure_is_not_served_from_a_cache(model):
 def test_a_faulty_constraint_is_explained(panel, constraints, message):
     with pytest.raises(pq.PenaltyError, match=message):
         pq.PanelQR("y ~ x", panel, "id", constraints=constraints).fit()
+
+
+@pytest.mark.parametrize("solver", ["auto", "clarabel"])
+def test_an_expression_that_reads_lam_follows_it_along_a_path(model, solver):
+    class Tied(pq.Penalty):
+        def expression(self, effects, panel):
+            return cp.sum(cp.huber(effects, self.lam))
+
+    lams = [0.05, 0.2, 2.0]
+    written_out = {lam: pq.Custom(lambda a, lam=lam: cp.sum(cp.huber(a, lam)), lam) for lam in lams}
+    expected = [model.fit(penalty).objective for penalty in written_out.values()]
+    assert_allclose([fit.objective for fit in model.path(Tied(), lams, solver=solver)], expected)
