@@ -46,7 +46,8 @@ def run(study: Study) -> None:
         if not quantreg.installed(package):
             blocks.append(f"R's {package} is absent, so its rows are skipped.")
             print(blocks[-1])
-    processes.python(processes.COMPILE)
+    processes.python(processes.COMPILE)  # elsewhere, since compiling would raise the peak memory
+    pq.compile_solver()  # only loads it, which no timing should include
     with threadpool_limits(1):
         for name, (title, rows) in SECTIONS.items():
             if name in (study.sections or SECTIONS):
