@@ -126,7 +126,7 @@ class Panel:
     origin: Array  # each individual's position in the source
     factors: tuple[Factor, ...] = ()
     reweighted_from: "Panel | None" = None
-    multipliers: Array | None = None  # what ``reweighted`` multiplied each row's weight by
+    multipliers: Array | None = None  # each row's bootstrap weight, set by ``reweighted``
     # By column name: labels by row that replace the frame's, so that each copy of a resampled
     # individual can have an id of its own (Stata's idcluster).
     relabelled: Mapping[str, Array] = field(default_factory=dict)

@@ -36,12 +36,13 @@ class Sample:
     weights: Hashable | None
     averaged: tuple[int, ...]  # the positions of the mean(x) columns among the panel's terms
     instrument_terms: tuple[str, ...]
-    lagged_outcome: tuple[str, ...]  # the terms that hold an earlier value of the outcome
-    lagged_instruments: tuple[str, ...]  # the instruments that do
+    lagged_outcome: tuple[str, ...]  # the terms that are lagged dependent variables
+    lagged_instruments: tuple[str, ...]  # the instruments that are lags of the outcome
     constant_terms: tuple[str, ...]  # categorical columns left with one level, and so no dummy
+    # The numbers of rows and individuals that were dropped.
     missing_rows: int
-    weightless_rows: int
-    lagless_rows: int  # complete but for a lag or lead
+    weightless_rows: int  # for a weight of zero
+    lagless_rows: int  # for lacking only a lag or a lead
     dropped_entities: int
     dropped_terms: tuple[str, ...] = ()
 
@@ -120,7 +121,7 @@ def build(
     effects: bool,
     correlated: bool | Sequence[str] = False,
 ) -> Sample:
-    """Validate, drop incomplete rows, sort, code and scale.
+    """Build the sample: drop incomplete rows, sort the rest, and encode and scale the design.
 
     ``effects`` says that the model has an effect for each individual. Whether the columns are
     identified is left for the fit to judge.
@@ -163,7 +164,7 @@ def build(
 def _find_entity(
     formula: Formula, frame: Frame, entity: Hashable | None, time: Hashable | None, effects: bool
 ) -> tuple[Formula, Hashable | None]:
-    """The formula without the individuals' own term after the bar, and their column's name."""
+    """The formula with any ``| entity`` term removed, and the name of the entity column."""
     for name in (entity, time):
         if not isinstance(name, str | None):
             frame.column(name)  # refuses a Series or a list in place of a name

@@ -1,4 +1,4 @@
-"""What all estimators share: their arguments, the convex fit as a step, and the way to a result.
+"""The estimators' base classes, which validate the arguments, build the sample, and run a fit.
 
 A model is a dataclass. Each annotated field of a subclass is a keyword of its constructor.
 """
@@ -52,7 +52,7 @@ class Model(Method):
     drop_absorbed: bool = False
     context: Mapping[str, Any] | None = None
 
-    # These hold in a model that does not declare them as keywords.
+    # The defaults for a model that does not declare these as keywords.
     quantiles = 0.5  # type: Any
     quantile_weights = None  # type: Any
     loss = None  # type: Any
@@ -71,7 +71,7 @@ class Model(Method):
     def __init_subclass__(cls) -> None:
         """Make annotated fields keywords. A plain attribute sets an inherited one's default."""
         cls._has_own_init = cls._has_own_init or "__init__" in vars(cls)
-        if cls._has_own_init:  # which a generated constructor would replace
+        if cls._has_own_init:  # a generated constructor would overwrite the subclass's own
             return
         if taken := RESERVED.intersection(inspect.get_annotations(cls)):
             raise DataError(f"Every model has its own {taken.pop()!r}. Rename that setting.")
@@ -114,10 +114,11 @@ class Model(Method):
         return self.effects if isinstance(self.effects, str) else type(self).effects
 
     def _specification(self, panel: Panel) -> Specification:
-        """The arguments, validated."""
+        """Validate the constructor's arguments, and collect them in a ``Specification``."""
         if self.constraints is not None and not callable(self.constraints):
             raise PenaltyError('constraints is a function, such as lambda v: [v.coef("x") >= 0].')
-        after_the_bar = {factor.name: False for factor in panel.factors}  # they vary, as dummies do
+        # By default the blocks after the bar vary by quantile, as the coefficients of dummies do.
+        after_the_bar = {factor.name: False for factor in panel.factors}
         sharing = _with_effects(after_the_bar, self._individual_effects, panel)
         sharing = _with_effects(sharing, self.effects or {}, panel)
         loss = _loss_at(self.loss or Check(), self.quantiles, self.quantile_weights, len(panel.y))
@@ -135,7 +136,8 @@ class Model(Method):
             raise PenaltyError(
                 f"Expected a penalty such as pq.L1(0.5) or pq.Custom(function), not {penalty!r}."
             )
-        # λ = 0 is one end of a path. A term that only the penalty identifies is NaN there.
+        # Identification is tested with any λ of zero set to one, so that a path can include λ = 0.
+        # There, a term that only the penalty identifies is reported as NaN.
         program = self.replace(penalty=penalty and penalty.at_one()).program(self.sample.panel)
         sample, centred = identify(
             self.sample, program, drop=self.drop_absorbed, remedy=self.absorbed_remedy
@@ -157,7 +159,7 @@ class Model(Method):
         return other
 
     def with_data(self, data: Any) -> Self:
-        """The same model of another frame. All that the data decide is decided again."""
+        """The same model on another frame. Every data-dependent default is recomputed."""
         other = copy.copy(self)
         vars(other).update(self._arguments)
         other.__post_init__(data)

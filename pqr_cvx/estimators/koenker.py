@@ -83,15 +83,15 @@ class PenalizedModel(Model):
         return Result(model, model.sample, estimate)
 
     def estimate(self, panel: Panel) -> Estimate:
-        """The optimum on these data."""
+        """Declare, solve and normalise the program on this panel: the sample, or a resample."""
         spec, program = self.spec, self.program(panel)
         if not self.solves_one_program:  # as under SCAD, which repeats the three steps below
             return minimise_in_steps(program, spec.solver, spec.start, spec.centred)
         # 2. Declare: loss + penalty, without singletons. This is what ``problem()`` shows.
-        problem = with_restrictions(program, spec.centred)
+        restricted = with_restrictions(program, spec.centred)
         # 3. Solve: scale it, canonicalize it, call a solver, and certify the answer.
-        solution = solve(problem, spec.solver, spec.start.solution if spec.start else None)
-        # 4. Normalise: fix what the optimum leaves open, such as the level of the effects.
+        solution = solve(restricted, spec.solver, spec.start.solution if spec.start else None)
+        # 4. Normalise: fix what is not identified, such as the location of unpenalized effects.
         return normalised(program, solution, spec.centred)
 
     def problem(self, penalty: Penalty | None = None) -> cp.Problem:
@@ -107,8 +107,8 @@ class PenalizedModel(Model):
 
         Notes
         -----
-        No one convex problem states a penalty with steps, such as SCAD. The steps are run, and the
-        problem is the last one's, with its weights as constants.
+        An adaptive or concave penalty, such as SCAD, is fitted by a sequence of reweighted convex
+        problems. The sequence is run, and its last problem is returned, with constant weights.
 
         Examples
         --------
@@ -148,7 +148,7 @@ class PenalizedModel(Model):
         return batch.draws if batch else None
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
-        """How many steps the penalty took, if it has any."""
+        """The number of reweighted fits, under an adaptive or concave penalty."""
         if not isinstance(estimate.details, Steps):
             return {}
         return {"Steps": f"a pilot fit, then {estimate.details.taken}"}
@@ -164,11 +164,12 @@ class PenalizedModel(Model):
         return tuple(Result(m, sample, e) for m, e in zip(models, estimates, strict=True))
 
     def _scalable(self, penalty: Penalty, solver: str) -> Self:
+        """The identified model, after checking that it has a valid penalty for λ to multiply."""
         model = self._identify(penalty, solver)
         program = model.program(model.sample.panel)
         if not program.active:
             raise PenaltyError("λ multiplies the whole penalty, so give one such as pq.L1().")
-        program.declare()  # a faulty term is named now, at the user's own λ
+        program.declare()  # an invalid term raises here, so the error quotes the user's λ
         return model
 
     def path(

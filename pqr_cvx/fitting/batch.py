@@ -3,7 +3,7 @@
 Nine tenths of a small fit's time is spent in Python. So fits that differ only in their weights and
 λs take the steps of ``convex.minimise`` together, as arrays with a last axis for the fits:
 
-1. Identify: find the fits whose rows identify all that the whole panel does.
+1. Identify: find the fits whose design has the same rank as the whole panel's.
 2. Solve and certify those, in one compiled call.
 3. Normalise them.
 4. Verify the values that are reported, on the declared problem.
@@ -46,8 +46,8 @@ from pqr_cvx.solvers.verification import MARGIN
 # Above this many rows, separate fits with a warm start and preprocessing are faster. Those help a
 # path more than a draw, whose optimum is further from its start.
 LARGEST_DRAW, LARGEST_ON_PATH = 10_000, 6000
-# Rows and fits in one call. More spread its fixed cost. Fewer stay in the processor's cache, and
-# let Ctrl-C through sooner.
+# The most rows and fits in one compiled call. A larger call amortises its fixed cost. A smaller one
+# fits in the processor's cache, and responds to Ctrl-C sooner.
 MOST_ROWS, MOST_FITS = 100_000, 250
 FEWEST_ON_PATH = 3  # fewer fits would not repay that cost
 
@@ -86,8 +86,8 @@ class Batch:
         start = spec.start.solution if spec.start else None
         prepared = prepare(program, like=start.prepared if start else None)
         solver = BatchSolver(program, prepared)
-        has_more = prepared.declaration.conditions or prepared.compiled.own
-        if has_more or solver.problem.height > largest or not solver.suits:
+        has_extras = prepared.declaration.conditions or prepared.compiled.own
+        if has_extras or solver.problem.height > largest or not solver.suits:
             return None
         batch = cls(solver, spec.centred)
         return batch if batch._centring_suffices() else None
@@ -108,7 +108,7 @@ class Batch:
 
     @property
     def _shifting(self) -> list[str]:
-        """The blocks whose level is not identified."""
+        """The blocks whose location is not identified."""
         return [name for name, basis in self.shifts.items() if basis.size]
 
     def draws(self, counts: Array) -> Refits:

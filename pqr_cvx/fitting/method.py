@@ -51,10 +51,10 @@ class Refits(NamedTuple):
     """The reported coefficients, by term, quantile and draw. Only those ``done`` may be used."""
 
     params: Array
-    done: Array
+    done: Array  # by draw: whether the batch gave a certified and verified fit
 
 
-Refitter = Callable[[Array], Refits]  # from the multipliers of a panel's weights, by row and draw
+Refitter = Callable[[Array], Refits]  # its argument holds the bootstrap weights, by row and draw
 
 
 class Method(ABC):
@@ -118,15 +118,15 @@ class Method(ABC):
         return dataclasses.replace(whole, params=params)
 
     def facts(self, panel: Panel, estimate: Estimate) -> dict[str, str]:
-        """Further lines for the head of a summary, by label."""
+        """Further lines for the header of a summary, by label."""
         return {}
 
     def notes(self, panel: Panel, estimate: Estimate) -> list[str]:
-        """Further sentences for the foot of a summary."""
+        """Further notes to print below a summary."""
         return []
 
     def __call__(self, panel: Panel) -> Estimate:
-        """``estimate``, checked, and with the terms marked that this panel does not identify."""
+        """Run ``estimate``, validate its output, and mark the terms that are not identified."""
         estimate, name = self.estimate(panel), self.spec.name
         if not isinstance(estimate, Estimate):
             kind = type(estimate).__name__

@@ -1,10 +1,10 @@
-"""Normalisation: the rule, our own, that picks one of the values that give the same fit and cost.
+"""Normalisation: our rules for choosing among parameter values with the same fit and objective.
 
 1. A term that the other terms and the free effects explain has a coefficient of zero. Where shared
    effects explain it, it has a weighted mean of zero over the quantiles.
 2. The free blocks after the first have a mean of zero, and the least sum of squares.
-3. A block whose level is not identified is centred on zero, and its alias takes the rest. The
-   alias is the intercept, or for a block g[x] the coefficient of x.
+3. A block whose location is not identified is centred on zero, and the shift is added to its alias.
+   The alias is the intercept, or for a block g[x] the coefficient of x.
 
 A term that rule 1 affects is reported as NaN, unless the user asked for it to be ``centred``.
 """
@@ -29,7 +29,8 @@ from pqr_cvx.solvers import Solution
 from pqr_cvx.solvers.canonicalize.penalty_structure import Structure
 from pqr_cvx.tolerances import SINGULAR, TINY
 
-LOSS_MARGIN = 5  # on the solve's accuracy: how much of the objective exact zeros may cost
+# Rounding coefficients to zero may raise the loss by this multiple of the solve's tolerance.
+LOSS_MARGIN = 5
 
 
 class Normalised(NamedTuple):
@@ -43,8 +44,8 @@ class Normalised(NamedTuple):
 def with_restrictions(program: Program, centred: Collection[int] = ()) -> Program:
     """The program to solve: without its singletons, and with the ``centred`` terms centred.
 
-    Centring is free of cost along an exact dependency, and then rule 1 does it after the solve.
-    Otherwise it is a constraint.
+    Along an exact dependency, centring leaves the objective unchanged, so rule 1 applies it after
+    the solve. Otherwise it is imposed as a constraint.
     """
     program = Singletons.of(program).informative
     if not centred:
@@ -122,9 +123,9 @@ def exact_zeros(panel: Panel, params: Array, tolerance: float | Array) -> Array:
 
 
 def _with_zeros(solution: Solution, values: BlockValues) -> Array:
-    """The coefficients with ``exact_zeros``, at a finer tolerance if they would raise the loss.
+    """Round negligible coefficients to zero, at a finer tolerance if that would raise the loss.
 
-    They can where effects offset a coefficient's error, and a few rows have most of the weight.
+    It can do so if the effects offset a coefficient's error, and a few rows carry most weight.
     """
     program, panel, params = solution.program, solution.program.panel, values[PARAMS]
     rounded, size = exact_zeros(panel, params, solution.tolerance), abs(solution.objective)
@@ -176,7 +177,7 @@ def zero_dependent_terms(null_space: NullSpace, values: BlockValues) -> None:
 
 
 def _redistribute_among_blocks(program: Program, values: BlockValues) -> None:
-    """First at each quantile, among the blocks that vary. Then on average, among all of them."""
+    """Apply rule 2 in place: at each quantile, and then to the means over the quantiles."""
     if len(program.free) < 2:
         return
     varying = free_by_quantile(program)

@@ -51,12 +51,12 @@ class NullSpace:
 
     @property
     def rank(self) -> int:
-        """How many there are. In most programs there are none."""
+        """The number of independent dependencies (the nullity). In most programs it is zero."""
         return self._all.rank
 
     @cached_property
     def each(self) -> Dependencies:
-        """Those along which each quantile's coefficients can move by themselves."""
+        """The dependencies along which one quantile's coefficients can move without the others."""
         blocks = free_by_quantile(self.program)
         if not self.rank or len(blocks) == len(self.program.free):
             return self._all
@@ -64,7 +64,7 @@ class NullSpace:
 
     @cached_property
     def common(self) -> Dependencies:
-        """Those along which all quantiles must move together, as shared effects absorb them."""
+        """The dependencies that involve shared effects, so that all quantiles move together."""
         return self._all.besides(self.each.dependent)
 
     def unidentified(self, centred: Collection[int] = ()) -> Array:
@@ -74,7 +74,8 @@ class NullSpace:
         program, vectors = self.program, self._arbitrary(centred)
         arbitrary = np.count_nonzero(vectors, axis=1) > 0
         if program.free and vectors.size:
-            # What the effects absorb shifts their aliases too, unless it is a dummy with no rows.
+            # If the effects absorb a term, their aliases are unidentified too. The exception is a
+            # term that is zero on every row, such as the dummy of an empty category.
             direction = vectors @ np.random.default_rng(0).uniform(1, 2, (vectors.shape[1], 1))
             terms, used = program.blocks[0], program.panel.weights > 0
             change, size = terms.fitted(direction)[used], terms.fitted(np.abs(direction))[used]
@@ -121,6 +122,7 @@ class NullSpace:
         return self._given(self.program.free)
 
     def _given(self, blocks: Sequence[Block]) -> Dependencies:
+        """The dependencies, after partialling out these blocks, in the penalty's null space."""
         program = self.program
         if PARAMS not in program.penalized:
             return dependencies(program.panel, blocks)
@@ -137,7 +139,7 @@ class NullSpace:
 
 
 def free_by_quantile(program: Program) -> list[Block]:
-    """The free blocks that can change at one quantile alone."""
+    """The unpenalized blocks that vary by quantile. With one quantile, that is all of them."""
     return _by_quantile(program, program.free)
 
 

@@ -30,9 +30,10 @@ class Identified(NamedTuple):
 def identify(sample: Sample, program: Program, *, drop: bool, remedy: str = "") -> Identified:
     """The sample with only the terms that the program identifies, or an error that names others.
 
-    Shared effects absorb only a term's mean over the quantiles, so such a term can stay if it is
-    centred. ``drop`` asks for dropping and centring, and the means of ``correlated=`` are centred
-    without it. ``remedy`` ends the error with a further way out.
+    Shared effects absorb only the mean of a term's coefficients over the quantiles, so such a term
+    can stay if it is *centred*: restricted to Σ_k w_k β_k = 0. With ``drop``, unidentified terms
+    are dropped or centred instead of refused. The means that ``correlated=`` adds are centred even
+    without ``drop``. ``remedy`` is a further suggestion, which is appended to the error message.
     """
     if program.has_free_effects and sample.panel.sizes.max() == 1:
         raise DataError(f"Each {sample.entity} has one row, so the effects would fit every row.")
@@ -58,8 +59,8 @@ def identify(sample: Sample, program: Program, *, drop: bool, remedy: str = "") 
 
 
 def without_redundant_means(sample: Sample, drop: bool) -> Sample:
-    """The sample without those means of ``correlated=`` that add nothing, as year dummies' do."""
-    if sample.constant_terms and not drop:  # it makes no dummy, and would vanish without a word
+    """Drop the collinear means of ``correlated=``, such as a balanced panel's year dummies'."""
+    if sample.constant_terms and not drop:  # such a term has no dummy, and would vanish silently
         raise DataError(
             f"{listing(sample.constant_terms)}: only one category is left in the complete rows. "
             "Remove it, or pass drop_absorbed=True."

@@ -1,4 +1,4 @@
-"""Singletons: rows that have a free effect to themselves, and so say nothing about the slopes.
+"""Singletons: rows that are alone in an unpenalized effect, and so are uninformative on slopes.
 
 With one quantile the effect fits its row exactly, and the row does no harm. An effect that several
 quantiles share cannot fit the row at all of them, so the row would pull their slopes together. Such
@@ -91,7 +91,7 @@ class Singletons:
                 shifts = loss.best_shifts(residuals(rows))
                 change[block.design.codes[rows]] = shifts / block.design.entries[rows]
                 values[block.name] = values[block.name] + change
-            # What a shared effect leaves goes to any level by quantile that has no other rows.
+            # A quantile-specific effect that has no other rows absorbs the remaining residual.
             for other in (other for other in self.free if not other.shared):
                 alone = _in_vacant_levels(other, rows, done)
                 if len(alone):

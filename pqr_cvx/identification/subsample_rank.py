@@ -1,8 +1,8 @@
-"""Which of many subsamples, such as bootstrap draws, identify all that the whole panel does.
+"""A test of whether subsamples, such as bootstrap draws, have the same rank as the whole panel.
 
 Let Q be an orthonormal basis for the fits that the terms and the free effects can make. A subsample
-has the panel's null space if and only if Q's rows in it have full rank. This test is one-sided: a
-subsample that is anywhere near failing it should be examined by ``NullSpace``.
+has the panel's null space if and only if Q's rows in it have full rank. The test is conservative: a
+subsample that is nearly rank-deficient fails it, and should be examined by ``NullSpace``.
 """
 
 from functools import cached_property
@@ -16,7 +16,7 @@ from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.program import Program
 from pqr_cvx.tolerances import SINGULAR
 
-LEAST_SHARE = 1e-4  # of any fit's sum of squares, that a subsample's rows must hold
+LEAST_SHARE = 1e-4  # the smallest eigenvalue of Q'Q on a subsample's rows must exceed this
 
 
 class SubsampleRank:

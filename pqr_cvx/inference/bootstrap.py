@@ -28,15 +28,16 @@ from pqr_cvx.inference.reference import share_of_draws
 from pqr_cvx.inference.resampling import Reweighting, Scheme, Weights, scheme_for
 from pqr_cvx.tolerances import SINGULAR
 
-# By draw's number: its value, or the message of its failure, since a worker's warnings are lost.
+# Each draw's value or error message, by number. Errors are returned, as workers' warnings are lost.
 Outcomes = dict[int, Array | str]
 
-# A worker's task has several draws. More spread the cost of dispatch, and fewer the load.
+# A worker's task has several draws. Larger tasks cost less to dispatch, and smaller ones balance
+# the load better.
 TASK_ROWS, TASK_DRAWS, LEAST_TASKS = 20_000, 50, 8
-REFITTED_ROWS = 60_000  # in a task whose draws are fitted together
+REFITTED_ROWS = 60_000  # the rows in a task whose draws are fitted as a batch
 LEAST_REFERENCE_DRAWS = 20  # with fewer, its t critical value would lengthen the intervals
-# Our rule: the draws that give a value are a selected sample once more than this share give none.
-# Any one individual is missing from 37% of the draws.
+# By our own rule, a statistic gets no standard error if it is undefined in more than this share of
+# the draws, as the rest are a selected sample. Any one individual is missing from 37% of the draws.
 MOST_UNDEFINED = 0.1
 UNDEFINED_DRAWS = (
     "it has no value in over a tenth of the draws, as happens to an individual's own effect, to a "
@@ -108,24 +109,24 @@ class WithStatistic(Uncertainty):
 
 
 class Bootstrap:
-    """The draws that suit a method: one set, or three for two-way clustering.
+    """A method's bootstrap, with one set of draws, or three for two-way clustering.
 
-    ``weighted`` says whether what is drawn treats a row of weight 2 as it would two copies.
+    ``weighted`` says whether the statistic treats a row of weight 2 as it would two copies.
     """
 
     def __init__(self, method: Method, panel: Panel, plan: Plan, weighted: bool = True) -> None:
         self.panel, self.plan = panel, plan
-        self.ways = ways = clusterings(panel, plan.cluster, plan.block)
+        self.ways = ways = clusterings(panel, plan.cluster, plan.block)  # one-way or two-way
         resampled = ways if len(ways) == 1 else (*ways, ways[0].intersection(ways[1]))
         self.schemes = [scheme_for(method, panel, c, plan.scheme, weighted) for c in resampled]
 
     def of_reference(
         self, method: Method, estimate: Estimate, derived: Derived | None = None
     ) -> Uncertainty:
-        """The uncertainty of a reference fit, from the first of the same draws."""
+        """The uncertainty of a reference fit, from an initial subset of the fit's own draws."""
         reps = max(int(self.plan.reps * share_of_draws(method)), LEAST_REFERENCE_DRAWS)
         drawn = self.of_fit(method, estimate, derived, reps=min(reps, self.plan.reps))
-        # Like fixed effects, it draws on the variation within individuals alone.
+        # It uses only within variation, so its effective clusters are those of fixed effects.
         within = replace(method.program(self.panel), penalty=None)
         return replace(drawn, effective_clusters=EffectiveClusters(within, self.ways))
 
@@ -156,7 +157,7 @@ class Bootstrap:
         )
 
     def of_difference(self, methods: Sequence[Method], fits: Sequence[Estimate]) -> Uncertainty:
-        """The uncertainty of one method's coefficients less another's, whose clusters count."""
+        """The uncertainty of a difference of two fits, with the second one's effective clusters."""
         first, second = (m.replace(start=fit) for m, fit in zip(methods, fits, strict=True))
         one, other = self._refitter(first), self._refitter(second)
         statistic = Statistic(
@@ -169,7 +170,7 @@ class Bootstrap:
     def of(
         self, method: Method, estimate: Estimate, statistic: Statistic | None = None, reps: int = 0
     ) -> Uncertainty:
-        """The uncertainty of a method's coefficients or of a statistic, from ``reps`` or all."""
+        """Bootstrap a method's coefficients, or a statistic. ``reps=0`` takes the plan's number."""
         method, plan = (
             method.replace(start=estimate),
             replace(self.plan, reps=reps or self.plan.reps),
@@ -214,9 +215,10 @@ def resample(
     first: int = 0,
     refitter: Refitter | None = None,
 ) -> Draws:
-    """The function's flattened value on the draws numbered from ``first``, less those that fail.
+    """Evaluate the function on the draws numbered from ``first``, and drop those that fail.
 
-    A ``refitter`` gives the same values, many at a time. The function takes the draws it leaves.
+    A ``refitter`` computes the same values in batches. Any draw that it cannot fit is then passed
+    to the function.
     """
     numbers, rows = range(first, first + plan.reps), len(scheme.panel.y)
     found: Outcomes = {}

@@ -37,7 +37,7 @@ DEGENERATE = (
 )
 NO_FORMULA = "no formula covers it, though the bootstrap does"
 
-BAND_DRAWS = 20_000  # normal vectors behind a uniform band: its level is then right to about 0.002
+BAND_DRAWS = 20_000  # normal draws for a uniform band, whose level is then accurate to about 0.002
 CLOSED_FORM_ERROR = 100 * ROUNDING  # stands for a solver's tolerance if none was used
 DERIVATIVE_STEP = 1e-4  # of the delta method's central differences, in standard errors
 
@@ -66,8 +66,8 @@ class CoefficientTable:
         own = 2 * special.stdtr(self.df, -np.abs(self.ratios))
         if self.reference is None:
             return own
-        straddle = np.sign(self.estimate) != np.sign(self.reference.estimate)
-        joined = np.maximum(own, np.where(straddle, 1, self.reference.pvalues))
+        opposite_signs = np.sign(self.estimate) != np.sign(self.reference.estimate)
+        joined = np.maximum(own, np.where(opposite_signs, 1, self.reference.pvalues))
         return np.where(self.reference.reasons == "", joined, own)
 
     def shifted(self, constant: Array) -> "CoefficientTable":

@@ -46,13 +46,14 @@ N_OVER_T = 10  # beyond which the bias of order 1/T matters (Machado and Santos 
 MOST_INFLATION = 3.0
 # Under the check loss the factor is about this many times that of least squares, in simulations.
 CHECK_LOSS_INFLATION = 1.5
-# A reference takes only a share of the bootstrap's draws, so that it costs under 1.5 times as much.
-# One of its draws costs up to five of the fit's, or ten if it has many means.
+# The reference is refitted on only a share of the draws, to keep its cost under 1.5 times that of
+# the fit's bootstrap. One of its draws costs up to five of the fit's, or ten if it has many means.
 SHARE, SHARE_WITH_MANY_MEANS, MANY_MEANS = 1 / 4, 1 / 10, 10
 MOST_MEANS = 100  # for each block. Each is a dense column, even if its regressor is a rare dummy
-# A lag that the user has stored is recognised up to this length, from so many pairs of rows.
+# A lagged outcome that the user has stored as a column is detected up to this lag. Detection needs
+# at least ``LEAST_PAIRS`` pairs of rows, and compares at most ``PAIRS_COMPARED``.
 LONGEST_LAG, LEAST_PAIRS, PAIRS_COMPARED = 4, 10, 200
-SINGLE_PRECISION = 1e-6  # to which it may have been rounded
+SINGLE_PRECISION = 1e-6  # the relative precision to which that column may have been rounded
 
 # The biases. Each completes the sentence "The likely cause is ...".
 PENALIZED_SLOPES = "the penalty on the slopes"
@@ -68,11 +69,11 @@ class Reference:
     method: Method
     estimate: Estimate
     changes: tuple[str, ...] = ()  # such as "the jackknife"
-    shifts: dict[str, Array] = field(default_factory=dict)  # in the coefficients, by bias removed
-    remaining: dict[str, Array] = field(default_factory=dict)  # by bias: the terms that keep it
+    shifts: dict[str, Array] = field(default_factory=dict)  # by bias: the change in the estimates
+    remaining: dict[str, Array] = field(default_factory=dict)  # by bias: the uncorrected terms
 
     def borrowing(self, uncertainty: Uncertainty, sample: Sample) -> Uncertainty:
-        """Its uncertainty, from the asymptotic covariance of the user's fit."""
+        """The reference's uncertainty, derived from the asymptotic covariance of the user's fit."""
         covariance, method = uncertainty.covariance, self.method
         if isinstance(method, Jackknife) and method.terms is not None:
             factors = _inflation(method.inner, sample, method.seed)
@@ -99,7 +100,7 @@ def share_of_draws(method: Method) -> float:
 
 
 def reference_fit(method: Method, sample: Sample, estimate: Estimate, seed: int = 0) -> Reference:
-    """Make each change that the fit calls for. ``seed`` splits rows that have no order in time."""
+    """Apply each bias correction that the fit needs. ``seed`` splits rows with no time order."""
     reference, panel = Reference(method, estimate), sample.panel
     if isinstance(method, Jackknife):  # the other changes go inside it
         reference = replace(reference, method=method.inner)
@@ -121,7 +122,7 @@ def reference_fit(method: Method, sample: Sample, estimate: Estimate, seed: int 
 
 
 def failed(reference: Reference, error: Exception) -> Reference:
-    """No reference, with a warning, and a record for the summary that every term keeps its bias."""
+    """Warn that the reference fit failed, and record that no term is corrected for bias."""
     message = f"The reference fit failed, so the intervals allow for no bias: {error}"
     warnings.warn(message, PqrWarning, stacklevel=4)
     return _without_reference(reference, "any bias, as the reference fit failed")
@@ -134,7 +135,7 @@ def _without_reference(reference: Reference, bias: str) -> Reference:
 def _changed(
     reference: Reference, method: Method, panel: Panel, change: str, *biases: str
 ) -> Reference:
-    """Fit the changed method, and put the shift in its coefficients down to these biases."""
+    """Fit the changed method, and attribute the shift in its coefficients to these biases."""
     estimate = method(panel)
     shift = estimate.reported - reference.estimate.reported
     parts = [shift]
@@ -155,7 +156,7 @@ def _with_own_change(reference: Reference, panel: Panel) -> Reference:
 
 
 def _keeping(reference: Reference, bias: str, terms: Array | bool = True) -> Reference:
-    """With a record that these terms keep a bias."""
+    """The reference, with a record that these terms are not corrected for this bias."""
     where = np.full(len(reference.estimate.params), terms)
     return replace(reference, remaining=reference.remaining | {bias: where})
 
@@ -185,13 +186,14 @@ def with_free_slopes(method: Method, panel: Panel) -> Method:
 
 
 def _with_means(reference: Reference, panel: Panel) -> Reference:
-    """With the means by level of each block that is penalized, or that the quantiles share."""
+    """Add the regressors' means within the levels of each penalized or shared block."""
     method = reference.method
     program = method.program(panel)
     blocks = [block for block in program.effect_blocks if block.design.values is None]
     shrunken = [block for block in blocks if block.name in program.penalized]
     shared = [block for block in blocks if block.shared and len(program.loss.weights) > 1]
-    if not method.solves_one_program and not program.active:  # its steps may do either
+    if not method.solves_one_program and not program.active:
+        # A multi-step estimator may shrink or share the effects without declaring a penalty.
         shared = [block for block in blocks if block.shared]
         shrunken = [] if method.spec.location_shift and not method.spec.grouped else shared
         if last_step := reference.estimate.solution:
@@ -347,14 +349,14 @@ def _widened(panel: Panel, names: tuple[str, ...], columns: Array) -> Panel:
 
 
 def has_incidental_parameter_bias(method: Method, sample: Sample) -> bool:
-    """Whether individual effects meet a lagged outcome, or a nonlinear fit in a short panel."""
+    """Whether the model has individual effects, and is dynamic, or nonlinear with small T."""
     spec, sizes = method.spec, sample.panel.sizes
     if sizes.max() == 1 or not (EFFECTS in spec.sharing or _has_individual_dummies(sample.panel)):
         return False
     if has_lagged_outcome(sample) or sample.lagged_instruments:
         return True
-    # Least squares has no such bias, whether of y or of an unconditional quantile's RIF. That of a
-    # scale, which is no conditional mean of y, has.
+    # Least squares has no such bias, whether the outcome is y or an unconditional quantile's RIF.
+    # A least-squares fit of a scale, which is not a conditional mean of y, does have it.
     linear = spec.conditional if spec.loss.estimand == MEAN else not spec.conditional
     return not linear and (sizes > 1).sum() > N_OVER_T * sizes[sizes > 1].mean()
 
@@ -397,7 +399,7 @@ def _is_ranked_alike(y: Array, X: Array) -> Array:
 
 
 def terms_to_jackknife(method: Method, sample: Sample, seed: int) -> Array:
-    """By term: whether both halves of the panel say enough of it. If no slope passes, none does."""
+    """By term: whether both half panels estimate it precisely enough. All False if no slope is."""
     panel, none = sample.panel, np.zeros(len(sample.panel.terms), bool)
     if not jackknife.can_split(panel):
         return none
@@ -411,8 +413,8 @@ def terms_to_jackknife(method: Method, sample: Sample, seed: int) -> Array:
 def _inflation(method: Method, sample: Sample, seed: int) -> Array:
     """By term: the factor by which the jackknife multiplies its variance.
 
-    With a lagged outcome the formula is too low, and the bias too large to leave. We then take the
-    limit, since in simulations of first-order autoregressions the factor ran from 1.9 to 3.5.
+    With a lagged outcome the formula understates the factor, and the bias is too large to ignore.
+    We then use ``MOST_INFLATION``, since in simulated AR(1) panels the factor ran from 1.9 to 3.5.
     """
     if has_lagged_outcome(sample):
         return np.full(len(sample.panel.terms), MOST_INFLATION)

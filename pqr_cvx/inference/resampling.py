@@ -85,7 +85,7 @@ class Pairs(Scheme):
 
 
 class Reweighting(Scheme):
-    """A scheme that keeps the rows, and multiplies the weights of each cluster's."""
+    """A scheme that keeps every row, and multiplies its weight by its cluster's multiplier."""
 
     @abstractmethod
     def multipliers(self, rng: np.random.Generator) -> Array:
@@ -98,7 +98,7 @@ class Reweighting(Scheme):
 class Counts(Reweighting):
     """The draws of ``Pairs``, with each cluster weighted by the number of times that it is drawn.
 
-    The compiled problem then serves every draw, and a third of the rows drop out of it.
+    Every draw then reuses one compiled problem, in which about 37% of the rows have zero weight.
     """
 
     def multipliers(self, rng: np.random.Generator) -> Array:
@@ -223,8 +223,8 @@ def _require_weights_valid(program: Program, couplings: list[_Coupling], drawabl
 def _exchangeable_pairs(program: Program, clusters: Clusters) -> Pairs:
     """Pairs, provided that the loss, penalty and constraints treat the clusters as exchangeable.
 
-    Copies get ids of their own if any ids would do, as when they only tell individuals apart. They
-    keep the sample's ids if the values matter, as when weights are looked up by id.
+    Copies get new ids if the ids serve only to tell individuals apart. They keep the sample's ids
+    if the values of the ids matter, as when weights are looked up by id.
     """
     if not program.loss.is_exchangeable:
         raise InferenceError(
@@ -280,7 +280,7 @@ def _counts_equal_copies(program: Program, couplings: list[_Coupling], pairs: Pa
 
 
 def _is_additive(single: Program, pairs: Pairs) -> bool:
-    """Whether a separable term ignores who else is in the sample, as dividing by a mean would not.
+    """Whether a separable term is additive over clusters. One divided by a sample mean is not.
 
     We split the sample in three: one cluster, the rest of its half, and the other half drawn twice.
     On a nested block the term's values must add up over the parts, and on any other be the same.

@@ -51,7 +51,7 @@ class Dependencies(NamedTuple):
 
     @property
     def rank(self) -> int:
-        """How many dependencies there are."""
+        """The number of dependencies, which is the nullity of the design and not its rank."""
         return len(self.dependent)
 
     @property

@@ -5,11 +5,12 @@
     subject to  the user's constraints
 
 Here k runs over the quantiles, j over the rows, b over the blocks of effects, and m over the terms
-of the penalty. With the check loss, one block of shared effects and P = ‖·‖₁, it is the problem of
-Koenker (2004), "Quantile regression for longitudinal data".
+of the penalty. The w_k are quantile weights, the c_j are row weights, and ℓ is the loss. With the
+check loss, one block of shared effects and P = ‖·‖₁, it is the problem of Koenker (2004), "Quantile
+regression for longitudinal data".
 
-A ``Program`` holds the ingredients, and ``declare`` writes them down in cvxpy. That one
-``Declaration`` has three readers:
+A ``Program`` holds the loss, the penalty and the constraints, and ``declare`` states them in cvxpy.
+The resulting ``Declaration`` is used in three places:
 
 - ``Program.problem`` assembles it into a ``cvxpy.Problem``;
 - ``solvers.canonicalize`` compiles it to the solvers' canonical form;
@@ -374,7 +375,7 @@ class Declaration:
         self._fix_parameters = fix_parameters
         self.penalties = [replace(t, expression=self._fixed(t.expression)) for t in penalties]
         self.constraints = [self._fixed(constraint) for constraint in constraints]
-        # The variables that a penalty or a constraint created, such as a free centre.
+        # The variables that a penalty or a constraint created, such as m in ‖α - m‖₁.
         nodes = [term.expression for term in penalties] + constraints
         blocks = {x.id for x in v.blocks.values()}
         own = {x.id: x for node in nodes for x in node.variables() if x.id not in blocks}
@@ -408,7 +409,7 @@ class Declaration:
         return all(equal_up_to_lam(one, other) for (one, _), (other, _) in pairs)
 
     def by_name(self, own: Sequence[Array]) -> dict[str, Array]:
-        """The values of the own variables that the user named. A second "t" is "t (2)"."""
+        """The values of the named ``own_variables``. A repeated name "t" becomes "t (2)"."""
         named: dict[str, Array] = {}
         names = [internals.given_name(x) for x in self.own_variables]
         for k, (name, value) in enumerate(zip(names, own, strict=True)):

@@ -29,11 +29,15 @@ if TYPE_CHECKING:
     from pqr_cvx.results.result import Result
 
 # Our own thresholds. Each trades a missed warning against a needless one.
-FEW_ROWS = 10  # beyond a quantile, below which normal approximations are poor
-FEW_DF = 10  # below which the t distribution is far from the normal
-FAR_APART = 2  # the gap to the reference fit, in its standard errors, from which both are shown
-SIZE = 0.05  # of the test at which both are also shown, if only the reference prevents rejection
-COMMON_SHARE = 0.1  # of a regressor's variance, from which shocks to periods spoil its error
+FEW_ROWS = 10  # with fewer rows beyond a quantile, normal approximations are poor
+FEW_DF = 10  # with fewer degrees of freedom, the t distribution is far from the normal
+# A note shows an estimate beside its reference if they differ by more than ``FAR_APART`` of the
+# reference's standard errors, or if only the reference prevents rejection in a test of this size.
+FAR_APART = 2
+SIZE = 0.05
+# Period shocks may invalidate a standard error if this share of the regressor's variance, or more,
+# is common to periods.
+COMMON_SHARE = 0.1
 ALL_COMMON = 0.99  # the share above which a term is a function of the period
 MOST_LISTED = 50  # terms that a note on identification names, before it counts the rest
 

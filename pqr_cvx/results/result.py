@@ -68,7 +68,9 @@ class Result:
     sample: Sample
     estimate: Estimate
     uncertainty: Uncertainty | None = None  # set by ``bootstrap`` or ``asymptotic``
-    allowance: Reference | None = None  # for bias: set with it, unless it is conventional
+    # The reference fit, by which intervals allow for bias. It is set along with ``uncertainty``,
+    # unless the inference is conventional.
+    allowance: Reference | None = None
 
     # The model and the sample
 

@@ -1,4 +1,4 @@
-"""The summary of one fit: facts above the coefficients, and notes below them."""
+"""The summary of one fit: a header that describes it, the coefficients, and notes."""
 
 from __future__ import annotations
 

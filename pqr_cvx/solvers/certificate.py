@@ -26,7 +26,7 @@ TOLERANCE = 1e-7  # of the gap, of stationarity and of the cones. Linear constra
 EPSILON = float(np.finfo(float).eps)
 ROUNDING = 1e-14  # the rounding error of a residual, relative to the terms in it
 MAGNITUDE_ROWS = 5000  # in a large problem, these rows give a lower bound on the gradient's scale
-EXACT_FIT = 1e-5  # the least size of the objective, per row, where a typical residual is one
+EXACT_FIT = 1e-5  # a floor per row on the gap's scale, since an exact fit's objective is zero
 
 
 Numbers = Any  # a float, or an array with one for each problem of a batch
@@ -162,7 +162,7 @@ def _loss(
 def _rows(
     terms: Terms, answer: Answer, tolerance: float, z_size: Array | None, sums: Sums
 ) -> _Part:
-    """The part of the penalty's and the constraints' rows. A violation makes the gap huge."""
+    """What the rows of A add to the KKT residuals. A violated constraint makes the gap huge."""
     A, (b, lo, hi, kappa), dual = terms.A, terms.rows, answer.row_dual
     if not len(b):
         return _Part(0.0, 0.0, 0.0, 0.0, 0.0)
@@ -207,7 +207,7 @@ def _tolerated_violation(rows: Rows, r: Array, d: Array, slack: Array) -> Array:
 
 
 def _costs_and_cones(problem: Problem, answer: Answer, tolerance: float) -> _Part:
-    """The part of z'Pz / 2 + q'z and of the cones. A point outside them makes the gap infinite."""
+    """What z'Pz / 2 + q'z and the cones add. A point outside the cones makes the gap infinite."""
     terms, z, y = problem.terms, answer.z, answer.cone_dual
     value, gap, gradient, magnitude = z @ terms.q, 0.0, terms.q, np.abs(terms.q)
     if len(terms.P.data):

@@ -18,7 +18,8 @@ from pqr_cvx.solvers.solution import Solution, SolverStats, zero_tolerance
 from pqr_cvx.solvers.verification import first_verified
 
 SOLVERS = ("auto", "structured", "clarabel", "highs")  # those that are not called through cvxpy
-# These end in the relative interior of the optimal set. "sweeping" is least squares in closed form.
+# These solvers return a point in the relative interior of the optimal set. "sweeping" is least
+# squares in closed form, by the within transformation.
 INTERIOR = ("sweeping", "structured", "clarabel")
 # A solver that is called through cvxpy may be a first-order method, which seldom reaches the
 # certificate's tolerance. Its answer is tested at each of these tolerances in turn.

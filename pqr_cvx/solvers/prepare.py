@@ -19,7 +19,7 @@ from pqr_cvx.solvers.scaling import Scaled, is_scaled_alike, scale, typical_weig
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """The work that a program shares with any that differs only in its λs and weights."""
+    """The scaled data and compiled form, shared by programs that differ only in λs and weights."""
 
     scaled: Scaled
     compiled: Compiled

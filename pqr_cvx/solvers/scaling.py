@@ -23,7 +23,7 @@ from pqr_cvx.model.program import Program
 from pqr_cvx.solvers.preconditioning import WEAK, WeakDirection, weak_directions
 from pqr_cvx.solvers.problem import Columns
 
-OUTLYING = 1e3  # typical deviations of a regressor, beyond which a value is an outlier
+OUTLYING = 1e3  # a regressor's value is an outlier beyond this many typical deviations
 SAMPLE = 1000  # rows that are enough to estimate a typical deviation
 SKEWED = 100.0  # the ratio of the largest row weight to the median, beyond which the mean misleads
 # A quantile's coefficients lose one digit for each factor of ten by which its weight is lighter.
@@ -186,7 +186,7 @@ def _has_outliers(X: Any, intercept: bool) -> bool:
 
 
 def _is_centred(X: Array) -> Array:
-    """By column: whether its median is subtracted. That of one with many zeros is not.
+    """By column: whether to subtract its median. A column with many zeros is not centred.
 
     A B-spline can be zero on half of the rows. Its median and its deviations from that are then
     nearly zero, and its ordinary values would pass for outliers.

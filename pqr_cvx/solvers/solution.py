@@ -65,7 +65,8 @@ class Solution:
     prepared: Prepared = field(repr=False)
     problem: Problem = field(repr=False)
     answer: Answer = field(repr=False)
-    # A simplex or a first-order method can end on the boundary of the set of optima.
+    # ``not_unique`` needs a point in the relative interior of the optimal set. A simplex or a
+    # first-order method can end on its boundary, and then this function solves for such a point.
     interior_answer: Callable[[], Answer | None] | None = field(default=None, repr=False)
 
     @property
@@ -76,7 +77,7 @@ class Solution:
     def not_unique(self) -> Array:
         """By term: whether its coefficient is known to differ between optima with different fits.
 
-        Beside effects the intercept does not count, since its level is a convention in any case.
+        In a model with effects the intercept is excluded, since a normalisation sets its value.
         """
         candidates = np.ones(len(self.program.panel.terms), bool)
         candidates[0] = not self.program.effect_blocks

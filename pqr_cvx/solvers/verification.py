@@ -17,8 +17,10 @@ from pqr_cvx.solvers.certificate import Certificate
 from pqr_cvx.solvers.prepare import Prepared
 from pqr_cvx.solvers.problem import Answer
 
-MARGIN = 5.0  # on the certificate's tolerance, since the two checks measure in different units
-STEEP = 4e-5  # times that tolerance, it is the error allowed in an unknown at a kink of a huge λ
+# This check's tolerance is this multiple of the certificate's, since the two use different units.
+MARGIN = 5.0
+# An unknown at a kink of a penalty with a huge λ may be in error by this multiple of the tolerance.
+STEEP = 4e-5
 
 
 def first_verified(

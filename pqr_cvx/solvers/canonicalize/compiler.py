@@ -72,7 +72,7 @@ class Compiled:
         terms, linear = self._sum
         if linear is None and algebra.is_zero(terms):
             return terms
-        ratio = scale / self.unit  # ``scaled`` has this times the solver's z for its variables
+        ratio = scale / self.unit  # the variables of ``self.scaled`` are ratio × the solver's z
         by_part = np.array([*lams, 1.0])
         by_row, G, h = by_part[self._part_of_row], terms.G, terms.h / ratio
         if any(level_weights):
