@@ -1,16 +1,15 @@
 """An interior-point solver that uses the panel's structure. It works on the canonical form alone.
 
-``driver`` takes a problem through these stages, and skips any that would not save time:
+``driver`` lists the stages that a problem passes through. They come from these modules:
 
-1. ``decomposition`` solves quantiles separately if nothing links them, and
-   ``working_set/many_quantiles`` solves many quantiles together if there are few regressors.
-2. ``working_set`` leaves out the columns, constraints and rows that seem not to matter, and checks
-   afterwards that they did not. ``simplex`` reoptimises from a nearby optimum if there are many
-   regressors.
-3. ``stack`` puts the remaining rows in one matrix, which ``matrix`` stores by its structure.
-4. ``interior_point`` follows the central path, and ``linear_systems`` solves for each step.
+- ``decomposition`` solves quantiles separately if nothing links them.
+- ``working_set`` leaves out the columns, constraints and rows that seem not to matter, and checks
+  afterwards that they did not.
+- ``simplex`` reoptimises from a nearby optimum if there are many regressors.
+- ``stack`` puts the remaining rows in one matrix, which ``matrix`` stores by its structure.
+- ``interior_point`` follows the central path, and ``linear_systems`` solves for each step.
 
-``batch`` bypasses the driver, and runs stages 3 and 4 on many small problems in one compiled call.
+``batch`` bypasses the driver, and solves many small stacks in one compiled call.
 """
 
 from collections.abc import Iterator

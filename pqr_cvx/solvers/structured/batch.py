@@ -111,4 +111,4 @@ def _weighted_state(boxes: Array, weights: Array, kept: Array, out: State, z: Ar
         row, weight = kept[j], weights[kept[j]]
         scaled[LO, j], scaled[HI, j] = boxes[LO, row] * weight, boxes[HI, row] * weight
         scaled[B, j], scaled[KAPPA, j] = boxes[B, row], boxes[KAPPA, row] / weight
-    return State(z, x, out.dz, scaled, out.q, count, 2 * count, out.is_quadratic, out.correctors)
+    return State(z, x, out.dz, scaled, out.q, count, 2 * count, out.is_quadratic)

@@ -201,25 +201,6 @@ def corrector_ratios(x: Array, count: int) -> tuple[float, float]:
     return _from_bits(primal), _from_bits(dual)
 
 
-@helper
-def _towards_centre(product: float, mu: float) -> float:
-    """The change that brings a product within a factor of ten of μ. It is -10 μ at the least."""
-    return maximum(clip(product, mu / 10, 10 * mu) - product, -10 * mu)
-
-
-@kernel
-def add_centrality_corrector(x: Array, count: int, mu: float, primal: float, dual: float) -> None:
-    """Correct g where a step of these lengths would leave u s or v t far from μ."""
-    for j in range(count):
-        du, dv, dd = _corrector_step(x, j)
-        us = (x[U, j] + primal * du) * (x[S, j] - dual * dd)
-        vt = (x[V, j] + primal * dv) * (x[T, j] + dual * dd)
-        more_u, more_v = _towards_centre(us, mu) / x[S, j], _towards_centre(vt, mu) / x[T, j]
-        x[TARGET_U, j] += more_u
-        x[TARGET_V, j] += more_v
-        x[G, j] += x[W, j] * (more_v - more_u)
-
-
 @kernel
 def take_step(x: Array, count: int, primal: float, dual: float) -> None:
     """Take the corrector's step, at these lengths."""

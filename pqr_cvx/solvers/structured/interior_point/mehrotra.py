@@ -22,12 +22,7 @@ from pqr_cvx.solvers.structured.interior_point.boxes import D, E, G, W
 from pqr_cvx.solvers.structured.interior_point.cones import ConeRows
 from pqr_cvx.solvers.structured.jit import compiled_as, helper, kernel
 from pqr_cvx.solvers.structured.linear_systems.envelope_ldl import EnvelopeSystem
-from pqr_cvx.solvers.structured.linear_systems.ordering import (
-    Ordering,
-    System,
-    direction_seconds,
-    row_seconds,
-)
+from pqr_cvx.solvers.structured.linear_systems.ordering import Ordering, System
 from pqr_cvx.solvers.structured.stack import KAPPA, B, Optimum, Stack
 
 MAX_ITERATIONS = 200
@@ -43,12 +38,6 @@ TO_BOUNDARY, TO_CONE_BOUNDARY = 0.9995, 0.99
 REGULARISATION, MAX_REGULARISATION = 2e-4, 1e-6
 MAX_COMPILED_ROWS = 50_000  # with more, Python's overhead is small, and Ctrl-C would have to wait
 
-# Gondzio's (1996) centrality correctors. Each takes a Newton direction, to save factorisations.
-MAX_CORRECTORS = 3
-MIN_ITERATION_COST = 11  # correctors are used if an iteration costs more Newton solves than this
-LONG_STEP = 0.85  # a step that needs no corrector
-ASPIRATION = 0.5  # how much longer a step each corrector aims at
-
 
 class State(NamedTuple):
     """The primal-dual point, whose arrays change in place, and the constants that a step needs."""
@@ -61,7 +50,6 @@ class State(NamedTuple):
     first_extra_row: int  # see ``cones``
     pairs: int  # the number of complementary pairs, so that μ = gap / pairs
     is_quadratic: bool  # if so, the primal and dual steps must have one length
-    correctors: int  # the most centrality correctors in one iteration
 
 
 def iterate(
@@ -98,7 +86,6 @@ def iterate(
             cones.set_corrector(sigma * mu)
         _newton_direction(system, state)
         primal, dual = _corrector_lengths(state, cones)
-        primal, dual = _correct_centrality(system, state, sigma * mu, primal, dual)
 
         _add_multiple(state.z, primal, state.dz)
         boxes.take_step(x, count, primal, dual)
@@ -223,7 +210,7 @@ def _negative_gradient(P: tuple[Array, Array, Array], q: Array, z: Array, out: A
 
 
 # In Python these take any system. Compiled, they take only a small ``EnvelopeSystem`` with no
-# augmented rows and no correctors, and ``compiled_as`` names the function for that case.
+# augmented rows, and ``compiled_as`` names the function for that case.
 
 
 @compiled_as(EnvelopeSystem.factorise)
@@ -272,27 +259,6 @@ def _solve_augmented_system(system: System, state: State) -> None:
     x[G, rows[is_extra]], x[E, rows[is_extra]] = -dz[unknowns[is_extra]], 0.0
 
 
-@compiled_as(lambda system, state, mu, primal, dual: (primal, dual))
-def _correct_centrality(
-    system: System, state: State, mu: float, primal: float, dual: float
-) -> tuple[float, float]:
-    """Add centrality correctors while they lengthen the step. Returns its new lengths."""
-    x, count = state.x, state.boxes.shape[1]
-    for _ in range(state.correctors):
-        if min(primal, dual) > LONG_STEP:
-            break
-        last_step = x[G:].copy(), state.dz.copy()
-        aims = min(primal + ASPIRATION, 1.0), min(dual + ASPIRATION, 1.0)
-        boxes.add_centrality_corrector(x, count, mu, *aims)
-        _newton_direction(system, state)
-        lengths = _corrector_lengths(state, None)
-        if sum(lengths) < primal + dual:
-            x[G:], state.dz[:] = last_step
-            break
-        primal, dual = lengths
-    return primal, dual
-
-
 class CentralPath:
     """One run of the method. Call ``start`` or ``resume``, and then ``follow`` or ``finish``."""
 
@@ -301,7 +267,6 @@ class CentralPath:
         self.z, self.x = np.zeros(len(stack.q)), np.empty((boxes.LINES, stack.height))
         self.cones = ConeRows(stack, self.x) if len(stack.h) else None
         self.pairs = 2 * stack.box_rows + len(stack.cone_starts) - 1
-        cost = (ordering.seconds + row_seconds(stack)) / direction_seconds(stack)
         self.state = State(
             z=self.z,
             x=self.x,
@@ -311,7 +276,6 @@ class CentralPath:
             first_extra_row=stack.box_rows + len(stack.h),
             pairs=self.pairs,
             is_quadratic=bool(len(stack.P[2]) or np.count_nonzero(stack.boxes[KAPPA])),
-            correctors=MAX_CORRECTORS if cost > MIN_ITERATION_COST and not self.cones else 0,
         )
         self.gap, self.iterations = float(self.pairs), 0
         self.final_gap = GAP * stack.total_weight * stack.kept_share
@@ -327,10 +291,8 @@ class CentralPath:
     @property
     def is_compiled(self) -> bool:
         """Whether to run ``compiled_iterate``, which Ctrl-C cannot interrupt."""
-        if self.cones or self.state.correctors:
-            return False
         system = self.system
-        if system.size > len(self.z) or self.stack.height > MAX_COMPILED_ROWS:
+        if self.cones or system.size > len(self.z) or self.stack.height > MAX_COMPILED_ROWS:
             return False
         return isinstance(system, EnvelopeSystem) and system.is_small
 
