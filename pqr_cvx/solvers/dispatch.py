@@ -172,7 +172,10 @@ def _answers(
 
 
 def _interior(program: Program, problem: Problem, scaled: Scaled) -> Answer | None:
-    """An answer in the relative interior of the optimal set, or None if Clarabel is too slow."""
+    """An answer in the relative interior of the optimal set, or None if Clarabel gives none."""
     if cones.largest_semidefinite(problem.terms.cones) > LARGEST_FOR_CLARABEL:
         return None
-    return next(_certified("clarabel", program, problem, scaled, None))[0]
+    try:
+        return next(_certified("clarabel", program, problem, scaled, None))[0]
+    except SolverError:
+        return None

@@ -79,8 +79,10 @@ class Solution:
 
         In a model with effects the intercept is excluded, since a normalisation sets its value.
         """
-        candidates = np.ones(len(self.program.panel.terms), bool)
-        candidates[0] = not self.program.effect_blocks
+        panel = self.program.panel
+        candidates = np.ones(len(panel.terms), bool)
+        if panel.source.intercept and self.program.effect_blocks:
+            candidates[0] = False
         answer = self.interior_answer() if self.interior_answer else self.answer
         if answer is None:
             return np.zeros_like(candidates)

@@ -52,3 +52,10 @@ def test_a_wide_dense_design_flags_only_the_tied_coefficient():
 def test_a_level_that_moves_no_fitted_value_is_not_flagged(panel):
     solution = solve(program_of("y ~ x + z", panel, [0.3, 0.8]))
     assert not solution.not_unique.any()
+
+
+def test_a_first_term_that_is_not_the_intercept_is_flagged_beside_effects():
+    data = pd.DataFrame({"y": [0, 1, 3, 7, 2, 9, 1], "t": 0, "id": range(7)})
+    data["d"] = 1.0 * (data.id > 2)
+    fit = pq.QuantReg("y ~ 0 + d | t", pd.concat([data, data.head(3).assign(t=1)])).fit()
+    assert "Not unique, as other values fit equally well: d." in str(fit.summary())
