@@ -68,6 +68,7 @@ def _estimators(n: int, T: int) -> dict[str, Call]:
     kinds = (pq.QuantReg, pq.Canay, pq.LocationScale, pq.UnconditionalQR)
     return {kind.__name__: kind(formula, data, "id", quantiles=TAUS).fit for kind in kinds} | {
         "PanelLS": pq.PanelLS(formula, data, "id").fit,
+        "Powell": pq.Powell(formula, data, "id", "t", quantiles=TAUS).fit,
         "InstrumentalQR, the median": pq.InstrumentalQR(instrumented, data, "id").fit,
         "GroupedQR, T = 30": pq.GroupedQR("y ~ x", grouped, "id").fit,
         "GroupedQR, n_groups=3, T = 30": pq.GroupedQR("y ~ x", grouped, "id", n_groups=3).fit,
@@ -80,9 +81,13 @@ def _repeats(n: int, T: int) -> dict[str, Call]:
     return {
         "path, 25 points": partial(model.path, pq.L1()),
         **{f"select, {by}": partial(model.select, pq.L1(), by) for by in ("lamarche", "bic", "cv")},
+        "select, from a rolling origin": partial(model.select, pq.L1(), split="forward"),
         "sweep_weights, 17 points": partial(model.sweep_weights, LASSO),
         "bootstrap, 20 draws": partial(fit.bootstrap, 20),
         "bootstrap, 20 draws, conventional": partial(fit.bootstrap, 20, conventional=True),
+        "bootstrap, 20 draws of a statistic": partial(
+            fit.bootstrap, 20, statistic=lambda draw: draw.effects.var()
+        ),
         "bootstrap, 20 sets of weights": partial(fit.bootstrap, 20, scheme="weights"),
         "bootstrap, 20 two-way draws": partial(fit.bootstrap, 20, cluster=["id", "t"]),
         "test_shrinkage_bias, 20 draws": partial(fit.test_shrinkage_bias, reps=20),
@@ -95,6 +100,7 @@ def _reports(n: int, T: int) -> dict[str, Call]:
     formula, data = _data(n, T)
     model = pq.PanelQR(formula, data, "id", "t", **QUARTILES)
     bootstrapped, path = model.fit(LASSO).bootstrap(20), model.path(pq.L1())
+    new = data.assign(id=data.id + n)
 
     def drawn(plot: Callable[..., Any]) -> Call:
         return lambda: plot(ax=Figure().subplots()).figure.draw_without_rendering()
@@ -106,10 +112,18 @@ def _reports(n: int, T: int) -> dict[str, Call]:
         "lincom": partial(bootstrapped.lincom, "x0 + 2*x1"),
         "conf_int, uniform": partial(bootstrapped.conf_int, method="uniform"),
         "predict": partial(bootstrapped.predict, data),
+        "predict, for new individuals": partial(bootstrapped.predict, new, unseen="population"),
+        "predictions, 100 rows": partial(
+            bootstrapped.predictions, new.head(100).drop(columns="id")
+        ),
+        "prediction_interval": partial(bootstrapped.prediction_interval, data.assign(t=T)),
+        "marginal_effects": partial(bootstrapped.marginal_effects, "x0"),
+        "fitted_curve": partial(bootstrapped.fitted_curve, "x0"),
         "resids": lambda: bootstrapped.resids,
         "summary": lambda: str(bootstrapped.summary()),
         "table, as LaTeX": lambda: pq.table([bootstrapped, bootstrapped]).to_latex(),
         "plot": drawn(partial(bootstrapped.plot, "x0")),
+        "plot, every coefficient": lambda: bootstrapped.plot().draw_without_rendering(),
         "path.plot_effects": drawn(path.plot_effects),
     }
 
