@@ -98,6 +98,18 @@ def test_missing_cells_of_a_matrix_are_free(cells, block):
 
 
 @pytest.mark.parametrize("block", ["id:t", "t:id"])
+def test_the_nuclear_norm_of_a_tall_matrix_keeps_its_value_when_split(block):
+    data = pq.simulate.InteractiveDesign(n=135, T=6).draw(seed=1)
+    data = data.assign(t=data.t - data.t.min()).drop([3, 400])
+    fit = pq.QuantReg(f"y ~ x | {block}", data, "id", "t").fit(pq.Nuclear(5, on=block))
+    b, L = cp.Variable(2), cp.Variable((135, 6))
+    r = data.y.values - b[0] - b[1] * data.x.values - L[pd.factorize(data.id)[0], data.t.values]
+    whole = cp.Problem(cp.Minimize(check(r, 0.5) + 5 * cp.normNuc(L))).solve("SCS", eps=1e-6)
+    assert fit.objective == pytest.approx(whole, rel=1e-5)
+    assert_allclose(fit.params[0.5], b.value, atol=5e-3)
+
+
+@pytest.mark.parametrize("block", ["id:t", "t:id"])
 def test_each_copy_in_a_draw_has_its_own_line_of_the_matrix(cells, draw, block):
     fit = pq.QuantReg(f"y ~ x | {block}", cells, "id", "t").fit(pq.Nuclear(1.5, on=block))
     assert_allclose(

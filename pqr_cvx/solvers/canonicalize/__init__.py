@@ -4,7 +4,7 @@
 
 1. ``affine`` reads the affine parts of each expression as sparse matrices;
 2. ``equilibration`` rescales what is left, so that its numbers are near one;
-3. ``conic`` has cvxpy compile that to a cone program;
+3. ``conic`` has cvxpy compile that to a cone program, with nuclear norms split by ``chordal``;
 4. ``presolve`` eliminates the epigraph variables that cvxpy introduced.
 
 ``algebra`` and ``cache`` serve every stage. ``separability`` splits the result into summands, which

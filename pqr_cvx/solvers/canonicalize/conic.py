@@ -20,7 +20,7 @@ from pqr_cvx.errors import PenaltyError, SolverError
 from pqr_cvx.model import cvxpy_internals as internals
 from pqr_cvx.model import expressions
 from pqr_cvx.solvers import cones
-from pqr_cvx.solvers.canonicalize import affine, algebra, cache, equilibration, presolve
+from pqr_cvx.solvers.canonicalize import affine, algebra, cache, chordal, equilibration, presolve
 from pqr_cvx.solvers.canonicalize.affine import AffineMap
 from pqr_cvx.solvers.cones import Family
 from pqr_cvx.solvers.problem import Cones, Rows, Terms
@@ -161,7 +161,9 @@ def _by_cvxpy(
     """cvxpy's own compilation, with the columns of the leading variables first and in order."""
     # A term of zero gives every leading variable its columns, and the problem at least one.
     zero = sum(0 * cp.sum(variable) for variable in leading or [cp.Variable()])
-    problem = cp.Problem(cp.Minimize(cp.sum(cost + zero)), constraints)
+    added: list[cp.Constraint] = []
+    cost, *constraints = (chordal.decomposed(node, added) for node in (cost, *constraints))
+    problem = cp.Problem(cp.Minimize(cp.sum(cost + zero)), constraints + added)
     if problem.is_mixed_integer():
         raise PenaltyError("Penalties and constraints cannot use integer or boolean variables.")
     form = internals.cone_program(problem)

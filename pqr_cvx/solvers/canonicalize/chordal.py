@@ -1,0 +1,38 @@
+"""The nuclear norm of a tall matrix, by chordal decomposition (Vandenberghe and Andersen 2015).
+
+cvxpy writes the nuclear norm of an n × T matrix L with one semidefinite cone of order n + T:
+
+    ‖L‖* = min (tr W + tr V) / 2   subject to   [W L; L' V] ⪰ 0
+
+Only W's diagonal is in the objective, so each block of L's rows can have a W and a cone of its own,
+with V shared. The value is the same, and a solver's time grows as n where it grew as n³.
+"""
+
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+
+from pqr_cvx.model import cvxpy_internals as internals
+
+MIN_BLOCK_ROWS = 64  # with smaller blocks, SCS needs more iterations to agree on V
+
+
+def decomposed(node: Any, cones: list[cp.Constraint]) -> Any:
+    """An expression or a constraint with its nuclear norms rewritten. Appends their cones."""
+    if isinstance(node, cp.normNuc) and node.variables():
+        (L,) = node.args
+        return _by_blocks_of_rows(L if L.shape[0] > L.shape[1] else L.T, cones)
+    return internals.rebuilt(node, [decomposed(arg, cones) for arg in node.args])
+
+
+def _by_blocks_of_rows(L: cp.Expression, cones: list[cp.Constraint]) -> cp.Expression:
+    n, T = L.shape
+    n_blocks = max(1, n // max(2 * T, MIN_BLOCK_ROWS))
+    V = cp.Variable((T, T), symmetric=True)
+    traces = [cp.trace(V)]
+    for rows in np.array_split(np.arange(n), n_blocks):
+        W, block = cp.Variable((len(rows), len(rows)), symmetric=True), L[rows[0] : rows[-1] + 1]
+        cones.append(cp.bmat([[W, block], [block.T, V]]) >> 0)
+        traces.append(cp.trace(W))
+    return cp.sum(cp.hstack(traces)) / 2
