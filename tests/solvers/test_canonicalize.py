@@ -136,9 +136,11 @@ def test_a_start_spares_the_expression_and_changes_no_answer(panel):
     penalty = pq.Custom(lambda a: calls.append(a) or cp.sum(cp.huber(a)))
     program = program_of("y ~ x", panel, TAUS, penalty)
     start = solve(program)
-    solve(replace(program, penalty=penalty * 2), start=start)
     solve(program.on(program.panel.reweighted(1.0 + program.panel.entity % 2)), start=start)
     assert len(calls) == 1
+    for factor in (2, 3, 4):
+        start = solve(replace(program, penalty=penalty * factor), start=start)
+    assert len(calls) == 2  # once more, to see whether the expression reads λ
     for other in (
         replace(program, penalty=pq.L1(0.2)),
         replace(program, constraints=lambda v: [v.coef("x") <= 0]),
