@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from pqr_cvx.arrays import Array
-from pqr_cvx.data import rounding
+from pqr_cvx.data import rounding_error
 from pqr_cvx.data.factors import Categories, Transform, Variables, complete, read_variables
 from pqr_cvx.data.formula import Shift
 from pqr_cvx.data.frame import DATES, Coded, Frame, as_variable, factorize
@@ -140,7 +140,9 @@ class Lags:
             shifted = _difference(shift, current, shifted)
             if error := self.errors.get(shift.text):
                 levels = as_variable(current)
-                self.errors[shift.text] = rounding.of_difference(error, levels, shifted.to_numpy())
+                self.errors[shift.text] = rounding_error.of_difference(
+                    error, levels, shifted.to_numpy()
+                )
         self.columns[shift.text] = shifted.rename(shift.text)
 
     def _unshifted(self, shift: Shift) -> pd.Series:
@@ -154,7 +156,7 @@ class Lags:
         series = self.columns[inner.text] if inner.shifts else self.frame.column(inner.text)
         if not self.fitted and series.dtype.kind == "f" and len(self.timeline.rows):
             variable = Variables({inner.text: as_variable(series)}, len(series))
-            errors = rounding.of_variables(variable, self.timeline.rows) | self.errors
+            errors = rounding_error.of_variables(variable, self.timeline.rows) | self.errors
             self.errors[shift.text] = errors.get(inner.text, 0.0)
         return series
 
@@ -178,8 +180,8 @@ class Lags:
                 "poly(lag(x), 2)."
             )
         if not self.fitted:
-            errors = rounding.of_variables(variables, rows) | self.errors
-            self.errors[shift.text] = rounding.of_transform(transform, present, errors)
+            errors = rounding_error.of_variables(variables, rows) | self.errors
+            self.errors[shift.text] = rounding_error.of_transform(transform, present, errors)
         # NaN would drop the row as missing, so undefined values become infinity, which is refused.
         numbers = np.where(np.isnan(value.matrix), np.inf, value.matrix)[:, 0]
         return _take(pd.Series(numbers), positions)

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from pqr_cvx import validation
 from pqr_cvx.arrays import Array, dense, lies_within, order_within
-from pqr_cvx.data import rounding, scaling
+from pqr_cvx.data import rounding_error, scaling
 from pqr_cvx.data.design import Encoder, group_means, hstack
 from pqr_cvx.data.factors import complete, read_variables
 from pqr_cvx.data.formula import INTERCEPT, Bar, Formula, Side, check_roles, parse, term_inputs
@@ -232,8 +232,8 @@ class Rows:
 
     def rounding_error(self, X: Any, encoder: Encoder) -> Array:
         """The rounding error in each column of a matrix that ``encode`` made."""
-        of_lags = self.lags.errors if self.lags else {}
-        return rounding.of_design(X, encoder, self.variables[encoder.side], self.positions, of_lags)
+        variables, of_lags = self.variables[encoder.side], self.lags.errors if self.lags else {}
+        return rounding_error.of_design(X, encoder, variables, self.positions, of_lags)
 
     def _drop(
         self,

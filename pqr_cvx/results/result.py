@@ -41,8 +41,8 @@ from pqr_cvx.results import (
     plot_data,
     population,
     prediction,
-    statistic,
     summary,
+    user_statistic,
 )
 from pqr_cvx.results.labels import Terms
 from pqr_cvx.solvers import SolverStats
@@ -486,7 +486,8 @@ class Result:
 
     def resampled(self, method: Method, plan: Plan) -> Self:
         """``bootstrap``, with draws that repeat this method, which may have further steps."""
-        derived = None if plan.statistic is None else statistic.FitFunction.of(plan.statistic, self)
+        function = plan.statistic
+        derived = None if function is None else user_statistic.FitFunction.of(function, self)
         # A statistic may summarise individuals, so it needs copies of them, not counts.
         draws = Bootstrap(method, self.panel, plan, weighted=derived is None)
         uncertainty = draws.of_fit(method, self.estimate, derived)
@@ -651,11 +652,11 @@ class Result:
         >>> spread.statistics.term.tolist()
         ['sd']
         """
-        return statistic.frame(self, *contrasts.DEFAULT_INTERVAL)
+        return user_statistic.frame(self, *contrasts.DEFAULT_INTERVAL)
 
     def tidy_statistics(self, level: float = 0.95, method: str = "normal") -> pd.DataFrame:
         """``statistics``, with other intervals. ``method="uniform"`` covers all rows at once."""
-        return statistic.frame(self, level, method)
+        return user_statistic.frame(self, level, method)
 
     # Contrasts and tests
 

@@ -1,8 +1,8 @@
 """A hash of an estimator or a design: its bytecode, and the functions and values that it uses.
 
 An edit may change the result of a single replication, which only a full replay would find. So a
-resumed study replays every saved cell if the hash has changed, and a few if not (see replay.py).
-Comments, layout and file names do not affect it.
+resumed study replays every saved cell if the hash has changed, and a few if not (see
+resume_check.py). Comments, layout and file names do not affect it.
 
 A hash of cloudpickle's output would miss an edit to an imported function. For a script that
 defines a class, it would also differ from one run to the next.

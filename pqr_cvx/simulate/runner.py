@@ -26,7 +26,7 @@ from pqr_cvx.simulate.checkpoint import (
 )
 from pqr_cvx.simulate.designs import DataGenerator
 from pqr_cvx.simulate.fingerprint import fingerprint
-from pqr_cvx.simulate.replay import Replay, Task
+from pqr_cvx.simulate.resume_check import Replay, Task
 from pqr_cvx.simulate.scores import Record, Simulation, score
 
 Function = Callable[[pd.DataFrame], Any]
