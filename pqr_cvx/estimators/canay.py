@@ -55,5 +55,5 @@ class Canay(Model):
         pooled = self.solve(purged, effects="none", start=self.spec.start)
 
         values = {PARAMS: pooled.params, EFFECTS: effects, **pooled.blocks}
-        values = singletons.fitted(minimum_norm(singletons.informative, values))
+        values = singletons.with_their_effects(minimum_norm(singletons.informative, values))
         return replace(pooled, params=values.pop(PARAMS), blocks=values)

@@ -69,7 +69,7 @@ class Batch:
         structure = Structure(self.program, solver.prepared)
         self.null_space = NullSpace(self.program, structure)
         self.unidentified = self.null_space.unidentified(centred)
-        self.rank = SubsampleRank(self.program, solver.prepared.scaled.columns[0].matrix)
+        self.rank_test = SubsampleRank(self.program, solver.prepared.scaled.columns[0].matrix)
         aliased = [block for block in self.program.effect_blocks if block.alias is not None]
         self.shifts = {block.name: structure.level_shifts(block).basis for block in aliased}
         self.size = min(MOST_ROWS // solver.problem.height, MOST_FITS)
@@ -104,7 +104,7 @@ class Batch:
         if len(free) < 2:
             return True
         all_shift = all(block.name in self._shifting for block in free)
-        return all_shift and self.rank.nullity == len(free) + self.null_space.rank
+        return all_shift and self.rank_test.nullity == len(free) + self.null_space.nullity
 
     @property
     def _shifting(self) -> list[str]:
@@ -116,7 +116,7 @@ class Batch:
         params = np.full((*self.program.layout.shapes[PARAMS], counts.shape[1]), np.nan)
         done = np.zeros(counts.shape[1], bool)
         for chunk in parallel.batches(len(done), self.size):
-            at = np.array(chunk)[self.rank.is_kept(counts[:, chunk.start : chunk.stop] > 0)]
+            at = np.array(chunk)[self.rank_test.keeps_rank(counts[:, chunk.start : chunk.stop] > 0)]
             if len(at):
                 fits = self._fit(counts[:, at], np.ones((len(self.program.active), len(at))))
                 params[..., at], done[at] = fits.values[PARAMS], fits.checked

@@ -50,8 +50,8 @@ def with_restrictions(program: Program, centred: Collection[int] = ()) -> Progra
     program = Singletons.of(program).informative
     if not centred:
         return program
-    common = NullSpace(program).common
-    if not program.constraints and set(centred) <= set(common.dependent[common.exact]):
+    joint = NullSpace(program).joint
+    if not program.constraints and set(centred) <= set(joint.dependent[joint.exact]):
         return program
     return replace(program, constraints=_Centring(program.constraints, tuple(centred)))
 
@@ -64,7 +64,7 @@ def normalise(program: Program, solution: Solution, centred: Collection[int] = (
 
     values = dict(solution.values)
     # Least squares in closed form follows rules 1 and 2 already, apart from the means of slopes.
-    if solution.solver != "sweeping" or null_space.rank or any(map(has_slopes, solved.free)):
+    if solution.solver != "sweeping" or null_space.nullity or any(map(has_slopes, solved.free)):
         values = minimum_norm(solved, values, null_space)
     variables = dict(solution.variables)
     for block in solved.effect_blocks:
@@ -72,16 +72,16 @@ def normalise(program: Program, solution: Solution, centred: Collection[int] = (
             continue
         shifts = structure.level_shifts(block)
         if shifts.basis.size:
-            level = _nearest(centre(solved, block, values[block.name]), shifts.basis, solved)
+            level = _projected(centre(solved, block, values[block.name]), shifts.basis, solved)
             _move_to_alias(values, block, level)
             # A penalty's own variables, such as a free centre, follow every change in the level.
             change = np.atleast_1d(values[block.name][0] - solution.values[block.name][0])
             for name, move in shifts.variables.items():
                 variables[name] = variables[name] + move @ change
 
-    values[PARAMS] = _with_zeros(solution, values)
+    values[PARAMS] = _with_exact_zeros(solution, values)
     if solved.panel is not program.panel:
-        values = Singletons.of(program).fitted(values)
+        values = Singletons.of(program).with_their_effects(values)
     return Normalised(values, variables, null_space.unidentified(centred))
 
 
@@ -122,7 +122,7 @@ def exact_zeros(panel: Panel, params: Array, tolerance: float | Array) -> Array:
     return np.where(tolerance >= (np.abs(params).T * source.cache["largest"]).T, 0.0, params)
 
 
-def _with_zeros(solution: Solution, values: BlockValues) -> Array:
+def _with_exact_zeros(solution: Solution, values: BlockValues) -> Array:
     """Round negligible coefficients to zero, at a finer tolerance if that would raise the loss.
 
     It can do so if the effects offset a coefficient's error, and a few rows carry most weight.
@@ -157,20 +157,21 @@ class _Centring:
 
 def zero_dependent_terms(null_space: NullSpace, values: BlockValues) -> None:
     """Apply rule 1 in place, to one fit or to a batch."""
-    if not null_space.rank:
+    if not null_space.nullity:
         return
-    program, each, common = null_space.program, null_space.each, null_space.common
+    program, per_quantile, joint = null_space.program, null_space.per_quantile, null_space.joint
 
     def move_to_blocks(vectors: Array, amounts: Array, blocks: Sequence[Block]) -> None:
         columns = vectors @ amounts.reshape(len(amounts), -1)
         moves = {PARAMS: -columns} | Absorber(blocks).fit(program.blocks[0].fitted(columns))
         _add(values, {name: move.reshape(-1, *amounts.shape[1:]) for name, move in moves.items()})
 
-    if each.rank:
-        move_to_blocks(each.vectors, values[PARAMS][each.dependent], free_by_quantile(program))
-    if common.rank:
-        means = np.average(values[PARAMS][common.dependent], 1, program.loss.weights, keepdims=True)
-        move_to_blocks(common.vectors, means, program.free)
+    if per_quantile.nullity:
+        coefficients = values[PARAMS][per_quantile.dependent]
+        move_to_blocks(per_quantile.vectors, coefficients, free_by_quantile(program))
+    if joint.nullity:
+        means = np.average(values[PARAMS][joint.dependent], 1, program.loss.weights, keepdims=True)
+        move_to_blocks(joint.vectors, means, program.free)
 
 
 # Rule 2
@@ -239,7 +240,7 @@ def _move_to_alias(values: BlockValues, block: Block, level: Array) -> None:
     values[PARAMS][block.alias] += level
 
 
-def _nearest(level: Array, basis: Array, program: Program) -> Array:
+def _projected(level: Array, basis: Array, program: Program) -> Array:
     """The projection of a level by quantile on the shifts that the penalty allows.
 
     If the quantiles can only shift together, that is the level's weighted mean over them.

@@ -50,28 +50,28 @@ class NullSpace:
         self.program, self._structure = program, structure
 
     @property
-    def rank(self) -> int:
+    def nullity(self) -> int:
         """The number of independent dependencies (the nullity). In most programs it is zero."""
-        return self._all.rank
+        return self._all.nullity
 
     @cached_property
-    def each(self) -> Dependencies:
+    def per_quantile(self) -> Dependencies:
         """The dependencies along which one quantile's coefficients can move without the others."""
         blocks = free_by_quantile(self.program)
-        if not self.rank or len(blocks) == len(self.program.free):
+        if not self.nullity or len(blocks) == len(self.program.free):
             return self._all
-        return self._given(blocks)
+        return self._after_partialling_out(blocks)
 
     @cached_property
-    def common(self) -> Dependencies:
+    def joint(self) -> Dependencies:
         """The dependencies that involve shared effects, so that all quantiles move together."""
-        return self._all.besides(self.each.dependent)
+        return self._all.besides(self.per_quantile.dependent)
 
     def unidentified(self, centred: Collection[int] = ()) -> Array:
         """By term: whether its coefficients are arbitrary, once the ``centred`` terms are fixed."""
-        if not self.rank:
+        if not self.nullity:
             return np.zeros(len(self.program.panel.terms), bool)
-        program, vectors = self.program, self._arbitrary(centred)
+        program, vectors = self.program, self._null_vectors(centred)
         arbitrary = np.count_nonzero(vectors, axis=1) > 0
         if program.free and vectors.size:
             # If the effects absorb a term, their aliases are unidentified too. The exception is a
@@ -103,7 +103,7 @@ class NullSpace:
     def _random_direction(self, centred: Collection[int]) -> BlockValues:
         """A null vector, which moves the fit of a row that is not estimable by about one."""
         rng, terms = np.random.default_rng(0), self.program.blocks[0]
-        absorber, vectors = Absorber(self.program.free), self._arbitrary(centred)
+        absorber, vectors = Absorber(self.program.free), self._null_vectors(centred)
         direction = absorber.null_vector(rng) | {PARAMS: np.zeros((terms.size, 1))}
         if vectors.size:
             sizes = np.abs(terms.fitted(np.abs(vectors))).max(axis=0)
@@ -113,21 +113,21 @@ class NullSpace:
                 direction[name] -= values
         return direction
 
-    def _arbitrary(self, centred: Collection[int]) -> Array:
+    def _null_vectors(self, centred: Collection[int]) -> Array:
         """The null vectors of the terms, without those that centring a term removes."""
-        return np.hstack([self.each.vectors, self.common.besides(centred).vectors])
+        return np.hstack([self.per_quantile.vectors, self.joint.besides(centred).vectors])
 
     @cached_property
     def _all(self) -> Dependencies:
-        return self._given(self.program.free)
+        return self._after_partialling_out(self.program.free)
 
-    def _given(self, blocks: Sequence[Block]) -> Dependencies:
+    def _after_partialling_out(self, blocks: Sequence[Block]) -> Dependencies:
         """The dependencies, after partialling out these blocks, in the penalty's null space."""
         program = self.program
         if PARAMS not in program.penalized:
             return dependencies(program.panel, blocks)
         found = dependencies(program.panel, blocks, _movable_terms(program, self._penalty))
-        if not found.rank:
+        if not found.nullity:
             return found
         at_every_quantile = np.ones((len(program.loss.weights), 1))
         directions = _directions(program, {PARAMS: found.vectors}, at_every_quantile)
@@ -166,17 +166,17 @@ def absorbed_despite_penalty(program: Program, centred: Collection[int]) -> Arra
 
     terms, varying = _movable_terms(program, space), _by_quantile(program, blocks)
     found = dependencies(panel, blocks, terms).besides(centred)
-    if not 0 < found.rank <= MANY_TERMS:
+    if not 0 < found.nullity <= MANY_TERMS:
         return none
-    each = dependencies(panel, varying, terms).besides(centred)
-    common = found.besides(each.dependent)
+    per_quantile = dependencies(panel, varying, terms).besides(centred)
+    joint = found.besides(per_quantile.dependent)
 
     directions = [
-        _directions(program, _absorbed(program, varying, each), np.eye(quantiles)),
-        _directions(program, _absorbed(program, blocks, common), np.ones((quantiles, 1))),
+        _directions(program, _with_offsets(program, varying, per_quantile), np.eye(quantiles)),
+        _directions(program, _with_offsets(program, blocks, joint), np.ones((quantiles, 1))),
         *(level_directions(program, block) for block in blocks if block.alias is not None),
     ]
-    term_of_direction = np.r_[np.tile(each.dependent, quantiles), common.dependent]
+    term_of_direction = np.r_[np.tile(per_quantile.dependent, quantiles), joint.dependent]
     entries = space.intersection(np.hstack(directions))[: len(term_of_direction)]
     return np.unique(term_of_direction[np.linalg.norm(entries, axis=1) > LEAST_ENTRY])
 
@@ -190,10 +190,10 @@ def _movable_terms(program: Program, space: PenaltyNullSpace) -> list[int] | Non
     return np.flatnonzero(~fixed).tolist() if fixed.any() else None
 
 
-def _absorbed(program: Program, blocks: Sequence[Block], found: Dependencies) -> BlockValues:
+def _with_offsets(program: Program, blocks: Sequence[Block], found: Dependencies) -> BlockValues:
     """Each dependency with the change in the blocks that offsets it, in standard deviations."""
     panel = program.panel
-    if not found.rank:
+    if not found.nullity:
         return {PARAMS: found.vectors}
     spreads = dense(rows_of(panel.source.X[:, found.dependent], panel.rows)).std(axis=0)
     vectors = found.vectors / np.where(spreads > 0, spreads, 1)

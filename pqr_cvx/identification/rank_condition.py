@@ -41,14 +41,14 @@ def identify(sample: Sample, program: Program, *, drop: bool, remedy: str = "") 
     informative = Singletons.of(program).informative
     null_space = NullSpace(informative)
     if drop:
-        _refuse(sample, informative, null_space.each.of(sample.averaged), remedy)
+        _refuse(sample, informative, null_space.per_quantile.solved_for(sample.averaged), remedy)
         found = _drop_and_centre(sample, null_space)
-    elif not null_space.rank:
+    elif not null_space.nullity:
         found = Identified(sample, ())
     else:
-        _refuse(sample, informative, null_space.each, remedy)
-        _refuse(sample, informative, null_space.common.besides(sample.averaged), remedy)
-        found = Identified(sample, tuple(null_space.common.dependent.tolist()))
+        _refuse(sample, informative, null_space.per_quantile, remedy)
+        _refuse(sample, informative, null_space.joint.besides(sample.averaged), remedy)
+        found = Identified(sample, tuple(null_space.joint.dependent.tolist()))
 
     if found.sample is not sample:
         program = program.on(found.sample.panel)
@@ -67,7 +67,7 @@ def without_redundant_means(sample: Sample, drop: bool) -> Sample:
         )
     if not sample.averaged or len(sample.panel.terms) > len(sample.panel.y):
         return sample
-    redundant = dependencies(sample.panel, []).of(sample.averaged).dependent
+    redundant = dependencies(sample.panel, []).solved_for(sample.averaged).dependent
     if not len(redundant):
         return sample
     return replace(sample.without(redundant), dropped_terms=sample.dropped_terms)
@@ -78,8 +78,8 @@ def without_redundant_means(sample: Sample, drop: bool) -> Sample:
 
 def _drop_and_centre(sample: Sample, null_space: NullSpace) -> Identified:
     program, panel = null_space.program, sample.panel
-    dropped = set(null_space.each.dependent.tolist())
-    centred = set(null_space.common.dependent.tolist())
+    dropped = set(null_space.per_quantile.dependent.tolist())
+    centred = set(null_space.joint.dependent.tolist())
     if EFFECTS in program.penalized:  # treat these terms as free effects would
         time_invariant = set(_time_invariant(panel).tolist()) - {*sample.averaged, *dropped}
         if program.block(EFFECTS).shared and len(program.loss.weights) > 1:
@@ -90,7 +90,7 @@ def _drop_and_centre(sample: Sample, null_space: NullSpace) -> Identified:
     if len(dropped) == len(panel.terms):
         raise DataError(f"The effects absorb every term: {listing(panel.terms)}.")
 
-    references = _reference_levels(panel, null_space.common)
+    references = _reference_levels(panel, null_space.joint)
     if dropped or references:
         # Fits along a path share one smaller panel, and with it what has been computed from it.
         key = ("identified", frozenset(dropped), *references.items())
@@ -110,13 +110,13 @@ def _time_invariant(panel: Panel) -> Array:
     return np.flatnonzero((within <= SINGULAR * overall)[1:]) + 1
 
 
-def _reference_levels(panel: Panel, common: Dependencies) -> dict[str, tuple[str, ...]]:
+def _reference_levels(panel: Panel, joint: Dependencies) -> dict[str, tuple[str, ...]]:
     """Each centred reference level, with the dummies whose sum with it the shared effects absorb.
 
     Those dummies are then measured from the reference level. Otherwise each would also carry the
     differences across quantiles of that sum, such as a treated group's greater spread.
     """
-    references, found = {}, common.of(panel.source.reference_columns)
+    references, found = {}, joint.solved_for(panel.source.reference_columns)
     for j, vector in zip(found.dependent, found.vectors.T, strict=True):
         others = np.setdiff1d(np.flatnonzero(vector), j)
         if len(others) and np.allclose(vector[others], 1):
@@ -129,7 +129,7 @@ def _reference_levels(panel: Panel, common: Dependencies) -> dict[str, tuple[str
 
 def _refuse(sample: Sample, program: Program, found: Dependencies, remedy: str) -> None:
     """Raise an error that gives the simplest cause of these dependencies, if there are any."""
-    if not found.rank:
+    if not found.nullity:
         return
     panel, terms = program.panel, np.array(program.panel.terms)
     if len(terms) > len(panel.y):
@@ -137,8 +137,8 @@ def _refuse(sample: Sample, program: Program, found: Dependencies, remedy: str) 
             f"The design has {len(terms):,} columns and only {len(panel.y):,} complete rows. "
             'Penalize the slopes, as with L1(1, on="slopes").'
         )
-    collinear = found.of(dependencies(panel, []).dependent)
-    if collinear.rank:
+    collinear = found.solved_for(dependencies(panel, []).dependent)
+    if collinear.nullity:
         raise DataError(
             f"{listing(terms[collinear.dependent])}: constant, or collinear with other columns "
             f"(the relation involves {listing(terms[collinear.involved])}). Remove the surplus, or "
@@ -159,7 +159,9 @@ def _absorption_message(program: Program, found: Dependencies) -> str:
     """A sentence that says which free effects absorb which terms."""
     terms, blocks = np.array(program.panel.terms), program.free
     absorbed = listing(terms[found.dependent])
-    sufficient = [b for b in blocks if not found.besides(dependencies(b.panel, [b]).dependent).rank]
+    sufficient = [
+        b for b in blocks if not found.besides(dependencies(b.panel, [b]).dependent).nullity
+    ]
     if not sufficient and len(blocks) > 1:
         names = listing([block.title for block in blocks])
         involved = listing(terms[found.involved], MAX_NAMED)
@@ -180,7 +182,7 @@ def _absorption_message(program: Program, found: Dependencies) -> str:
 
 def _null_space_message(program: Program, absorbed: Array) -> str:
     names = listing(np.array(program.panel.terms)[absorbed])
-    if dependencies(program.panel, []).of(absorbed).rank == len(absorbed):
+    if dependencies(program.panel, []).solved_for(absorbed).nullity == len(absorbed):
         return (
             f"{names}: collinear with other columns, and the penalty does not tell them apart. "
             "Remove the surplus, or add a penalty on the slopes' size, such as L2."

@@ -59,7 +59,7 @@ class Singletons:
             left_out[rows] = block.shared
             for other in self.free:
                 if other.shared:
-                    left_out[_in_vacant_levels(other, rows, self._core)] = True
+                    left_out[_in_empty_levels(other, rows, self._core)] = True
         return left_out
 
     @property
@@ -72,7 +72,7 @@ class Singletons:
             panel.cache[key] = panel.with_weights(panel.weights * ~self.rows)
         return self.program.on(panel.cache[key])
 
-    def fitted(self, values: Mapping[str, Array]) -> BlockValues:
+    def with_their_effects(self, values: Mapping[str, Array]) -> BlockValues:
         """The values of a fit without the singletons, with the effects that minimise their loss."""
         program, loss = self.program, self.program.loss
         values = dict(values)
@@ -93,7 +93,7 @@ class Singletons:
                 values[block.name] = values[block.name] + change
             # A quantile-specific effect that has no other rows absorbs the remaining residual.
             for other in (other for other in self.free if not other.shared):
-                alone = _in_vacant_levels(other, rows, done)
+                alone = _in_empty_levels(other, rows, done)
                 if len(alone):
                     targets = residuals(alone) + loss.best_constant(np.zeros(1), np.ones(1))
                     values[other.name] = values[other.name] + _regress(other, alone, targets)
@@ -139,7 +139,7 @@ def _rows_per_level(block: Block, rows: Array) -> Array:
     return block.totals((rows if values is None else rows & (values != 0)).astype(float))
 
 
-def _in_vacant_levels(block: Block, rows: Array, occupied: Array) -> Array:
+def _in_empty_levels(block: Block, rows: Array, occupied: Array) -> Array:
     """Those of the rows whose level of the block has no row in the mask ``occupied``."""
     return rows[_rows_per_level(block, occupied)[block.design.codes[rows]] == 0]
 

@@ -16,7 +16,7 @@ from pqr_cvx.model.blocks import EFFECTS
 from pqr_cvx.model.program import Program
 from pqr_cvx.tolerances import SINGULAR
 
-LEAST_SHARE = 1e-4  # the smallest eigenvalue of Q'Q on a subsample's rows must exceed this
+LEAST_EIGENVALUE = 1e-4  # of Q'Q on a subsample's rows. On all the rows, Q'Q is the identity
 
 
 class SubsampleRank:
@@ -36,7 +36,7 @@ class SubsampleRank:
         levels = sum(np.count_nonzero(block.sums_of_squares) for block in self.others)
         return self.design.shape[1] + levels - self._basis.shape[1]
 
-    def is_kept(self, kept: Array) -> Array:
+    def keeps_rank(self, kept: Array) -> Array:
         """By subsample: whether it has the panel's null space, and no singletons of its own.
 
         ``kept`` is a mask by row and subsample.
@@ -51,7 +51,7 @@ class SubsampleRank:
         for block in self.others:
             passes &= (block.sums(rows) != 1).all(axis=0)
         grams = (Q.T * rows.T[:, None]) @ Q
-        return np.asarray(passes & (np.linalg.eigvalsh(grams) > LEAST_SHARE).all(axis=1))
+        return np.asarray(passes & (np.linalg.eigvalsh(grams) > LEAST_EIGENVALUE).all(axis=1))
 
     @cached_property
     def _basis(self) -> Array:

@@ -50,8 +50,8 @@ class Dependencies(NamedTuple):
         return cls(np.zeros(0, int), np.zeros((terms, 0)), np.zeros(0, bool))
 
     @property
-    def rank(self) -> int:
-        """The number of dependencies, which is the nullity of the design and not its rank."""
+    def nullity(self) -> int:
+        """The number of linearly independent dependencies."""
         return len(self.dependent)
 
     @property
@@ -63,14 +63,14 @@ class Dependencies(NamedTuple):
         """Those that a mask selects."""
         return Dependencies(self.dependent[chosen], self.vectors[:, chosen], self.exact[chosen])
 
-    def of(self, terms: Iterable[int]) -> "Dependencies":
+    def solved_for(self, terms: Iterable[int]) -> "Dependencies":
         """Those that are solved for one of these terms."""
         wanted = set(terms)
         return self.where(np.array([j in wanted for j in self.dependent], bool))
 
     def besides(self, terms: Iterable[int]) -> "Dependencies":
         """Those that are solved for any other term."""
-        return self.of(set(self.dependent).difference(terms))
+        return self.solved_for(set(self.dependent).difference(terms))
 
 
 def dependencies(
@@ -110,7 +110,7 @@ def _find(panel: Panel, blocks: Sequence[Block], terms: Sequence[int]) -> Depend
         if not full_rank and len(terms) == p and panel.multipliers is not None and blocks:
             # A draw has the sample's dependencies, and usually no others.
             known = dependencies(panel.original, [replace(b, panel=panel.original) for b in blocks])
-            if _eigenvalues_clear(panel, blocks, columns) == len(columns) - known.rank:
+            if _eigenvalues_clear(panel, blocks, columns) == len(columns) - known.nullity:
                 return known
         search = _by_gram_schmidt
     else:
@@ -122,7 +122,7 @@ def _find(panel: Panel, blocks: Sequence[Block], terms: Sequence[int]) -> Depend
     reference_levels = set(panel.source.reference_columns)
     columns.sort(key=lambda j: j in reference_levels)
     found = search(panel, blocks, columns)
-    vectors = np.zeros((p, found.rank))
+    vectors = np.zeros((p, found.nullity))
     vectors[columns] = found.vectors
     return Dependencies(np.array(columns)[found.dependent], vectors, found.exact)
 
@@ -132,7 +132,7 @@ def _other_blocks_absorb(panel: Panel, blocks: Sequence[Block], alias: int) -> b
     others = [block for block in blocks if block.alias != alias]
     if panel.terms[alias] == INTERCEPT or not others:
         return False
-    return dependencies(panel, others, among=[alias]).rank > 0
+    return dependencies(panel, others, among=[alias]).nullity > 0
 
 
 def _has_large_eigenvalues(panel: Panel, blocks: Sequence[Block], columns: list[int]) -> bool:
