@@ -60,10 +60,10 @@ autosummary_context = {
         "Panel": "X, column, entities, entity, individuals, keep, means, n_entities, per_entity, "
         "period, place, sums, terms, with_block, with_design, with_outcome, within",
     },
-    "internal_members": "allowance, block, can_batch, estimate, facts, has_effects, influence, "
-    "jackknifed, matrices, notes, on, own_reference, program, refitter, replace, resampled, "
-    "result_type, solve, solves_one_program, tested_quantiles, uncertainty, weights_are_copies, "
-    "with_data, zero_levels",
+    "internal_members": "bias_correction, block, can_batch, estimate, facts, has_effects, "
+    "influence, jackknifed, matrices, notes, on, own_reference, program, refitter, replace, "
+    "resampled, result_type, solve, solves_one_program, tested_quantiles, uncertainty, "
+    "weights_are_copies, with_data, zero_levels",
 }
 
 html_theme = "pydata_sphinx_theme"

@@ -135,9 +135,9 @@ class Bootstrap:
     ) -> Uncertainty:
         """The uncertainty of the coefficients and of any derived vector, with one fit per draw."""
         if derived is None:
-            return self.of(method, estimate, reps=reps)
+            return self.run(method, estimate, reps=reps)
         both = partial(_with_derived, method.replace(start=estimate), derived)
-        joint = self.of(method, estimate, Statistic(both, estimate.reported), reps)
+        joint = self.run(method, estimate, Statistic(both, estimate.reported), reps)
         values, size = derived(self.panel, estimate), estimate.params.size
         parts = sparse.eye_array(size + len(values), format="csr")
         own = replace(joint, covariance=joint.covariance.linear(parts[:size]))
@@ -165,9 +165,9 @@ class Bootstrap:
             fits[0].reported - fits[1].reported,
             refitter=partial(_refitted_difference, one, other) if one and other else None,
         )
-        return self.of(second, fits[1], statistic)
+        return self.run(second, fits[1], statistic)
 
-    def of(
+    def run(
         self, method: Method, estimate: Estimate, statistic: Statistic | None = None, reps: int = 0
     ) -> Uncertainty:
         """Bootstrap a method's coefficients, or a statistic. ``reps=0`` takes the plan's number."""

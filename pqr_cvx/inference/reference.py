@@ -72,7 +72,7 @@ class Reference:
     shifts: dict[str, Array] = field(default_factory=dict)  # by bias: the change in the estimates
     remaining: dict[str, Array] = field(default_factory=dict)  # by bias: the uncorrected terms
 
-    def borrowing(self, uncertainty: Uncertainty, sample: Sample) -> Uncertainty:
+    def asymptotic_uncertainty(self, uncertainty: Uncertainty, sample: Sample) -> Uncertainty:
         """The reference's uncertainty, derived from the asymptotic covariance of the user's fit."""
         covariance, method = uncertainty.covariance, self.method
         if isinstance(method, Jackknife) and method.terms is not None:
@@ -129,10 +129,10 @@ def failed(reference: Reference, error: Exception) -> Reference:
 
 
 def _without_reference(reference: Reference, bias: str) -> Reference:
-    return _keeping(Reference(reference.method, reference.estimate), bias)
+    return _uncorrected(Reference(reference.method, reference.estimate), bias)
 
 
-def _changed(
+def _refitted(
     reference: Reference, method: Method, panel: Panel, change: str, *biases: str
 ) -> Reference:
     """Fit the changed method, and attribute the shift in its coefficients to these biases."""
@@ -151,11 +151,11 @@ def _with_own_change(reference: Reference, panel: Panel) -> Reference:
         own := reference.method.own_reference(panel)
     ):
         method, change, bias = own
-        return _changed(reference, method, panel, change, bias)
+        return _refitted(reference, method, panel, change, bias)
     return reference
 
 
-def _keeping(reference: Reference, bias: str, terms: Array | bool = True) -> Reference:
+def _uncorrected(reference: Reference, bias: str, terms: Array | bool = True) -> Reference:
     """The reference, with a record that these terms are not corrected for this bias."""
     where = np.full(len(reference.estimate.params), terms)
     return replace(reference, remaining=reference.remaining | {bias: where})
@@ -168,7 +168,7 @@ def _with_free_slopes(reference: Reference, panel: Panel) -> Reference:
     if PARAMS not in reference.method.program(panel).penalized:
         return reference
     method = with_free_slopes(reference.method, panel)
-    return _changed(reference, method, panel, "unpenalized slopes", PENALIZED_SLOPES)
+    return _refitted(reference, method, panel, "unpenalized slopes", PENALIZED_SLOPES)
 
 
 def with_free_slopes(method: Method, panel: Panel) -> Method:
@@ -202,12 +202,12 @@ def _with_means(reference: Reference, panel: Panel) -> Reference:
     mundlak = Mundlak(method, panel, list(dict.fromkeys(shrunken + shared)))
     for block in program.effect_blocks:
         if block.name in program.penalized and block.name not in mundlak.blocks:
-            reference = _keeping(reference, _shrinkage_of(block, program))
+            reference = _uncorrected(reference, _shrinkage_of(block, program))
     if not mundlak.names:
         return reference
     causes = {SHRINKAGE: shrunken, SPREAD: shared}
     biases = [bias for bias in causes if any(b.name in mundlak.blocks for b in causes[bias])]
-    return _changed(reference, mundlak, panel, "the regressors' means (Mundlak)", *biases)
+    return _refitted(reference, mundlak, panel, "the regressors' means (Mundlak)", *biases)
 
 
 def _shrinkage_of(block: Block, program: Program) -> str:
@@ -233,7 +233,7 @@ class Mundlak(Method):
         if not candidates:
             return
         p, columns = len(panel.terms), np.column_stack([column for *_, column in candidates])
-        redundant = dependencies(_widened(panel, self.names, columns), []).dependent - p
+        redundant = dependencies(_augmented(panel, self.names, columns), []).dependent - p
         kept = np.setdiff1d(np.arange(len(candidates)), redundant)
         self.names, self.columns = tuple(self.names[j] for j in kept), columns[:, kept]
         self.blocks = self.blocks[kept]
@@ -244,23 +244,23 @@ class Mundlak(Method):
         constraints = inner.spec.constraints and _OnFirstTerms(inner.spec.constraints, p)
         self.inner = inner.replace(constraints=constraints, centred=(*inner.spec.centred, *centred))
 
-    def _widen(self, panel: Panel) -> tuple[Method, Panel]:
+    def _augment(self, panel: Panel) -> tuple[Method, Panel]:
         """The inner method with its warm start, and the panel with the means as regressors."""
         original, start = panel.original, self.spec.start
         if self.names not in original.cache:  # so that weighted draws share one compiled problem
-            original.cache[self.names] = _widened(original, self.names, self.columns)
+            original.cache[self.names] = _augmented(original, self.names, self.columns)
         wide = original.cache[self.names]
         if panel.multipliers is not None:
             wide = wide.reweighted(panel.multipliers)
         return self.inner.replace(start=start.details if start else None), wide
 
     def refitter(self, panel: Panel) -> Refitter | None:
-        inner, wide = self._widen(panel)
+        inner, wide = self._augment(panel)
         refitter = inner.refitter(wide)
         return refitter and partial(_first_terms, refitter, len(panel.terms))
 
     def estimate(self, panel: Panel) -> Estimate:
-        inner, wide = self._widen(panel)
+        inner, wide = self._augment(panel)
         fit, p = inner(wide), len(panel.terms)
 
         blocks = dict(fit.blocks)
@@ -312,9 +312,9 @@ def _means(panel: Panel, block: Block) -> Iterator[tuple[str, str, Array]]:
     """The block's name, a mean's name and its column, for each regressor whose mean varies."""
     X, w = panel.source.X, panel.weights
     nonzero = np.ravel((X != 0).sum(axis=0)) * ~period_dummies(panel)
-    fullest = np.argsort(-nonzero, kind="stable")[: min(MOST_MEANS, np.count_nonzero(nonzero))]
+    densest = np.argsort(-nonzero, kind="stable")[: min(MOST_MEANS, np.count_nonzero(nonzero))]
     codes = np.unique(block.design.codes, return_inverse=True)[1]
-    for j in np.sort(fullest):
+    for j in np.sort(densest):
         x = dense(X[:, [j]])
         x = x - w @ x / w.sum()
         mean = group_means(x, codes, w)[codes, 0]
@@ -340,7 +340,7 @@ def _invariant_factors(panel: Panel, j: int, codes: Array) -> Array:
     return z[:, np.ptp(within, axis=0) < SINGULAR * np.ptp(z, axis=0)]
 
 
-def _widened(panel: Panel, names: tuple[str, ...], columns: Array) -> Panel:
+def _augmented(panel: Panel, names: tuple[str, ...], columns: Array) -> Panel:
     X = hstack([panel.source.X[panel.rows], columns[panel.rows]])
     return panel.with_design(X, (*panel.terms, *names))
 
@@ -383,12 +383,12 @@ def has_lagged_outcome(sample: Sample) -> bool:
         # The pairs that are this many periods apart, with no row dropped between them.
         earlier = np.flatnonzero(np.isfinite(gaps) & (gaps == gaps.min(initial=np.inf)))
         earlier = earlier[:: 1 + len(earlier) // PAIRS_COMPARED]
-        if _is_ranked_alike(y[earlier], dense(source.X[rows[earlier + lag]])).any():
+        if _is_monotone_in(y[earlier], dense(source.X[rows[earlier + lag]])).any():
             return True
     return False
 
 
-def _is_ranked_alike(y: Array, X: Array) -> Array:
+def _is_monotone_in(y: Array, X: Array) -> Array:
     """By column: whether it strictly rises, or falls, wherever y rises."""
     order = y.argsort()
     dy, dX = np.diff(y[order]), np.diff(X[order], axis=0)
@@ -424,12 +424,12 @@ def _inflation(method: Method, sample: Sample, seed: int) -> Array:
 def _jackknifed(reference: Reference, sample: Sample, seed: int) -> Reference:
     if has_lagged_outcome(sample) and not sample.panel.source.chronological:
         # Random halves span as many periods as the whole, and so have the same bias.
-        return _keeping(
+        return _uncorrected(
             reference, "the bias from a lagged outcome, as the periods have no known order"
         )
     corrected = terms_to_jackknife(reference.method, sample, seed)
     if corrected.any():
         method = Jackknife(reference.method, seed, corrected)
-        reference = _changed(reference, method, sample.panel, "the jackknife", SHORT_PANEL)
+        reference = _refitted(reference, method, sample.panel, "the jackknife", SHORT_PANEL)
     bias = "the bias of order 1/T, as half of the periods say too little"
-    return _keeping(reference, bias, ~corrected)
+    return _uncorrected(reference, bias, ~corrected)

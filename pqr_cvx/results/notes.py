@@ -117,28 +117,28 @@ def _typical_length(fit: Result) -> int:
 def reference_changes(fit: Result) -> str:
     """How the reference fit differs from this one, or nothing if there is none."""
     has_reference = fit.uncertainty and fit.uncertainty.reference
-    return listing(fit.allowance.changes) if fit.allowance and has_reference else ""
+    return listing(fit.bias_correction.changes) if fit.bias_correction and has_reference else ""
 
 
-def allowance(fit: Result) -> list[str]:
+def reference_note(fit: Result) -> list[str]:
     """Whether the intervals and stars allow for bias, and how."""
     if fit.uncertainty and fit.uncertainty.is_conventional:
         return [CONVENTIONAL]
-    if fit.allowance is None:
+    if fit.bias_correction is None:
         return ["This is a reference fit. Its intervals and stars allow for no further bias."]
     if changes := reference_changes(fit):
         return [f"Intervals and stars also allow for a reference fit, with {changes}."]
-    if fit.allowance.remaining:  # ``bias`` says why
+    if fit.bias_correction.remaining:  # ``bias`` says why
         return []
     return ["There is no reference fit: intervals and stars allow for no bias."]
 
 
 def bias(fit: Result, shown: Labels, columns: Columns, digits: int) -> list[str]:
     """The terms for which the reference fit matters most, and those that it leaves out."""
-    if fit.uncertainty is None or fit.allowance is None:
+    if fit.uncertainty is None or fit.bias_correction is None:
         return []
     terms, table, notes = np.array(fit.panel.terms), fit.uncertainty.coefficients, []
-    remaining = dict(fit.allowance.remaining)
+    remaining = dict(fit.bias_correction.remaining)
     given = _by_term(fit, table.reasons, columns) == ""
     if table.reference:
         notes += _both_estimates(fit, shown, columns, digits)
@@ -158,10 +158,13 @@ def _by_term(fit: Result, values: Array, columns: Columns) -> Array:
 
 def _both_estimates(fit: Result, shown: Labels, columns: Columns, digits: int) -> list[str]:
     """The slopes that are far from their reference, by likely cause, and others that lose stars."""
-    assert fit.allowance and fit.uncertainty
-    table, shifts = fit.uncertainty.coefficients, fit.allowance.shifts
+    assert fit.bias_correction and fit.uncertainty
+    table, shifts = fit.uncertainty.coefficients, fit.bias_correction.shifts
     assert table.reference
-    own, other = fit.estimate.reported[:, columns], fit.allowance.estimate.reported[:, columns]
+    own, other = (
+        fit.estimate.reported[:, columns],
+        fit.bias_correction.estimate.reported[:, columns],
+    )
     errors = _by_term(fit, table.reference.std_errors, columns)
     gaps = np.nan_to_num(np.abs(own - other) / errors)
     alone = replace(table, reference=None).pvalues

@@ -70,7 +70,7 @@ class Result:
     uncertainty: Uncertainty | None = None  # set by ``bootstrap`` or ``asymptotic``
     # The reference fit, by which intervals allow for bias. It is set along with ``uncertainty``,
     # unless the inference is conventional.
-    allowance: Reference | None = None
+    bias_correction: Reference | None = None
 
     # The model and the sample
 
@@ -492,17 +492,17 @@ class Result:
         draws = Bootstrap(method, self.panel, plan, weighted=derived is None)
         uncertainty = draws.of_fit(method, self.estimate, derived)
         if plan.conventional:
-            return replace(self, uncertainty=uncertainty.conventional, allowance=None)
-        allowance = reference_fit(self.method, self.sample, self.estimate, plan.seed)
-        if allowance.changes:
+            return replace(self, uncertainty=uncertainty.conventional, bias_correction=None)
+        correction = reference_fit(self.method, self.sample, self.estimate, plan.seed)
+        if correction.changes:
             try:
-                reference = Result(allowance.method, self.sample, allowance.estimate)
+                reference = Result(correction.method, self.sample, correction.estimate)
                 derived = replace(derived, fit=reference) if derived else None
-                drawn = draws.of_reference(allowance.method, allowance.estimate, derived)
+                drawn = draws.of_reference(correction.method, correction.estimate, derived)
                 uncertainty = replace(uncertainty, reference=drawn)
             except Exception as error:  # as in ``reference_fit``
-                allowance = failed(allowance, error)
-        return replace(self, uncertainty=uncertainty, allowance=allowance)
+                correction = failed(correction, error)
+        return replace(self, uncertainty=uncertainty, bias_correction=correction)
 
     def asymptotic(
         self,
@@ -533,12 +533,12 @@ class Result:
         method, panel, estimate = self.method, self.panel, self.estimate
         uncertainty = sandwich.asymptotic(method, panel, estimate, kind, cluster, independent)
         if validation.switch("conventional", conventional):
-            return replace(self, uncertainty=uncertainty.conventional, allowance=None)
-        allowance = reference_fit(method, self.sample, estimate)
-        if allowance.changes:
-            borrowed = allowance.borrowing(uncertainty, self.sample)
+            return replace(self, uncertainty=uncertainty.conventional, bias_correction=None)
+        correction = reference_fit(method, self.sample, estimate)
+        if correction.changes:
+            borrowed = correction.asymptotic_uncertainty(uncertainty, self.sample)
             uncertainty = replace(uncertainty, reference=borrowed)
-        return replace(self, uncertainty=uncertainty, allowance=allowance)
+        return replace(self, uncertainty=uncertainty, bias_correction=correction)
 
     def jackknife(self) -> Self:
         """Correct the bias of order 1/T by the split-panel jackknife, 2b - (b₁ + b₂) / 2.
@@ -564,9 +564,9 @@ class Result:
         >>> fit.reference.params.shape
         (2, 1)
         """
-        if not (self.allowance and self.uncertainty and self.uncertainty.reference):
+        if not (self.bias_correction and self.uncertainty and self.uncertainty.reference):
             return None
-        method, estimate = self.allowance.method, self.allowance.estimate
+        method, estimate = self.bias_correction.method, self.bias_correction.estimate
         return Result(method, self.sample, estimate, self.uncertainty.reference)
 
     @property

@@ -61,7 +61,7 @@ def _notes(fit: Result, shown: dict[str, str], digits: int) -> list[str]:
     return [
         *on_estimates,
         *on_draws,
-        *notes.allowance(fit),
+        *notes.reference_note(fit),
         *notes.bias(fit, shown, columns, digits),
         *notes.standard_errors(fit, shown, columns),
         tables.STAR_NOTE,

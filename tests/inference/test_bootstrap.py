@@ -111,7 +111,7 @@ def test_a_term_that_some_draws_lack_says_so_and_weights_lose_none(panel):
 def test_any_statistic_can_be_bootstrapped_and_tested(panel):
     fit = pq.PooledLS("y ~ 1", panel, "id").fit()
     mean = Statistic(lambda p: p.y.mean(keepdims=True), np.array([panel.y.mean()]), by_term=False)
-    drawn = Bootstrap(fit.method, fit.panel, Plan(30), weighted=False).of(
+    drawn = Bootstrap(fit.method, fit.panel, Plan(30), weighted=False).run(
         fit.method, fit.estimate, mean
     )
     expected = fit.bootstrap(30).wald_test("Intercept = 1")
