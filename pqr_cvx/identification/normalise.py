@@ -2,7 +2,7 @@
 
 1. A term that the other terms and the free effects explain has a coefficient of zero. Where shared
    effects explain it, it has a weighted mean of zero over the quantiles.
-2. The free blocks after the first have a mean of zero, and the least sum of squares.
+2. If several blocks are free, those after the first have a mean of zero and the least norm.
 3. A block whose location is not identified is centred on zero, and the shift is added to its alias.
    The alias is the intercept, or for a block g[x] the coefficient of x.
 
@@ -44,8 +44,8 @@ class Normalised(NamedTuple):
 def with_restrictions(program: Program, centred: Collection[int] = ()) -> Program:
     """The program to solve: without its singletons, and with the ``centred`` terms centred.
 
-    Along an exact dependency, centring leaves the objective unchanged, so rule 1 applies it after
-    the solve. Otherwise it is imposed as a constraint.
+    A centred term has Σ_k w_k β_k = 0. If shared effects absorb it exactly and there are no
+    constraints, rule 1 imposes that after the solve. Otherwise it becomes a constraint.
     """
     program = Singletons.of(program).informative
     if not centred:
@@ -63,7 +63,7 @@ def normalise(program: Program, solution: Solution, centred: Collection[int] = (
     null_space = NullSpace(solved, structure)
 
     values = dict(solution.values)
-    # Least squares in closed form follows rules 1 and 2 already, apart from the means of slopes.
+    # Closed-form least squares already follows rules 1 and 2, absent collinearity and blocks g[x].
     if solution.solver != "sweeping" or null_space.nullity or any(map(has_slopes, solved.free)):
         values = minimum_norm(solved, values, null_space)
     variables = dict(solution.variables)
@@ -74,7 +74,7 @@ def normalise(program: Program, solution: Solution, centred: Collection[int] = (
         if shifts.basis.size:
             level = _projected(centre(solved, block, values[block.name]), shifts.basis, solved)
             _move_to_alias(values, block, level)
-            # A penalty's own variables, such as a free centre, follow every change in the level.
+            # A penalty's own variables, such as m in ‖α - m‖₁, shift along with the effects.
             change = np.atleast_1d(values[block.name][0] - solution.values[block.name][0])
             for name, move in shifts.variables.items():
                 variables[name] = variables[name] + move @ change
@@ -88,7 +88,7 @@ def normalise(program: Program, solution: Solution, centred: Collection[int] = (
 def minimum_norm(
     program: Program, values: Mapping[str, Array], null_space: NullSpace | None = None
 ) -> BlockValues:
-    """Values with the same fit that follow rules 1 and 2. Constraints suspend both rules."""
+    """Values with the same fit that follow rules 1 and 2. Under constraints, the same values."""
     values = dict(values)
     if not program.constraints:
         zero_dependent_terms(null_space or NullSpace(program), values)
@@ -125,7 +125,7 @@ def exact_zeros(panel: Panel, params: Array, tolerance: float | Array) -> Array:
 def _with_exact_zeros(solution: Solution, values: BlockValues) -> Array:
     """Round negligible coefficients to zero, at a finer tolerance if that would raise the loss.
 
-    It can do so if the effects offset a coefficient's error, and a few rows carry most weight.
+    The loss can rise if the effects offset a coefficient's error, and a few rows carry most weight.
     """
     program, panel, params = solution.program, solution.program.panel, values[PARAMS]
     rounded, size = exact_zeros(panel, params, solution.tolerance), abs(solution.objective)
@@ -140,7 +140,7 @@ def _with_exact_zeros(solution: Solution, values: BlockValues) -> Array:
     return exact_zeros(panel, params, solution.tolerance / 1000)
 
 
-# Rule 1
+# Rule 1: collinear terms
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def zero_dependent_terms(null_space: NullSpace, values: BlockValues) -> None:
         move_to_blocks(joint.vectors, means, program.free)
 
 
-# Rule 2
+# Rule 2: several free blocks
 
 
 def _redistribute_among_blocks(program: Program, values: BlockValues) -> None:
@@ -203,10 +203,10 @@ def _redistribution(program: Program, blocks: Sequence[Block], values: BlockValu
 
 
 def _means_to_aliases(panel: Panel, absorber: Absorber, values: BlockValues) -> BlockValues:
-    """The absorber's values once the aliases, under ``PARAMS``, have taken the later blocks' means.
+    """Move the mean of each block after the first to its alias, and return that in ``PARAMS``.
 
-    A level of g[x] whose x never varies gets a zero from the absorber. Taking the mean out first
-    makes that zero stand for the mean slope of the other levels, whatever the solver left in x.
+    If x never varies within a level of g[x], that level's slope is unidentified and is set to zero.
+    With the mean removed, zero stands for the other levels' mean slope, whatever the solver chose.
     """
     aliased = [block for block in absorber.blocks[1:] if block.alias is not None]
     if not aliased:
@@ -231,7 +231,7 @@ def _add(values: BlockValues, changes: Mapping[str, Array]) -> None:
         values[name] = values[name] + (change[:, 0] if values[name].ndim < change.ndim else change)
 
 
-# Rule 3
+# Rule 3: the location of a block
 
 
 def _move_to_alias(values: BlockValues, block: Block, level: Array) -> None:
@@ -241,9 +241,9 @@ def _move_to_alias(values: BlockValues, block: Block, level: Array) -> None:
 
 
 def _projected(level: Array, basis: Array, program: Program) -> Array:
-    """The projection of a level by quantile on the shifts that the penalty allows.
+    """Project a block's location at each quantile on the shifts that leave the penalty unchanged.
 
-    If the quantiles can only shift together, that is the level's weighted mean over them.
+    If the quantiles can only shift together, the result is the location's weighted mean over them.
     """
     if basis.shape[0] == basis.shape[1]:
         return level
@@ -261,7 +261,7 @@ def _mean(block: Block, values: Array) -> Array:
 
 
 def _median(block: Block, values: Array) -> Array:
-    """The median over the individuals, each counted as often as a resample holds it."""
+    """The median over the individuals, weighted by their bootstrap weights if there are any."""
     counts = (block.sums_of_squares > 0) * (1.0 if block.multipliers is None else block.multipliers)
     counts = np.broadcast_to(
         counts if counts.ndim == values.ndim else counts[:, None], values.shape

@@ -33,17 +33,17 @@ from pqr_cvx.tolerances import ROUNDING, SOLVER
 # The search of a penalty's null space costs the square of the number of candidate directions. Past
 # this many terms, a penalty is trusted to identify every term that it involves.
 MANY_TERMS = 200
-# A term takes part in a null vector of unit length if its entry is larger than this.
+# A term's entry in a null vector of unit length counts as nonzero if it is larger than this.
 LEAST_ENTRY = 1e-4
 
-# For each block, the new rows' levels, with -1 for one that is unseen, and the x of g[x].
+# By block: each new row's level (-1 if the sample lacks it), and for a block g[x] the row's x.
 NewLevels = Mapping[str, tuple[Array, Array | None]]
 
 
 class NullSpace:
-    """The dependencies among a program's terms, given its free blocks, that its penalty ignores.
+    """The collinearities among the terms and the free effects that the penalty does not resolve.
 
-    Pass the penalty's ``structure`` if a solve has worked it out already.
+    Pass the penalty's ``structure`` if a solve has already computed it.
     """
 
     def __init__(self, program: Program, structure: Structure | None = None) -> None:
@@ -51,7 +51,7 @@ class NullSpace:
 
     @property
     def nullity(self) -> int:
-        """The number of independent dependencies (the nullity). In most programs it is zero."""
+        """The number of linearly independent dependencies. In most programs it is zero."""
         return self._all.nullity
 
     @cached_property
@@ -101,7 +101,7 @@ class NullSpace:
         return np.abs(change) <= SOLVER + ROUNDING * size
 
     def _random_direction(self, centred: Collection[int]) -> BlockValues:
-        """A null vector, which moves the fit of a row that is not estimable by about one."""
+        """A random null vector, scaled to change the fit of a non-estimable row by about one."""
         rng, terms = np.random.default_rng(0), self.program.blocks[0]
         absorber, vectors = Absorber(self.program.free), self._null_vectors(centred)
         direction = absorber.null_vector(rng) | {PARAMS: np.zeros((terms.size, 1))}
@@ -149,9 +149,9 @@ def _by_quantile(program: Program, blocks: Sequence[Block]) -> list[Block]:
 
 
 def absorbed_despite_penalty(program: Program, centred: Collection[int]) -> Array:
-    """The terms that penalized blocks absorb within the penalty's null space, at any quantile.
+    """The terms that penalized blocks can absorb, at any quantile, with no change in the penalty.
 
-    Second differences of year effects, for example, do not change when the effects absorb a linear
+    A penalty on second differences of year effects, for example, lets the effects absorb a linear
     trend. We list the directions that leave the fit unchanged, and intersect their span with the
     null space of the penalty and the constraints.
     """
@@ -186,12 +186,12 @@ def _movable_terms(program: Program, space: PenaltyNullSpace) -> list[int] | Non
     panel, at = program.panel, program.layout.slices[PARAMS]
     fixed = space.excludes(at) if len(panel.terms) <= MANY_TERMS else space.involves(at)
     fixed = fixed.reshape(-1, len(panel.terms)).min(axis=0)  # at every quantile
-    fixed[0] &= not panel.source.intercept  # the other columns are centred with its help
+    fixed[0] &= not panel.source.intercept  # the intercept is needed to centre the other columns
     return np.flatnonzero(~fixed).tolist() if fixed.any() else None
 
 
 def _with_offsets(program: Program, blocks: Sequence[Block], found: Dependencies) -> BlockValues:
-    """Each dependency with the change in the blocks that offsets it, in standard deviations."""
+    """Each dependency, scaled by its term's standard deviation, and the effects that offset it."""
     panel = program.panel
     if not found.nullity:
         return {PARAMS: found.vectors}
@@ -199,7 +199,7 @@ def _with_offsets(program: Program, blocks: Sequence[Block], found: Dependencies
     vectors = found.vectors / np.where(spreads > 0, spreads, 1)
     fit = program.blocks[0].fitted(vectors)
     if panel.source.intercept and any(block.alias == 0 for block in blocks):
-        # The level of a calendar year would swamp its variation, so the intercept offsets that.
+        # The intercept offsets the mean, which for a term such as the year dwarfs the variation.
         means = fit.mean(axis=0)
         fit, vectors[0] = fit - means, vectors[0] - means
     return {PARAMS: vectors} | Absorber(blocks).fit(-fit)
@@ -208,8 +208,8 @@ def _with_offsets(program: Program, blocks: Sequence[Block], found: Dependencies
 def _directions(program: Program, changes: Mapping[str, Array], patterns: Array) -> Array:
     """Changes in some blocks as directions in the vector of all the unknowns.
 
-    ``changes`` are levels by columns, and ``patterns`` are quantiles by columns. Every pattern is
-    combined with every change, which it repeats over the quantiles.
+    Each column of ``changes`` moves the levels, and each column of ``patterns`` says at which
+    quantiles. The result has a column for each pair of them: their Kronecker product.
     """
     layout = program.layout
     directions = np.zeros((layout.size, patterns.shape[1] * changes[PARAMS].shape[1]))

@@ -28,7 +28,7 @@ class Identified(NamedTuple):
 
 
 def identify(sample: Sample, program: Program, *, drop: bool, remedy: str = "") -> Identified:
-    """The sample with only the terms that the program identifies, or an error that names others.
+    """Return a sample whose terms are all identified, or raise an error that names the others.
 
     Shared effects absorb only the mean of a term's coefficients over the quantiles, so such a term
     can stay if it is *centred*: restricted to Σ_k w_k β_k = 0. With ``drop``, unidentified terms
@@ -59,7 +59,7 @@ def identify(sample: Sample, program: Program, *, drop: bool, remedy: str = "") 
 
 
 def without_redundant_means(sample: Sample, drop: bool) -> Sample:
-    """Drop the collinear means of ``correlated=``, such as a balanced panel's year dummies'."""
+    """Drop the collinear means of ``correlated=``, such as a year dummy's in a balanced panel."""
     if sample.constant_terms and not drop:  # such a term has no dummy, and would vanish silently
         raise DataError(
             f"{listing(sample.constant_terms)}: only one category is left in the complete rows. "
@@ -80,7 +80,7 @@ def _drop_and_centre(sample: Sample, null_space: NullSpace) -> Identified:
     program, panel = null_space.program, sample.panel
     dropped = set(null_space.per_quantile.dependent.tolist())
     centred = set(null_space.joint.dependent.tolist())
-    if EFFECTS in program.penalized:  # treat these terms as free effects would
+    if EFFECTS in program.penalized:  # drop or centre time-invariant terms, as under free effects
         time_invariant = set(_time_invariant(panel).tolist()) - {*sample.averaged, *dropped}
         if program.block(EFFECTS).shared and len(program.loss.weights) > 1:
             centred |= time_invariant
@@ -92,7 +92,7 @@ def _drop_and_centre(sample: Sample, null_space: NullSpace) -> Identified:
 
     references = _reference_levels(panel, null_space.joint)
     if dropped or references:
-        # Fits along a path share one smaller panel, and with it what has been computed from it.
+        # The reduced sample is cached, so that the fits along a path share it and its own cache.
         key = ("identified", frozenset(dropped), *references.items())
         if key not in panel.cache:
             smaller = sample.without(sorted(dropped))
@@ -111,10 +111,10 @@ def _time_invariant(panel: Panel) -> Array:
 
 
 def _reference_levels(panel: Panel, joint: Dependencies) -> dict[str, tuple[str, ...]]:
-    """Each centred reference level, with the dummies whose sum with it the shared effects absorb.
+    """For each centred reference dummy, the dummies that add up with it to an absorbed column.
 
-    Those dummies are then measured from the reference level. Otherwise each would also carry the
-    differences across quantiles of that sum, such as a treated group's greater spread.
+    In an event study that column marks the treated. The dummies are recoded as differences from the
+    reference level, or each would pick up the treated group's greater spread across quantiles.
     """
     references, found = {}, joint.solved_for(panel.source.reference_columns)
     for j, vector in zip(found.dependent, found.vectors.T, strict=True):

@@ -42,7 +42,7 @@ class Singletons:
 
     @classmethod
     def of_individuals(cls, program: Program) -> "Singletons":
-        """The individuals with one row, for estimators that they bias even at one quantile."""
+        """The individuals with one row. They bias Canay's and other estimators at any quantile."""
         panel = program.panel
         rows = panel.starts[:-1][panel.sizes == 1]
         return cls(program, [(program.block(EFFECTS), rows)] if len(rows) else [], program.free)
@@ -51,8 +51,8 @@ class Singletons:
     def rows(self) -> Array:
         """By row: whether it is left out of the fit.
 
-        A singleton of a block that varies by quantile is fitted exactly. It stays in, unless its
-        level of a shared block has only singletons.
+        A singleton of a quantile-specific block is fitted exactly, so it does no harm. It is left
+        out only if it also belongs to a level of a shared block that has nothing but singletons.
         """
         left_out = np.zeros(len(self._core), bool)
         for block, rows in self.found:
@@ -64,7 +64,7 @@ class Singletons:
 
     @property
     def informative(self) -> Program:
-        """The program with a weight of zero on those rows."""
+        """The program with a weight of zero on the rows that are left out."""
         if not self.found or not self.rows.any():
             return self.program
         panel, key = self.program.panel, ("without singletons", self.rows.tobytes())
@@ -73,7 +73,7 @@ class Singletons:
         return self.program.on(panel.cache[key])
 
     def with_their_effects(self, values: Mapping[str, Array]) -> BlockValues:
-        """The values of a fit without the singletons, with the effects that minimise their loss."""
+        """Complete a fit that left the singletons out, with the effects that minimise their loss."""
         program, loss = self.program, self.program.loss
         values = dict(values)
         if not self.found or not self.rows.any():
@@ -110,7 +110,7 @@ class Singletons:
 
 
 def _search(blocks: Sequence[Block]) -> list[tuple[Block, Array]]:
-    """Remove the rows that are alone in a level, block by block, until none is."""
+    """Remove the rows that are alone in a level, block by block, until no such row remains."""
     found: list[tuple[Block, Array]] = []
     if not any(block.shared for block in blocks):
         return found
@@ -134,7 +134,7 @@ def _unconstrained(program: Program) -> list[Block]:
 
 
 def _rows_per_level(block: Block, rows: Array) -> Array:
-    """How many of the rows in this mask each level affects. In g[x], that takes x ≠ 0."""
+    """How many of the rows in this mask each level affects. In g[x], only x ≠ 0 counts."""
     values = block.design.values
     return block.totals((rows if values is None else rows & (values != 0)).astype(float))
 

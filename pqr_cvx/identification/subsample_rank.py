@@ -1,6 +1,6 @@
 """A test of whether subsamples, such as bootstrap draws, have the same rank as the whole panel.
 
-Let Q be an orthonormal basis for the fits that the terms and the free effects can make. A subsample
+Let Q be an orthonormal basis for the column space of the terms and free effects. A subsample
 has the panel's null space if and only if Q's rows in it have full rank. The test is conservative: a
 subsample that is nearly rank-deficient fails it, and should be examined by ``NullSpace``.
 """
@@ -20,9 +20,9 @@ LEAST_EIGENVALUE = 1e-4  # of Q'Q on a subsample's rows. On all the rows, Q'Q is
 
 
 class SubsampleRank:
-    """The test for a program. ``design`` is its regressors, in a basis of ordinary size.
+    """The test for a program. ``design`` is its regressors, in a well-scaled basis.
 
-    Free individual effects are partialled out, which is right for subsamples of whole individuals.
+    Free individual effects are partialled out, which is valid for subsamples of whole individuals.
     """
 
     def __init__(self, program: Program, design: Any) -> None:

@@ -2,8 +2,8 @@
 
     Bias                                              Change
     a penalty on the slopes                           leave it out
-    shrunken effects that correlate with x,           add the individuals' means of the regressors
-      or shared effects where spreads differ            (Mundlak 1978)
+    shrunken effects that correlate with x, or        add the individuals' means of the regressors
+      shared effects under heteroskedasticity           (Mundlak 1978)
     incidental parameters, of order 1/T               the split-panel jackknife (Dhaene and
                                                         Jochmans 2015)
 
@@ -40,7 +40,7 @@ from pqr_cvx.model.penalties import Sum
 from pqr_cvx.model.program import Constraints, Program, Variables
 from pqr_cvx.tolerances import SINGULAR
 
-N_OVER_T = 10  # beyond which the bias of order 1/T matters (Machado and Santos Silva 2019)
+N_OVER_T = 10  # above this n/T, the bias of order 1/T matters (Machado and Santos Silva 2019)
 # A term is not jackknifed if that would multiply its variance by more than this. The factor is 1.5
 # for a regressor that is independent over four periods, and 4 or more for a trend at even T.
 MOST_INFLATION = 3.0
@@ -49,7 +49,7 @@ CHECK_LOSS_INFLATION = 1.5
 # The reference is refitted on only a share of the draws, to keep its cost under 1.5 times that of
 # the fit's bootstrap. One of its draws costs up to five of the fit's, or ten if it has many means.
 SHARE, SHARE_WITH_MANY_MEANS, MANY_MEANS = 1 / 4, 1 / 10, 10
-MOST_MEANS = 100  # for each block. Each is a dense column, even if its regressor is a rare dummy
+MOST_MEANS = 100  # per block, since a mean is a dense column even if its regressor is sparse
 # A lagged outcome that the user has stored as a column is detected up to this lag. Detection needs
 # at least ``LEAST_PAIRS`` pairs of rows, and compares at most ``PAIRS_COMPARED``.
 LONGEST_LAG, LEAST_PAIRS, PAIRS_COMPARED = 4, 10, 200
@@ -85,11 +85,11 @@ class Reference:
 
 
 class HasOwnReference(ABC):
-    """A method that has a bias of its own kind, and knows the change that removes it."""
+    """A method with a bias that is specific to it, and its own correction for that bias."""
 
     @abstractmethod
     def own_reference(self, panel: Panel) -> tuple[Method, str, str] | None:
-        """The changed method, the change and the bias, or None if this panel has no such bias."""
+        """The corrected method and the names of the change and the bias, or None if unbiased here."""
 
 
 def share_of_draws(method: Method) -> float:
@@ -102,7 +102,7 @@ def share_of_draws(method: Method) -> float:
 def reference_fit(method: Method, sample: Sample, estimate: Estimate, seed: int = 0) -> Reference:
     """Apply each bias correction that the fit needs. ``seed`` splits rows with no time order."""
     reference, panel = Reference(method, estimate), sample.panel
-    if isinstance(method, Jackknife):  # the other changes go inside it
+    if isinstance(method, Jackknife):  # apply the other corrections first, and the jackknife last
         reference = replace(reference, method=method.inner)
     if isinstance(reference.method, Mundlak):  # it is a reference already
         return reference
@@ -220,9 +220,9 @@ def _shrinkage_of(block: Block, program: Program) -> str:
 class Mundlak(Method):
     """A method that also regresses on the means of x by the levels of some blocks.
 
-    The means are those of the whole sample, less their overall mean. Their part of the fit is
-    reported in the blocks' effects, so that the terms stay the user's. Constraints see only those
-    terms, and the effects without that part.
+    The means are computed once, on the whole sample, and are centred. Their contribution to the fit
+    is added to the reported effects, so the estimate has only the user's terms. Constraints apply
+    to those terms, and to the effects before that addition.
     """
 
     def __init__(self, inner: Method, panel: Panel, blocks: list[Block]) -> None:
@@ -237,7 +237,7 @@ class Mundlak(Method):
         kept = np.setdiff1d(np.arange(len(candidates)), redundant)
         self.names, self.columns = tuple(self.names[j] for j in kept), columns[:, kept]
         self.blocks = self.blocks[kept]
-        # Free effects absorb a mean's average coefficient over the quantiles.
+        # Free shared effects absorb a mean's average coefficient over the quantiles, so centre it.
         program = inner.program(panel)
         free = [b.name for b in program.free if b.shared and len(program.loss.weights) > 1]
         centred = (p + np.flatnonzero(np.isin(self.blocks, free))).tolist()
@@ -284,7 +284,7 @@ class Mundlak(Method):
         )
 
     def __call__(self, panel: Panel) -> Estimate:
-        """``estimate``, which the inner method has already checked."""
+        """Call ``estimate`` without checking its result, as the inner method has done that."""
         return self.estimate(panel)
 
 
@@ -309,7 +309,7 @@ class _OnFirstTerms:
 
 
 def _means(panel: Panel, block: Block) -> Iterator[tuple[str, str, Array]]:
-    """The block's name, a mean's name and its column, for each regressor whose mean varies."""
+    """Yield (block, name, column) for each regressor whose mean differs between the levels."""
     X, w = panel.source.X, panel.weights
     nonzero = np.ravel((X != 0).sum(axis=0)) * ~period_dummies(panel)
     densest = np.argsort(-nonzero, kind="stable")[: min(MOST_MEANS, np.count_nonzero(nonzero))]
@@ -355,8 +355,8 @@ def has_incidental_parameter_bias(method: Method, sample: Sample) -> bool:
         return False
     if has_lagged_outcome(sample) or sample.lagged_instruments:
         return True
-    # Least squares has no such bias, whether the outcome is y or an unconditional quantile's RIF.
-    # A least-squares fit of a scale, which is not a conditional mean of y, does have it.
+    # Two cases are linear, and have no such bias: least squares for the conditional mean of y, and
+    # an unconditional quantile's RIF regression. A least-squares fit of the scale does have it.
     linear = spec.conditional if spec.loss.estimand == MEAN else not spec.conditional
     return not linear and (sizes > 1).sum() > N_OVER_T * sizes[sizes > 1].mean()
 
@@ -370,7 +370,7 @@ def _has_individual_dummies(panel: Panel) -> bool:
 def has_lagged_outcome(sample: Sample) -> bool:
     """Whether the formula lags the outcome, or a column is a monotone function of an earlier y.
 
-    If the periods have no known order, an earlier row is an earlier one of the user's frame.
+    If the periods have no known order, the order of the rows in the user's frame is used.
     """
     if sample.lagged_outcome:
         return True
@@ -380,7 +380,7 @@ def has_lagged_outcome(sample: Sample) -> bool:
     entity, time, y, rows = panel.entity[order], time[order], panel.y[order], panel.rows[order]
     for lag in range(1, LONGEST_LAG + 1):
         gaps = np.where(entity[lag:] == entity[:-lag], time[lag:] - time[:-lag], np.inf)
-        # The pairs that are this many periods apart, with no row dropped between them.
+        # Keep the pairs that are closest in time, since the others span a gap in the panel.
         earlier = np.flatnonzero(np.isfinite(gaps) & (gaps == gaps.min(initial=np.inf)))
         earlier = earlier[:: 1 + len(earlier) // PAIRS_COMPARED]
         if _is_monotone_in(y[earlier], dense(source.X[rows[earlier + lag]])).any():
@@ -389,7 +389,7 @@ def has_lagged_outcome(sample: Sample) -> bool:
 
 
 def _is_monotone_in(y: Array, X: Array) -> Array:
-    """By column: whether it strictly rises, or falls, wherever y rises."""
+    """By column of X: whether it is a strictly monotone function of y."""
     order = y.argsort()
     dy, dX = np.diff(y[order]), np.diff(X[order], axis=0)
     rises = dy > SINGLE_PRECISION * np.abs(y).max(initial=0)
@@ -399,7 +399,7 @@ def _is_monotone_in(y: Array, X: Array) -> Array:
 
 
 def terms_to_jackknife(method: Method, sample: Sample, seed: int) -> Array:
-    """By term: whether both half panels estimate it precisely enough. All False if no slope is."""
+    """By term: whether both half panels estimate it precisely enough. Never the intercept alone."""
     panel, none = sample.panel, np.zeros(len(sample.panel.terms), bool)
     if not jackknife.can_split(panel):
         return none
