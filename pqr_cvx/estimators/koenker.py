@@ -133,7 +133,7 @@ class PenalizedModel(Model):
 
     @property
     def weights_are_copies(self) -> bool:
-        """True unless an adaptive penalty couples levels, as a neighbour graph does."""
+        """Whether a weight of two equals two copies. Not if an adaptive penalty couples levels."""
         parts = self.spec.penalty.parts if self.spec.penalty else ()
         return all(p.is_elementwise for p in parts if isinstance(p, Adaptive) and p.is_adaptive)
 

@@ -37,7 +37,7 @@ class Prepared:
         return cache.fingerprint(one) == cache.fingerprint(other)
 
     def serves(self, program: Program) -> bool:
-        """Whether this compiled form is also that of a program on the same scaled data."""
+        """Whether another program on the same scaled data can reuse this compiled form."""
         if not self.declaration.serves(program):
             return False
         pairs = zip(program.active, self.declaration.program.active, strict=True)

@@ -20,7 +20,7 @@ from pqr_cvx.solvers.problem import Answer
 # This check's tolerance is this multiple of the certificate's, since the two use different units.
 MARGIN = 5.0
 # An unknown at a kink of a penalty with a huge λ may be in error by this multiple of the tolerance.
-STEEP = 4e-5
+KINK_ERROR = 4e-5
 
 
 def first_verified(
@@ -59,7 +59,7 @@ def verified(
             "its size. Try another solver."
         )
 
-    # Some penalties take a draw's weights only in canonical form. Then we compare the loss alone.
+    # The penalty is NaN if its expression cannot take bootstrap weights. Then compare the loss.
     if np.isfinite(declared.penalty):
         expected, found = declared.objective, certificate.objective * unit
     elif program.loss.pieces is not None:
@@ -112,7 +112,7 @@ def _penalty_sensitivity(
     rng, scaled = np.random.default_rng(0), prepared.scaled
 
     def moved(value: Array, typical: Array | float) -> Array:
-        error = STEEP * tolerance * typical + tolerances.MACHINE * np.abs(value)
+        error = KINK_ERROR * tolerance * typical + tolerances.MACHINE * np.abs(value)
         return value + error * rng.uniform(-1, 1, value.shape)
 
     # An unknown's typical size is that at which it moves the fit by the scale of y.

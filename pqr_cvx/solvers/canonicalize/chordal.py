@@ -4,8 +4,9 @@ cvxpy writes the nuclear norm of an n × T matrix L with one semidefinite cone o
 
     ‖L‖* = min (tr W + tr V) / 2   subject to   [W L; L' V] ⪰ 0
 
-Only W's diagonal is in the objective, so each block of L's rows can have a W and a cone of its own,
-with V shared. The value is the same, and a solver's time grows as n where it grew as n³.
+W's off-diagonal blocks are free, and the other entries form a chordal pattern. By the theorem on
+positive semidefinite completion, it is enough that [W_b L_b; L_b' V] ⪰ 0 for each block L_b of L's
+rows, with V shared. The value is the same, and an iteration costs O(n) instead of O(n³).
 """
 
 from typing import Any
@@ -19,7 +20,7 @@ MIN_BLOCK_ROWS = 64  # with smaller blocks, SCS needs more iterations to agree o
 
 
 def decomposed(node: Any, cones: list[cp.Constraint]) -> Any:
-    """An expression or a constraint with its nuclear norms rewritten. Appends their cones."""
+    """Rewrite the nuclear norms in an expression or a constraint, and append to ``cones``."""
     if isinstance(node, cp.normNuc) and node.variables():
         (L,) = node.args
         return _by_blocks_of_rows(L if L.shape[0] > L.shape[1] else L.T, cones)

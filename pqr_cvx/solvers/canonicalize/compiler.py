@@ -104,7 +104,7 @@ class Compiled:
 
     @cached_property
     def _sum(self) -> tuple[Terms, _LinearRows | None]:
-        """The sum of the scaled parts, with its linear rows apart."""
+        """The sum of the scaled parts, split into its nonlinear and its linear rows."""
         whole = algebra.added(self.scaled)
         is_linear = whole.rows.lo == whole.rows.hi
         if not is_linear.any():
@@ -128,7 +128,7 @@ def compile_program(program: Program, scaled: Scaled) -> tuple[Compiled, Declara
     """Declare a program, and compile that declaration or find it in the cache."""
     with cache.LOCK:
         declaration = program.declare()
-        # All that the compiled form depends on.
+        # The cache's key covers everything that the compiled form depends on.
         expressions = [_variables(declaration), _costs(declaration), declaration.constraints]
         scales = [equilibration.rounded(scaled.scale), list(scaled.slope_sizes.items())]
         basis = []
