@@ -139,10 +139,8 @@ class Lags:
         if shift.difference:
             shifted = _difference(shift, current, shifted)
             if error := self.errors.get(shift.text):
-                levels = as_variable(current)
-                self.errors[shift.text] = rounding_error.of_difference(
-                    error, levels, shifted.to_numpy()
-                )
+                levels, changes = as_variable(current), shifted.to_numpy()
+                self.errors[shift.text] = rounding_error.of_difference(error, levels, changes)
         self.columns[shift.text] = shifted.rename(shift.text)
 
     def _unshifted(self, shift: Shift) -> pd.Series:

@@ -159,16 +159,15 @@ def zero_dependent_terms(null_space: NullSpace, values: BlockValues) -> None:
     """Apply rule 1 in place, to one fit or to a batch."""
     if not null_space.nullity:
         return
-    program, per_quantile, joint = null_space.program, null_space.per_quantile, null_space.joint
+    program, single, joint = null_space.program, null_space.per_quantile, null_space.joint
 
     def move_to_blocks(vectors: Array, amounts: Array, blocks: Sequence[Block]) -> None:
         columns = vectors @ amounts.reshape(len(amounts), -1)
         moves = {PARAMS: -columns} | Absorber(blocks).fit(program.blocks[0].fitted(columns))
         _add(values, {name: move.reshape(-1, *amounts.shape[1:]) for name, move in moves.items()})
 
-    if per_quantile.nullity:
-        coefficients = values[PARAMS][per_quantile.dependent]
-        move_to_blocks(per_quantile.vectors, coefficients, free_by_quantile(program))
+    if single.nullity:
+        move_to_blocks(single.vectors, values[PARAMS][single.dependent], free_by_quantile(program))
     if joint.nullity:
         means = np.average(values[PARAMS][joint.dependent], 1, program.loss.weights, keepdims=True)
         move_to_blocks(joint.vectors, means, program.free)

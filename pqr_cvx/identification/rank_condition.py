@@ -159,15 +159,13 @@ def _absorption_message(program: Program, found: Dependencies) -> str:
     """A sentence that says which free effects absorb which terms."""
     terms, blocks = np.array(program.panel.terms), program.free
     absorbed = listing(terms[found.dependent])
-    sufficient = [
-        b for b in blocks if not found.besides(dependencies(b.panel, [b]).dependent).nullity
-    ]
-    if not sufficient and len(blocks) > 1:
+    enough = [b for b in blocks if not found.besides(dependencies(b.panel, [b]).dependent).nullity]
+    if not enough and len(blocks) > 1:
         names = listing([block.title for block in blocks])
         involved = listing(terms[found.involved], MAX_NAMED)
         return f"The effects of {names} explain {involved}, and so absorb {absorbed}"
 
-    block = (sufficient or blocks)[0]
+    block = (enough or blocks)[0]
     alone, causes = np.count_nonzero(found.vectors, axis=0) == 1, []
     if alone.any():
         verb = "does" if alone.sum() == 1 else "do"

@@ -42,7 +42,7 @@ class Singletons:
 
     @classmethod
     def of_individuals(cls, program: Program) -> "Singletons":
-        """The individuals with one row. They bias Canay's and other estimators at any quantile."""
+        """The individuals with one row, who bias estimators like Canay's even at one quantile."""
         panel = program.panel
         rows = panel.starts[:-1][panel.sizes == 1]
         return cls(program, [(program.block(EFFECTS), rows)] if len(rows) else [], program.free)
@@ -73,7 +73,7 @@ class Singletons:
         return self.program.on(panel.cache[key])
 
     def with_their_effects(self, values: Mapping[str, Array]) -> BlockValues:
-        """Complete a fit that left the singletons out, with the effects that minimise their loss."""
+        """Complete a fit that omitted the singletons with the effects that minimise their loss."""
         program, loss = self.program, self.program.loss
         values = dict(values)
         if not self.found or not self.rows.any():

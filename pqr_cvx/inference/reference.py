@@ -89,7 +89,7 @@ class HasOwnReference(ABC):
 
     @abstractmethod
     def own_reference(self, panel: Panel) -> tuple[Method, str, str] | None:
-        """The corrected method and the names of the change and the bias, or None if unbiased here."""
+        """The corrected method, and names for the change and the bias. None if it has no bias."""
 
 
 def share_of_draws(method: Method) -> float:

@@ -161,10 +161,7 @@ def _both_estimates(fit: Result, shown: Labels, columns: Columns, digits: int) -
     assert fit.bias_correction and fit.uncertainty
     table, shifts = fit.uncertainty.coefficients, fit.bias_correction.shifts
     assert table.reference
-    own, other = (
-        fit.estimate.reported[:, columns],
-        fit.bias_correction.estimate.reported[:, columns],
-    )
+    own, other = (e.reported[:, columns] for e in (fit.estimate, fit.bias_correction.estimate))
     errors = _by_term(fit, table.reference.std_errors, columns)
     gaps = np.nan_to_num(np.abs(own - other) / errors)
     alone = replace(table, reference=None).pvalues

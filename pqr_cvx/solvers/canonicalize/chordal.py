@@ -4,9 +4,8 @@ cvxpy writes the nuclear norm of an n × T matrix L with one semidefinite cone o
 
     ‖L‖* = min (tr W + tr V) / 2   subject to   [W L; L' V] ⪰ 0
 
-W's off-diagonal blocks are free, and the other entries form a chordal pattern. By the theorem on
-positive semidefinite completion, it is enough that [W_b L_b; L_b' V] ⪰ 0 for each block L_b of L's
-rows, with V shared. The value is the same, and an iteration costs O(n) instead of O(n³).
+W's off-diagonal blocks are free, so by positive semidefinite completion it is enough that
+[W_b L_b; L_b' V] ⪰ 0 for each block L_b of L's rows. An iteration then costs O(n), not O(n³).
 """
 
 from typing import Any
