@@ -109,6 +109,18 @@ def test_the_nuclear_norm_of_a_tall_matrix_keeps_its_value_when_split(block):
     assert_allclose(fit.params[0.5], b.value, atol=5e-3)
 
 
+@pytest.mark.parametrize("n", [8, 128])
+def test_a_nuclear_norm_keeps_its_sign_inside_another_atom(n):
+    def squared(L):
+        return cp.square(cp.normNuc(L) + cp.sum(cp.abs(L)) / 10) / n
+
+    data = pq.simulate.InteractiveDesign(n=n, T=3).draw(seed=2)
+    model = pq.QuantReg("y ~ x | id:t", data, "id", "t")
+    penalty = pq.Custom(squared, on="id:t", matrix=True)
+    whole = model.problem(penalty).solve("SCS", eps=1e-6)
+    assert model.fit(penalty).objective == pytest.approx(whole, rel=1e-4)
+
+
 @pytest.mark.parametrize("block", ["id:t", "t:id"])
 def test_each_copy_in_a_draw_has_its_own_line_of_the_matrix(cells, draw, block):
     fit = pq.QuantReg(f"y ~ x | {block}", cells, "id", "t").fit(pq.Nuclear(1.5, on=block))

@@ -18,21 +18,27 @@ from pqr_cvx.model import cvxpy_internals as internals
 MIN_BLOCK_ROWS = 64  # with smaller blocks, SCS needs more iterations to agree on V
 
 
-def decomposed(node: Any, cones: list[cp.Constraint]) -> Any:
-    """Rewrite the nuclear norms in an expression or a constraint, and append to ``cones``."""
-    if isinstance(node, cp.normNuc) and node.variables():
+def decomposed(node: Any, constraints: list[cp.Constraint]) -> Any:
+    """The expression or constraint with its tall nuclear norms split. Adds to ``constraints``."""
+    if isinstance(node, cp.normNuc) and node.variables() and node.args[0].ndim == 2:
         (L,) = node.args
-        return _by_blocks_of_rows(L if L.shape[0] > L.shape[1] else L.T, cones)
-    return internals.rebuilt(node, [decomposed(arg, cones) for arg in node.args])
+        L = L if L.shape[0] > L.shape[1] else L.T
+        n_blocks = L.shape[0] // max(2 * L.shape[1], MIN_BLOCK_ROWS)
+        if n_blocks > 1:
+            return _by_blocks_of_rows(L, n_blocks, constraints)
+    if not isinstance(node, internals.Affine | cp.Constraint):
+        return node  # a nonlinear atom may be convex only because cvxpy knows the norm's sign
+    return internals.rebuilt(node, [decomposed(arg, constraints) for arg in node.args])
 
 
-def _by_blocks_of_rows(L: cp.Expression, cones: list[cp.Constraint]) -> cp.Expression:
+def _by_blocks_of_rows(
+    L: cp.Expression, n_blocks: int, constraints: list[cp.Constraint]
+) -> cp.Expression:
     n, T = L.shape
-    n_blocks = max(1, n // max(2 * T, MIN_BLOCK_ROWS))
     V = cp.Variable((T, T), symmetric=True)
     traces = [cp.trace(V)]
     for rows in np.array_split(np.arange(n), n_blocks):
         W, block = cp.Variable((len(rows), len(rows)), symmetric=True), L[rows[0] : rows[-1] + 1]
-        cones.append(cp.bmat([[W, block], [block.T, V]]) >> 0)
+        constraints.append(cp.bmat([[W, block], [block.T, V]]) >> 0)
         traces.append(cp.trace(W))
     return cp.sum(cp.hstack(traces)) / 2
