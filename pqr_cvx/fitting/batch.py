@@ -203,6 +203,7 @@ class Batch:
             values=dict(values),
             variables={},
             objective=objective,
+            size=float(certificates.size[k] * units[k]),
             stats=stats,
             tolerance=float(fits.tolerances[k]),
             prepared=self.solver.prepared,

@@ -128,14 +128,15 @@ def _with_exact_zeros(solution: Solution, values: BlockValues) -> Array:
     The loss can rise if the effects offset a coefficient's error, and a few rows carry most weight.
     """
     program, panel, params = solution.program, solution.program.panel, values[PARAMS]
-    rounded, size = exact_zeros(panel, params, solution.tolerance), abs(solution.objective)
-    if not np.count_nonzero(rounded - params) or size <= solution.tolerance * panel.weights.sum():
-        return rounded  # nothing changes, or the fit is exact
+    rounded = exact_zeros(panel, params, solution.tolerance)
+    is_exact_fit = abs(solution.objective) <= solution.tolerance * panel.weights.sum()
+    if is_exact_fit or not np.count_nonzero(rounded - params):
+        return rounded
     before, after = (
         program.loss.value(program.residuals_at(values | {PARAMS: b}), panel.weights)
         for b in (params, rounded)
     )
-    if after - before <= LOSS_MARGIN * solution.stats.accuracy * size:
+    if after - before <= LOSS_MARGIN * solution.stats.accuracy * solution.size:
         return rounded
     return exact_zeros(panel, params, solution.tolerance / 1000)
 

@@ -79,6 +79,7 @@ def solve(program: Program, solver: str = "auto", start: Solution | None = None)
         values=values,
         variables=prepared.declaration.by_name(own),
         objective=certificate.objective * objective_unit,
+        size=certificate.size * objective_unit,
         stats=stats,
         tolerance=float(zero_tolerance(scaled, certificate)),
         prepared=prepared,

@@ -60,6 +60,7 @@ class Solution:
     values: dict[str, Array]  # by block
     variables: dict[str, Array]  # the named variables of the penalty and the constraints
     objective: float
+    size: float  # the objective with its outliers winsorised, which is the scale of the accuracy
     stats: SolverStats
     tolerance: float  # effects, residuals and differences below this count as zero
     prepared: Prepared = field(repr=False)

@@ -57,6 +57,12 @@ def test_the_error_of_a_change_of_variables_is_not_excused_as_rounding(seed):
     assert case.outcome("auto", optimum) in ("right", "refused")
 
 
+@pytest.mark.parametrize("seed", [20680, 21318, 21803])
+def test_an_outlier_does_not_excuse_rounding_to_zero_at_the_cost_of_heavy_rows(seed):
+    case = awkward(seed)
+    assert case.outcome("auto", case.optimum()) == "right"
+
+
 def test_the_comparison_sees_a_small_error_in_a_slope_beside_wild_outcomes():
     plain = (awkward(seed, plain=True) for seed in range(40))
     cases = [case for case in plain if case.label.endswith(" wild")]
