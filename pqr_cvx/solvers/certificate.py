@@ -103,14 +103,21 @@ def _kkt_test(
         scale += _penalty_rounding(terms, z) / tolerance
         rounding = LARGE * ROUNDING * float(scale @ z_size)
 
-    # The suboptimality is at most the gap plus |g| times the distance to the optimum. If z is huge
-    # that distance may be too, so the test of stationarity is tightened.
-    distance = np.minimum(np.abs(z).max(axis=-1, keepdims=True, initial=LARGE) / LARGE, 1e4)
-    error = np.abs(gradient) * distance + EPSILON * multipliers
+    error = np.abs(gradient) * _distance(terms, z) + EPSILON * multipliers
     gap = loss.gap + rows.gap + rest.gap + np.maximum(abs(np.vecdot(gradient, z)) - rounding, 0.0)
     passes = (gap <= tolerance * size) & (error <= tolerance * scale).all(axis=-1)
     objective = loss.value + rows.value + rest.value
     return Certificate(objective, loss.value, size, np.maximum(gap, 0.0) / size, tolerance), passes
+
+
+def _distance(terms: Terms, z: Array) -> Array:
+    """How many times the test of stationarity is tightened, because the optimum may be far away.
+
+    The suboptimality is at most the gap plus |g| times the distance to the optimum. That distance
+    may be huge if z is, or if Az is, as when penalized effects offset a regressor's large level.
+    """
+    sizes = np.abs(np.concatenate([z, (terms.A @ z.T).T], axis=-1))
+    return np.minimum(sizes.max(axis=-1, keepdims=True, initial=LARGE) / LARGE, 1e4)
 
 
 def _gradient_scale(

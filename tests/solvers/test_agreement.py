@@ -63,6 +63,12 @@ def test_an_outlier_does_not_excuse_rounding_to_zero_at_the_cost_of_heavy_rows(s
     assert case.outcome("auto", case.optimum()) == "right"
 
 
+@pytest.mark.parametrize("seed", [23371, 25287])
+def test_a_small_gradient_is_not_enough_along_a_nearly_flat_direction(seed):
+    case = awkward(seed)
+    assert case.outcome("auto", case.optimum()) == "right"
+
+
 def test_the_comparison_sees_a_small_error_in_a_slope_beside_wild_outcomes():
     plain = (awkward(seed, plain=True) for seed in range(40))
     cases = [case for case in plain if case.label.endswith(" wild")]
