@@ -110,4 +110,4 @@ def rows(quick: bool) -> Iterator[Timing]:
             ours, _ = fastest(job.ours, 5)
             row = compared(job.work, ours, peer)
             del row["gap"]
-            yield row | {"peer": package}
+            yield {"work": job.work, "package": package} | row
