@@ -9,6 +9,7 @@ import pytest
 from scipy import sparse
 
 import pqr_cvx as pq
+from pqr_cvx.experiments.wages.model import FORMULA
 from pqr_cvx.solvers import structured
 from pqr_cvx.solvers.certificate import certify
 from pqr_cvx.solvers.problem import WarmStart
@@ -165,3 +166,9 @@ def test_a_large_noncrossing_cubic_is_solved():
     fit = noncrossing_cubic(skewed_panel(22_000, 0)).fit(solver="structured")
     assert fit.objective == pytest.approx(1.15497785e9, rel=1e-7)  # Clarabel's
     assert np.diff(fit.fitted_values, axis=1).min() > -1e-3
+
+
+def test_rare_dummies_at_extreme_quantiles_keep_rows_in_the_band():
+    """If all of a dummy's rows are globbed, stages fail, and the iterations treble."""
+    model = pq.PanelQR(FORMULA, pq.datasets.wagepan(), "nr", quantiles=np.arange(1, 20) / 20)
+    assert model.fit(pq.L1(0.5)).solver_stats.iterations < 40

@@ -333,6 +333,17 @@ class CentralPath:
         _newton_direction(self.system, self.state)
         return self.state.dz[: len(self.z)]
 
+    def random_move(self) -> Array:
+        """A random move in z whose variance is μ inv(A'WA), by the last factorisation.
+
+        It has the shape of Dikin's ellipsoid, so it is longest where few rows determine z.
+        """
+        signs = 2 * np.random.default_rng(0).integers(2, size=self.stack.height, dtype=np.int8) - 1
+        move = np.zeros(self.system.size)
+        matrix.add_transposed(self.stack.A, signs * np.sqrt(self.mu * np.abs(self.x[W])), move)
+        self.system.solve(move)
+        return move[: len(self.z)]
+
     def follow(self, target: float, limit: int = MAX_ITERATIONS) -> None:
         """Iterate until the gap is below the target, or the point is optimal."""
         run = compiled_iterate if self.is_compiled else iterate

@@ -51,6 +51,8 @@ SUBSAMPLE_WIDTH, CLUSTER_SAMPLE_WIDTH = 4.0, 6.0  # in the subsample's own stand
 ROUGH_WIDTH = 2.0  # at which the iterations on all the rows stop
 TYPICAL_SUBSAMPLE_WIDTH, SMOOTHED_WIDTH = 16.0, 0.7  # rough values, for choosing a pilot
 MIN_REPAIR_WIDTH = 0.4  # around an optimum that has a few wrong signs
+WEAK_WIDTH = 6.0  # along a weak direction, in lengths of ``CentralPath.random_move``
+MANY_COEFFICIENTS = 100  # over all quantiles. With fewer, looking for weak directions does not pay
 
 # The pilot.
 MAX_SUBSAMPLE = 0.2  # the share of the observations beyond which a subsample saves too little
@@ -234,11 +236,25 @@ class Preprocessor:
     def _stage_on_path(self, path: CentralPath, old: Globs | None, z: Array, fit: Array) -> Stage:
         """The stage that resumes a path on the rows that the old globs kept, or on all."""
         band = self.bands.on_path(path.mu)
+        if path.iterations and self.stack.A.dense.size > MANY_COEFFICIENTS:
+            np.maximum(band.by_row, self._weak_moves(path), out=band.by_row)
         globs = self.globber.glob(z, fit, band, move_effects=False)
         sources = globs.kept
         if old:
             sources = np.where(old.is_kept[sources], old.kept.searchsorted(sources), -1)
         return Stage(z, band, globs, path, sources)
+
+    def _weak_moves(self, path: CentralPath) -> Array:
+        """How far the loss's rows may move with coefficients that rest on few of them.
+
+        A rare dummy at an extreme quantile is one. If all its rows were globbed, the reduced
+        problem would be unbounded. The rule is ours.
+        """
+        move = path.random_move()
+        move[self.stack.A.effects] = 0.0  # the globber finds how far each effect may move
+        # With more coefficients, it is likelier that the move is short for one of them by chance.
+        length = WEAK_WIDTH * (self.stack.A.dense.size / MANY_COEFFICIENTS) ** 0.4
+        return length * np.abs(self.stack.times(move)[: self.stack.loss_rows])
 
     def _moves(self, globs: Globs, fit: Array) -> Array:
         """How far a stage has moved the loss's rows."""
