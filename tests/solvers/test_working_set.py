@@ -168,7 +168,16 @@ def test_a_large_noncrossing_cubic_is_solved():
     assert np.diff(fit.fitted_values, axis=1).min() > -1e-3
 
 
-def test_rare_dummies_at_extreme_quantiles_keep_rows_in_the_band():
-    """If all of a dummy's rows are globbed, stages fail, and the iterations treble."""
+def test_the_band_along_weak_directions_saves_iterations_and_changes_no_optimum(monkeypatch):
+    """Without it, a rare dummy at an extreme quantile loses all its rows, and stages fail."""
     model = pq.PanelQR(FORMULA, pq.datasets.wagepan(), "nr", quantiles=np.arange(1, 20) / 20)
-    assert model.fit(pq.L1(0.5)).solver_stats.iterations < 40
+
+    def objectives_and_iterations():
+        fits = [model.fit(pq.L1(lam)) for lam in (0.2, 0.3, 0.5, 1)]
+        return [fit.objective for fit in fits], sum(fit.solver_stats.iterations for fit in fits)
+
+    objectives, iterations = objectives_and_iterations()
+    monkeypatch.setattr(preprocessing, "MANY_COEFFICIENTS", INF)
+    plain_objectives, plain_iterations = objectives_and_iterations()
+    assert objectives == pytest.approx(plain_objectives, rel=1e-8)
+    assert iterations < plain_iterations
