@@ -203,10 +203,13 @@ def _redistribution(program: Program, blocks: Sequence[Block], values: BlockValu
 
 
 def _means_to_aliases(panel: Panel, absorber: Absorber, values: BlockValues) -> BlockValues:
-    """Move the mean of each block after the first to its alias, and return that in ``PARAMS``.
+    """Centre each block after the first, if it has an alias, without changing the fit.
 
-    If x never varies within a level of g[x], that level's slope is unidentified and is set to zero.
-    With the mean removed, zero stands for the other levels' mean slope, whatever the solver chose.
+    A block's mean moves to its alias, which for g[x] is the coefficient of x. The result holds the
+    blocks' new values, and under ``PARAMS`` the amounts to add to the coefficients.
+
+    This matters if x is constant within a level of g[x]. That level's slope is then unidentified
+    and is set to zero. After centring, zero means the average slope, whatever the solver returned.
     """
     aliased = [block for block in absorber.blocks[1:] if block.alias is not None]
     if not aliased:
@@ -219,6 +222,7 @@ def _means_to_aliases(panel: Panel, absorber: Absorber, values: BlockValues) -> 
     def means(of: BlockValues) -> Array:
         return sizes * np.array([_mean(block, of[block.name]) for block in aliased])
 
+    # Subtracting one alias's offsets can move several blocks' means, so solve for them jointly.
     amounts = linalg.pinv(means(offsets), atol=SINGULAR) @ means(values)
     params = np.zeros((len(panel.terms), amounts.shape[1]))
     np.add.at(params, aliases, amounts / sizes)

@@ -149,11 +149,12 @@ def _by_quantile(program: Program, blocks: Sequence[Block]) -> list[Block]:
 
 
 def absorbed_despite_penalty(program: Program, centred: Collection[int]) -> Array:
-    """The terms that penalized blocks can absorb, at any quantile, with no change in the penalty.
+    """The indices of the terms that the effects absorb and the penalty fails to identify.
 
-    A penalty on second differences of year effects, for example, lets the effects absorb a linear
-    trend. We list the directions that leave the fit unchanged, and intersect their span with the
-    null space of the penalty and the constraints.
+    For example, year effects can offset any slope on a linear trend, and a penalty on their second
+    differences does not change when they do. We list the directions that leave the fit unchanged,
+    and find their combinations that lie in the null space of the penalty and the constraints. A
+    term is returned if such a combination moves it at any quantile.
     """
     none = np.zeros(0, int)
     if not program.active or is_well_conditioned(program.panel, program.effect_blocks):
@@ -171,6 +172,8 @@ def absorbed_despite_penalty(program: Program, centred: Collection[int]) -> Arra
     per_quantile = dependencies(panel, varying, terms).besides(centred)
     joint = found.besides(per_quantile.dependent)
 
+    # The fit is unchanged if the effects offset a term at one quantile, or at all the quantiles
+    # together, or if a block's alias offsets a shift in its location.
     directions = [
         _directions(program, _with_offsets(program, varying, per_quantile), np.eye(quantiles)),
         _directions(program, _with_offsets(program, blocks, joint), np.ones((quantiles, 1))),

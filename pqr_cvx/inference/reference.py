@@ -186,14 +186,20 @@ def with_free_slopes(method: Method, panel: Panel) -> Method:
 
 
 def _with_means(reference: Reference, panel: Panel) -> Reference:
-    """Add the regressors' means within the levels of each penalized or shared block."""
+    """Refit with the regressors' means by level as further regressors (Mundlak 1978).
+
+    A block gets means if its effects are shrunken, or are shared by several quantiles. If a
+    penalized block gets none, as a block of slopes never does, its bias is recorded as uncorrected.
+    """
     method = reference.method
     program = method.program(panel)
     blocks = [block for block in program.effect_blocks if block.design.values is None]
     shrunken = [block for block in blocks if block.name in program.penalized]
     shared = [block for block in blocks if block.shared and len(program.loss.weights) > 1]
     if not method.solves_one_program and not program.active:
-        # A multi-step estimator may shrink or share the effects without declaring a penalty.
+        # A multi-step estimator declares no penalty, yet may shrink the effects. Its shared blocks
+        # count as shrunken unless they are ungrouped location shifts. If its last step penalizes
+        # some blocks, those count instead.
         shared = [block for block in blocks if block.shared]
         shrunken = [] if method.spec.location_shift and not method.spec.grouped else shared
         if last_step := reference.estimate.solution:

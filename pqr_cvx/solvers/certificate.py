@@ -111,10 +111,11 @@ def _kkt_test(
 
 
 def _distance(terms: Terms, z: Array) -> Array:
-    """How many times the test of stationarity is tightened, because the optimum may be far away.
+    """The factor, from 1 to 1e4, that tightens the test of stationarity when z or Az is huge.
 
-    The suboptimality is at most the gap plus |g| times the distance to the optimum. That distance
-    may be huge if z is, or if Az is, as when penalized effects offset a regressor's large level.
+    The excess over the optimum is at most the gap plus |g| times the distance to the optimum. That
+    distance is unknown, so the largest entry of z and Az, over ``LARGE``, stands in for it. Az can
+    be huge though z is not, as when penalized effects offset a regressor's large level.
     """
     sizes = np.abs(np.concatenate([z, (terms.A @ z.T).T], axis=-1))
     return np.minimum(sizes.max(axis=-1, keepdims=True, initial=LARGE) / LARGE, 1e4)
@@ -128,11 +129,14 @@ def _gradient_scale(
     loss_dual: Array,
     multipliers: Array | float,
 ) -> Array:
-    """By unknown, the size of the terms in g, relative to which stationarity is tested.
+    """The scale of each entry of g. Stationarity holds if |g| is a small fraction of this scale.
 
-    Huge multipliers that cancel would inflate it. So their part is capped at the size of the
-    objective plus the gradients that they have to offset. Unless ``in_full``, the loss's terms are
-    left out, or summed over a few rows only, which is faster and makes the test stricter.
+    It adds a floor, the loss's Σ |a d|, and ``multipliers``, which is the like sum for the penalty
+    and the constraints. Huge multipliers that cancel would loosen the test, so their sum is capped
+    at the number of observations, plus the objective's size, plus the gradients that they offset.
+
+    Unless ``in_full``, the loss's sum is skipped, or in a large problem is taken over the first
+    rows only, and the cap is not widened for large columns. That is faster, and no less strict.
     """
     n, terms = len(problem.y), problem.terms
     floor = np.minimum(size, 1.0)[..., None]
@@ -234,11 +238,12 @@ def _costs_and_cones(problem: Problem, answer: Answer, tolerance: float) -> _Par
 
 
 def _loss_magnitude(problem: Problem, loss_dual: Array, rows: slice) -> Array | float:
-    """By unknown, Σ |a d| over these rows of the loss, with the rows of high leverage downweighted.
+    """The loss's share of each gradient entry's scale: Σ |a d| over these observations.
 
-    Two such rows could cancel, and hide the gradient of all the others. So each counts as a row of
-    norm ``LARGE``, plus its multiplier's distance to the nearer end of [lo, hi], within which the
-    multiplier could absorb an error.
+    Two rows of high leverage could cancel in g, yet inflate this sum enough to hide an error in the
+    other rows. So a row whose ℓ1 norm exceeds ``LARGE`` has its |d| shrunk by about LARGE / norm.
+    If d is inside [lo, hi], a small change in d could remove an error in g. So its distance to the
+    nearer bound is added back, up to the original |d|.
     """
     c, pieces = problem.weights[rows], problem.pieces
     if not pieces.knot.size:

@@ -334,7 +334,7 @@ class CentralPath:
         return self.state.dz[: len(self.z)]
 
     def random_move(self) -> Array:
-        """A random move in z whose variance is μ inv(A'WA), by the last factorisation.
+        """A random move in z whose covariance is about μ inv(A'WA), from the last factorisation.
 
         It has the shape of Dikin's ellipsoid, so it is longest where few rows determine z.
         """

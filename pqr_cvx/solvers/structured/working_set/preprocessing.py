@@ -51,8 +51,8 @@ SUBSAMPLE_WIDTH, CLUSTER_SAMPLE_WIDTH = 4.0, 6.0  # in the subsample's own stand
 ROUGH_WIDTH = 2.0  # at which the iterations on all the rows stop
 TYPICAL_SUBSAMPLE_WIDTH, SMOOTHED_WIDTH = 16.0, 0.7  # rough values, for choosing a pilot
 MIN_REPAIR_WIDTH = 0.4  # around an optimum that has a few wrong signs
-WEAK_WIDTH = 6.0  # along a weak direction, in lengths of ``CentralPath.random_move``
-MANY_COEFFICIENTS = 100  # over all quantiles. With fewer, looking for weak directions does not pay
+WEAK_WIDTH = 6.0  # the band's least half-width, in multiples of ``CentralPath.random_move``
+MANY_COEFFICIENTS = 100  # dense columns × quantiles. With fewer, ``_weak_moves`` does not pay
 
 # The pilot.
 MAX_SUBSAMPLE = 0.2  # the share of the observations beyond which a subsample saves too little
@@ -245,14 +245,14 @@ class Preprocessor:
         return Stage(z, band, globs, path, sources)
 
     def _weak_moves(self, path: CentralPath) -> Array:
-        """How far the loss's rows may move with coefficients that rest on few of them.
+        """How far each residual may yet move, if it depends on a weakly determined coefficient.
 
-        A rare dummy at an extreme quantile is one. If all its rows were globbed, the reduced
-        problem would be unbounded. The rule is ours.
+        Few rows determine the coefficient of a rare dummy at an extreme quantile, for example. If
+        all of them were globbed, the reduced problem would be unbounded. The rule is ours.
         """
         move = path.random_move()
         move[self.stack.A.effects] = 0.0  # the globber finds how far each effect may move
-        # With more coefficients, it is likelier that the move is short for one of them by chance.
+        # The more coefficients, the likelier that one moves little by chance, so lengthen the move.
         length = WEAK_WIDTH * (self.stack.A.dense.size / MANY_COEFFICIENTS) ** 0.4
         return length * np.abs(self.stack.times(move)[: self.stack.loss_rows])
 
