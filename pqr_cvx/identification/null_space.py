@@ -31,7 +31,8 @@ from pqr_cvx.solvers.canonicalize.penalty_structure import (
 from pqr_cvx.tolerances import ROUNDING, SOLVER
 
 # The search of a penalty's null space costs the square of the number of candidate directions. Past
-# this many terms, a penalty is trusted to identify every term that it involves.
+# this many terms, a penalty is trusted to identify every term that it involves. Past this many
+# dependencies among the terms that remain, the search is skipped.
 MANY_TERMS = 200
 # A term's entry in a null vector of unit length counts as nonzero if it is larger than this.
 LEAST_ENTRY = 1e-4

@@ -253,6 +253,7 @@ class Preprocessor:
         move = path.random_move()
         move[self.stack.A.effects] = 0.0  # the globber finds how far each effect may move
         # The more coefficients, the likelier that one moves little by chance, so lengthen the move.
+        # The exponent is empirical.
         length = WEAK_WIDTH * (self.stack.A.dense.size / MANY_COEFFICIENTS) ** 0.4
         return length * np.abs(self.stack.times(move)[: self.stack.loss_rows])
 
