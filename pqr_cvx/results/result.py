@@ -486,7 +486,9 @@ class Result:
 
     def resampled(self, method: Method, plan: Plan) -> Self:
         """``bootstrap``, with draws that repeat this method, which may have further steps."""
-        derived = None if (f := plan.statistic) is None else user_statistic.FitFunction.of(f, self)
+        derived = None
+        if plan.statistic is not None:
+            derived = user_statistic.FitFunction.of(plan.statistic, self)
         # A statistic may summarise individuals, so it needs copies of them, not counts.
         draws = Bootstrap(method, self.panel, plan, weighted=derived is None)
         uncertainty = draws.of_fit(method, self.estimate, derived)

@@ -95,15 +95,15 @@ def _kkt_test(
     size = np.maximum(loss.size + rows.size + rest.size, EXACT_FIT * len(problem.y))
     gradient = np.asarray(loss.gradient + rows.gradient + rest.gradient)
 
-    multipliers = rows.magnitude + rest.magnitude
+    magnitude = rows.magnitude + rest.magnitude  # Σ |a d| over the penalty and the constraints
     in_full = z_size is not None
-    scale = _gradient_scale(problem, in_full, size, loss.gradient, loss_dual, multipliers)
+    scale = _gradient_scale(problem, in_full, size, loss.gradient, loss_dual, magnitude)
     rounding = 0.0  # the rounding error in g'z
     if z_size is not None:
         scale += _penalty_rounding(terms, z) / tolerance
         rounding = LARGE * ROUNDING * float(scale @ z_size)
 
-    error = np.abs(gradient) * _distance(terms, z) + EPSILON * multipliers
+    error = np.abs(gradient) * _distance(terms, z) + EPSILON * magnitude
     gap = loss.gap + rows.gap + rest.gap + np.maximum(abs(np.vecdot(gradient, z)) - rounding, 0.0)
     passes = (gap <= tolerance * size) & (error <= tolerance * scale).all(axis=-1)
     objective = loss.value + rows.value + rest.value
@@ -127,11 +127,11 @@ def _gradient_scale(
     size: Numbers,
     loss_gradient: Array | float,
     loss_dual: Array,
-    multipliers: Array | float,
+    magnitude: Array | float,
 ) -> Array:
     """The scale of each entry of g. Stationarity holds if |g| is a small fraction of this scale.
 
-    It adds a floor, the loss's Σ |a d|, and ``multipliers``, which is the like sum for the penalty
+    It adds a floor, the loss's Σ |a d|, and ``magnitude``, which is the like sum for the penalty
     and the constraints. Huge multipliers that cancel would loosen the test, so their sum is capped
     at the number of observations, plus the objective's size, plus the gradients that they offset.
 
@@ -142,9 +142,9 @@ def _gradient_scale(
     floor = np.minimum(size, 1.0)[..., None]
     cap = n + size[..., None] + np.abs(loss_gradient) + np.abs(terms.q)
     if in_full:
-        scale = floor + np.minimum(multipliers, cap * _column_sizes(terms))
+        scale = floor + np.minimum(magnitude, cap * _column_sizes(terms))
         return scale + _loss_magnitude(problem, loss_dual, slice(None))
-    scale = floor + np.minimum(multipliers, cap)
+    scale = floor + np.minimum(magnitude, cap)
     if n > 10 * MAGNITUDE_ROWS:  # a long sum has a larger error
         scale += _loss_magnitude(problem, loss_dual, slice(MAGNITUDE_ROWS))
     return scale

@@ -168,7 +168,7 @@ def test_a_large_noncrossing_cubic_is_solved():
     assert np.diff(fit.fitted_values, axis=1).min() > -1e-3
 
 
-def test_the_band_along_weak_directions_saves_iterations_and_changes_no_optimum(monkeypatch):
+def test_the_dikin_band_saves_iterations_and_changes_no_optimum(monkeypatch):
     """Without it, a rare dummy at an extreme quantile loses all its rows, and stages fail."""
     model = pq.PanelQR(FORMULA, pq.datasets.wagepan(), "nr", quantiles=np.arange(1, 20) / 20)
 

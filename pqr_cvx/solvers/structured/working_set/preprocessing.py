@@ -51,8 +51,8 @@ SUBSAMPLE_WIDTH, CLUSTER_SAMPLE_WIDTH = 4.0, 6.0  # in the subsample's own stand
 ROUGH_WIDTH = 2.0  # at which the iterations on all the rows stop
 TYPICAL_SUBSAMPLE_WIDTH, SMOOTHED_WIDTH = 16.0, 0.7  # rough values, for choosing a pilot
 MIN_REPAIR_WIDTH = 0.4  # around an optimum that has a few wrong signs
-WEAK_WIDTH = 6.0  # the band's least half-width, in multiples of ``CentralPath.random_move``
-MANY_COEFFICIENTS = 100  # dense columns × quantiles. With fewer, ``_weak_moves`` does not pay
+DIKIN_WIDTH = 6.0  # the band's least half-width, in multiples of ``CentralPath.random_move``
+MANY_COEFFICIENTS = 100  # dense columns × quantiles. With fewer, ``_dikin_band`` does not pay
 
 # The pilot.
 MAX_SUBSAMPLE = 0.2  # the share of the observations beyond which a subsample saves too little
@@ -237,15 +237,15 @@ class Preprocessor:
         """The stage that resumes a path on the rows that the old globs kept, or on all."""
         band = self.bands.on_path(path.mu)
         if path.iterations and self.stack.A.dense.size > MANY_COEFFICIENTS:
-            np.maximum(band.by_row, self._weak_moves(path), out=band.by_row)
+            np.maximum(band.by_row, self._dikin_band(path), out=band.by_row)
         globs = self.globber.glob(z, fit, band, move_effects=False)
         sources = globs.kept
         if old:
             sources = np.where(old.is_kept[sources], old.kept.searchsorted(sources), -1)
         return Stage(z, band, globs, path, sources)
 
-    def _weak_moves(self, path: CentralPath) -> Array:
-        """How far each residual may yet move, if it depends on a weakly determined coefficient.
+    def _dikin_band(self, path: CentralPath) -> Array:
+        """How far each residual may yet move, if it depends on an imprecise coefficient.
 
         Few rows determine the coefficient of a rare dummy at an extreme quantile, for example. If
         all of them were globbed, the reduced problem would be unbounded. The rule is ours.
@@ -254,7 +254,7 @@ class Preprocessor:
         move[self.stack.A.effects] = 0.0  # the globber finds how far each effect may move
         # The more coefficients, the likelier that one moves little by chance, so lengthen the move.
         # The exponent is empirical.
-        length = WEAK_WIDTH * (self.stack.A.dense.size / MANY_COEFFICIENTS) ** 0.4
+        length = DIKIN_WIDTH * (self.stack.A.dense.size / MANY_COEFFICIENTS) ** 0.4
         return length * np.abs(self.stack.times(move)[: self.stack.loss_rows])
 
     def _moves(self, globs: Globs, fit: Array) -> Array:
